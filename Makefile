@@ -1,0 +1,43 @@
+# Each target makes the environment that it needs, under .venv/. Nothing is installed anywhere else.
+PYTHON ?= python3
+PYTEST_ARGS ?=
+
+# The extra that suits the driver. With no driver it is empty, and the NumPy path runs.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
+CUDA ?= $(if $(DRIVER_CUDA),$(if $(filter 11 12,$(DRIVER_CUDA)),cuda12,cuda13))
+
+comma := ,
+DEMO := .venv/demo$(CUDA:%=-%)
+TEST := .venv/test$(CUDA:%=-%)
+LINT := .venv/lint
+# The pinned NVRTC is CUDA 13's, which a CUDA 12 driver cannot use.
+COMPILER := $(if $(filter cuda12,$(CUDA)),nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm,-r requirements-test.txt)
+CUDA_SOURCES := $(shell find cuda_src -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint format
+
+demo: $(DEMO)/ready
+	@$(DEMO)/bin/python -m cukern demo
+
+test: $(TEST)/ready
+	$(TEST)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+lint: $(LINT)/ready
+	$(LINT)/bin/ruff check .
+	$(LINT)/bin/ruff format --check .
+	$(LINT)/bin/mypy
+	$(LINT)/bin/clang-format --dry-run --Werror $(CUDA_SOURCES)
+
+format: $(LINT)/ready
+	$(LINT)/bin/ruff format .
+	$(LINT)/bin/ruff check --fix .
+	$(LINT)/bin/clang-format -i $(CUDA_SOURCES)
+
+$(DEMO)/ready: PACKAGES = -e '.$(CUDA:%=[%])'
+$(TEST)/ready: PACKAGES = -e '.[test$(CUDA:%=$(comma)%)]' $(COMPILER)
+$(LINT)/ready: PACKAGES = -e '.[test]' -r requirements-lint.txt
+
+.venv/%/ready: setup.cfg requirements-test.txt requirements-lint.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(PACKAGES)
+	@touch $@
