@@ -1,0 +1,15 @@
+// Division by a number that the host knows, as a multiply and a shift.
+#pragma once
+#include "core/types.cuh"
+
+namespace ck {
+
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  // Exact for n < 2^31.
+  CK_DEVICE u32 quotient(u32 n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+  CK_DEVICE u32 remainder(u32 n) const { return n - quotient(n) * value; }
+};
+
+}  // namespace ck

@@ -1,0 +1,38 @@
+"""The disk cache of compiled kernels. It only ever saves time: any failure counts as a miss.
+
+An entry is the SHA-256 of its content, then the content.
+"""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+_DIGEST_BYTES = 32
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("CUKERN_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cukern")
+
+
+def read(key: str) -> bytes | None:
+    try:
+        entry = (directory() / key).read_bytes()
+    except OSError:
+        return None
+    digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == digest else None
+
+
+def write(key: str, content: bytes) -> None:
+    folder = directory()
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        # Renamed into place, so that other processes see a whole entry or none.
+        with tempfile.TemporaryDirectory(dir=folder, prefix="partial-") as scratch:
+            partial = Path(scratch, key)
+            partial.write_bytes(hashlib.sha256(content).digest() + content)
+            partial.replace(folder / key)

@@ -1,0 +1,85 @@
+"""CUDA C++ to cubins, by NVRTC. Needs no GPU.
+
+CuPy's own compilation would flush subnormals to zero, and its cache would miss a change to a header.
+"""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from cukern._cuda import cache as disk_cache
+from cukern._cuda import libraries
+from cukern._cuda.libraries import checked
+
+_OPTIONS = ("-std=c++20", "-default-device", "--ptxas-options=-v")
+
+
+@dataclass(frozen=True)
+class Cubin:
+    image: bytes
+    log: str
+
+    @property
+    def registers(self) -> int:
+        return self._total(r"Used (\d+) registers")
+
+    @property
+    def static_shared_bytes(self) -> int:
+        return self._total(r"(\d+) bytes smem")
+
+    @property
+    def spilled_bytes(self) -> int:
+        return self._total(r"(\d+) bytes spill")
+
+    def _total(self, pattern: str) -> int:
+        return sum(map(int, re.findall(pattern, self.log)))
+
+
+@cache
+def version() -> str:
+    """NVRTC's version. The library tells only major and minor, so its wheel is asked for the rest."""
+    major, minor = checked(libraries.nvrtc().nvrtcVersion())
+    for wheel in ("nvidia-cuda-nvrtc", f"nvidia-cuda-nvrtc-cu{major}"):
+        for installed in importlib.metadata.distributions(name=wheel):
+            if installed.version.startswith(f"{major}.{minor}."):
+                return installed.version
+    return f"{major}.{minor}"
+
+
+def build(files: Mapping[str, str], macros: Mapping[str, int | str], arch: str) -> Cubin:
+    """Compiles the first of `files`, which may include the others, or finds the result in the disk cache."""
+    options = [f"-arch={arch}", *_OPTIONS, *(f"-D{name}={value}" for name, value in macros.items())]
+    options += shlex.split(os.environ.get("CUKERN_NVRTC_OPTIONS", ""))
+    key = hashlib.sha256(json.dumps([version(), options, list(files.items())]).encode()).hexdigest()
+    if entry := disk_cache.read(key):
+        log, _, image = entry.partition(b"\0")
+        return Cubin(image, log.decode())
+    cubin = _compile(files, options)
+    disk_cache.write(key, cubin.log.encode() + b"\0" + cubin.image)
+    return cubin
+
+
+def _compile(files: Mapping[str, str], options: list[str]) -> Cubin:
+    nvrtc = libraries.nvrtc()
+    # Headers go in as text, so that what is compiled is exactly what was hashed.
+    name, *header_names = (name.encode() for name in files)
+    text, *headers = (text.encode() for text in files.values())
+    program = checked(nvrtc.nvrtcCreateProgram(text, name, len(headers), headers, header_names))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        raw_log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, raw_log))
+        log = raw_log.replace(b"\0", b"").decode(errors="replace")
+        if status:
+            raise RuntimeError(f"NVRTC {version()} failed on {name.decode()} with {' '.join(options)}:\n{log}")
+        image = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, image))
+        return Cubin(bytes(image), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,116 @@
+"""Declaring and launching kernels."""
+
+import ctypes
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from cukern import _trace
+from cukern._cuda import compiler, libraries, runtime, sources
+from cukern._cuda.libraries import CudaUnavailableError, checked
+from cukern._cuda.structs import Struct
+
+MAX_BLOCKS = 2**31 - 1
+
+
+class Variant(Protocol):
+    """A NamedTuple of compile-time choices. The field `v_dim` reaches the source as the macro CK_V_DIM."""
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+class Kernel:
+    """An `extern "C"` entry point whose one argument is a struct named Params, and all variants of it."""
+
+    def __init__(
+        self, name: str, source: str, params: Struct, variants: Iterable[Variant], *, dynamic_shared_bytes: int = 0
+    ) -> None:
+        self.name, self.source, self.params = name, source, params
+        self.variants = tuple(dict.fromkeys(variants))
+        self.dynamic_shared_bytes = dynamic_shared_bytes
+        self._loaded: dict[tuple[Variant, runtime.Gpu], _Loaded] = {}
+        self._loading = threading.Lock()
+
+    def build(self, variant: Variant, arch: str) -> compiler.Cubin:
+        if variant not in self.variants:
+            raise LookupError(f"{self.name} does not declare {variant}, so no test has compiled it")
+        return compiler.build(sources.read_with_headers(self.source), macros(variant), arch)
+
+    def launch(
+        self, variant: Variant, gpu: runtime.Gpu, params: bytes, *, blocks: int, threads: int, cluster: int = 1
+    ) -> None:
+        """Runs on the current stream of `gpu`, which must be the current device. No blocks, no launch."""
+        if blocks == 0:
+            return
+        if blocks > MAX_BLOCKS or len(params) != self.params.size:
+            raise ValueError(f"{self.name} cannot run with {blocks} blocks and {len(params)} bytes of arguments")
+        loaded = self._loaded.get((variant, gpu)) or self._load(variant, gpu)
+        config = _launch_config(blocks, threads, cluster, self.dynamic_shared_bytes, runtime.current_stream())
+        arguments = ctypes.c_char_p(params)  # the driver takes an array of pointers; this is an array of one
+        checked(libraries.driver().cuLaunchKernelEx(config, loaded.function, ctypes.addressof(arguments), 0))
+        if call := _trace.current_call():
+            call.launches.append(
+                _trace.Launch(
+                    self.name,
+                    variant._asdict(),
+                    sources.ROOT / self.source,
+                    blocks,
+                    threads,
+                    cluster,
+                    shared_bytes=self.dynamic_shared_bytes + loaded.cubin.static_shared_bytes,
+                    registers=loaded.cubin.registers,
+                    spilled_bytes=loaded.cubin.spilled_bytes,
+                )
+            )
+
+    def _load(self, variant: Variant, gpu: runtime.Gpu) -> "_Loaded":
+        if gpu.capability < (8, 0):
+            raise CudaUnavailableError(f"cukern needs a GPU from sm_80 (Ampere) on; {gpu.name} is {gpu.arch}")
+        with self._loading:
+            if (variant, gpu) not in self._loaded:
+                cubin = self.build(variant, gpu.arch)
+                # RawModule takes a cubin only as a file, and remembers paths. The cache may be unwritable.
+                with tempfile.TemporaryDirectory(prefix="cukern-") as folder:
+                    path = Path(folder, f"{uuid.uuid4().hex}.cubin")
+                    path.write_bytes(cubin.image)
+                    raw = libraries.cupy().RawModule(path=str(path)).get_function(self.name)
+                    raw.max_dynamic_shared_size_bytes = self.dynamic_shared_bytes
+                    function = libraries.driver().CUfunction(raw.kernel.ptr)
+                self._loaded[variant, gpu] = _Loaded(cubin, raw, function)
+            return self._loaded[variant, gpu]
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    cubin: compiler.Cubin
+    owner: Any  # the RawKernel, which keeps the module loaded
+    function: Any
+
+
+def macros(variant: Variant) -> dict[str, int | str]:
+    return {
+        f"CK_{name.upper()}": int(value) if isinstance(value, bool) else value
+        for name, value in variant._asdict().items()
+    }
+
+
+@lru_cache(maxsize=1024)
+def _launch_config(blocks: int, threads: int, cluster: int, shared_bytes: int, stream: int) -> Any:
+    """The driver launches, not RawKernel, which could not choose the cluster size without a recompile."""
+    driver = libraries.driver()
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
+    if cluster > 1:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config

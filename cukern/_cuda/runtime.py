@@ -1,0 +1,110 @@
+"""Devices, streams and memory, by way of CuPy."""
+
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from cukern._cuda import libraries
+from cukern._dtypes import DType
+
+
+@dataclass(frozen=True, eq=False)
+class Gpu:
+    index: int
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    l2_bytes: int
+    memory_bytes: int
+
+    @property
+    def arch(self) -> str:
+        # wgmma and setmaxnreg exist only in the "a" target.
+        return "sm_90a" if self.capability == (9, 0) else "sm_{}{}".format(*self.capability)
+
+
+@cache
+def gpu(index: int) -> Gpu:
+    facts = libraries.cupy().cuda.runtime.getDeviceProperties(index)
+    return Gpu(
+        index,
+        name=facts["name"].decode(),
+        capability=(facts["major"], facts["minor"]),
+        multiprocessors=facts["multiProcessorCount"],
+        l2_bytes=facts["l2CacheSize"],
+        memory_bytes=facts["totalGlobalMem"],
+    )
+
+
+def gpus() -> list[Gpu]:
+    return [gpu(index) for index in range(libraries.cupy().cuda.runtime.getDeviceCount())]
+
+
+def current_gpu() -> Gpu:
+    return gpu(libraries.cupy().cuda.runtime.getDevice())
+
+
+def on_device(index: int) -> AbstractContextManager[Any]:
+    """Makes a device current, and with it its context: a new thread has none."""
+    return libraries.cupy().cuda.Device(index)  # type: ignore[no-any-return]
+
+
+def current_stream() -> int:
+    return libraries.cupy().cuda.get_current_stream().ptr  # type: ignore[no-any-return]
+
+
+def is_capturing(device: int) -> bool:
+    stream = libraries.cupy().cuda.get_current_stream(device)
+    return bool(stream.ptr) and stream.is_capturing()
+
+
+def is_device_array(x: object) -> bool:
+    # Whoever holds a CuPy array has imported CuPy.
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def from_dlpack(x: Any, device: int) -> Any:
+    # CuPy asks the producer to order its work before the current stream, which must be that device's.
+    with on_device(device):
+        return libraries.cupy().from_dlpack(x)
+
+
+def empty(shape: tuple[int, ...], dtype: DType) -> Any:
+    return libraries.cupy().ndarray(shape, dtype)
+
+
+def upload(x: Any, device: int) -> Any:
+    with on_device(device):
+        return libraries.cupy().asarray(x)
+
+
+def download(x: Any) -> Any:
+    with on_device(x.data.device_id):
+        return x.get()
+
+
+def convert(x: Any, dtype: DType) -> Any:
+    """A contiguous copy in `dtype`."""
+    with on_device(x.data.device_id):
+        return x.astype(dtype, order="C")
+
+
+def zeroed_counter(device: int) -> Any:
+    """A uint32 that is 0 when the next kernel on the current stream starts. That kernel must leave it at 0.
+
+    Kernels of one stream run one after the other, so they can share a counter and save clearing it. A graph
+    may be replayed on any stream, and gets one of its own.
+    """
+    if is_capturing(device):
+        return libraries.cupy().zeros((), np.uint32)
+    # Unlike its handle, a stream's id is never reused.
+    return _counter_of_stream(device, int(libraries.checked(libraries.driver().cuStreamGetId(current_stream()))))
+
+
+@lru_cache(maxsize=64)
+def _counter_of_stream(device: int, stream_id: int) -> Any:
+    return libraries.cupy().zeros((), np.uint32)

@@ -1,0 +1,43 @@
+"""Measures the device time of a call."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from cukern._cuda import libraries, runtime
+from cukern._cuda.kernel import Kernel
+from cukern._cuda.structs import I64, POINTER, Struct
+
+_FASTEST_CLOCK_HZ = 3e9
+
+
+class _OnlyVariant(NamedTuple):
+    pass
+
+
+PREPARE = Kernel(
+    "prepare_timing", "kernels/prepare_timing.cu", Struct(zeros=POINTER, count=I64, spin_clocks=I64), [_OnlyVariant()]
+)
+
+
+class DeviceTimer:
+    """Times calls on the current device and stream, with a cold L2 and without the host's share."""
+
+    def __init__(self) -> None:
+        self._cupy = libraries.cupy()
+        self.gpu = runtime.current_gpu()
+        self._zeros = self._cupy.zeros(3 * self.gpu.l2_bytes, np.uint8)
+
+    def seconds(self, call: Callable[[], object], head_start: float = 1e-3) -> float:
+        """The stream is held up for `head_start` seconds, in which the host should enqueue all of `call`."""
+        start, stop = self._cupy.cuda.Event(), self._cupy.cuda.Event()
+        params = PREPARE.params.pack(
+            zeros=self._zeros.data.ptr, count=self._zeros.size // 16, spin_clocks=int(head_start * _FASTEST_CLOCK_HZ)
+        )
+        PREPARE.launch(_OnlyVariant(), self.gpu, params, blocks=8 * self.gpu.multiprocessors, threads=256)
+        start.record()
+        call()
+        stop.record()
+        stop.synchronize()
+        return float(self._cupy.cuda.get_elapsed_time(start, stop)) / 1e3

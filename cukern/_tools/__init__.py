@@ -1,0 +1,1 @@
+"""Tools that report on calls and on the installation."""

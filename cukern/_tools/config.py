@@ -1,0 +1,67 @@
+"""ck.show_config."""
+
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from cukern._cuda import cache, compiler, libraries, runtime, sources
+from cukern._tools.report import Report, Section, show
+from cukern._version import __version__
+
+
+@dataclass(frozen=True, repr=False)
+class Configuration(Report):
+    facts: dict[str, str]
+
+    def _sections(self) -> list[Section]:
+        return [Section(f"cukern {__version__}", list(self.facts.items()))]
+
+
+def configuration() -> Configuration:
+    driver = libraries.driver_version()
+    return Configuration(
+        {
+            "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+            "NumPy": np.__version__,
+            "ml_dtypes": ml_dtypes.__version__,
+            "driver": "for CUDA {}.{}".format(*driver) if driver else "none",
+            "GPUs": _or_why_not(lambda: "; ".join(map(_describe_gpu, runtime.gpus()))),
+            "CuPy": _or_why_not(lambda: libraries.cupy().__version__, short=True),
+            "NVRTC": _or_why_not(compiler.version),
+            "CUDA sources": str(sources.ROOT),
+            "kernel cache": _describe_cache(),
+        }
+    )
+
+
+def show_config() -> None:
+    """Shows versions, GPUs and the kernel cache, and what to install if the GPU path lacks something.
+
+    In Jupyter it renders as a table. `python -m cukern info` prints the same.
+
+    >>> ck.show_config()
+    cukern ...
+    """
+    show(configuration())
+
+
+def _or_why_not(fact: Callable[[], str], *, short: bool = False) -> str:
+    try:
+        return fact()
+    except libraries.CudaUnavailableError as error:
+        return "not in use" if short else f"unavailable: {error}"
+
+
+def _describe_gpu(gpu: runtime.Gpu) -> str:
+    return f"{gpu.name} ({gpu.arch}, {gpu.multiprocessors} SMs, {gpu.memory_bytes / 2**30:.0f} GiB)"
+
+
+def _describe_cache() -> str:
+    folder = cache.directory().absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    return str(folder) if writable else f"{folder} (not writable, so each process compiles; set CUKERN_CACHE_DIR)"

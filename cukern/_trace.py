@@ -1,0 +1,68 @@
+"""A record of what calls do, kept only while a tool is listening."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a kernel. `registers` is per thread at launch; `spilled_bytes` counts stores and loads."""
+
+    kernel: str
+    variant: dict[str, int | str]
+    source_path: Path
+    blocks: int
+    threads: int
+    cluster: int
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+
+    @property
+    def source(self) -> str:
+        """The text of the kernel's source file."""
+        return self.source_path.read_text()
+
+
+@dataclass
+class Call:
+    """One call of an operator. `device` is None on the host."""
+
+    op: str
+    device: int | None
+    reasons: list[str] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+
+
+_calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Call]]:
+    calls: list[Call] = []
+    token = _calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _calls.reset(token)
+        if (outer := _calls.get()) is not None:
+            outer.extend(calls)
+
+
+def begin_call(op: str, device: int | None) -> None:
+    if (calls := _calls.get()) is not None:
+        calls.append(Call(op, device))
+
+
+def current_call() -> Call | None:
+    calls = _calls.get()
+    return calls[-1] if calls else None
+
+
+def note(reason: str) -> None:
+    """Says why the current call takes the path that it does."""
+    if call := current_call():
+        call.reasons.append(reason)

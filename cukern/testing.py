@@ -1,0 +1,157 @@
+"""Hypothesis strategies and comparisons for testing array code, cukern's or your own.
+
+The strategies need the package hypothesis, which the `test` extra brings. It is imported on first use.
+"""
+
+import math as _math
+import typing as _typing
+
+import ml_dtypes as _ml_dtypes
+import numpy as _np
+
+from cukern import _arrays, _dtypes
+
+if _typing.TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+__all__ = ["arrays", "assert_close", "float_dtypes", "views"]
+
+_VALUE_KINDS = ("normal", "shifted", "very_negative", "mostly_neg_inf", "nonfinite")
+_GAPS = (0, 8, 1, 3)  # in elements; 8 keeps 16-byte alignment
+
+
+def _strategies() -> _typing.Any:
+    try:
+        from hypothesis import strategies
+    except ImportError as error:
+        raise ImportError("ck.testing's strategies need hypothesis: pip install hypothesis") from error
+    return strategies
+
+
+def float_dtypes() -> "SearchStrategy[_dtypes.DType]":
+    """A strategy for float16, bfloat16, float32 and float64.
+
+    >>> from hypothesis import find
+    >>> find(ck.testing.float_dtypes(), lambda dtype: dtype.itemsize == 4)
+    dtype('float32')
+    """
+    strategy: SearchStrategy[_dtypes.DType] = _strategies().sampled_from(list(_dtypes.FLOAT_NAMES))
+    return strategy
+
+
+def arrays(
+    dtype: _typing.Any, shape: _typing.Any, *, values: str | _typing.Sequence[str] = _VALUE_KINDS[:3]
+) -> "SearchStrategy[_arrays.Array]":
+    """A strategy for NumPy arrays of a float dtype, bfloat16 too. `dtype` and `shape` may be strategies.
+
+    Hypothesis draws a seed, not each element, so large arrays are quick. Each array has one kind of `values`:
+    "normal"; "shifted", the same around 10 or 1000; "very_negative", around -20 or -1000; "mostly_neg_inf"; or
+    "nonfinite", with some NaN and infinities.
+
+    >>> from hypothesis import find
+    >>> find(ck.testing.arrays(ck.bfloat16, (2, 3)), lambda x: x.max() < -5).shape
+    (2, 3)
+    """
+    st = _strategies()
+    kinds = [values] if isinstance(values, str) else list(values)
+    if not kinds or not set(kinds) <= set(_VALUE_KINDS):
+        raise ValueError(f"values must be one or more of {_VALUE_KINDS}, got {values!r}")
+    dtypes, shapes = (x if isinstance(x, st.SearchStrategy) else st.just(x) for x in (dtype, shape))
+    strategy: SearchStrategy[_arrays.Array] = st.builds(
+        _random_array, dtypes, shapes, st.sampled_from(kinds), st.integers(0, 2**32 - 1)
+    )
+    return strategy
+
+
+def _random_array(dtype: _typing.Any, shape: tuple[int, ...], kind: str, seed: int) -> _arrays.Array:
+    if _np.dtype(dtype) not in _dtypes.FLOAT_NAMES:
+        raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {_np.dtype(dtype)}")
+    random = _np.random.default_rng(seed)
+    x = random.standard_normal(shape)
+    if kind == "shifted":
+        x += random.choice([10, 1000])
+    elif kind == "very_negative":
+        x -= random.choice([20, 1000])
+    elif kind == "mostly_neg_inf":
+        x[random.random(shape) < 0.9] = -_np.inf
+    elif kind == "nonfinite":
+        x = _np.where(random.random(shape) < 0.1, random.choice([_np.nan, _np.inf, -_np.inf], shape), x)
+    return x.astype(dtype)
+
+
+def views(x: _arrays.Array) -> "SearchStrategy[_arrays.Array]":
+    """A strategy for arrays that equal `x`, on its device, but lie oddly in memory.
+
+    Their axes are permuted, stepped, reversed or padded, and they start at any element. All bits are set in the
+    gaps, so a stray read gives NaN. Half of them keep the last axis contiguous and their steps aligned.
+
+    >>> from hypothesis import find
+    >>> view = find(ck.testing.views(np.arange(3.0)), lambda x: x.strides[0] < 0)
+    >>> view, view.flags.c_contiguous
+    (array([0., 1., 2.]), False)
+    """
+    st = _strategies()
+    device, host = _arrays.device_of(x), _arrays.asnumpy(x)
+
+    def layouts(tame: bool) -> _typing.Any:
+        fixed = 1 if tame and host.ndim else 0
+        free = host.ndim - fixed
+        order = st.permutations(range(free)).map(lambda axes: [*axes, *range(free, host.ndim)])
+        steps = st.tuples(*[st.sampled_from([1, 2] if tame else [1, -1, 2])] * free, *[st.just(1)] * fixed)
+        gaps = st.sampled_from(_GAPS[:2] if tame else _GAPS)
+        return st.builds(lambda *layout: _lay_out(host, device, *layout), order, steps, gaps, gaps)
+
+    strategy: SearchStrategy[_arrays.Array] = st.one_of(layouts(tame=True), layouts(tame=False))
+    return strategy
+
+
+def _lay_out(
+    x: _arrays.Array, device: int | None, order: list[int], steps: tuple[int, ...], padding: int, offset: int
+) -> _arrays.Array:
+    extents = [size * abs(step) for size, step in zip(x.shape, steps, strict=True)]
+    stored = [extents[axis] + (padding if axis == order[-1] else 0) for axis in order]
+
+    def view_of(buffer: _arrays.Array) -> _arrays.Array:
+        box = buffer[offset:].reshape(stored).transpose([order.index(axis) for axis in range(x.ndim)])
+        return box[(*map(slice, extents), ...)][(*(slice(None, None, step) for step in steps), ...)]
+
+    buffer = _np.full((offset + _math.prod(stored)) * x.itemsize, 0xFF, _np.uint8).view(x.dtype)
+    view_of(buffer)[...] = x
+    return view_of(_arrays.move(buffer, device))
+
+
+def assert_close(
+    actual: _arrays.Array, expected: _arrays.Array, *, rtol: float | None = None, atol: float | None = None
+) -> None:
+    """Raises AssertionError unless shapes agree and |actual - expected| <= atol + rtol * |expected| everywhere.
+
+    The arrays may be on any device and differ in dtype, so `expected` can be a float64 reference. NaN and
+    infinities must match. By default rtol is 2 epsilons of `actual`'s dtype if that has 16 bits, 64 if it has more
+    and 0 for integers; atol is rtol times the median of the finite |expected|, so it never dwarfs the values.
+
+    >>> ck.testing.assert_close(np.array([1 / 3], ck.bfloat16), np.array([1 / 3]))
+    """
+    __tracebackhide__ = True
+    actual, expected = _arrays.asnumpy(actual), _arrays.asnumpy(expected)
+    if actual.shape != expected.shape:
+        raise AssertionError(f"shapes differ: got {actual.shape}, expected {expected.shape}")
+    if rtol is None:
+        is_float = actual.dtype in _dtypes.FLOAT_NAMES
+        rtol = float(_ml_dtypes.finfo(actual.dtype).eps) * (2 if actual.itemsize == 2 else 64) if is_float else 0.0
+    # Python's integers are exact where float64 is not.
+    wide = object if actual.dtype.kind in "iu" and expected.dtype.kind in "iu" else _np.float64
+    with _np.errstate(all="ignore"):
+        got, wanted = (x.astype(wide, casting="same_kind").reshape(-1) for x in (actual, expected))
+        size = abs(wanted).astype(_np.float64)
+        finite = _np.isfinite(size)
+        if atol is None:
+            atol = rtol * float(_np.median(size[finite])) if finite.any() else 0.0
+        error = abs(got - wanted).astype(_np.float64)
+        close = (got == wanted) | ((got != got) & (wanted != wanted)) | (finite & (error <= atol + rtol * size))
+    if not close.all():
+        worst = int(_np.where(close, -1, _np.nan_to_num(error, nan=_np.inf)).argmax())
+        index = tuple(map(int, _np.unravel_index(worst, actual.shape)))
+        raise AssertionError(
+            f"{(~close).sum()} of {close.size} elements differ beyond rtol={rtol:.3g}, atol={atol:.3g}; "
+            f"worst at {index}: got {got[worst]}, expected {wanted[worst]}"
+        )
