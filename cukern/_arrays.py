@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cukern._cuda import runtime
-from cukern._dtypes import DType, bfloat16
+from cukern._dtypes import DType, ml_dtypes
 
 Array: TypeAlias = Any  # a NumPy or CuPy array; CuPy is optional, so its type cannot be named
 
@@ -52,7 +52,7 @@ def _adopt_from_host(x: Any) -> Array:
     # NumPy's DLPack has no bfloat16. JAX hands it over by __array__; torch has to be asked for the bits.
     torch = sys.modules.get("torch")
     if torch and x.dtype is torch.bfloat16:
-        return np.from_dlpack(x.view(torch.int16)).view(bfloat16)
+        return np.from_dlpack(x.view(torch.int16)).view(ml_dtypes().bfloat16)
     return np.asarray(x) if hasattr(x, "__array__") else np.from_dlpack(x)
 
 

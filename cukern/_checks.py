@@ -11,7 +11,7 @@ import numpy as np
 
 from cukern._arrays import Array, asnumpy, cast, is_array, move
 from cukern._cuda import runtime
-from cukern._dtypes import FLOAT_NAMES, bfloat16, promote_floats
+from cukern._dtypes import float_name, promote_floats
 
 _checking_values: ContextVar[bool] = ContextVar("checking_values", default=True)
 
@@ -44,7 +44,8 @@ def flag(name: str, value: Any) -> bool:
 
 
 def finite_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real | bfloat16):
+    is_real = isinstance(value, numbers.Real) or (isinstance(value, np.generic) and float_name(value.dtype))
+    if isinstance(value, bool) or not is_real:
         raise TypeError(f"{name} must be a real number, got {_summary(value)}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
@@ -62,7 +63,7 @@ def float_operands(device: int | None, **operands: Any) -> list[Array]:
     dtypes = []
     for name, x in operands.items():
         if is_array(x):
-            if x.dtype not in FLOAT_NAMES:
+            if not float_name(x.dtype):
                 raise TypeError(f"{name} has dtype {x.dtype}; it must be float16, bfloat16, float32 or float64")
             dtypes.append(x.dtype)
     dtype = promote_floats(*dtypes) if dtypes else np.dtype(np.float64)
@@ -99,7 +100,7 @@ def _from_python(name: str, x: Any) -> Array:
         array = np.asarray(x)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} cannot be made an array: {error}") from None
-    if array.dtype.kind not in "biuf" and array.dtype not in FLOAT_NAMES:
+    if array.dtype.kind not in "biuf" and not float_name(array.dtype):
         raise TypeError(f"{name} must be an array or a list of real numbers, got {_summary(x)}")
     return array
 

@@ -1,22 +1,27 @@
 """The dtypes that cukern knows, and how they combine."""
 
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 DType = np.dtype[Any]
 
-bfloat16 = ml_dtypes.bfloat16
-
-# Looked up, not computed: bfloat16's kind is "V", and `dtype.name` takes microseconds.
-FLOAT_NAMES: dict[DType, str] = {
-    np.dtype(np.float16): "float16",
-    np.dtype(bfloat16): "bfloat16",
-    np.dtype(np.float32): "float32",
-    np.dtype(np.float64): "float64",
-}
+FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 _FLOAT32 = np.dtype(np.float32)
+
+
+def ml_dtypes() -> Any:
+    """Imported on first use, because that can take over a second."""
+    import ml_dtypes
+
+    return ml_dtypes
+
+
+@cache  # `dtype.name` takes microseconds
+def float_name(dtype: DType) -> str | None:
+    """One of FLOAT_NAMES, or None for any other dtype. `dtype.kind` would not tell: bfloat16's is "V"."""
+    return dtype.name if dtype.name in FLOAT_NAMES else None
 
 
 def promote_floats(*dtypes: DType) -> DType:

@@ -6,7 +6,6 @@ The strategies need the package hypothesis, which the `test` extra brings. It is
 import math as _math
 import typing as _typing
 
-import ml_dtypes as _ml_dtypes
 import numpy as _np
 
 from cukern import _arrays, _dtypes
@@ -17,6 +16,7 @@ if _typing.TYPE_CHECKING:
 __all__ = ["arrays", "assert_close", "float_dtypes", "views"]
 
 _VALUE_KINDS = ("normal", "shifted", "very_negative", "mostly_neg_inf", "nonfinite")
+_DEFAULT_RTOL = {"float16": 2 * 2**-10, "bfloat16": 2 * 2**-7, "float32": 64 * 2**-23, "float64": 64 * 2**-52}
 _GAPS = (0, 8, 1, 3)  # in elements; 8 keeps 16-byte alignment
 
 
@@ -35,7 +35,8 @@ def float_dtypes() -> "SearchStrategy[_dtypes.DType]":
     >>> find(ck.testing.float_dtypes(), lambda dtype: dtype.itemsize == 4)
     dtype('float32')
     """
-    strategy: SearchStrategy[_dtypes.DType] = _strategies().sampled_from(list(_dtypes.FLOAT_NAMES))
+    types = _np.float16, _dtypes.ml_dtypes().bfloat16, _np.float32, _np.float64
+    strategy: SearchStrategy[_dtypes.DType] = _strategies().sampled_from([_np.dtype(each) for each in types])
     return strategy
 
 
@@ -64,7 +65,7 @@ def arrays(
 
 
 def _random_array(dtype: _typing.Any, shape: tuple[int, ...], kind: str, seed: int) -> _arrays.Array:
-    if _np.dtype(dtype) not in _dtypes.FLOAT_NAMES:
+    if not _dtypes.float_name(_np.dtype(dtype)):
         raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {_np.dtype(dtype)}")
     random = _np.random.default_rng(seed)
     x = random.standard_normal(shape)
@@ -136,8 +137,7 @@ def assert_close(
     if actual.shape != expected.shape:
         raise AssertionError(f"shapes differ: got {actual.shape}, expected {expected.shape}")
     if rtol is None:
-        is_float = actual.dtype in _dtypes.FLOAT_NAMES
-        rtol = float(_ml_dtypes.finfo(actual.dtype).eps) * (2 if actual.itemsize == 2 else 64) if is_float else 0.0
+        rtol = _DEFAULT_RTOL.get(actual.dtype.name, 0.0)
     # Python's integers are exact where float64 is not.
     wide = object if actual.dtype.kind in "iu" and expected.dtype.kind in "iu" else _np.float64
     with _np.errstate(all="ignore"):

@@ -1,4 +1,5 @@
-// Reductions over aligned groups of lanes. Every lane of the warp must call them, and gets its group's result.
+// Reductions over aligned groups of lanes. Every lane of the warp must call them, and gets its group's
+// result.
 #pragma once
 #include "core/types.cuh"
 

@@ -4,7 +4,6 @@ CuPy's own compilation would flush subnormals to zero, and its cache would miss 
 """
 
 import hashlib
-import importlib.metadata
 import json
 import os
 import re
@@ -44,6 +43,8 @@ class Cubin:
 @cache
 def version() -> str:
     """NVRTC's version. The library tells only major and minor, so its wheel is asked for the rest."""
+    import importlib.metadata  # here, because it takes 30 ms
+
     major, minor = checked(libraries.nvrtc().nvrtcVersion())
     for wheel in ("nvidia-cuda-nvrtc", f"nvidia-cuda-nvrtc-cu{major}"):
         for installed in importlib.metadata.distributions(name=wheel):

@@ -3,7 +3,6 @@
 import ctypes
 import tempfile
 import threading
-import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -74,9 +73,9 @@ class Kernel:
         with self._loading:
             if (variant, gpu) not in self._loaded:
                 cubin = self.build(variant, gpu.arch)
-                # RawModule takes a cubin only as a file, and remembers paths. The cache may be unwritable.
+                # RawModule takes a cubin only as a file, and the cache may be unwritable.
                 with tempfile.TemporaryDirectory(prefix="cukern-") as folder:
-                    path = Path(folder, f"{uuid.uuid4().hex}.cubin")
+                    path = Path(folder, f"{self.name}.cubin")
                     path.write_bytes(cubin.image)
                     raw = libraries.cupy().RawModule(path=str(path)).get_function(self.name)
                     raw.max_dynamic_shared_size_bytes = self.dynamic_shared_bytes

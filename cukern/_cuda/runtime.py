@@ -1,7 +1,8 @@
 """Devices, streams and memory, by way of CuPy."""
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -48,9 +49,16 @@ def current_gpu() -> Gpu:
     return gpu(libraries.cupy().cuda.runtime.getDevice())
 
 
-def on_device(index: int) -> AbstractContextManager[Any]:
-    """Makes a device current, and with it its context: a new thread has none."""
-    return libraries.cupy().cuda.Device(index)  # type: ignore[no-any-return]
+@contextmanager
+def on_device(index: int) -> Iterator[None]:
+    cuda = libraries.cupy().cuda.runtime
+    previous = cuda.getDevice()
+    cuda.setDevice(index)  # even if it is current: this also gives a new thread the context that the driver needs
+    try:
+        yield
+    finally:
+        if previous != index:
+            cuda.setDevice(previous)
 
 
 def current_stream() -> int:

@@ -5,10 +5,10 @@ import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from cukern._cuda import cache, compiler, libraries, runtime, sources
+from cukern._dtypes import ml_dtypes
 from cukern._tools.report import Report, Section, show
 from cukern._version import __version__
 
@@ -27,7 +27,7 @@ def configuration() -> Configuration:
         {
             "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
             "NumPy": np.__version__,
-            "ml_dtypes": ml_dtypes.__version__,
+            "ml_dtypes": ml_dtypes().__version__,
             "driver": "for CUDA {}.{}".format(*driver) if driver else "none",
             "GPUs": _or_why_not(lambda: "; ".join(map(_describe_gpu, runtime.gpus()))),
             "CuPy": _or_why_not(lambda: libraries.cupy().__version__, short=True),

@@ -1,0 +1,72 @@
+// The sizes of one variant, the arguments of a launch, and the layout of shared memory.
+#pragma once
+#include "core/floats.cuh"
+#include "kernels/attention/hopper/schedule.cuh"
+#include "sm90/pipeline.cuh"
+#include "sm90/tma.cuh"
+
+namespace ck::attention {
+using namespace sm90;
+
+// The CK_ macros come from the variant; cukern/_ops/attention/hopper.py has the table.
+struct Config {
+  using Element = CK_ELEMENT;
+  static constexpr int QK_DIM = CK_QK_DIM;  // narrower heads are padded with zeros by TMA
+  static constexpr int V_DIM = CK_V_DIM;
+  static constexpr int CONSUMERS = CK_CONSUMERS;  // warpgroups, of 64 query rows each
+  static constexpr int BLOCK_KEYS = CK_BLOCK_KEYS;
+  static constexpr int Q_STAGES = CK_Q_STAGES;
+  static constexpr int KV_STAGES = CK_KV_STAGES;      // K and V blocks alternate in one ring
+  static constexpr int OUT_COLUMNS = CK_OUT_COLUMNS;  // the output leaves in pieces of this width
+  static constexpr bool CAN_PAIR = CK_CAN_PAIR;       // may run in clusters of two that share K and V
+
+  static constexpr int TILE_ROWS = 64 * CONSUMERS;
+  static constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
+  static constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS);
+  static constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
+  static constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
+};
+
+// All that follows from shapes and options alone.
+struct Plan {
+  Schedule schedule;
+  Visibility<int> visibility;
+  Divisor group;     // query heads per KV head
+  float cap_scale;   // scale / softcap, or 0 for no cap
+  float log2_scale;  // takes a score, or its tanh under a cap, to a base-2 exponent; positive
+};
+
+struct Params {
+  TensorMap q, k, v, out;
+  float* lse;    // (batch, head, row), or null
+  u32* counter;  // see Schedule::after
+  IndexArray kv_lengths;
+  Plan plan;
+};
+
+using QTile = Tile<64, Config::QK_DIM>;
+using KTile = Tile<Config::BLOCK_KEYS, Config::QK_DIM>;
+using VTile = Tile<Config::BLOCK_KEYS, Config::V_DIM>;
+using OutTile = Tile<16, Config::OUT_COLUMNS>;
+
+constexpr int JOB_STAGES = 4;
+
+struct Shared {
+  QTile q[Config::CONSUMERS][Config::Q_STAGES];
+  union {
+    KTile k;
+    VTile v;
+  } kv[Config::KV_STAGES];
+  OutTile out[Config::CONSUMER_WARPS];
+  Job jobs[JOB_STAGES];
+
+  Pipeline<Config::Q_STAGES> q_pipeline[Config::CONSUMERS];
+  Pipeline<Config::KV_STAGES> kv_pipeline;
+  Pipeline<JOB_STAGES> job_pipeline;
+};
+static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
+
+// How many blocks share each K and V block.
+CK_DEVICE u32 sharing_blocks() { return Config::CAN_PAIR ? cluster_size() : 1; }
+
+}  // namespace ck::attention

@@ -1,0 +1,187 @@
+// A warpgroup that computes 64 rows of each job.
+//
+// Each step starts two products, S = Q K^T for one block of keys and O += P V for the block before it, and
+// turns S into the next P while the second one runs. Steps run straight across the ends of jobs: the first S
+// of a job goes with the last P V of the one before, whose epilogue then hides behind the other warpgroups'
+// turns.
+#pragma once
+#include "kernels/attention/hopper/config.cuh"
+#include "kernels/attention/hopper/epilogue.cuh"
+#include "kernels/attention/hopper/mask.cuh"
+#include "kernels/attention/hopper/softmax.cuh"
+
+namespace ck::attention {
+
+class Consumer {
+ public:
+  // `warp` counts from the first consumer warp.
+  CK_DEVICE Consumer(const Params& params, Shared& shared, int warp, int lane)
+      : params(params), shared(shared), warp(warp), lane(lane), turn(warp / 4) {}
+
+  CK_DEVICE void run() {
+    open_job();  // the grid has no more blocks than tiles, so there is one
+    const KvPosition keys = wait_for_block();
+    start_scores(keys);
+    wait_for_product<0>(scores);
+    weigh_scores<true>(keys);
+    weights.assign(scores);
+
+    while (true) {
+      bool has_output = false;
+#pragma unroll 1
+      for (; blocks_left > 0; has_output = true) step_within_job(has_output);
+      const JobPosition finished = job_at;
+      job_at++, q_at++;
+      if (!open_job()) return last_step(finished, has_output);
+      step_across_jobs(finished, has_output);
+    }
+  }
+
+ private:
+  using KvPosition = Cursor<Config::KV_STAGES>;
+  using JobPosition = Cursor<JOB_STAGES>;
+  static constexpr int N = Config::BLOCK_KEYS;
+
+  const Params& params;
+  Shared& shared;
+  const int warp, lane;
+  const PingPong<Config::CONSUMERS> turn;
+
+  JobPosition job_at;
+  Cursor<Config::Q_STAGES> q_at;
+  KvPosition next_stage;
+  int blocks_left, first_key;
+  KeyRange<int> seen_by_all;  // blocks within these keys need no mask in this warp
+
+  Accumulator<N> scores;
+  Operand<Config::Element, N> weights;
+  Accumulator<Config::V_DIM> out;
+  LazySoftmax softmax;
+
+  CK_DEVICE void step_within_job(bool has_output) {
+    const KvPosition keys = wait_for_block();
+    const KvPosition values = start_both(keys, has_output);
+    wait_for_product<1>(scores);
+    const bool moved = weigh_scores<false>(keys);
+    // This branch also ends the basic block, without which ptxas would wait for P V before the exponentials.
+    if (moved) {
+      wait_for_product<0>(out);
+      out.scale_rows(softmax.factor);
+    }
+    finish_values(values);
+    weights.assign(scores);
+  }
+
+  CK_DEVICE void step_across_jobs(JobPosition finished, bool has_output) {
+    const KvPosition keys = wait_for_block();
+    const KvPosition values = start_both(keys, has_output);
+    float normaliser[2];
+    finish_softmax(params, softmax, rows_of(finished), shared.jobs[finished.stage()].kv_len, lane,
+                   normaliser);
+    wait_for_product<1>(scores);
+    weigh_scores<true>(keys);
+    shared.kv_pipeline.wait(values);  // long over; it only ends the basic block, as above
+    finish_values(values);
+    weights.assign(scores);
+    close_job(finished, normaliser);
+  }
+
+  CK_DEVICE void last_step(JobPosition finished, bool has_output) {
+    const KvPosition values = start_values(has_output);
+    float normaliser[2];
+    finish_softmax(params, softmax, rows_of(finished), shared.jobs[finished.stage()].kv_len, lane,
+                   normaliser);
+    finish_values(values);
+    close_job(finished, normaliser);
+    wait_for_stores_to_read();  // shared memory goes when the block does
+  }
+
+  // Waits for the next job and its queries. False if there is none.
+  CK_DEVICE bool open_job() {
+    shared.job_pipeline.wait(job_at);
+    const Job& job = shared.jobs[job_at.stage()];
+    blocks_left = warp_uniform(job.blocks);
+    if (blocks_left == 0) return false;
+    first_key = warp_uniform(job.key_end);
+    const int row = warp_uniform(rows_of(job_at).row), kv_len = warp_uniform(job.kv_len);
+    const Visibility<int>& visibility = params.plan.visibility;
+    seen_by_all = {visibility.keys(row + 15, kv_len).begin, visibility.keys(row, kv_len).end};
+    shared.q_pipeline[turn.group].wait(q_at);
+    return true;
+  }
+
+  CK_DEVICE void close_job(JobPosition finished, const float (&normaliser)[2]) {
+    out.scale_rows(normaliser);
+    const Origin rows = rows_of(finished);
+    store_output(params, out, shared.out[warp],
+                 {warp_uniform(rows.row), warp_uniform(rows.head), warp_uniform(rows.batch)}, lane);
+    __syncwarp();  // every lane has read the job
+    shared.job_pipeline.release(finished, lane == 0);
+  }
+
+  CK_DEVICE Origin rows_of(JobPosition at) const {
+    const Job& job = shared.jobs[at.stage()];
+    return {job.first_row + 16 * warp, job.head, job.batch};
+  }
+
+  CK_DEVICE KvPosition wait_for_block() {
+    shared.kv_pipeline.wait(next_stage);
+    return next_stage++;
+  }
+
+  // A shared stage is free only once the consumers of both blocks have said so to both producers.
+  CK_DEVICE void release_block(KvPosition at) {
+    if constexpr (Config::CAN_PAIR) {
+      shared.kv_pipeline.release_to(at, lane % 2, lane < sharing_blocks());
+    } else {
+      shared.kv_pipeline.release(at, lane == 0);
+    }
+  }
+
+  CK_DEVICE void start_scores(KvPosition keys) {
+    start_product_transposed<Config::Element>(scores, shared.q[turn.group][q_at.stage()],
+                                              shared.kv[keys.stage()].k);
+  }
+
+  CK_DEVICE KvPosition start_values(bool has_output) {
+    const KvPosition values = wait_for_block();
+    start_product(out, weights, shared.kv[values.stage()].v, has_output);
+    return values;
+  }
+
+  CK_DEVICE KvPosition start_both(KvPosition keys, bool has_output) {
+    turn.take();
+    start_scores(keys);
+    const KvPosition values = start_values(has_output);
+    turn.pass();
+    return values;
+  }
+
+  CK_DEVICE void finish_values(KvPosition values) {
+    wait_for_product<0>(out);
+    release_block(values);
+  }
+
+  // Releases what the finished scores were made from, and turns them into weights.
+  template <bool FIRST_BLOCK>
+  CK_DEVICE bool weigh_scores(KvPosition keys) {
+    const Plan& plan = params.plan;
+    release_block(keys);
+    --blocks_left, first_key -= N;
+    shared.q_pipeline[turn.group].release(q_at, (blocks_left == 0) & (lane == 0));
+
+    const bool capped = plan.cap_scale != 0;
+    const bool masked = (first_key < seen_by_all.begin) | (first_key + N > seen_by_all.end);
+    if (capped | masked) {
+      if (capped) cap_scores(scores, plan.cap_scale);
+      if (masked)
+        hide_keys(scores, plan.visibility, shared.jobs[job_at.stage()].kv_len, rows_of(job_at).row, first_key,
+                  lane);
+    }
+    const bool moved = softmax.update<FIRST_BLOCK>(scores, plan.log2_scale);
+    scores.pin();
+    return moved;
+  }
+};
+
+}  // namespace ck::attention

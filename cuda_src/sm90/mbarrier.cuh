@@ -1,0 +1,64 @@
+// A barrier in shared memory that counts arrivals and bytes, and flips its phase when both are complete.
+#pragma once
+#include "sm90/warp.cuh"
+
+namespace ck::sm90 {
+
+struct MBarrier {
+  u64 state;
+
+  CK_DEVICE u32 address() const { return shared_address(this); }
+
+  CK_DEVICE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  // The condition is a predicate here, because a caller's branch on the lane would make ptxas take the rest
+  // of its loop for divergent, and give up the uniform registers.
+  CK_DEVICE void arrive(bool condition = true) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     address()),
+                 "r"(u32(condition))
+                 : "memory");
+  }
+
+  // Arrives on this barrier's twin in block `rank` of the cluster.
+  CK_DEVICE void arrive_at(u32 rank, bool condition) {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 twin; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 twin, %0, %1;"
+        "  @p mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
+        "r"(rank), "r"(u32(condition))
+        : "memory");
+  }
+
+  CK_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns once the phase of this parity is over. On a new barrier, parity 1 counts as over.
+  CK_DEVICE void wait(u32 parity) const {
+#ifdef CK_WAIT_LIMIT_CLOCKS  // for work on a kernel: a protocol error traps, and does not hang the GPU
+    const i64 start = clock64();
+    for (u32 over = 0; !over;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+          : "=r"(over)
+          : "r"(address()), "r"(parity)
+          : "memory");
+      if (clock64() - start > CK_WAIT_LIMIT_CLOCKS) __trap();
+    }
+#else
+    asm volatile(
+        "{ .reg .pred p; RETRY: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra RETRY; }" ::"r"(
+            address()),
+        "r"(parity)
+        : "memory");
+#endif
+  }
+};
+
+// Goes between initialising barriers and the block or cluster sync, so that TMA and other blocks see them.
+CK_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+}  // namespace ck::sm90

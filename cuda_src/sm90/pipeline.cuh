@@ -1,0 +1,58 @@
+// A ring of buffers in shared memory, filled by one thread and read by whole warps.
+#pragma once
+#include "sm90/mbarrier.cuh"
+
+namespace ck::sm90 {
+
+// A place in the ring. The writer and each reader keep their own.
+template <int STAGES>
+struct Cursor {
+  static constexpr bool POWER_OF_TWO = (STAGES & (STAGES - 1)) == 0;
+  u32 count = 0;  // matters only modulo two laps
+
+  CK_DEVICE u32 phase() const { return POWER_OF_TWO ? count / STAGES % 2 : count >= STAGES; }
+  CK_DEVICE u32 stage() const { return POWER_OF_TWO ? count % STAGES : min(count, count - STAGES); }
+
+  CK_DEVICE Cursor operator++(int) {
+    const Cursor before = *this;
+    if (++count == 2 * STAGES && !POWER_OF_TWO) count = 0;
+    return before;
+  }
+};
+
+template <int STAGES>
+struct Pipeline {
+  using Position = Cursor<STAGES>;
+  MBarrier full[STAGES], empty[STAGES];
+
+  CK_DEVICE void init(u32 reader_warps) {
+#pragma unroll
+    for (int stage = 0; stage < STAGES; ++stage) full[stage].init(1), empty[stage].init(reader_warps);
+  }
+
+  // The writer's side.
+  CK_DEVICE void acquire(Position at) { empty[at.stage()].wait(at.phase() ^ 1); }
+  CK_DEVICE void publish(Position at) { full[at.stage()].arrive(); }
+
+  // Acquires a stage for a TMA load of one Tile, and returns the barrier that the load must complete on.
+  template <class Tile>
+  CK_DEVICE MBarrier& acquire_for(Position at) {
+    acquire(at);
+    full[at.stage()].arrive_expecting(sizeof(Tile));
+    return full[at.stage()];
+  }
+
+  // Returns once every stage is released. `at` is the first position that was not written.
+  CK_DEVICE void drain(Position at) {
+    for (int stage = 0; stage < STAGES; ++stage) acquire(at++);
+  }
+
+  // The readers' side. One lane, the speaker, releases for its warp, once all lanes are done with the stage.
+  CK_DEVICE void wait(Position at) { full[at.stage()].wait(at.phase()); }
+  CK_DEVICE void release(Position at, bool speaker) { empty[at.stage()].arrive(speaker); }
+  CK_DEVICE void release_to(Position at, u32 block, bool speaker) {
+    empty[at.stage()].arrive_at(block, speaker);
+  }
+};
+
+}  // namespace ck::sm90

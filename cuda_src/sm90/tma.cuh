@@ -1,0 +1,85 @@
+// Bulk copies between a four-dimensional array in global memory and a Tile. One thread issues each.
+// Loads fill what is out of bounds with zeros, at negative rows too. Stores are clipped, but only at the end.
+#pragma once
+#include "sm90/mbarrier.cuh"
+#include "sm90/tile.cuh"
+
+namespace ck::sm90 {
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// A tile's first row in an array that the map describes as (column, row, head, batch).
+struct Origin {
+  int row, head, batch;
+};
+
+// The L2 policies as createpolicy encodes them.
+enum class Evict : u64 { FIRST = 0x12F0000000000000, LAST = 0x14F0000000000000 };
+
+CK_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+template <class Tile>
+CK_DEVICE void prefetch_tile(const TensorMap& map, Origin from) {
+#pragma unroll
+  for (int slab = 0; slab < Tile::SLABS; ++slab) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                 "r"(slab * SLAB_COLUMNS), "r"(from.row), "r"(from.head), "r"(from.batch)
+                 : "memory");
+  }
+}
+
+template <class Tile>
+CK_DEVICE void load_tile(Tile& tile, const TensorMap& map, Origin from, MBarrier& done, Evict policy) {
+#pragma unroll
+  for (int slab = 0; slab < Tile::SLABS; ++slab) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile.address(slab)),
+        "l"(&map), "r"(slab * SLAB_COLUMNS), "r"(from.row), "r"(from.head), "r"(from.batch),
+        "r"(done.address()), "l"(u64(policy))
+        : "memory");
+  }
+}
+
+// Both blocks of a cluster of two call this for the same tile. Each fetches half of the rows, the height of
+// the map's box, and delivers them to both.
+template <class Tile>
+CK_DEVICE void load_tile_in_pair(Tile& tile, const TensorMap& map, Origin from, MBarrier& done,
+                                 Evict policy) {
+  static_assert(Tile::ROWS % 16 == 0, "each half must start a swizzle pattern");
+  const int row = cluster_rank() * (Tile::ROWS / 2);
+#pragma unroll
+  for (int slab = 0; slab < Tile::SLABS; ++slab) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(tile.address(slab, row)),
+        "l"(&map), "r"(slab * SLAB_COLUMNS), "r"(from.row + row), "r"(from.head), "r"(from.batch),
+        "r"(done.address()), "h"(u16(0b11)), "l"(u64(policy))
+        : "memory");
+  }
+}
+
+// Each thread that wrote a tile calls this before the barrier that precedes store_tile: TMA reads shared
+// memory through another proxy, which a barrier alone does not order.
+CK_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <class Tile>
+CK_DEVICE void store_tile(const Tile& tile, const TensorMap& map, Origin to, int column) {
+#pragma unroll
+  for (int slab = 0; slab < Tile::SLABS; ++slab) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+        "r"(column + slab * SLAB_COLUMNS), "r"(to.row), "r"(to.head), "r"(to.batch), "r"(tile.address(slab))
+        : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns once this thread's stores have read their tiles, which may then be overwritten.
+CK_DEVICE void wait_for_stores_to_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+}  // namespace ck::sm90

@@ -1,0 +1,67 @@
+// Warps, warpgroups and clusters: who we are, and how registers and turns are shared out.
+#pragma once
+#include "core/types.cuh"
+
+namespace ck::sm90 {
+
+constexpr int WARPGROUP_THREADS = 128;
+constexpr int MAX_SHARED_BYTES = 227 * 1024;
+
+CK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Tells the compiler that all lanes hold the same value. Whatever derives from it, wgmma descriptors above
+// all, can then stay in uniform registers.
+CK_DEVICE int warp_uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// True in one lane of a converged warp, always the same one.
+CK_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <int COUNT>
+CK_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+CK_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+CK_DEVICE u32 cluster_size() {
+  u32 size;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
+CK_DEVICE u32 cluster_rank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+CK_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// A token that goes round GROUPS warpgroups, on named barriers 1 to GROUPS. While its holder feeds the
+// tensor cores, the others do their arithmetic.
+template <int GROUPS>
+struct PingPong {
+  int group;
+
+  CK_DEVICE explicit PingPong(int group) : group(group) {
+    if (group == GROUPS - 1) pass();
+  }
+  CK_DEVICE void take() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * WARPGROUP_THREADS) : "memory");
+  }
+  CK_DEVICE void pass() const {
+    const int next = group == GROUPS - 1 ? 0 : group + 1;
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * WARPGROUP_THREADS) : "memory");
+  }
+};
+
+}  // namespace ck::sm90

@@ -1,0 +1,88 @@
+// The wgmma instruction for each width N in use. Inline PTX must name every accumulator, hence the macros.
+#pragma once
+#include "core/floats.cuh"
+
+namespace ck::sm90 {
+
+// d = a b, or d += a b if `add`, for a 64 x 16 matrix a and a 16 x N matrix b. A matrix in shared memory is
+// given by the low word of its descriptor. The high word is always 0x40000040: 128-byte swizzle, and 1024
+// bytes from one group of 8 rows to the next.
+//   from_shared:    b is stored transposed, as N rows.
+//   from_registers: b is stored as it stands, as 16 rows.
+template <int N>
+struct Wgmma;
+
+// clang-format off
+#define CK_SLOTS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define CK_SLOTS_32 CK_SLOTS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define CK_SLOTS_48 CK_SLOTS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define CK_SLOTS_64 CK_SLOTS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define CK_SLOTS_80 CK_SLOTS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define CK_SLOTS_96 CK_SLOTS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define CK_SLOTS_112 CK_SLOTS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define CK_SLOTS_128 CK_SLOTS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define CK_SLOTS_144 CK_SLOTS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define CK_SLOTS_160 CK_SLOTS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define CK_SLOTS_176 CK_SLOTS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define CK_SLOTS_192 CK_SLOTS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define CK_SLOTS_208 CK_SLOTS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define CK_SLOTS_224 CK_SLOTS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define CK_SLOTS_240 CK_SLOTS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define CK_SLOTS_256 CK_SLOTS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define CK_BIND(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define CK_BIND_16 CK_BIND(0)
+#define CK_BIND_32 CK_BIND_16, CK_BIND(8)
+#define CK_BIND_48 CK_BIND_32, CK_BIND(16)
+#define CK_BIND_64 CK_BIND_48, CK_BIND(24)
+#define CK_BIND_80 CK_BIND_64, CK_BIND(32)
+#define CK_BIND_96 CK_BIND_80, CK_BIND(40)
+#define CK_BIND_112 CK_BIND_96, CK_BIND(48)
+#define CK_BIND_128 CK_BIND_112, CK_BIND(56)
+#define CK_BIND_144 CK_BIND_128, CK_BIND(64)
+#define CK_BIND_160 CK_BIND_144, CK_BIND(72)
+#define CK_BIND_176 CK_BIND_160, CK_BIND(80)
+#define CK_BIND_192 CK_BIND_176, CK_BIND(88)
+#define CK_BIND_208 CK_BIND_192, CK_BIND(96)
+#define CK_BIND_224 CK_BIND_208, CK_BIND(104)
+#define CK_BIND_240 CK_BIND_224, CK_BIND(112)
+#define CK_BIND_256 CK_BIND_240, CK_BIND(120)
+
+#define CK_ISSUE(N, TYPES, ADD, B, SETUP, OPERANDS, ...)                                                  \
+  asm volatile("{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, " ADD ", 0;"                           \
+               " mov.b64 b, {" B ", 0x40000040};" SETUP                                                   \
+               " wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPES " {" CK_SLOTS_##N "}, " OPERANDS "; }" \
+               : CK_BIND_##N : "r"(u32(add)), "r"(b), __VA_ARGS__)
+
+#define CK_ISSUE_FOR_T(N, ...) \
+  if constexpr (is_same<T, float16>) CK_ISSUE(N, "f16.f16", __VA_ARGS__); else CK_ISSUE(N, "bf16.bf16", __VA_ARGS__)
+
+// After N come the numbers of the six asm operands that follow the N / 2 accumulators.
+#define CK_WGMMA(N, ADD, B, A0, A1, A2, A3)                                                               \
+  template <>                                                                                             \
+  struct Wgmma<N> {                                                                                       \
+    template <class T>                                                                                    \
+    static CK_DEVICE void from_shared(float (&d)[N / 2], u32 a, u32 b, bool add) {                        \
+      CK_ISSUE_FOR_T(N, ADD, B, " mov.b64 a, {" A0 ", 0x40000040};", "a, b, add, 1, 1, 0, 0", "r"(a));    \
+    }                                                                                                     \
+    template <class T>                                                                                    \
+    static CK_DEVICE void from_registers(float (&d)[N / 2], const u32* a, u32 b, bool add) {              \
+      CK_ISSUE_FOR_T(N, ADD, B, "", "{" A0 ", " A1 ", " A2 ", " A3 "}, b, add, 1, 1, 1",                  \
+                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                         \
+    }                                                                                                     \
+  };
+
+CK_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37")
+CK_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45")
+CK_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53")
+CK_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61")
+CK_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69")
+CK_WGMMA(144, "%72", "%73", "%74", "%75", "%76", "%77")
+CK_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85")
+CK_WGMMA(176, "%88", "%89", "%90", "%91", "%92", "%93")
+CK_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101")
+CK_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133")
+// clang-format on
+
+}  // namespace ck::sm90

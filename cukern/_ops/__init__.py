@@ -1,0 +1,1 @@
+"""The operators, one module or folder for each family."""

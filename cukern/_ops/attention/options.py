@@ -1,0 +1,52 @@
+"""The scalar options of attention, in the form that every path takes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cukern import _checks
+from cukern._dtypes import DType, compute_dtype
+
+
+class Options(NamedTuple):
+    scale: float
+    softcap: float | None
+    left: int | None  # how far before its own position a query sees; None for no limit
+    right: int | None  # and after it; causal is 0
+    return_lse: bool
+
+    def window(self, open_side: int) -> tuple[int, int]:
+        """Both sides as numbers, none above `open_side`, which must exceed every length."""
+        left, right = (open_side if side is None else min(side, open_side) for side in (self.left, self.right))
+        return left, right
+
+
+def parse(
+    head_size: int, dtype: DType, *, causal: Any, scale: Any, window: Any, softcap: Any, return_lse: Any
+) -> Options:
+    scale = max(head_size, 1) ** -0.5 if scale is None else _score_number("scale", scale, dtype)
+    if softcap is not None:
+        softcap = _score_number("softcap", softcap, dtype)
+        if softcap <= 0:
+            raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    left, right = (None, None) if window is None else _parse_window(window)
+    if _checks.flag("causal", causal):
+        right = 0
+    return Options(scale, softcap, left, right, _checks.flag("return_lse", return_lse))
+
+
+def _score_number(name: str, value: Any, dtype: DType) -> float:
+    number = _checks.finite_number(name, value)
+    limits = np.finfo(compute_dtype(dtype))
+    if number and not float(limits.tiny) <= abs(number) <= float(limits.max):
+        raise ValueError(f"{name} is {number}, which {limits.dtype}, the dtype of the scores, cannot hold")
+    return number
+
+
+def _parse_window(window: Any) -> tuple[int | None, int | None]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right), got {window!r}")
+    left, right = (None if side is None else _checks.integer("each side of window", side) for side in window)
+    if min(left or 0, right or 0) < 0:
+        raise ValueError(f"window's sides must be at least 0, or None to leave one open, got {window!r}")
+    return left, right

@@ -1,0 +1,102 @@
+"""Every path against the definition, on drawn shapes, dtypes, values, views and options."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cukern as ck
+from cukern._ops.attention import hopper
+from tests.ops.attention import oracle
+
+HALVES = st.sampled_from([np.dtype(ck.bfloat16), np.dtype(np.float16)])
+NEAR_TILE_EDGES = st.builds(int.__add__, st.sampled_from([16, 64, 80, 96, 128, 176, 192, 256, 384]), st.integers(-1, 1))
+INTEGER_DTYPES = st.sampled_from([np.int32, np.int64, np.int16, np.uint16, np.uint32, np.uint64])
+
+
+@st.composite
+def problems(draw, for_hopper):
+    dtype = draw(HALVES if for_hopper else ck.testing.float_dtypes())
+    if for_hopper:
+        lengths, head_sizes = st.integers(1, 600) | NEAR_TILE_EDGES, st.integers(1, 32).map(lambda n: 8 * n)
+    else:
+        lengths, head_sizes = st.integers(0, 140), st.integers(0, 40) | st.sampled_from([64, 65, 129, 264])
+    batches, kv_heads, group = draw(st.integers(1, 2)), draw(st.integers(1, 2)), draw(st.integers(1, 3))
+    q_len, capacity, qk_dim = draw(lengths), draw(lengths), draw(head_sizes)
+    v_dim = draw(st.just(qk_dim) | head_sizes)
+    # Shifted keys put all of a row's scores far above or below zero.
+    q = draw(ck.testing.arrays(dtype, (batches, q_len, kv_heads * group, qk_dim), values="normal"))
+    k = draw(ck.testing.arrays(dtype, (batches, capacity, kv_heads, qk_dim), values=["normal", "normal", "shifted"]))
+    v = draw(ck.testing.arrays(dtype, (batches, capacity, kv_heads, v_dim), values=["normal", "very_negative"]))
+
+    side = st.none() | st.integers(0, 300)
+    options = {
+        "window": draw(st.none() | st.tuples(side, side)),
+        "scale": draw(st.none() | st.sampled_from([0.01, 0.5] if for_hopper else [0.5, 0.0, -0.3])),
+        "softcap": draw(st.sampled_from([None, None, None, 2.0, 30.0])),
+    }
+    if draw(st.booleans()):
+        used = draw(st.lists(st.integers(0, capacity), min_size=batches, max_size=batches))
+        options["kv_lengths"] = np.array(used, draw(INTEGER_DTYPES))
+        for batch, length in enumerate(used):
+            k[batch, length:] = v[batch, length:] = np.nan
+    return q, k, v, options
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@given(data=st.data())
+def test_matches_the_definition(path, causal, data):
+    q, k, v, options = data.draw(problems(path.name == "hopper"))
+    report = oracle.run_and_check(path, q, k, v, causal=causal, **options)
+    assert report.kernels == ([f"attention_{path.name}"] if path.name != "numpy" and q.shape[1] else [])
+
+
+@given(data=st.data())
+def test_views_give_the_same_bits_and_stay_unchanged(path, data):
+    *inputs, options = data.draw(problems(path.name == "hopper"))
+    options["causal"] = data.draw(st.booleans())
+    if "kv_lengths" in options:
+        options["kv_lengths"] = path.put(options["kv_lengths"])
+    plain = ck.attention(*map(path.put, inputs), **options, return_lse=True)
+    views = [data.draw(ck.testing.views(path.put(x))) for x in inputs]
+    if "kv_lengths" in options:
+        options["kv_lengths"] = data.draw(ck.testing.views(options["kv_lengths"]))
+    viewed = ck.attention(*views, **options, return_lse=True)
+    assert list(map(oracle.bits, viewed)) == list(map(oracle.bits, plain))
+    assert list(map(oracle.bits, views)) == list(map(oracle.bits, inputs))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ck.bfloat16, np.float32])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("slope", [-0.05, 0.002, 0.05])
+def test_scores_that_keep_rising_or_falling(path, dtype, head_size, slope):
+    """Whichever way a kernel walks the keys, its running maximum has to move again and again."""
+    q, k, v = oracle.normal(0, dtype, (1, 70, 1, head_size), *[(1, 1300, 1, head_size)] * 2)
+    q[..., 0] = np.linspace(-1, 1, 70)[:, None] * head_size**0.5
+    k[..., 0] = slope * np.arange(1300)[:, None]
+    oracle.run_and_check(path, q, k, v)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("path", ["hopper"], indirect=True)
+@pytest.mark.parametrize("variant", hopper.KERNEL.variants, ids=lambda v: "-".join(map(str, v)))
+def test_every_variant_with_many_jobs_for_each_block(path, variant):
+    """Small shapes give each block one job. Here the pipelines run across jobs of one block and of several."""
+    dtype = np.float16 if variant.element == "float16" else ck.bfloat16
+    lengths = np.array([330, 0, 1, 200, 97, 330])
+    calls = [{}, {"kv_lengths": lengths}, {"causal": True}, {"window": (40, 7), "kv_lengths": lengths}]
+    shapes = (6, 250, 3, variant.qk_dim), (6, 330, 1, variant.qk_dim), (6, 330, 1, variant.v_dim)
+    q, k, v = oracle.normal(1, dtype, *shapes)
+    copies = 17  # of each head, to make 612 tiles from what the definition computes quickly
+    many = [path.put(np.tile(x, (1, 1, copies, 1))) for x in (q, k, v)]
+    ran = 0
+    for options in calls:
+        placed = {name: path.put(x) if name == "kv_lengths" else x for name, x in options.items()}
+        report = ck.explain(ck.attention, *many, **placed, return_lse=True)
+        if report.calls[0].launches[0].variant == variant._asdict():
+            out, lse = map(ck.asnumpy, report.result)
+            oracle.check(out[:, :, :3], lse[:, :3], q, k, v, **options)
+            assert oracle.bits(out) == oracle.bits(np.tile(out[:, :, :3], (1, 1, copies, 1)))
+            assert oracle.bits(lse) == oracle.bits(np.tile(lse[:, :3], (1, copies, 1)))
+            ran += 1
+    assert ran

@@ -1,0 +1,88 @@
+"""The package as a whole: what it exports, what it imports, and its command line."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cukern as ck
+from cukern import _demo
+from cukern._cuda import sources
+
+ROOT = Path(__file__).parent.parent
+# Each may use its own layer and earlier ones.
+PYTHON_LAYERS = [
+    {"_version", "_dtypes", "_trace"},
+    {"_cuda"},
+    {"_arrays", "_checks"},
+    {"_primitive"},
+    {"_ops"},
+    {"_tools", "testing"},
+    {"__init__", "_demo", "__main__"},
+]
+CUDA_LAYERS = ["core", "sm90", "blocks", "kernels"]
+
+
+def python(*arguments):
+    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_go_one_way():
+    level = {name: i for i, layer in enumerate(PYTHON_LAYERS) for name in layer}
+    for path in (ROOT / "cukern").rglob("*.py"):
+        own = level[path.relative_to(ROOT).parts[1].removesuffix(".py")]
+        for name in imports(path):
+            package, part = [*name.split("."), "__init__"][:2]
+            assert package not in ("cupy", "cuda"), f"{path} must get {name} from _cuda.libraries"
+            assert package != "cukern" or level.get(part, level["__init__"]) <= own, f"{path} imports {name}"
+
+
+def test_includes_go_one_way():
+    for path in sources.ROOT.rglob("*.cu*"):
+        own = CUDA_LAYERS.index(path.relative_to(sources.ROOT).parts[0])
+        for name in sources.includes(path.read_text()):
+            assert CUDA_LAYERS.index(name.split("/")[0]) <= own, f"{path} includes {name}"
+
+
+def test_the_numpy_path_loads_nothing_heavy():
+    program = "import sys, cukern; cukern.attention([[[1]]], [[[1]]], [[[1]]]); print(*sys.modules)"
+    assert not {"cupy", "cuda", "hypothesis", "torch", "ml_dtypes"} & set(python("-c", program).split())
+
+
+@pytest.mark.parametrize("module", [ck, ck.testing])
+def test_nothing_is_public_by_accident_and_functions_have_examples(module):
+    assert {name for name in dir(module) if not name.startswith("_")} == set(module.__all__) - {"__version__"}
+    for name in set(module.__all__) - {"__version__", "bfloat16", "testing"}:
+        assert ">>>" in getattr(module, name).__doc__, name
+
+
+def test_info():
+    output = python("-m", "cukern", "info")
+    assert all(word in output for word in (ck.__version__, "GPUs", "NVRTC", "kernel cache"))
+
+
+def test_demo():
+    assert "within bfloat16's rounding" in python("-m", "cukern", "demo")
+
+
+@pytest.mark.hopper
+def test_demo_on_hopper():
+    output = python("-m", "cukern", "demo")
+    assert "attention_hopper" in output
+    assert "TFLOP/s on NVIDIA" in output
+
+
+def test_the_demo_fails_on_a_wrong_answer(monkeypatch, capsys):
+    monkeypatch.setattr(ck, "attention", lambda *args, real=ck.attention, **_: real(*args, causal=False))
+    assert _demo.run() == 1
+    assert "BEYOND" in capsys.readouterr().out
