@@ -33,23 +33,31 @@ class Variant(NamedTuple):
     kv_stages: int
     out_columns: int
     can_pair: bool
+    ping_pong: bool
 
 
-# The first head sizes that cover a call's: the rest of its Variant without a window, and with one (or causal).
+# By head sizes and whether there is a window (causal is one): the rest of the Variant. A call takes the first sizes
+# that cover its own.
 _TILES = {
-    (64, 64): ((3, 128, 2, 8, 64, False), (3, 128, 2, 8, 64, False)),
-    (96, 96): ((2, 128, 2, 4, 128, True), (2, 128, 2, 4, 128, False)),
-    (128, 128): ((2, 176, 1, 4, 64, True), (2, 128, 2, 4, 128, False)),
-    (192, 128): ((2, 96, 1, 4, 128, True), (2, 96, 1, 4, 128, False)),
-    (192, 192): ((2, 96, 1, 4, 64, True), (2, 96, 1, 4, 64, False)),
-    (256, 256): ((2, 96, 1, 3, 64, True), (2, 96, 1, 3, 64, False)),
+    (64, 64, False): (3, 128, 2, 8, 64, False, True),
+    (64, 64, True): (3, 128, 2, 8, 64, False, True),
+    (96, 96, False): (2, 128, 2, 4, 128, True, True),
+    (96, 96, True): (2, 128, 2, 4, 128, False, True),
+    (128, 128, False): (2, 176, 1, 4, 64, True, True),
+    (128, 128, True): (2, 128, 2, 4, 128, False, True),
+    (192, 128, False): (2, 96, 1, 4, 128, True, True),
+    (192, 128, True): (2, 96, 1, 4, 128, False, True),
+    (192, 192, False): (2, 96, 1, 4, 64, True, True),
+    (192, 192, True): (2, 96, 1, 4, 64, False, True),
+    (256, 256, False): (2, 96, 1, 3, 64, True, True),
+    (256, 256, True): (2, 96, 1, 3, 64, False, True),
 }
 
 
 def _variant(element: str, qk_dim: int, v_dim: int, windowed: bool) -> Variant:
     """Lengths have no say here, so that a new one never recompiles."""
-    qk_dim, v_dim = next(sizes for sizes in _TILES if qk_dim <= sizes[0] and v_dim <= sizes[1])
-    return Variant(element, qk_dim, v_dim, *_TILES[qk_dim, v_dim][windowed])
+    qk_dim, v_dim, _ = next(sizes for sizes in _TILES if qk_dim <= sizes[0] and v_dim <= sizes[1])
+    return Variant(element, qk_dim, v_dim, *_TILES[qk_dim, v_dim, windowed])
 
 
 _SCHEDULE = Struct(
@@ -78,12 +86,7 @@ KERNEL = Kernel(
     "attention_hopper",
     "kernels/attention/hopper.cu",
     _PARAMS,
-    [
-        _variant(element, *sizes, windowed)
-        for element in ("float16", "bfloat16")
-        for sizes in _TILES
-        for windowed in (False, True)
-    ],
+    [_variant(element, *key) for element in ("float16", "bfloat16") for key in _TILES],
     dynamic_shared_bytes=227 * 1024,  # all there is: a block has its SM to itself
 )
 

@@ -150,10 +150,10 @@ class Consumer {
   }
 
   CK_DEVICE KvPosition start_both(KvPosition keys, bool has_output) {
-    turn.take();
+    if constexpr (Config::PING_PONG) turn.take();
     start_scores(keys);
     const KvPosition values = start_values(has_output);
-    turn.pass();
+    if constexpr (Config::PING_PONG) turn.pass();
     return values;
   }
 
