@@ -34,6 +34,8 @@ def adopt(name: str, x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return np.asarray(x, x.dtype if x.dtype.isnative else x.dtype.newbyteorder())
     if not hasattr(x, "__dlpack_device__") or isinstance(x, np.generic):
+        if hasattr(x, "__cuda_array_interface__"):
+            raise TypeError(f"{name} is a GPU array that does not support DLPack; pass cupy.asarray({name})")
         return x
     if getattr(x, "requires_grad", False):
         raise ValueError(

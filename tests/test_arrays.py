@@ -32,6 +32,7 @@ def test_either_byte_order():
     [
         (Foreign((2, 0), requires_grad=True), ValueError, "k requires grad.*cukern.torch"),
         (Foreign((8, 0)), TypeError, "k is on a device of DLPack type 8"),
+        (SimpleNamespace(__cuda_array_interface__={}), TypeError, "k is a GPU array that does not support DLPack"),
         (np.ma.masked_array(X), TypeError, "k is a masked array"),
     ],
 )

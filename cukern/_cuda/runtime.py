@@ -101,6 +101,10 @@ def convert(x: Any, dtype: DType) -> Any:
         return x.astype(dtype, order="C")
 
 
+# Kept for good: a graph writes to its counter at every replay, and nothing says when the graph is gone.
+_counters_of_graphs: list[Any] = []
+
+
 def zeroed_counter(device: int) -> Any:
     """A uint32 that is 0 when the next kernel on the current stream starts. That kernel must leave it at 0.
 
@@ -108,7 +112,9 @@ def zeroed_counter(device: int) -> Any:
     may be replayed on any stream, and gets one of its own.
     """
     if is_capturing(device):
-        return libraries.cupy().zeros((), np.uint32)
+        counter = libraries.cupy().zeros((), np.uint32)
+        _counters_of_graphs.append(counter)
+        return counter
     # Unlike its handle, a stream's id is never reused.
     return _counter_of_stream(device, int(libraries.checked(libraries.driver().cuStreamGetId(current_stream()))))
 

@@ -147,9 +147,11 @@ def test_a_call_can_be_captured_in_a_graph(cupy):
         stream.begin_capture()
         out = ck.attention(q, k, v, causal=True, kv_lengths=lengths)
         graph = stream.end_capture()
+        bystanders = [cupy.ones(1, np.uint32) for _ in range(8)]  # they would get any memory that the call freed
         for _ in range(2):
             lengths[1] += 100
             graph.launch()
+            assert all(each.item() == 1 for each in bystanders)
             assert oracle.bits(out) == oracle.bits(ck.attention(q, k, v, causal=True, kv_lengths=lengths))
 
 
@@ -163,13 +165,14 @@ def test_host_and_device_arrays_do_not_mix(cupy, name):
 
 def test_torch_tensors_come_in_and_go_out_without_a_copy(cupy):
     torch = pytest.importorskip("torch")
-    q, k, v = (torch.randn(2, 4, 200, 64, dtype=torch.bfloat16, device="cuda") for _ in range(3))
-    report = ck.explain(ck.attention, *(x.transpose(1, 2) for x in (q, k, v)), causal=True)
-    assert isinstance(report.result, cupy.ndarray)
+    host = oracle.normal(0, ck.bfloat16, *[(2, 4, 200, 64)] * 3)
+    q, k, v = (torch.tensor(x.astype(np.float32)).to("cuda", torch.bfloat16).transpose(1, 2) for x in host)
+    report = ck.explain(ck.attention, q, k, v, causal=True, return_lse=True)
+    out, lse = report.result
+    assert isinstance(out, cupy.ndarray)
     assert "copied" not in repr(report)
-    out = torch.from_dlpack(report.result)
-    assert (out.dtype, out.data_ptr()) == (torch.bfloat16, report.result.data.ptr)
-    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
-    ck.testing.assert_close(out.transpose(1, 2), expected)
+    back = torch.from_dlpack(out)
+    assert (back.dtype, back.data_ptr()) == (torch.bfloat16, out.data.ptr)
+    oracle.check(out, lse, *(x.swapaxes(1, 2) for x in host), causal=True)
     with pytest.raises(ValueError, match=re.escape("q requires grad")):
         ck.attention(q.requires_grad_(), k, v)
