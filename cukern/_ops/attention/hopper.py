@@ -41,16 +41,16 @@ class Variant(NamedTuple):
 _TILES = {
     (64, 64, False): (3, 128, 2, 8, 64, False, True),
     (64, 64, True): (3, 128, 2, 8, 64, False, True),
-    (96, 96, False): (2, 128, 2, 4, 128, True, True),
-    (96, 96, True): (2, 128, 2, 4, 128, False, True),
-    (128, 128, False): (2, 176, 1, 4, 64, True, True),
+    (96, 96, False): (3, 96, 1, 4, 128, False, True),
+    (96, 96, True): (3, 96, 1, 4, 128, False, True),
+    (128, 128, False): (2, 128, 2, 4, 128, True, True),
     (128, 128, True): (2, 128, 2, 4, 128, False, True),
-    (192, 128, False): (2, 96, 1, 4, 128, True, True),
-    (192, 128, True): (2, 96, 1, 4, 128, False, True),
+    (192, 128, False): (2, 96, 1, 4, 64, True, True),
+    (192, 128, True): (2, 128, 1, 3, 64, False, True),
     (192, 192, False): (2, 96, 1, 4, 64, True, True),
-    (192, 192, True): (2, 96, 1, 4, 64, False, True),
-    (256, 256, False): (2, 96, 1, 3, 64, True, True),
-    (256, 256, True): (2, 96, 1, 3, 64, False, True),
+    (192, 192, True): (2, 128, 1, 3, 64, False, True),
+    (256, 256, False): (2, 64, 1, 4, 128, True, True),
+    (256, 256, True): (2, 64, 1, 4, 128, False, True),
 }
 
 
