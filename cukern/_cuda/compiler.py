@@ -68,6 +68,8 @@ def build(files: Mapping[str, str], macros: Mapping[str, int | str], arch: str) 
 
 def _compile(files: Mapping[str, str], options: list[str]) -> Cubin:
     nvrtc = libraries.nvrtc()
+    if checked(nvrtc.nvrtcVersion()) >= (12, 9):
+        options = [*options, "--no-cache"]  # NVRTC's own, which would only hold a second copy
     # Headers go in as text, so that what is compiled is exactly what was hashed.
     name, *header_names = (name.encode() for name in files)
     text, *headers = (text.encode() for text in files.values())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cukern import _trace
-from cukern._cuda import runtime
+from cukern._cuda import runtime, sources
 from cukern._tools.report import Report, Section
 
 
@@ -33,7 +33,7 @@ def _describe(call: _trace.Call) -> Section:
             ("grid", f"{launch.blocks} blocks of {launch.threads} threads{clusters}"),
             ("registers", f"{launch.registers} per thread at launch, {launch.spilled_bytes} bytes spilled"),
             ("shared memory", f"{launch.shared_bytes / 1024:.0f} KiB per block"),
-            ("source", str(launch.source_path)),
+            ("source", launch.source_path.relative_to(sources.ROOT.parent).as_posix()),
         ]
     where = "NumPy reference" if call.device is None else f"CUDA on {runtime.gpu(call.device).name}"
     return Section(f"{call.op}: {where}", rows, "\n".join(launch.source for launch in call.launches))

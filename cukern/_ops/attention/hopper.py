@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 _MAX_LENGTH = 2**29  # positions, a window added, must fit in int32
 _WARP_ROWS, _WARPGROUP_ROWS = 16, 64
-_SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE = 0.3, 0.5
+_SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE = 0.3, 0.5  # for K and V; Q and the output pass through L2 too
 
 
 class Variant(NamedTuple):
@@ -33,24 +33,23 @@ class Variant(NamedTuple):
     kv_stages: int
     out_columns: int
     can_pair: bool
-    ping_pong: bool
 
 
-# By head sizes and whether there is a window (causal is one): the rest of the Variant. A call takes the first sizes
-# that cover its own.
+# A call takes the first head sizes that cover its own. Causal counts as a window.
 _TILES = {
-    (64, 64, False): (3, 128, 2, 8, 64, False, True),
-    (64, 64, True): (3, 128, 2, 8, 64, False, True),
-    (96, 96, False): (3, 96, 1, 4, 128, False, True),
-    (96, 96, True): (3, 96, 1, 4, 128, False, True),
-    (128, 128, False): (2, 128, 2, 4, 128, True, True),
-    (128, 128, True): (2, 128, 2, 4, 128, False, True),
-    (192, 128, False): (2, 96, 1, 4, 64, True, True),
-    (192, 128, True): (2, 128, 1, 3, 64, False, True),
-    (192, 192, False): (2, 96, 1, 4, 64, True, True),
-    (192, 192, True): (2, 128, 1, 3, 64, False, True),
-    (256, 256, False): (2, 64, 1, 4, 128, True, True),
-    (256, 256, True): (2, 64, 1, 4, 128, False, True),
+    # (qk_dim, v_dim, windowed): (consumers, block_keys, q_stages, kv_stages, out_columns, can_pair)
+    (64, 64, False): (3, 128, 2, 8, 64, False),
+    (64, 64, True): (3, 128, 2, 8, 64, False),
+    (96, 96, False): (3, 96, 1, 4, 128, False),
+    (96, 96, True): (3, 96, 1, 4, 128, False),
+    (128, 128, False): (2, 128, 2, 4, 128, True),
+    (128, 128, True): (2, 128, 2, 4, 128, False),
+    (192, 128, False): (2, 96, 1, 4, 64, True),
+    (192, 128, True): (2, 128, 1, 3, 64, False),
+    (192, 192, False): (2, 96, 1, 4, 64, True),
+    (192, 192, True): (2, 128, 1, 3, 64, False),
+    (256, 256, False): (2, 64, 1, 4, 128, True),
+    (256, 256, True): (2, 64, 1, 4, 128, False),
 }
 
 

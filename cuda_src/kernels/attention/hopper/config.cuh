@@ -19,7 +19,6 @@ struct Config {
   static constexpr int KV_STAGES = CK_KV_STAGES;      // K and V blocks alternate in one ring
   static constexpr int OUT_COLUMNS = CK_OUT_COLUMNS;  // the output leaves in pieces of this width
   static constexpr bool CAN_PAIR = CK_CAN_PAIR;       // may run in clusters of two that share K and V
-  static constexpr bool PING_PONG = CK_PING_PONG;     // consumers take turns at the tensor cores
 
   static constexpr int TILE_ROWS = 64 * CONSUMERS;
   static constexpr int CONSUMER_WARPS = 4 * CONSUMERS;

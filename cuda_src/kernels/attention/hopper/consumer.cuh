@@ -150,10 +150,10 @@ class Consumer {
   }
 
   CK_DEVICE KvPosition start_both(KvPosition keys, bool has_output) {
-    if constexpr (Config::PING_PONG) turn.take();
+    turn.take();
     start_scores(keys);
     const KvPosition values = start_values(has_output);
-    if constexpr (Config::PING_PONG) turn.pass();
+    turn.pass();
     return values;
   }
 
