@@ -1,6 +1,6 @@
 // The four float types, named as in NumPy, and conversions to and from the type that they compute in.
 #pragma once
-#include "core/types.cuh"
+#include "core/ptx.cuh"
 
 namespace ck {
 
@@ -16,11 +16,7 @@ using float64 = double;
 CK_DEVICE double widen(double x) { return x; }
 CK_DEVICE float widen(float x) { return x; }
 CK_DEVICE float widen(bfloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
-CK_DEVICE float widen(float16 x) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-  return wide;
-}
+CK_DEVICE float widen(float16 x) { return ptx::float16_to_float(x.bits); }
 
 template <class T>
 using Wide = decltype(widen(T{}));
@@ -28,13 +24,7 @@ using Wide = decltype(widen(T{}));
 // Rounds two floats to the 16-bit type T and packs them into one register.
 template <class T>
 CK_DEVICE u32 narrow_pair(float low, float high) {
-  u32 pair;
-  if constexpr (is_same<T, float16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
+  return is_same<T, float16> ? ptx::pack_float16(low, high) : ptx::pack_bfloat16(low, high);
 }
 
 template <class T>

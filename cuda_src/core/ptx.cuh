@@ -1,0 +1,88 @@
+// The instructions that portable kernels need and C++ cannot name.
+#pragma once
+#include "core/types.cuh"
+
+namespace ck::ptx {
+
+CK_DEVICE float float16_to_float(u16 bits) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+  return wide;
+}
+
+CK_DEVICE u16 double_to_float16(double x) {
+  u16 bits;
+  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
+  return bits;
+}
+
+CK_DEVICE u32 pack_float16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+CK_DEVICE u32 pack_bfloat16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// These two are good to 2 ulp, and flush subnormals to zero.
+CK_DEVICE float exp2_approx(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+CK_DEVICE float reciprocal_approx(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+CK_DEVICE u8* dynamic_shared() {
+  extern __shared__ __align__(16) u8 dynamic_shared_bytes[];
+  return dynamic_shared_bytes;
+}
+
+// Starts a copy of 16 aligned bytes. This thread may read them after wait_for_copies.
+CK_DEVICE void copy_async(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(shared))),
+               "l"(global)
+               : "memory");
+}
+
+CK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's committed groups of copies, but for the PENDING latest.
+template <int PENDING>
+CK_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Clusters exist from sm_90 on. No launcher asks for one before that, so there these are never reached.
+
+// A barrier for all threads of the cluster. Only with PUBLISH are writes before it visible after it.
+template <bool PUBLISH>
+CK_DEVICE void cluster_barrier() {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (PUBLISH) {
+    asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+  } else {
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  }
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+#endif
+}
+
+// The same place in the dynamic shared memory of another block of the cluster.
+template <class T>
+CK_DEVICE T* in_block(T* shared, u32 rank) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+#endif
+  return shared;
+}
+
+}  // namespace ck::ptx
