@@ -8,12 +8,18 @@ import pytest
 
 import cukern as ck
 from cukern._cuda import libraries, runtime
-from tests import sass
+from tests import emulator, sass
+
+# The option that turns each marker's skip into a failure.
+REQUIRED_BY = {
+    **dict.fromkeys(["gpu", "hopper", "huge"], "--require-gpu"),
+    **dict.fromkeys(["compiler", "emulator"], "--require-compiler"),
+}
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, tests that lack their GPU")
-    parser.addoption("--require-compiler", action="store_true", help="fail, not skip, without NVRTC or cuobjdump")
+    parser.addoption("--require-compiler", action="store_true", help="fail, not skip, without NVRTC, cuobjdump or g++")
     parser.addoption("--examples", type=int, default=100, help="hypothesis examples for each property")
     parser.addoption("--no-pool", action="store_true", help="allocate each array alone, for compute-sanitizer")
 
@@ -32,6 +38,8 @@ def pytest_configure(config):
 @functools.cache
 def lack(marker):
     """Why tests with this marker cannot run here, or None."""
+    if marker == "emulator":
+        return emulator.lack()
     try:
         if marker == "compiler":
             libraries.nvrtc()
@@ -46,11 +54,30 @@ def lack(marker):
     return None
 
 
+def pytest_itemcollected(item):
+    if "device" in getattr(item, "fixturenames", ()):
+        item.add_marker(pytest.mark.device)
+
+
 def pytest_runtest_setup(item):
-    for marker in ("gpu", "hopper", "huge", "compiler"):
-        if item.get_closest_marker(marker) and (reason := lack(marker)):
-            required = item.config.getoption("--require-compiler" if marker == "compiler" else "--require-gpu")
-            (pytest.fail if required else pytest.skip)(reason)
+    needs = {marker.name for marker in item.iter_markers()}
+    if "emulator" in needs and not lack("gpu"):
+        pytest.skip("a process that has a real GPU cannot use the emulator")
+    if "device" in needs:
+        needs.add("emulator" if uses_emulator(item.config) else "gpu")
+    for marker, option in REQUIRED_BY.items():
+        if marker in needs and (reason := lack(marker)):
+            (pytest.fail if item.config.getoption(option) else pytest.skip)(reason)
+
+
+def uses_emulator(config):
+    return bool(lack("gpu")) and not config.getoption("--require-gpu")
+
+
+@pytest.fixture(scope="session")
+def device_is_emulated(pytestconfig):
+    """Whether tests with the marker `device` run on the emulator."""
+    return uses_emulator(pytestconfig)
 
 
 @pytest.fixture(autouse=True)

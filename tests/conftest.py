@@ -6,6 +6,7 @@ import pytest
 
 from cukern._cuda import libraries
 from cukern._ops.attention.cuda import force_portable
+from tests import emulator
 
 
 @pytest.fixture
@@ -16,7 +17,8 @@ def cupy(request):
 
     def poisoned(size):
         if request.config.getoption("--no-pool"):
-            memory = module.cuda.MemoryPointer(module.cuda.Memory(size), 0)
+            # Kernels may read the whole of a 16-byte chunk that holds a valid byte.
+            memory = module.cuda.MemoryPointer(module.cuda.Memory(-(-size // 16) * 16), 0)
         else:
             memory = pool.malloc(size)
         memory.memset_async(0xFF, size)
@@ -27,19 +29,49 @@ def cupy(request):
     pool.free_all_blocks()
 
 
+@pytest.fixture
+def emulated_cupy():
+    with emulator.activate() as module:
+        yield module
+
+
 @dataclasses.dataclass
 class Path:
     name: str
     xp: object
+    is_emulated: bool = False
 
     def put(self, x):
         return self.xp.asarray(x)
 
 
+def make_path(request, name):
+    if name == "numpy":
+        return Path(name, np)
+    is_emulated = request.getfixturevalue("device_is_emulated")
+    return Path(name, request.getfixturevalue("emulated_cupy" if is_emulated else "cupy"), is_emulated)
+
+
 @pytest.fixture(
-    params=["numpy", pytest.param("portable", marks=pytest.mark.gpu), pytest.param("hopper", marks=pytest.mark.hopper)]
+    params=[
+        "numpy",
+        pytest.param("portable", marks=pytest.mark.device),
+        pytest.param("hopper", marks=pytest.mark.hopper),
+    ]
 )
 def path(request):
-    """Runs a test on each implementation. On "hopper", calls that its kernel does not take go to the portable one."""
+    """Runs a test on each attention. On "hopper", calls that its kernel does not take go to the portable one."""
     with force_portable() if request.param == "portable" else contextlib.nullcontext():
-        yield Path(request.param, np if request.param == "numpy" else request.getfixturevalue("cupy"))
+        yield make_path(request, request.param)
+
+
+@pytest.fixture(params=["numpy", pytest.param("device", marks=pytest.mark.device)])
+def place(request):
+    """Runs a test on the host and on the device."""
+    return make_path(request, request.param)
+
+
+@pytest.fixture
+def device(request):
+    """The GPU if there is one, and otherwise the emulator."""
+    return make_path(request, "device")

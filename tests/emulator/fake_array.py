@@ -1,0 +1,162 @@
+"""Stands in for cupy.ndarray. Like that, it is no NumPy array and does not mix with one."""
+
+import math
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.emulator import native
+
+_DLPACK_CUDA = 2
+
+
+def _address(host):
+    return host.__array_interface__["data"][0]
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryPointer:
+    mem: np.ndarray  # the whole allocation
+    offset: int
+    device_id = 0
+
+    @property
+    def ptr(self):
+        return _address(self.mem) + self.offset if self.mem.size else 0
+
+    def __add__(self, offset):
+        return MemoryPointer(self.mem, self.offset + offset)
+
+
+class ndarray:
+    __hash__ = None
+
+    def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
+        shape, dtype = tuple(shape) if np.iterable(shape) else (shape,), np.dtype(dtype)
+        if min(shape, default=0) < 0:
+            raise ValueError("Negative dimensions are not allowed")
+        if dtype.kind not in "biufc" and dtype.name != "bfloat16":
+            raise ValueError(f"Unsupported dtype {dtype}")
+        self.data = memptr or MemoryPointer(native.allocate(math.prod(shape) * dtype.itemsize), 0)
+        self._host = np.ndarray(shape, dtype, self.data.mem, self.data.offset, strides, order)
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        return on_device(getattr(ufunc, method))(*inputs, **options)
+
+    def __dlpack_device__(self):
+        return _DLPACK_CUDA, self.data.device_id
+
+    def __repr__(self):
+        return f"emulated {self._host!r}"
+
+    def __iter__(self):
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index):
+        parts = tuple(map(_unwrap, index if isinstance(index, tuple) else (index,)))
+        # With an ellipsis NumPy returns a view where it would return a scalar.
+        return self._wrap(self._host[parts if any(part is ... for part in parts) else (*parts, ...)])
+
+    def __setitem__(self, index, value):
+        self._host[tuple(map(_unwrap, index if isinstance(index, tuple) else (index,)))] = _operand(value)
+
+    @property
+    def T(self):
+        return self.transpose()
+
+    def get(self, order="C"):
+        return self._host.copy(order)
+
+    def set(self, host):
+        if (host.shape, host.dtype) != (self.shape, self.dtype):
+            raise ValueError(f"cannot set {self.dtype}{self.shape} from {host.dtype}{host.shape}")
+        self._host[...] = host
+
+    def _wrap(self, result):
+        """A view if NumPy's result lies in this array's allocation, and otherwise a copy."""
+        result = np.asarray(result)
+        offset = _address(result) - _address(self.data.mem)
+        if not 0 <= offset <= self.data.mem.size - bool(result.size):
+            return upload(result)
+        view = object.__new__(ndarray)
+        view.data, view._host = MemoryPointer(self.data.mem, offset), result
+        return view
+
+
+def upload(host):
+    host = np.asarray(host)
+    dtype = host.dtype if host.dtype.isnative else host.dtype.newbyteorder()
+    x = ndarray(host.shape, dtype, order="F" if host.flags.fnc else "C")
+    x._host[...] = host
+    return x
+
+
+def on_device(function):
+    """NumPy's `function` for device arrays. Its result may be a view of the first argument."""
+
+    def lifted(*arguments, **options):
+        with np.errstate(all="ignore"):
+            result = function(*map(_operand, arguments), **{name: _operand(x) for name, x in options.items()})
+        if arguments and isinstance(arguments[0], ndarray):
+            return arguments[0] if result is arguments[0]._host else arguments[0]._wrap(result)
+        return upload(result)
+
+    return lifted
+
+
+def _unwrap(x):
+    return x._host if isinstance(x, ndarray) else x
+
+
+def _operand(x):
+    if isinstance(x, np.ndarray) and x.ndim:
+        raise TypeError(f"Unsupported type {type(x)}")
+    return type(x)(map(_operand, x)) if type(x) in (list, tuple) else _unwrap(x)
+
+
+def _operator(function, reflected=False):
+    def method(self, other):
+        if getattr(other, "__array_ufunc__", ...) is None:
+            return NotImplemented
+        return on_device(function)(*((other, self) if reflected else (self, other)))
+
+    return method
+
+
+def _forward_to_numpy():
+    def host_method(name):
+        return lambda self, *arguments: getattr(self._host, name)(*arguments)
+
+    for name in ("shape", "strides", "dtype", "ndim", "size", "itemsize", "nbytes", "flags"):
+        setattr(ndarray, name, property(operator.attrgetter(f"_host.{name}")))
+    for name in ("__len__", "__bool__", "__int__", "__float__", "item", "tolist", "fill"):
+        setattr(ndarray, name, host_method(name))
+    views = "reshape", "transpose", "swapaxes", "squeeze", "ravel", "view"
+    for name in (
+        *views,
+        "astype",
+        "copy",
+        "all",
+        "any",
+        "sum",
+        "mean",
+        "min",
+        "max",
+        "__neg__",
+        "__abs__",
+        "__invert__",
+    ):
+        setattr(ndarray, name, on_device(getattr(np.ndarray, name)))
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        setattr(ndarray, f"__{name}__", _operator(getattr(operator, name)))
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"):
+        setattr(ndarray, f"__{name}__", _operator(getattr(operator, f"__{name}__")))
+        setattr(ndarray, f"__r{name}__", _operator(getattr(operator, f"__{name}__"), reflected=True))
+        setattr(ndarray, f"__i{name}__", _operator(getattr(operator, f"__i{name}__")))
+
+
+_forward_to_numpy()

@@ -1,0 +1,93 @@
+"""Stands in for the module cupy: what cukern calls, and a little more for the tests."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from cukern._cuda.compiler import Cubin
+from tests.emulator import fake_driver
+from tests.emulator.fake_array import ndarray, on_device, upload
+from tests.emulator.native import CompiledKernel
+
+__version__ = "emulated"
+ARCH = "sm_100"
+
+_PROPERTIES = {
+    "name": b"the emulator",
+    "major": 10,  # it has clusters, and is not Hopper
+    "minor": 0,
+    "multiProcessorCount": 2,
+    "maxThreadsPerMultiProcessor": 2048,
+    "l2CacheSize": 2**20,
+    "totalGlobalMem": 2**32,
+    "sharedMemPerBlock": fake_driver.DEFAULT_SHARED_BYTES,
+    "sharedMemPerBlockOptin": fake_driver.OPT_IN_SHARED_BYTES,
+    "sharedMemPerMultiprocessor": fake_driver.OPT_IN_SHARED_BYTES + 1024,
+}
+
+
+def _check_device(index):
+    if index != 0:
+        raise RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+
+
+_STREAM = SimpleNamespace(ptr=0, is_capturing=lambda: False, synchronize=lambda: None)
+cuda = SimpleNamespace(
+    runtime=SimpleNamespace(
+        getDevice=lambda: 0,
+        setDevice=_check_device,
+        getDeviceCount=lambda: 1,
+        getDeviceProperties=lambda index: _check_device(index) or dict(_PROPERTIES),
+        deviceSynchronize=lambda: None,
+    ),
+    get_current_stream=lambda device_id=-1: _STREAM,
+)
+
+lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=on_device(np.lib.stride_tricks.as_strided)))
+zeros, ones, full, arange = map(on_device, (np.zeros, np.ones, np.full, np.arange))
+zeros_like, ones_like, broadcast_to = map(on_device, (np.zeros_like, np.ones_like, np.broadcast_to))
+ascontiguousarray = on_device(np.ascontiguousarray)
+
+
+def empty(shape, dtype=float, order="C"):
+    return ndarray(shape, dtype, order=order)
+
+
+def asarray(x, dtype=None):
+    if isinstance(x, ndarray):
+        return x if dtype is None else x.astype(dtype, copy=False)
+    return upload(np.asarray(x, dtype))
+
+
+def asnumpy(x):
+    return x.get() if isinstance(x, ndarray) else np.asarray(x)
+
+
+def cubin(files, macros):
+    """Holds only the source. g++ runs in get_function, which is the first to know the entry point's name."""
+    return Cubin(json.dumps([dict(files), dict(macros)]).encode(), log="")
+
+
+class RawModule:
+    def __init__(self, *, path):
+        self._files, self._macros = json.loads(Path(path).read_bytes())
+
+    def get_function(self, name):
+        return _RawKernel(fake_driver.load(CompiledKernel(name, self._files, self._macros)))
+
+
+class _RawKernel:
+    def __init__(self, handle):
+        self.kernel = SimpleNamespace(ptr=handle)
+        self._function = fake_driver.CUfunction(handle)
+
+    @property
+    def max_dynamic_shared_size_bytes(self):
+        return self._function.max_dynamic_shared_bytes
+
+    @max_dynamic_shared_size_bytes.setter
+    def max_dynamic_shared_size_bytes(self, value):
+        attribute = fake_driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        fake_driver.cuFuncSetAttribute(self._function, attribute, value)

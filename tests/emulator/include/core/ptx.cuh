@@ -1,0 +1,42 @@
+// Stands in for cuda_src/core/ptx.cuh, which says what each function means.
+#pragma once
+#include "core/types.cuh"
+
+namespace emulator {
+inline float flush(float x) { return fabs(x) < 0x1p-126f ? copysign(0.f, x) : x; }
+}  // namespace emulator
+
+namespace ck::ptx {
+
+CK_DEVICE float float16_to_float(u16 bits) { return emulator::float16_to_float(bits); }
+CK_DEVICE u16 double_to_float16(double x) { return emulator::to_float16(x); }
+CK_DEVICE u32 pack_float16(float low, float high) {
+  return u32(emulator::to_float16(high)) << 16 | emulator::to_float16(low);
+}
+CK_DEVICE u32 pack_bfloat16(float low, float high) {
+  return u32(emulator::to_bfloat16(high)) << 16 | emulator::to_bfloat16(low);
+}
+
+CK_DEVICE float exp2_approx(float x) { return emulator::flush(exp2(x)); }
+CK_DEVICE float reciprocal_approx(float x) { return emulator::flush(1 / emulator::flush(x)); }
+
+CK_DEVICE u8* dynamic_shared() { return emulator::dynamic_shared(); }
+CK_DEVICE void copy_async(void* shared, const void* global) { emulator::copy_async(shared, global); }
+CK_DEVICE void commit_copies() { emulator::commit_copies(); }
+
+template <int PENDING>
+CK_DEVICE void wait_for_copies() {
+  emulator::wait_for_copies(PENDING);
+}
+
+template <bool PUBLISH>
+CK_DEVICE void cluster_barrier() {
+  emulator::cluster_barrier();
+}
+
+template <class T>
+CK_DEVICE T* in_block(T* shared, u32 rank) {
+  return static_cast<T*>(emulator::in_block(shared, rank));
+}
+
+}  // namespace ck::ptx

@@ -1,0 +1,38 @@
+// What a kernel's library and the runtime know of each other.
+#pragma once
+
+#pragma GCC visibility push(default)
+namespace emulator {
+
+using Word = unsigned long long;
+constexpr unsigned WARP_SIZE = 32;
+
+struct KernelInfo {
+  void (*run_thread)(const void* params);
+  Word params_bytes, max_threads;
+  char *static_shared_begin, *static_shared_end;
+};
+
+enum class WarpOperation { sync, shuffle, shuffle_xor, shuffle_up, shuffle_down, ballot, match };
+
+// Waits for the whole warp, and returns what each lane brought. A lane that does not exist brings all ones.
+const Word* meet_warp(WarpOperation operation, unsigned mask, Word value);
+unsigned lanes_that_brought(WarpOperation operation, unsigned mask, Word value, Word wanted);
+void block_barrier();
+void cluster_barrier();
+
+unsigned char* dynamic_shared();
+void* in_block(const void* shared, unsigned rank);
+void copy_async(void* shared, const void* global);
+void commit_copies();
+void wait_for_copies(unsigned pending);
+
+float float16_to_float(unsigned short bits);
+unsigned short to_float16(double x);
+unsigned short to_bfloat16(double x);
+void sincospi(double x, double* sine, double* cosine);
+
+[[noreturn]] void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+}  // namespace emulator
+#pragma GCC visibility pop

@@ -1,0 +1,54 @@
+// What native.py calls, always holding the GIL.
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "faults.h"
+#include "memory.h"
+#include "scheduler.h"
+
+using namespace emulator;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+char* emulator_allocate(size_t bytes) { return allocate(bytes, "global memory"); }
+void emulator_release(char* data) { release(data); }
+bool emulator_is_allocated(const char* begin, size_t bytes) { return is_allocated(begin, bytes); }
+
+// Returns null, or what went wrong. Then `code_offset` is where in the kernel's library, or 0 if unknown.
+const char* emulator_launch(const KernelInfo* kernel, const void* params, unsigned blocks, unsigned threads,
+                            unsigned cluster, unsigned shared_bytes, bool backwards, double cpu_seconds,
+                            size_t* code_offset) {
+  alignas(64) static char aligned_params[4096];
+  memcpy(aligned_params, params, kernel->params_bytes);
+  launch = {kernel, aligned_params, blocks, threads, cluster, shared_bytes, backwards, {}};
+  running = nullptr;
+
+  Fault fault, later_fault;
+  const auto body = [] {
+    for (unsigned rank = 0; rank < launch.cluster; ++rank) {
+      launch.shared[rank] = allocate(launch.shared_bytes, "dynamic shared memory");
+      if (!launch.shared[rank]) emulator::fault("no room for shared memory");
+    }
+    run_grid();
+    check_canaries();
+  };
+  const bool finished = run_guarded(body, cpu_seconds, fault);
+  if (!finished) run_guarded(check_canaries, 0, later_fault);  // or the next launch would get the blame
+  for (char* shared : launch.shared) {
+    if (shared) release(shared);
+  }
+  if (finished) return nullptr;
+
+  Dl_info at, library;
+  const bool in_kernel =
+      dladdr(fault.instruction, &at) && dladdr(kernel, &library) && at.dli_fbase == library.dli_fbase;
+  *code_offset = in_kernel ? size_t(fault.instruction) - size_t(at.dli_fbase) : 0;
+  static char message[sizeof fault.message + 64];
+  snprintf(message, sizeof message, running ? "%s, in thread %u of block %u" : "%s", fault.message,
+           threadIdx.x, blockIdx.x);
+  return message;
+}
+}
+#pragma GCC visibility pop

@@ -1,0 +1,26 @@
+// Global and dynamic shared memory. A buffer is laid out as
+//
+//   guard pages | canaries to fill a page | data, aligned to 16 bytes | up to 15 canaries | guard pages
+//
+// so a kernel may read the whole of the last 16-byte chunk, but write nothing past the size.
+#pragma once
+#include <stddef.h>
+
+namespace emulator {
+
+constexpr int POISON = 0xff;
+
+// Full of POISON. Null if there is no room.
+char* allocate(size_t bytes, const char* kind);
+void release(char* data);
+
+// Whether these bytes lie within one live buffer.
+bool is_allocated(const char* begin, size_t bytes);
+
+// Faults if any buffer's canaries have changed, and mends them.
+void check_canaries();
+
+// Where an address lies, in words that hold until the next call.
+const char* describe_address(const void* address);
+
+}  // namespace emulator

@@ -1,0 +1,56 @@
+// Dynamic shared memory: a block's own, its cluster's, and asynchronous copies into it.
+#include <string.h>
+
+#include "faults.h"
+#include "memory.h"
+#include "scheduler.h"
+
+namespace emulator {
+namespace {
+
+char* own_shared() { return launch.shared[blockIdx.x % launch.cluster]; }
+
+}  // namespace
+
+unsigned char* dynamic_shared() { return reinterpret_cast<unsigned char*>(own_shared()); }
+
+void* in_block(const void* shared, unsigned rank) {
+  const size_t offset = static_cast<const char*>(shared) - own_shared();
+  if (rank >= launch.cluster)
+    fault_at(CALLER, "in_block asks for rank %u in a cluster of %u", rank, launch.cluster);
+  if (offset > launch.shared_bytes) {
+    fault_at(CALLER, "in_block needs this block's dynamic shared memory, and got %s",
+             describe_address(shared));
+  }
+  return launch.shared[rank] + offset;
+}
+
+// The target is poison until the wait, which shows both a read that is too early and a copy that is.
+void copy_async(void* shared, const void* global) {
+  const void* const ends[] = {shared, global};
+  for (const void* end : ends) {
+    if (size_t(end) % 16) fault_at(CALLER, "misaligned copy_async at %s", describe_address(end));
+    const bool is_static =
+        end >= launch.kernel->static_shared_begin && end < launch.kernel->static_shared_end;
+    if (!is_static && !is_allocated(static_cast<const char*>(end), 1)) {
+      fault_at(CALLER, "out-of-bounds copy_async at %s", describe_address(end));
+    }
+  }
+  Copy copy{shared, {}, running->committed_groups};
+  memcpy(copy.bytes, global, sizeof copy.bytes);
+  memset(shared, POISON, sizeof copy.bytes);
+  running->copies.push_back(copy);
+}
+
+void commit_copies() { ++running->committed_groups; }
+
+void wait_for_copies(unsigned pending) {
+  auto& copies = running->copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group + pending < running->committed_groups; ++copy) {
+    memcpy(copy->to, copy->bytes, sizeof copy->bytes);
+  }
+  copies.erase(copies.begin(), copy);
+}
+
+}  // namespace emulator
