@@ -61,8 +61,8 @@ def pytest_itemcollected(item):
 
 def pytest_runtest_setup(item):
     needs = {marker.name for marker in item.iter_markers()}
-    if "emulator" in needs and not lack("gpu"):
-        pytest.skip("a process that has a real GPU cannot use the emulator")
+    if "emulator" in needs and not uses_emulator(item.config):
+        pytest.skip("a process that is to use a real GPU cannot use the emulator")
     if "device" in needs:
         needs.add("emulator" if uses_emulator(item.config) else "gpu")
     for marker, option in REQUIRED_BY.items():

@@ -13,9 +13,9 @@ KINDS = ["normal", "shifted", "very_negative", "mostly_neg_inf", "nonfinite"]
 
 
 @given(data=st.data(), x=arrays(float_dtypes(), SHAPES, values=KINDS))
-def test_a_view_holds_the_same_values_in_the_same_place(path, data, x):
-    view = data.draw(views(path.put(x)))
-    assert isinstance(view, path.xp.ndarray)
+def test_a_view_holds_the_same_values_in_the_same_place(place, data, x):
+    view = data.draw(views(place.put(x)))
+    assert isinstance(view, place.xp.ndarray)
     assert (view.shape, view.dtype) == (x.shape, x.dtype)
     assert ck.asnumpy(view).tobytes() == x.tobytes()
 

@@ -62,7 +62,7 @@ def restart_schedule():
 def load(kernel):
     """The handle of a new function."""
     _require(kernel, kernel.static_shared_bytes <= DEFAULT_SHARED_BYTES, "static shared memory is over 48 KiB")
-    _require(kernel, kernel.params_bytes <= 4096, "Params is over 4 KiB")
+    _require(kernel, kernel.params_bytes <= 32764, "Params is over 32764 bytes")
     _functions.append(_Function(kernel, DEFAULT_SHARED_BYTES - kernel.static_shared_bytes))
     return len(_functions)
 

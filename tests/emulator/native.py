@@ -62,7 +62,7 @@ class _KernelInfo(ctypes.Structure):
 class CompiledKernel:
     def __init__(self, name, files, macros):
         _runtime()  # the kernel's library needs it loaded
-        self.name, self.macros = name, macros
+        self.name, self.files, self.macros = name, files, macros
         self._path = toolchain.build_kernel(name, files, macros)
         self._info = _KernelInfo.in_dll(ctypes.CDLL(self._path), "kernel_info")
         self.params_bytes, self.max_threads = self._info.params_bytes, self._info.max_threads

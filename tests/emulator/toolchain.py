@@ -23,7 +23,8 @@ _COMMON_OPTIONS = [
 _RUNTIME_OPTIONS = ["-O2", "-Wall", "-U_FORTIFY_SOURCE", "-fcf-protection=none", f"-Wl,-soname,{_RUNTIME_NAME}"]
 _KERNEL_OPTIONS = [
     *("-O1", "-g1", "-w", "-fno-builtin", "-fno-stack-protector", "-fno-asynchronous-unwind-tables", "-nostdlib"),
-    *("-fsanitize=alignment,bounds", "-fno-sanitize-recover=all", "-Wl,--no-undefined"),
+    *("-fsanitize=alignment,bounds-strict,shift-exponent", "-fno-sanitize-recover=all"),
+    *("-Wl,--no-undefined", "-Wl,-T,static_shared.ld"),
 ]
 
 

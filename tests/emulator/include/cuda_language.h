@@ -11,9 +11,8 @@
 #define __forceinline__ inline
 #define __noinline__ __attribute__((noinline))
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __restrict__  // g++ would take it to mean that nothing changes during a barrier
-// Outside clusters, blocks run one after the other. Nothing else lies in .bss, so the runtime can poison it.
-#define __shared__ static
+#define __restrict__       // g++ would take it to mean that nothing changes during a barrier
+#define __shared__ static  // outside clusters, blocks run one after the other
 
 using size_t = decltype(sizeof 0);
 
@@ -33,7 +32,7 @@ extern "C" const struct uint3 {
 } threadIdx, blockIdx, blockDim, gridDim;
 constexpr int warpSize = emulator::WARP_SIZE;
 
-extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+extern "C" __attribute__((visibility("hidden"))) char static_shared_begin[], static_shared_end[];
 
 namespace emulator {
 
@@ -44,7 +43,7 @@ template <auto KERNEL, int MAX_THREADS, int... OTHER_BOUNDS>
 constexpr KernelInfo describe() {
   using Params = decltype(params_of(KERNEL));
   return {[](const void* params) { KERNEL(*static_cast<const Params*>(params)); }, sizeof(Params),
-          MAX_THREADS, __bss_start, _end};
+          MAX_THREADS, static_shared_begin, static_shared_end};
 }
 
 }  // namespace emulator

@@ -12,7 +12,7 @@ using namespace emulator;
 #pragma GCC visibility push(default)
 extern "C" {
 
-char* emulator_allocate(size_t bytes) { return allocate(bytes, "global memory"); }
+char* emulator_allocate(size_t bytes) { return allocate(bytes, Space::global); }
 void emulator_release(char* data) { release(data); }
 bool emulator_is_allocated(const char* begin, size_t bytes) { return is_allocated(begin, bytes); }
 
@@ -20,7 +20,7 @@ bool emulator_is_allocated(const char* begin, size_t bytes) { return is_allocate
 const char* emulator_launch(const KernelInfo* kernel, const void* params, unsigned blocks, unsigned threads,
                             unsigned cluster, unsigned shared_bytes, bool backwards, double cpu_seconds,
                             size_t* code_offset) {
-  alignas(64) static char aligned_params[4096];
+  alignas(64) static char aligned_params[32 << 10];
   memcpy(aligned_params, params, kernel->params_bytes);
   launch = {kernel, aligned_params, blocks, threads, cluster, shared_bytes, backwards, {}};
   running = nullptr;
@@ -28,7 +28,7 @@ const char* emulator_launch(const KernelInfo* kernel, const void* params, unsign
   Fault fault, later_fault;
   const auto body = [] {
     for (unsigned rank = 0; rank < launch.cluster; ++rank) {
-      launch.shared[rank] = allocate(launch.shared_bytes, "dynamic shared memory");
+      launch.shared[rank] = allocate(launch.shared_bytes, Space::shared);
       if (!launch.shared[rank]) emulator::fault("no room for shared memory");
     }
     run_grid();

@@ -95,7 +95,7 @@ void fault(const char* format, ...) {
   abandon(CALLER, format, arguments);
 }
 
-// The checks of -fsanitize call this, so the sanitizer's own library is not needed.
+// The checks of -fsanitize call these, so the sanitizer's own library is not needed.
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -113,6 +113,11 @@ void __ubsan_handle_type_mismatch_v1_abort(const AlignmentCheck* check, const vo
 
 void __ubsan_handle_out_of_bounds_abort(const void*, long index) {
   fault_at(CALLER, "out-of-bounds index %d into an array of fixed size", int(index));
+}
+
+// The host would take the count modulo the width, and a GPU would not.
+void __ubsan_handle_shift_out_of_bounds_abort(const void*, long, long count) {
+  fault_at(CALLER, "a shift by %d bits, which is undefined", int(count));
 }
 }
 #pragma GCC visibility pop

@@ -22,7 +22,7 @@ struct Buffer {
   char *begin, *end;  // of the pages between the guards
   char* data;
   size_t bytes;
-  const char* kind;
+  Space space;
   unsigned serial;
   bool freed = false;
 
@@ -78,7 +78,7 @@ bool map_poison(char* begin, char* end) {
 
 }  // namespace
 
-char* allocate(size_t bytes, const char* kind) {
+char* allocate(size_t bytes, Space space) {
   const size_t reserved = round_up(bytes, PAGE_BYTES) + 2 * GUARD_BYTES;
   char* const region =
       static_cast<char*>(mmap(nullptr, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
@@ -88,7 +88,10 @@ char* allocate(size_t bytes, const char* kind) {
     munmap(region, reserved);
     return nullptr;
   }
-  const Buffer buffer{begin, end, end - round_up(bytes, 16), bytes, kind, serials++};
+  // Chosen by size, so that a failing example fails again. No power of two goes to the front.
+  const size_t chunks = (bytes + 15) / 16;
+  const bool in_front = space == Space::global && chunks % 7 >= 5;
+  const Buffer buffer{begin, end, in_front ? begin : end - 16 * chunks, bytes, space, serials++};
   buffer.write_canaries();
   buffers.emplace(region + reserved, buffer);
   return buffer.data;
@@ -128,8 +131,8 @@ const char* describe_address(const void* address) {
   static char text[128];
   if (const Buffer* buffer = find(address)) {
     snprintf(text, sizeof text, "byte %td of %s%s of %zu bytes",
-             static_cast<const char*>(address) - buffer->data, buffer->freed ? "freed " : "", buffer->kind,
-             buffer->bytes);
+             static_cast<const char*>(address) - buffer->data, buffer->freed ? "freed " : "",
+             buffer->space == Space::global ? "global memory" : "dynamic shared memory", buffer->bytes);
   } else {
     snprintf(text, sizeof text, "address 0x%zx, which is near no buffer", size_t(address));
   }

@@ -2,7 +2,9 @@
 //
 //   guard pages | canaries to fill a page | data, aligned to 16 bytes | up to 15 canaries | guard pages
 //
-// so a kernel may read the whole of the last 16-byte chunk, but write nothing past the size.
+// so a kernel may read the whole of the last 16-byte chunk, but write nothing past the size. Only a guard
+// page stops a read, so for some sizes the data moves to the front, where reads before the start fault
+// instead.
 #pragma once
 #include <stddef.h>
 
@@ -10,8 +12,10 @@ namespace emulator {
 
 constexpr int POISON = 0xff;
 
+enum class Space { global, shared };
+
 // Full of POISON. Null if there is no room.
-char* allocate(size_t bytes, const char* kind);
+char* allocate(size_t bytes, Space space);
 void release(char* data);
 
 // Whether these bytes lie within one live buffer.

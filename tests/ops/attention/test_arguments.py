@@ -115,3 +115,10 @@ def test_numpy_scalars_serve_as_options(path):
         q, k, v, causal=np.True_, scale=ck.bfloat16(0.5), window=[np.int8(3), None], softcap=np.int64(4)
     )
     assert oracle.bits(typed) == oracle.bits(plain)
+
+
+@pytest.mark.parametrize("name", ["k", "kv_lengths"])
+def test_host_and_device_arrays_do_not_mix(device, name):
+    arguments = GOOD | {"kv_lengths": np.array([1, 2])}
+    with pytest.raises(TypeError, match=f"{name} is on the host but q is on GPU 0"):
+        ck.attention(**placed(device, arguments) | {name: arguments[name]})

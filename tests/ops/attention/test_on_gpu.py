@@ -155,14 +155,6 @@ def test_a_call_can_be_captured_in_a_graph(cupy):
             assert oracle.bits(out) == oracle.bits(ck.attention(q, k, v, causal=True, kv_lengths=lengths))
 
 
-@pytest.mark.parametrize("name", ["k", "kv_lengths"])
-def test_host_and_device_arrays_do_not_mix(cupy, name):
-    q, k, v = inputs(cupy, (1, 2, 1, 8))
-    arguments = {"q": q, "k": k, "v": v, "kv_lengths": cupy.asarray([1])}
-    with pytest.raises(TypeError, match=f"{name} is on the host but q is on GPU 0"):
-        ck.attention(**arguments | {name: ck.asnumpy(arguments[name])})
-
-
 def test_torch_tensors_come_in_and_go_out_without_a_copy(cupy):
     torch = pytest.importorskip("torch")
     host = oracle.normal(0, ck.bfloat16, *[(2, 4, 200, 64)] * 3)

@@ -9,7 +9,6 @@ inline float flush(float x) { return fabs(x) < 0x1p-126f ? copysign(0.f, x) : x;
 namespace ck::ptx {
 
 CK_DEVICE float float16_to_float(u16 bits) { return emulator::float16_to_float(bits); }
-CK_DEVICE u16 double_to_float16(double x) { return emulator::to_float16(x); }
 CK_DEVICE u32 pack_float16(float low, float high) {
   return u32(emulator::to_float16(high)) << 16 | emulator::to_float16(low);
 }
