@@ -8,7 +8,6 @@ Needs a Hopper GPU, torch with CUDA, and the wheel fa3-fwd.
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,10 +17,8 @@ from fa3_fwd_interface import flash_attn_func
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cukern as ck
+from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
-
-ROUNDS = 10
-PAUSE_PER_BUSY_SECOND = 8  # keeps the card under its power limit, so that no contender inherits a slow clock
 
 
 class Shape(NamedTuple):
@@ -86,15 +83,6 @@ def check_agreement(calls: Mapping[str, Callable[[], Any]]) -> None:
         difference = float((torch.from_dlpack(call()).float() - expected).norm() / expected.norm())
         if not difference < 6e-3:
             raise SystemExit(f"{name} differs from cuDNN by {difference:.1e}")
-
-
-def median_seconds(calls: Mapping[str, Callable[[], Any]], timer: DeviceTimer) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            samples[name].append(timer.seconds(call))
-            time.sleep(PAUSE_PER_BUSY_SECOND * samples[name][-1])
-    return {name: statistics.median(each) for name, each in samples.items()}
 
 
 def main() -> None:

@@ -8,10 +8,55 @@
 
 import typing as _typing
 
-from cukern import _dtypes, testing
+from cukern import _dtypes, optim, testing
 from cukern._arrays import asnumpy
+from cukern._autodiff.api import grad, stop_gradient, value_and_grad, vjp
 from cukern._checks import checks
 from cukern._ops.attention import attention
+from cukern._ops.elementwise.api import (
+    abs,
+    add,
+    cos,
+    divide,
+    equal,
+    exp,
+    gelu,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    log,
+    logical_and,
+    logical_not,
+    logical_or,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    not_equal,
+    power,
+    reciprocal,
+    relu,
+    rsqrt,
+    sigmoid,
+    silu,
+    sin,
+    sqrt,
+    subtract,
+    swiglu,
+    tanh,
+    where,
+)
+from cukern._ops.index.api import embedding, scatter_add, take_along_axis
+from cukern._ops.memory import accumulate_grad, ascontiguousarray, astype, copyto, fill
+from cukern._ops.products.api import linear, matmul, outer
+from cukern._ops.reduce.api import argmax, logsumexp, max, mean, min, sum
+from cukern._ops.rope import rope
+from cukern._ops.rows.cross_entropy import cross_entropy
+from cukern._ops.rows.norms import layer_norm, rms_norm
+from cukern._ops.rows.softmax import log_softmax, softmax
+from cukern._ops.shapes import concatenate, masked_fill, repeat, stack, tril, triu
+from cukern._ops.views import reshape, slice, split, swapaxes, transpose
 from cukern._tools.bench import bench
 from cukern._tools.config import show_config
 from cukern._tools.explain import explain
@@ -19,14 +64,85 @@ from cukern._version import __version__
 
 __all__ = [
     "__version__",
+    "abs",
+    "accumulate_grad",
+    "add",
+    "argmax",
+    "ascontiguousarray",
     "asnumpy",
+    "astype",
     "attention",
     "bench",
     "bfloat16",
     "checks",
+    "concatenate",
+    "copyto",
+    "cos",
+    "cross_entropy",
+    "divide",
+    "embedding",
+    "equal",
+    "exp",
     "explain",
+    "fill",
+    "gelu",
+    "grad",
+    "greater",
+    "greater_equal",
+    "layer_norm",
+    "less",
+    "less_equal",
+    "linear",
+    "log",
+    "log_softmax",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logsumexp",
+    "masked_fill",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "min",
+    "minimum",
+    "multiply",
+    "negative",
+    "not_equal",
+    "optim",
+    "outer",
+    "power",
+    "reciprocal",
+    "relu",
+    "repeat",
+    "reshape",
+    "rms_norm",
+    "rope",
+    "rsqrt",
+    "scatter_add",
     "show_config",
+    "sigmoid",
+    "silu",
+    "sin",
+    "slice",
+    "softmax",
+    "split",
+    "sqrt",
+    "stack",
+    "stop_gradient",
+    "subtract",
+    "sum",
+    "swapaxes",
+    "swiglu",
+    "take_along_axis",
+    "tanh",
     "testing",
+    "transpose",
+    "tril",
+    "triu",
+    "value_and_grad",
+    "vjp",
+    "where",
 ]
 
 if _typing.TYPE_CHECKING:

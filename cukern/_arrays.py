@@ -1,12 +1,15 @@
 """Where a call runs, as decided by its arrays."""
 
 import sys
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from cukern._cuda import runtime
+from cukern._cuda import libraries, runtime
 from cukern._dtypes import DType, ml_dtypes
+from cukern._tape import Traced
 
 Array: TypeAlias = Any  # a NumPy or CuPy array; CuPy is optional, so its type cannot be named
 
@@ -14,11 +17,13 @@ _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
 
 
 def is_array(x: object) -> bool:
-    return isinstance(x, np.ndarray) or runtime.is_device_array(x)
+    return isinstance(x, np.ndarray | Traced) or runtime.is_device_array(x)
 
 
 def device_of(x: Any) -> int | None:
     """The GPU that holds an array of any library. None for the host, and for what is no array."""
+    if isinstance(x, Traced):
+        x = x.value
     if isinstance(x, type) or not hasattr(x, "__dlpack_device__"):
         return None
     kind, index = x.__dlpack_device__()
@@ -28,6 +33,9 @@ def device_of(x: Any) -> int | None:
 def adopt(name: str, x: Any) -> Any:
     """Another library's array as a NumPy or CuPy array over the same memory. Anything else as it is."""
     if x is None or runtime.is_device_array(x):
+        return x
+    if isinstance(x, Traced):
+        x.check_is_live(name)
         return x
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
@@ -53,7 +61,7 @@ def adopt(name: str, x: Any) -> Any:
 def _adopt_from_host(x: Any) -> Array:
     # NumPy's DLPack has no bfloat16. JAX hands it over by __array__; torch has to be asked for the bits.
     torch = sys.modules.get("torch")
-    if torch and x.dtype is torch.bfloat16:
+    if torch and isinstance(x, torch.Tensor) and x.dtype is torch.bfloat16:
         return np.from_dlpack(x.view(torch.int16)).view(ml_dtypes().bfloat16)
     return np.asarray(x) if hasattr(x, "__array__") else np.from_dlpack(x)
 
@@ -67,7 +75,7 @@ def place(**arguments: Any) -> tuple[int | None, list[Any]]:
         adopted.append(x)
         if not is_array(x):
             continue
-        here = None if isinstance(x, np.ndarray) else x.data.device_id
+        here = location(x)
         if not first_name:
             first_name, device = name, here
         elif here != device:
@@ -79,6 +87,13 @@ def place(**arguments: Any) -> tuple[int | None, list[Any]]:
     return device, adopted
 
 
+def location(x: Array) -> int | None:
+    """The device of an adopted array."""
+    if isinstance(x, Traced):
+        x = x.value
+    return None if isinstance(x, np.ndarray) else x.data.device_id
+
+
 def describe(device: int | None) -> str:
     return "the host" if device is None else f"GPU {device}"
 
@@ -88,10 +103,56 @@ def move(x: Array, device: int | None) -> Array:
     return x if device is None else runtime.upload(x, device)
 
 
-def cast(x: Array, dtype: DType) -> Array:
-    if x.dtype == dtype:
-        return x
-    return x.astype(dtype) if isinstance(x, np.ndarray) else runtime.convert(x, dtype)
+def empty(shape: tuple[int, ...], dtype: DType, device: int | None) -> Array:
+    if device is None:
+        return np.empty(shape, dtype)
+    with runtime.on_device(device):
+        return runtime.empty(shape, dtype)
+
+
+def _library(x: Array) -> Any:
+    return np if isinstance(x, np.ndarray) else libraries.cupy()
+
+
+def broadcast_to(x: Array, shape: tuple[int, ...]) -> Array:
+    return x if x.shape == shape else _library(x).broadcast_to(x, shape)
+
+
+def as_strided(x: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    return _library(x).lib.stride_tricks.as_strided(x, shape, strides)
+
+
+def address(x: Array) -> int:
+    return int(x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr)
+
+
+def byte_range(x: Array) -> tuple[int, int]:
+    """From the lowest byte of the array to just past its highest."""
+    low = high = address(x)
+    if x.size == 0 or x.flags.c_contiguous:
+        return low, low + x.nbytes
+    for size, stride in zip(x.shape, x.strides, strict=True):
+        low, high = low + min(stride, 0) * (size - 1), high + max(stride, 0) * (size - 1)
+    return low, high + x.itemsize
+
+
+def overlaps(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
+    """All pairs of positions whose byte ranges meet, the earlier position first."""
+    open_ranges: list[tuple[int, int]] = []
+    for (low, high), position in sorted((byte_range(x), i) for i, x in enumerate(arrays) if x.size):
+        open_ranges = [(end, other) for end, other in open_ranges if end > low]
+        yield from ((min(position, other), max(position, other)) for _, other in open_ranges)
+        open_ranges.append((high, position))
+
+
+def share_memory(a: Array, b: Array) -> bool:
+    """Exactly, by NumPy's solver, on stand-ins with the same addresses that are never read."""
+    interfaces = (
+        {"data": (address(x), True), "shape": x.shape, "strides": x.strides, "typestr": f"u{x.itemsize}"}
+        for x in (a, b)
+    )
+    first, second = (np.asarray(SimpleNamespace(__array_interface__=each)) for each in interfaces)
+    return np.shares_memory(first, second)
 
 
 def asnumpy(x: Any) -> Array:
@@ -100,5 +161,5 @@ def asnumpy(x: Any) -> Array:
     >>> ck.asnumpy([1.0, 2.0])
     array([1., 2.])
     """
-    x = adopt("x", x)
+    x = adopt("x", x)  # np.asarray refuses a traced array
     return runtime.download(x) if runtime.is_device_array(x) else np.asarray(x)

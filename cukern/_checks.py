@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cukern._arrays import Array, asnumpy, cast, is_array, move
+from cukern._arrays import Array, asnumpy, is_array, move, place
 from cukern._cuda import runtime
-from cukern._dtypes import float_name, promote_floats
+from cukern._dtypes import DType, device_name, float_name, is_same_kind
+from cukern._tape import Traced
 
 _checking_values: ContextVar[bool] = ContextVar("checking_values", default=True)
 
@@ -58,44 +60,167 @@ def integer(name: str, value: Any) -> int:
     return int(value)
 
 
-def float_operands(device: int | None, **operands: Any) -> list[Array]:
-    """The operands as arrays of one float dtype. Lists take the dtype and place of the arrays beside them."""
-    dtypes = []
-    for name, x in operands.items():
-        if is_array(x):
-            if not float_name(x.dtype):
-                raise TypeError(f"{name} has dtype {x.dtype}; it must be float16, bfloat16, float32 or float64")
-            dtypes.append(x.dtype)
-    dtype = promote_floats(*dtypes) if dtypes else np.dtype(np.float64)
-    return [
-        cast(x, dtype) if is_array(x) else move(_from_python(name, x).astype(dtype), device)
-        for name, x in operands.items()
-    ]
+def number_in(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    number = finite_number(name, value)
+    if not low <= number <= high:
+        raise ValueError(
+            f"{name} must be {f'at least {low}' if high == math.inf else f'from {low} to {high}'}, got {value}"
+        )
+    return number
+
+
+def integers(name: str, value: Any) -> tuple[int, ...]:
+    """One integer, or a sequence of them."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, tuple | list | range):
+        return tuple(integer(f"each item of {name}", each) for each in value)
+    return (integer(name, value),)
+
+
+def axis(name: str, value: Any, ndim: int) -> int:
+    number = integer(name, value)
+    if not -ndim <= number < ndim:
+        raise np.exceptions.AxisError(f"{name} is {number}, which is out of bounds for an array of dimension {ndim}")
+    return number % ndim
+
+
+def axes(name: str, value: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct axes that are not negative, in the order given."""
+    chosen = tuple(axis(name, each, ndim) for each in integers(name, value))
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"{name} is {value}; it must not name an axis twice")
+    return chosen
+
+
+def known_dtype(name: str, dtype: DType) -> DType:
+    if not device_name(dtype):
+        raise TypeError(f"{name} has dtype {dtype}; it must be bool, an integer, float16, bfloat16, float32 or float64")
+    return dtype
+
+
+def float_dtype(name: str, dtype: DType) -> DType:
+    if not float_name(dtype):
+        raise TypeError(f"{name} has dtype {dtype}; it must be float16, bfloat16, float32 or float64")
+    return dtype
+
+
+def fits(name: str, x: int, dtype: DType) -> None:
+    if float_name(dtype):
+        if abs(x) > sys.float_info.max:
+            raise ValueError(f"{name} is an integer too large for a float")
+    elif dtype.kind != "b" and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max:
+        raise ValueError(f"{name} is {x}, which does not fit the dtype {dtype}")
+
+
+def same_kind(source_name: str, source: DType, target_name: str, target: DType) -> None:
+    if not is_same_kind(source, target):
+        raise TypeError(
+            f"{source_name} has dtype {source}, which is of a higher kind than {target}, that of {target_name}"
+        )
+
+
+def constant(name: str, x: Any) -> Any:
+    """An adopted argument through which no gradient flows."""
+    if isinstance(x, Traced):
+        raise TypeError(f"{name} is being differentiated, and this call would drop its gradient")
+    return x
+
+
+def alone(name: str, x: Any) -> tuple[int | None, Array]:
+    """The device of a call's only array argument, and that as an array."""
+    device, (x,) = place(**{name: x})
+    return device, array(name, x, device)
+
+
+def array(name: str, x: Any, device: int | None) -> Array:
+    """An adopted argument as an array. A scalar or list gets NumPy's dtype for it, and goes to `device`."""
+    if is_array(x):
+        known_dtype(name, x.dtype)
+        return x
+    x = from_python(name, x)
+    known_dtype(name, x.dtype)
+    return move(x, device)
+
+
+def writable(name: str, x: Any) -> Array:
+    """An adopted argument that a function is about to change."""
+    if isinstance(x, Traced):
+        raise TypeError(f"{name} is being differentiated, and changing it in place would drop its gradient")
+    if not is_array(x):
+        raise TypeError(f"{name} must be an array, to be changed in place; got {_summary(x)}")
+    known_dtype(name, x.dtype)
+    if x.size and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.strides, strict=True)):
+        raise ValueError(f"{name} is a broadcast view, whose elements share memory; it cannot be written")
+    if isinstance(x, np.ndarray) and not x.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+    return x
+
+
+def broadcast_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    ndim = max(map(len, shapes.values()), default=0)
+    result = []
+    for sizes in zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes.values()), strict=True):
+        others = set(sizes) - {1}
+        if len(others) > 1:
+            described = " and ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+            raise ValueError(f"{described}; they must broadcast together")
+        result.append(others.pop() if others else 1)
+    return tuple(result)
+
+
+def broadcasts_to(name: str, shape: tuple[int, ...], target: tuple[int, ...], target_name: str) -> None:
+    if len(shape) > len(target) or any(a not in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False)):
+        raise ValueError(f"{name} has shape {shape}; it must broadcast to {target}, {target_name}")
+
+
+def can_read_back(device: int | None) -> bool:
+    """Whether values are to be checked. A stream that is being captured into a graph cannot be read from."""
+    return _checking_values.get() and not (device is not None and runtime.is_capturing(device))
+
+
+def integer_array(name: str, x: Any, device: int | None) -> Array:
+    """An adopted argument as an integer array. A list stays on the host, to be checked there and moved later."""
+    if not is_array(x):
+        x = from_python(name, x)
+        x = x if x.size else x.astype(np.int64)
+        if device is not None and runtime.is_capturing(device):
+            raise TypeError(f"{name} must be an array on the GPU while a CUDA graph is being captured")
+    if x.dtype.kind not in "iu":
+        raise TypeError(f"{name} has dtype {x.dtype}; it must hold integers")
+    return x
+
+
+def first_outside(name: str, x: Array, low: int, high: int, exempt: int | None = None) -> str | None:
+    """Says which element of an integer array is the first not from `low` to `high`, such as "x[2] is 7"."""
+    values = asnumpy(x)
+    outside = (values < low) | (values > high)
+    if exempt is not None:
+        outside &= values != exempt
+    if not outside.any():
+        return None
+    position = np.unravel_index(outside.argmax(), values.shape)
+    return f"{name}{list(map(int, position)) if position else ''} is {values[position]}"
 
 
 def lengths(name: str, x: Any, device: int | None, *, count: int, limit: int, limit_name: str) -> Array:
     """`x` as an integer array on `device`, of shape (count,) or (), with values from 0 to `limit`."""
-    from_python = not is_array(x)
-    if from_python:
-        x = _from_python(name, x)
-        x = x if x.size else x.astype(np.int64)
-    if x.dtype.kind not in "iu":
-        raise TypeError(f"{name} has dtype {x.dtype}; it must hold integers")
+    x = integer_array(name, x, device)
     if x.shape not in ((), (count,)):
         raise ValueError(f"{name} has shape {x.shape}; it must be ({count},), one for each sequence, or a scalar")
-    # A stream that is being captured into a graph cannot be read back from.
-    capturing = device is not None and runtime.is_capturing(device)
-    if capturing and from_python:
-        raise TypeError(f"{name} must be an array on the GPU while a CUDA graph is being captured")
-    if _checking_values.get() and not capturing:
-        values = asnumpy(x).reshape(-1)
-        for i in np.flatnonzero((values < 0) | (values > limit))[:1]:
-            where = f"{name}[{i}]" if x.ndim else name
-            raise ValueError(f"{where} is {values[i]}; it must be from 0 to {limit}, {limit_name}")
-    return move(x, device) if from_python else x
+    if can_read_back(device) and (culprit := first_outside(name, x, 0, limit)):
+        raise ValueError(f"{culprit}; it must be from 0 to {limit}, {limit_name}")
+    return move(x, device) if isinstance(x, np.ndarray) else x
 
 
-def _from_python(name: str, x: Any) -> Array:
+def indices(name: str, x: Array, device: int | None, low: int, high: int, why: str, exempt: int | None = None) -> Array:
+    """The result of `integer_array` on `device`, with values from `low` to `high`, or `exempt`."""
+    if can_read_back(device) and (culprit := first_outside(name, x, low, high, exempt)):
+        raise IndexError(f"{culprit}; it must be from {low} to {high}, {why}")
+    return move(x, device) if isinstance(x, np.ndarray) else x
+
+
+def from_python(name: str, x: Any) -> Array:
     try:
         array = np.asarray(x)
     except (TypeError, ValueError) as error:

@@ -8,7 +8,9 @@ import numpy as np
 DType = np.dtype[Any]
 
 FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
-_FLOAT32 = np.dtype(np.float32)
+INTEGER_NAMES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+BOOL, INT64, UINT64 = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.uint64)
+FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 
 def ml_dtypes() -> Any:
@@ -24,15 +26,41 @@ def float_name(dtype: DType) -> str | None:
     return dtype.name if dtype.name in FLOAT_NAMES else None
 
 
-def promote_floats(*dtypes: DType) -> DType:
-    """The widest of the float dtypes. Neither 16-bit type holds the other, so together they give float32."""
-    widest = dtypes[0]
-    for dtype in dtypes[1:]:
-        if dtype != widest:
-            widest = max(widest, dtype, _FLOAT32, key=lambda each: each.itemsize)
-    return widest
+@cache
+def device_name(dtype: DType) -> str | None:
+    """The name of the type in core/dtypes.cuh, or None for a dtype that cukern does not have."""
+    if dtype.kind == "b":
+        return "boolean"
+    return dtype.name if dtype.isnative and dtype.name in FLOAT_NAMES + INTEGER_NAMES else None
+
+
+@cache
+def promote(*dtypes: DType) -> DType:
+    """NumPy's result type, with bfloat16 where float16 would be. Neither holds the other: both give float32."""
+    bfloat16s = [dtype for dtype in dtypes if float_name(dtype) == "bfloat16"]
+    result = np.result_type(*(FLOAT16 if dtype in bfloat16s else dtype for dtype in dtypes))
+    if bfloat16s and result == FLOAT16:
+        return FLOAT32 if FLOAT16 in dtypes else bfloat16s[0]
+    return result
+
+
+def promote_weak(dtype: DType, scalar: float) -> DType:
+    """A Python scalar changes a dtype only if it is of a higher kind."""
+    if isinstance(scalar, float):
+        return dtype if float_name(dtype) else FLOAT64
+    return INT64 if dtype == BOOL and not isinstance(scalar, bool) else dtype
+
+
+def to_float(dtype: DType) -> DType:
+    """The dtype that NumPy's float functions give."""
+    return dtype if float_name(dtype) else promote(dtype, FLOAT16)
+
+
+def is_same_kind(source: DType, target: DType) -> bool:
+    """Whether NumPy's "same_kind" rule allows the cast."""
+    return bool(float_name(target)) or (not float_name(source) and bool(np.can_cast(source, target, "same_kind")))
 
 
 def compute_dtype(dtype: DType) -> DType:
-    """The dtype in which arithmetic on a float dtype is done."""
-    return _FLOAT32 if dtype.itemsize == 2 else dtype
+    """The dtype in which arithmetic on a dtype is done."""
+    return FLOAT32 if dtype.itemsize == 2 and float_name(dtype) else dtype

@@ -1,28 +1,53 @@
-"""The one way to declare an op: a name and a body for each place."""
+"""The one way to declare an op: a name, a body for each place, and a gradient rule."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, ParamSpec, TypeVar
+from typing import Any
+
+import numpy as np
 
 from cukern import _trace
 from cukern._cuda import runtime
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+from cukern._dtypes import float_name
+from cukern._tape import Pullback, Traced, untraced
 
 
 @dataclass(frozen=True)
-class Primitive(Generic[Arguments, Result]):
-    """Both bodies take the same arguments, which the public function has validated and made canonical."""
+class Primitive:
+    """Both bodies take the same arguments, which the public function has validated and made canonical.
+
+    They return an array, or a tuple of one and what else the gradient needs. `gradient` takes a flag for each
+    argument that says whether its gradient is wanted, then that result, then the arguments.
+    """
 
     name: str
-    numpy: Callable[Arguments, Result]
-    cuda: Callable[Arguments, Result]
+    numpy: Callable[..., Any]
+    cuda: Callable[..., Any]
+    gradient: Callable[..., Pullback] | None = None
 
-    def __call__(self, device: int | None, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def __call__(self, device: int | None, /, *args: Any) -> Any:
+        for arg in args:
+            if isinstance(arg, Traced):
+                return self._record(device, arg, args)
         _trace.begin_call(self.name, device)
         if device is None:
             _trace.note("its arrays are on the host")
-            return self.numpy(*args, **kwargs)
+            with np.errstate(all="ignore"):  # a GPU does not warn either
+                return self.numpy(*args)
         with runtime.on_device(device):
-            return self.cuda(*args, **kwargs)
+            return self.cuda(*args)
+
+    def _record(self, device: int | None, first: Traced, args: tuple[Any, ...]) -> Any:
+        if self.gradient is None:
+            raise TypeError(f"ck.{self.name} has no gradient, which this call would drop; pass ck.stop_gradient(x)")
+        if any(isinstance(arg, Traced) and arg.tape is not first.tape for arg in args):
+            raise TypeError(f"ck.{self.name} got arrays from two nested gradients; only first order is supported")
+        values = [untraced(arg) for arg in args]
+        result = self(device, *values)
+        array = result[0] if isinstance(result, tuple) else result
+        if not float_name(array.dtype):
+            return result
+        parents = [arg.node if isinstance(arg, Traced) else None for arg in args]
+        pullback = self.gradient([parent is not None for parent in parents], result, *values)
+        traced = type(first)(array, first.tape, parents, pullback)
+        return (traced, *result[1:]) if isinstance(result, tuple) else traced

@@ -9,11 +9,12 @@ import typing as _typing
 import numpy as _np
 
 from cukern import _arrays, _dtypes
+from cukern._autodiff.check import check_grads
 
 if _typing.TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
-__all__ = ["arrays", "assert_close", "float_dtypes", "views"]
+__all__ = ["arrays", "assert_close", "check_grads", "float_dtypes", "views"]
 
 _VALUE_KINDS = ("normal", "shifted", "very_negative", "mostly_neg_inf", "nonfinite")
 _DEFAULT_RTOL = {"float16": 2 * 2**-10, "bfloat16": 2 * 2**-7, "float32": 64 * 2**-23, "float64": 64 * 2**-52}

@@ -14,12 +14,13 @@ from cukern._cuda import sources
 ROOT = Path(__file__).parent.parent
 # Each may use its own layer and earlier ones.
 PYTHON_LAYERS = [
-    {"_version", "_dtypes", "_trace"},
+    {"_version", "_dtypes", "_trace", "_tape", "_tree"},
     {"_cuda"},
     {"_arrays", "_checks"},
     {"_primitive"},
     {"_ops"},
-    {"_tools", "testing"},
+    {"_autodiff", "_optim"},
+    {"_tools", "optim", "testing"},
     {"__init__", "_demo", "__main__"},
 ]
 CUDA_LAYERS = ["core", "sm90", "blocks", "kernels"]
@@ -59,10 +60,10 @@ def test_the_numpy_path_loads_nothing_heavy():
     assert not {"cupy", "cuda", "hypothesis", "torch", "ml_dtypes"} & set(python("-c", program).split())
 
 
-@pytest.mark.parametrize("module", [ck, ck.testing])
+@pytest.mark.parametrize("module", [ck, ck.optim, ck.testing])
 def test_nothing_is_public_by_accident_and_functions_have_examples(module):
     assert {name for name in dir(module) if not name.startswith("_")} == set(module.__all__) - {"__version__"}
-    for name in set(module.__all__) - {"__version__", "bfloat16", "testing"}:
+    for name in set(module.__all__) - {"__version__", "bfloat16", "optim", "testing"}:
         assert ">>>" in getattr(module, name).__doc__, name
 
 

@@ -12,4 +12,13 @@ struct Divisor {
   CK_DEVICE u32 remainder(u32 n) const { return n - quotient(n) * value; }
 };
 
+struct WideDivisor {
+  i64 value;
+  u64 multiplier;
+  u32 shift;
+
+  // Exact for every n that is not negative.
+  CK_DEVICE i64 quotient(i64 n) const { return (__umul64hi(n, multiplier) + n) >> shift; }
+};
+
 }  // namespace ck

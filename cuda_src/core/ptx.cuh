@@ -10,12 +10,6 @@ CK_DEVICE float float16_to_float(u16 bits) {
   return wide;
 }
 
-CK_DEVICE u16 double_to_float16(double x) {
-  u16 bits;
-  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
-  return bits;
-}
-
 CK_DEVICE u32 pack_float16(float low, float high) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -39,6 +33,13 @@ CK_DEVICE float reciprocal_approx(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// Given a plain assignment, the compiler splits the store in four in some loops.
+CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 CK_DEVICE u8* dynamic_shared() {

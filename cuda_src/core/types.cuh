@@ -16,6 +16,48 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
+template <bool FIRST, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Choose = typename Choice<FIRST, A, B>::Type;
+
+// An array that can be passed and returned.
+template <class T, int N>
+struct Values {
+  static constexpr int size = N;
+  T items[N];
+
+  CK_DEVICE T& operator[](int i) { return items[i]; }
+  CK_DEVICE const T& operator[](int i) const { return items[i]; }
+};
+
+// {make(0), ..., make(N - 1)}
+template <int N, class Make>
+CK_DEVICE auto tabulate(Make make) {
+  Values<decltype(make(0)), N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = make(i);
+  return values;
+}
+
+// Calls step(0), ..., step(N - 1), unrolled, so that arrays indexed by it stay in registers.
+template <int N, class Step>
+CK_DEVICE void unrolled(Step step) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) step(i);
+}
+
+template <class To, class From>
+CK_DEVICE To bit_cast(const From& x) {
+  return __builtin_bit_cast(To, x);
+}
+
 constexpr u32 ALL_LANES = 0xffffffff;
 
 CK_DEVICE float infinity() { return __int_as_float(0x7f800000); }

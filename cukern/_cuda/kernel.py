@@ -3,11 +3,11 @@
 import ctypes
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from cukern import _trace
 from cukern._cuda import compiler, libraries, runtime, sources
@@ -15,6 +15,7 @@ from cukern._cuda.libraries import CudaUnavailableError, checked
 from cukern._cuda.structs import Struct
 
 MAX_BLOCKS = 2**31 - 1
+Launcher = Callable[[bytes], None]
 
 
 class Variant(Protocol):
@@ -26,6 +27,8 @@ class Variant(Protocol):
 class Kernel:
     """An `extern "C"` entry point whose one argument is a struct named Params, and all variants of it."""
 
+    declared: ClassVar[list["Kernel"]] = []
+
     def __init__(
         self, name: str, source: str, params: Struct, variants: Iterable[Variant], *, dynamic_shared_bytes: int = 0
     ) -> None:
@@ -34,38 +37,63 @@ class Kernel:
         self.dynamic_shared_bytes = dynamic_shared_bytes
         self._loaded: dict[tuple[Variant, runtime.Gpu], _Loaded] = {}
         self._loading = threading.Lock()
+        Kernel.declared.append(self)
 
     def build(self, variant: Variant, arch: str) -> compiler.Cubin:
         if variant not in self.variants:
             raise LookupError(f"{self.name} does not declare {variant}, so no test has compiled it")
         return compiler.build(sources.read_with_headers(self.source), macros(variant), arch)
 
+    def launcher(
+        self,
+        variant: Variant,
+        gpu: runtime.Gpu,
+        *,
+        blocks: int,
+        threads: int,
+        cluster: int = 1,
+        shared_bytes: int | None = None,
+    ) -> Launcher:
+        """A function of the packed Params that runs the kernel on the current stream. It may be kept and reused.
+
+        `gpu` must be the current device, now and then. No blocks, no launch. `shared_bytes` is the dynamic
+        shared memory, if less than the kernel declares.
+        """
+        if blocks == 0:
+            return lambda params: None
+        if blocks > MAX_BLOCKS:
+            raise ValueError(f"{self.name} cannot run with {blocks} blocks")
+        dynamic_bytes = self.dynamic_shared_bytes if shared_bytes is None else shared_bytes
+        loaded = self._loaded.get((variant, gpu)) or self._load(variant, gpu)
+        function, size, start = loaded.function, self.params.size, libraries.driver().cuLaunchKernelEx
+
+        def launch(params: bytes) -> None:
+            if len(params) != size:
+                raise ValueError(f"{self.name} takes {size} bytes of arguments, not {len(params)}")
+            config = _launch_config(blocks, threads, cluster, dynamic_bytes, runtime.current_stream())
+            arguments = ctypes.c_char_p(params)  # the driver takes an array of pointers; this is an array of one
+            checked(start(config, function, ctypes.addressof(arguments), 0))
+            if call := _trace.current_call():
+                call.launches.append(
+                    _trace.Launch(
+                        self.name,
+                        variant._asdict(),
+                        sources.ROOT / self.source,
+                        blocks,
+                        threads,
+                        cluster,
+                        shared_bytes=dynamic_bytes + loaded.cubin.static_shared_bytes,
+                        registers=loaded.cubin.registers,
+                        spilled_bytes=loaded.cubin.spilled_bytes,
+                    )
+                )
+
+        return launch
+
     def launch(
         self, variant: Variant, gpu: runtime.Gpu, params: bytes, *, blocks: int, threads: int, cluster: int = 1
     ) -> None:
-        """Runs on the current stream of `gpu`, which must be the current device. No blocks, no launch."""
-        if blocks == 0:
-            return
-        if blocks > MAX_BLOCKS or len(params) != self.params.size:
-            raise ValueError(f"{self.name} cannot run with {blocks} blocks and {len(params)} bytes of arguments")
-        loaded = self._loaded.get((variant, gpu)) or self._load(variant, gpu)
-        config = _launch_config(blocks, threads, cluster, self.dynamic_shared_bytes, runtime.current_stream())
-        arguments = ctypes.c_char_p(params)  # the driver takes an array of pointers; this is an array of one
-        checked(libraries.driver().cuLaunchKernelEx(config, loaded.function, ctypes.addressof(arguments), 0))
-        if call := _trace.current_call():
-            call.launches.append(
-                _trace.Launch(
-                    self.name,
-                    variant._asdict(),
-                    sources.ROOT / self.source,
-                    blocks,
-                    threads,
-                    cluster,
-                    shared_bytes=self.dynamic_shared_bytes + loaded.cubin.static_shared_bytes,
-                    registers=loaded.cubin.registers,
-                    spilled_bytes=loaded.cubin.spilled_bytes,
-                )
-            )
+        self.launcher(variant, gpu, blocks=blocks, threads=threads, cluster=cluster)(params)
 
     def _load(self, variant: Variant, gpu: runtime.Gpu) -> "_Loaded":
         if gpu.capability < (8, 0):
@@ -78,7 +106,7 @@ class Kernel:
                     path = Path(folder, f"{self.name}.cubin")
                     path.write_bytes(cubin.image)
                     raw = libraries.cupy().RawModule(path=str(path)).get_function(self.name)
-                    raw.max_dynamic_shared_size_bytes = self.dynamic_shared_bytes
+                    raw.max_dynamic_shared_size_bytes = min(self.dynamic_shared_bytes, gpu.shared_bytes)
                     function = libraries.driver().CUfunction(raw.kernel.ptr)
                 self._loaded[variant, gpu] = _Loaded(cubin, raw, function)
             return self._loaded[variant, gpu]

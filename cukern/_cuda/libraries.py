@@ -79,6 +79,29 @@ def nvrtc() -> Any:
     return module
 
 
+@cache
+def cublas() -> Any:
+    """By ctypes: CuPy's own calls cannot take bfloat16 batches, and follow its TF32 setting."""
+    finder = _import("cuda.pathfinder", "cuda-pathfinder")
+    try:
+        found = finder.load_nvidia_dynamic_lib("cublas")
+    except (RuntimeError, OSError) as error:
+        raise _missing("cuBLAS", error) from error
+    library = ctypes.CDLL(found.abs_path)
+    pointer, enum, size = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
+    matrix = pointer, enum, size, size  # data, type, leading dimension, batch stride
+    library.cublasDestroy_v2.argtypes = [pointer]
+    library.cublasSetMathMode.argtypes = pointer, enum
+    library.cublasSetStream_v2.argtypes = pointer, pointer
+    library.cublasSetWorkspace_v2.argtypes = pointer, pointer, ctypes.c_size_t
+    library.cublasGemmStridedBatchedEx_64.argtypes = (
+        *(pointer, enum, enum, size, size, size),
+        *(pointer, *matrix, *matrix, pointer, *matrix),
+        *(size, enum, enum),
+    )
+    return library
+
+
 def checked(result: tuple[Any, ...]) -> Any:
     """The value, if any, of a cuda.bindings call, which returns its status first."""
     if result[0]:

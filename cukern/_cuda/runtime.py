@@ -1,8 +1,6 @@
 """Devices, streams and memory, by way of CuPy."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -21,6 +19,11 @@ class Gpu:
     multiprocessors: int
     l2_bytes: int
     memory_bytes: int
+    shared_bytes: int  # the most that a block can have
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.capability >= (9, 0)
 
     @property
     def arch(self) -> str:
@@ -38,6 +41,7 @@ def gpu(index: int) -> Gpu:
         multiprocessors=facts["multiProcessorCount"],
         l2_bytes=facts["l2CacheSize"],
         memory_bytes=facts["totalGlobalMem"],
+        shared_bytes=facts["sharedMemPerBlockOptin"],
     )
 
 
@@ -49,16 +53,22 @@ def current_gpu() -> Gpu:
     return gpu(libraries.cupy().cuda.runtime.getDevice())
 
 
-@contextmanager
-def on_device(index: int) -> Iterator[None]:
-    cuda = libraries.cupy().cuda.runtime
-    previous = cuda.getDevice()
-    cuda.setDevice(index)  # even if it is current: this also gives a new thread the context that the driver needs
-    try:
-        yield
-    finally:
-        if previous != index:
-            cuda.setDevice(previous)
+class on_device:  # a class, because a generator would cost a tenth of a small call
+    """Makes a GPU current inside a `with` block."""
+
+    __slots__ = ("_index", "_previous")
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __enter__(self) -> None:
+        cuda = libraries.cupy().cuda.runtime
+        self._previous = cuda.getDevice()
+        cuda.setDevice(self._index)  # even if it is current: this gives a new thread the context that the driver needs
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous != self._index:
+            libraries.cupy().cuda.runtime.setDevice(self._previous)
 
 
 def current_stream() -> int:
@@ -70,9 +80,13 @@ def is_capturing(device: int) -> bool:
     return bool(stream.ptr) and stream.is_capturing()
 
 
+def array_type() -> Any:
+    """cupy.ndarray, or () while CuPy is not imported and so nobody holds such an array."""
+    return getattr(sys.modules.get("cupy"), "ndarray", ())
+
+
 def is_device_array(x: object) -> bool:
-    # Whoever holds a CuPy array has imported CuPy.
-    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return isinstance(x, array_type())
 
 
 def from_dlpack(x: Any, device: int) -> Any:
@@ -93,12 +107,6 @@ def upload(x: Any, device: int) -> Any:
 def download(x: Any) -> Any:
     with on_device(x.data.device_id):
         return x.get()
-
-
-def convert(x: Any, dtype: DType) -> Any:
-    """A contiguous copy in `dtype`."""
-    with on_device(x.data.device_id):
-        return x.astype(dtype, order="C")
 
 
 # Kept for good: a graph writes to its counter at every replay, and nothing says when the graph is gone.

@@ -1,8 +1,12 @@
 """C structs as Python sees them. Every kernel takes one, so each argument has a declared width."""
 
 import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from cukern._cuda import sources
+from cukern._dtypes import DType, device_name
 
 
 @dataclass(frozen=True)
@@ -15,16 +19,34 @@ class Scalar:
 I32 = Scalar("int", "i", 4)
 U32 = Scalar("unsigned", "I", 4)
 I64 = Scalar("long long", "q", 8)
+U64 = Scalar("unsigned long long", "Q", 8)
 F32 = Scalar("float", "f", 4)
 F64 = Scalar("double", "d", 8)
 POINTER = Scalar(None, "Q", 8)
+ENUM = Scalar(None, "i", 4)
 TENSOR_MAP = Scalar(None, "128s", 64)
+
+
+class ArrayOf:
+    """A C array. As a field it takes its items already packed; those left out at the end are zero."""
+
+    def __init__(self, item: "Scalar | Struct", length: int) -> None:
+        self.item, self.length = item, length
+        self.alignment: int = item.alignment
+        self.code: str = f"{struct.calcsize('<' + item.code) * length}s"
+
+    def pack(self, items: Sequence[Any]) -> bytes:
+        if len(items) > self.length:
+            raise ValueError(f"{len(items)} items do not fit an array of {self.length}")
+        return (
+            b"".join(items) if isinstance(self.item, Struct) else struct.pack(f"<{len(items)}{self.item.code}", *items)
+        )
 
 
 class Struct:
     """Fields in C's order and with C's padding. The tests hold each kernel's to its C++ declaration."""
 
-    def __init__(self, **fields: "Scalar | Struct") -> None:
+    def __init__(self, **fields: "Scalar | ArrayOf | Struct") -> None:
         self.fields = fields
         self.alignment: int = max(kind.alignment for kind in fields.values())
         self.offsets: dict[str, int] = {}
@@ -44,8 +66,15 @@ class Struct:
             raise TypeError(f"expected the fields {self._names}, got {tuple(values)}")
         return self._packer.pack(*values.values())
 
+    def partial(self, **fixed: Any) -> Callable[..., bytes]:
+        """`pack` for the remaining fields, in any order."""
+        template = dict.fromkeys(self._names) | fixed
+        return lambda **rest: self.pack(**template | rest)
+
 
 DIVISOR = Struct(value=U32, multiplier=U32, shift=U32)
+WIDE_DIVISOR = Struct(value=I64, multiplier=U64, shift=U32)
+TEAM_SHAPE = Struct(lanes=I32, blocks=I32)
 INDEX_ARRAY = Struct(data=POINTER, stride=I64, item_size=I32, is_signed=I32)
 _NO_INDEX_ARRAY = bytes(INDEX_ARRAY.size)
 
@@ -56,11 +85,22 @@ def divisor(value: int) -> bytes:
     return DIVISOR.pack(value=value, multiplier=(1 << 32 + shift) // value + 1 - (1 << 32), shift=shift)
 
 
-def index_array(x: Any) -> bytes:
+def wide_divisor(value: int) -> bytes:
+    """The same with 65 bits."""
+    shift = (value - 1).bit_length()
+    return WIDE_DIVISOR.pack(value=value, multiplier=(1 << 64 + shift) // value + 1 - (1 << 64), shift=shift)
+
+
+def dtype_code(dtype: DType) -> int:
+    return sources.enum("DType", "core/dtypes.cuh")[str(device_name(dtype))]
+
+
+def index_array(x: Any, stride: int | None = None) -> bytes:
     """For core/index_array.cuh: a 1-D integer array, a 0-D one that serves for every index, or None."""
     if x is None:
         return _NO_INDEX_ARRAY
-    stride = x.strides[0] if x.ndim else 0
+    if stride is None:
+        stride = x.strides[0] if x.ndim else 0
     return INDEX_ARRAY.pack(data=x.data.ptr, stride=stride, item_size=x.itemsize, is_signed=x.dtype.kind == "i")
 
 

@@ -1,26 +1,29 @@
 """Every declared variant, compiled to machine code and inspected. Needs no GPU."""
 
 import re
+from struct import calcsize
 
 import pytest
 
 from cukern._cuda import compiler, sources, timing
-from cukern._cuda.kernel import macros
-from cukern._cuda.structs import Struct
-from cukern._ops.attention import hopper, portable
+from cukern._cuda.kernel import Kernel, macros
+from cukern._cuda.structs import ArrayOf, Struct
+from cukern._ops.attention import hopper
 from tests import sass
 
-ARCHES = {hopper.KERNEL: ["sm_90a"], portable.KERNEL: ["sm_80", "sm_90a"], timing.PREPARE: ["sm_80", "sm_90a"]}
+KERNELS = Kernel.declared
+# Machine code for older GPUs differs in what ptx.cuh guards, and not by variant. So a few variants do for sm_80.
 BUILDS = [
     pytest.param(kernel, variant, arch, id="-".join(map(str, (kernel.name, *variant, arch))))
-    for kernel, arches in ARCHES.items()
-    for variant in kernel.variants
-    for arch in arches
+    for kernel in KERNELS
+    for arch, step in (("sm_90a", 1), ("sm_80", 7))
+    for variant in kernel.variants[::step]
+    if arch == "sm_90a" or kernel is not hopper.KERNEL
 ]
 
 
-def test_every_source_file_belongs_to_a_kernel_listed_here():
-    used = {name for kernel in ARCHES for name in sources.read_with_headers(kernel.source)}
+def test_every_source_file_belongs_to_a_declared_kernel():
+    used = {name for kernel in KERNELS for name in sources.read_with_headers(kernel.source)}
     assert used == {path.relative_to(sources.ROOT).as_posix() for path in sources.ROOT.rglob("*.cu*")}
 
 
@@ -30,7 +33,9 @@ def test_compiles_cleanly(kernel, variant, arch):
     cubin = kernel.build(variant, arch)
     assert cubin.registers > 0
     assert cubin.spilled_bytes == 0
-    assert " 0 bytes stack frame" in cubin.log
+    # The library's sine and cosine keep a small array for huge arguments.
+    stack_limit = 40 if kernel.name.startswith("elementwise") else 0
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", cubin.log))) <= stack_limit
     # ptxas reports serialised wgmma and ignored setmaxnreg as mere notes, C7508 to C7520.
     assert not re.search(r"warning|C75\d\d|serialized", cubin.log), cubin.log
     if kernel is hopper.KERNEL:
@@ -43,26 +48,33 @@ def test_compiles_cleanly(kernel, variant, arch):
         assert any(stretch.count("MUFU.EX2") >= variant.block_keys // 2 for stretch in overlaps)
 
 
-def layout_conditions(struct, c_type):
-    yield f"sizeof({c_type}) == {struct.size}"
-    for name, kind in struct.fields.items():
-        member = f"decltype({c_type}::{name})"
-        yield f"offsetof({c_type}, {name}) == {struct.offsets[name]}"
-        if isinstance(kind, Struct):
-            yield from layout_conditions(kind, member)
-        elif kind.c_name:
-            yield f"ck::is_same<{member}, {kind.c_name}>"
+PRELUDE = """
+#define offsetof(type, member) ((ck::u64)__INTADDR__(&((type*)0)->member))
+template <class T, int N> __device__ T item_of(T (*)[N]);
+"""
+
+
+def layout_conditions(kind, c_type):
+    yield f"sizeof({c_type}) == {calcsize('<' + kind.code)}"
+    if isinstance(kind, Struct):
+        for name, field in kind.fields.items():
+            yield f"offsetof({c_type}, {name}) == {kind.offsets[name]}"
+            yield from layout_conditions(field, f"decltype({c_type}::{name})")
+    elif isinstance(kind, ArrayOf):
+        yield from layout_conditions(kind.item, f"decltype(item_of(({c_type}*)0))")
+    elif kind.c_name:
+        yield f"ck::is_same<{c_type}, {kind.c_name}>"
 
 
 def build_with_layout(kernel, struct):
     files = sources.read_with_headers(kernel.source)
-    files[kernel.source] += "#define offsetof(type, member) ((ck::u64)__INTADDR__(&((type*)0)->member))\n"
+    files[kernel.source] += PRELUDE
     files[kernel.source] += "".join(f"static_assert({each});\n" for each in layout_conditions(struct, "Params"))
     return compiler.build(files, macros(kernel.variants[0]), "sm_90a")
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("kernel", ARCHES, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_python_packs_the_struct_that_cuda_declares(kernel):
     assert build_with_layout(kernel, kernel.params).image
 

@@ -5,6 +5,7 @@ from typing import Any
 from cukern import _checks
 from cukern._arrays import Array, place
 from cukern._ops.attention import cuda, options, reference
+from cukern._ops.memory import float_operands
 from cukern._primitive import Primitive
 
 _forward = Primitive("attention", numpy=reference.forward, cuda=cuda.forward)
@@ -50,7 +51,7 @@ def attention(
     array([1. , 1.5, 3. ])
     """
     device, (q, k, v, kv_lengths) = place(q=q, k=k, v=v, kv_lengths=kv_lengths)
-    q, k, v = _checks.float_operands(device, q=q, k=k, v=v)
+    q, k, v = float_operands(device, q=q, k=k, v=v)
     _check_shapes(q.shape, k.shape, v.shape)
     _checks.flag("deterministic", deterministic)
     parsed = options.parse(

@@ -13,6 +13,7 @@ from cukern._cuda.structs import DIVISOR, F32, I32, INDEX_ARRAY, POINTER, TENSOR
 from cukern._cuda.tensor_map import is_addressable, tensor_map
 from cukern._dtypes import DType
 from cukern._ops.attention.options import Options
+from cukern._ops.memory import copy
 
 Shape = tuple[int, ...]
 
@@ -144,7 +145,7 @@ def _addressable(name: str, x: Array) -> Array:
     if is_addressable(x):
         return x
     _trace.note(f"{name} is copied first: TMA needs contiguous heads, and other steps forward by multiples of 16 bytes")
-    return runtime.convert(x, x.dtype)
+    return copy(x)
 
 
 @lru_cache(maxsize=1024)

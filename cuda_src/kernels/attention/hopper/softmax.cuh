@@ -1,14 +1,10 @@
 // Online softmax on a thread's two rows of wgmma accumulators.
 #pragma once
+#include "core/ptx.cuh"
 #include "core/reduce.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace ck::attention {
-
-CK_DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 template <int N>
 CK_DEVICE void cap_scores(sm90::Accumulator<N>& scores, float cap_scale) {
@@ -40,7 +36,7 @@ struct LazySoftmax {
 #pragma unroll
     for (int i = 0; i < scores.SIZE; ++i) {
       const int r = scores.row_of(i);
-      scores[i] = fast_exp2(fmaf(scores[i], scale, shift[r]));
+      scores[i] = ptx::exp2_approx(fmaf(scores[i], scale, shift[r]));
       sum[r] += scores[i];
     }
     return moves;
@@ -71,7 +67,7 @@ struct LazySoftmax {
       if constexpr (FIRST_BLOCK) {
         sum[r] = 0;
       } else {
-        factor[r] = fast_exp2((before - base[r]) * scale);
+        factor[r] = ptx::exp2_approx((before - base[r]) * scale);
         sum[r] *= factor[r];
       }
       shift[r] = -reference[r] * scale;

@@ -19,6 +19,10 @@ CK_DEVICE u32 pack_bfloat16(float low, float high) {
 CK_DEVICE float exp2_approx(float x) { return emulator::flush(exp2(x)); }
 CK_DEVICE float reciprocal_approx(float x) { return emulator::flush(1 / emulator::flush(x)); }
 
+CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
+  *static_cast<uint4*>(at) = uint4{words[0], words[1], words[2], words[3]};
+}
+
 CK_DEVICE u8* dynamic_shared() { return emulator::dynamic_shared(); }
 CK_DEVICE void copy_async(void* shared, const void* global) { emulator::copy_async(shared, global); }
 CK_DEVICE void commit_copies() { emulator::commit_copies(); }

@@ -1,0 +1,215 @@
+"""The training operators beside torch, eager and compiled, in one process. Prints the tables of docs/performance.md.
+
+python -m benchmarks.operators          # the grid: bfloat16, 8192 columns
+python -m benchmarks.operators narrow   # 768 columns
+python -m benchmarks.operators float32
+python -m benchmarks.operators others   # the operators that the grid leaves out
+
+Needs a GPU with 40 GiB, and torch with CUDA.
+"""
+
+import argparse
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import cupy
+import torch
+from torch.nn import functional
+
+import cukern as ck
+from benchmarks.turns import median_seconds
+from cukern._cuda.timing import DeviceTimer
+
+Calls = dict[str, Callable[[], Any]]
+
+
+class Case(NamedTuple):
+    """`inputs` has a letter for each: x for the whole shape, r for one row, t for a class for each row, i for a row."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    inputs: str
+    passes: int  # the fewest reads and writes of the whole shape
+    ours: Callable[..., Any]
+    theirs: Callable[..., Any]
+    backward: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return int(self.passes * math.prod(self.shape) * getattr(torch, self.dtype).itemsize)
+
+
+def torch_layer_norm(x: Any, weight: Any, bias: Any) -> Any:
+    return functional.layer_norm(x, x.shape[-1:], weight, bias)
+
+
+def torch_rms_norm(x: Any, weight: Any) -> Any:
+    return functional.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+def torch_rope(x: Any) -> Any:
+    half = x.shape[3] // 2
+    frequencies = 10000.0 ** (-torch.arange(half, device=x.device) / half)
+    angles = torch.arange(x.shape[1], device=x.device)[:, None, None] * frequencies
+    (a, b), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+
+gelu, torch_gelu = functools.partial(ck.gelu, approximate=True), functools.partial(functional.gelu, approximate="tanh")
+
+
+def by_width(shape: tuple[int, int], dtype: str) -> list[Case]:
+    rows: list[tuple[Any, ...]] = [
+        ("add", "xx", 3, ck.add, torch.add),
+        ("bias add", "xr", 2, ck.add, torch.add),
+        ("tanh GELU", "x", 2, gelu, torch_gelu),
+        ("sum of each row", "x", 1, lambda x: ck.sum(x, 1), lambda x: x.sum(1)),
+        ("sum of each column", "x", 1, lambda x: ck.sum(x, 0), lambda x: x.sum(0)),
+        ("transposed copy", "x", 2, lambda x: ck.ascontiguousarray(x.T), lambda x: x.T.contiguous()),
+        ("concatenate", "xx", 4, lambda *xs: ck.concatenate(xs, 1), lambda *xs: torch.cat(xs, 1)),
+        ("softmax", "x", 2, ck.softmax, lambda x: x.softmax(-1)),
+        ("layer norm", "xrr", 2, ck.layer_norm, torch_layer_norm),
+        ("layer norm backward", "xrr", 3, ck.layer_norm, torch_layer_norm, True),
+    ]
+    return [Case(name, shape, dtype, *rest) for name, *rest in rows]
+
+
+def long_rows(dtype: str) -> list[Case]:
+    return [
+        Case("softmax", (2048, 131072), dtype, "x", 2, ck.softmax, lambda x: x.softmax(-1)),
+        Case("cross entropy", (8192, 50257), dtype, "xt", 1, ck.cross_entropy, functional.cross_entropy),
+        Case("cross entropy backward", (8192, 50257), dtype, "xt", 2, ck.cross_entropy, functional.cross_entropy, True),
+    ]
+
+
+def others(shape: tuple[int, int], dtype: str) -> list[Case]:
+    rows: list[tuple[Any, ...]] = [
+        ("add, unaligned", "xx", 3, lambda x, y: ck.add(x[:, 1:], y[:, :-1]), lambda x, y: x[:, 1:] + y[:, :-1]),
+        ("cast to float32", "x", 3, lambda x: ck.astype(x, "float32"), lambda x: x.float()),
+        ("tril", "x", 2, lambda x: ck.tril(x, 4096), lambda x: x.tril(4096)),
+        ("tanh GELU backward", "x", 3, gelu, torch_gelu, True),
+        ("swiglu", "xx", 3, ck.swiglu, lambda gate, up: functional.silu(gate) * up),
+        ("sum of all", "x", 1, ck.sum, torch.sum),
+        ("argmax of each row", "x", 1, lambda x: ck.argmax(x, 1), lambda x: x.argmax(1)),
+        ("logsumexp of each row", "x", 1, lambda x: ck.logsumexp(x, 1), lambda x: x.logsumexp(1)),
+        ("softmax backward", "x", 3, ck.softmax, lambda x: x.softmax(-1), True),
+        ("RMS norm", "xr", 2, ck.rms_norm, torch_rms_norm),
+        ("embedding", "ix", 2, ck.embedding, functional.embedding),
+        ("embedding backward", "ix", 2, ck.embedding, functional.embedding, True),
+    ]
+    rope = Case("rope", (32, 1024, 64, 128), dtype, "x", 2, ck.rope, torch_rope)
+    return [*(Case(name, shape, dtype, *rest) for name, *rest in rows), rope]
+
+
+ADAMW = Case("AdamW", (2**27,), "float32", "xx", 7, ck.optim.AdamW, torch.optim.AdamW)
+TABLES = {
+    "grid": [*by_width((32768, 8192), "bfloat16"), *long_rows("bfloat16"), ADAMW],
+    "narrow": by_width((262144, 768), "bfloat16"),
+    "float32": [*by_width((32768, 8192), "float32"), *long_rows("float32")],
+    "others": others((32768, 8192), "bfloat16"),
+}
+
+
+def make_input(kind: str, case: Case) -> Any:
+    if kind in "ti":
+        return torch.randint(case.shape[kind == "t"], case.shape[:1], device="cuda")
+    return torch.randn(case.shape if kind == "x" else case.shape[-1:], dtype=getattr(torch, case.dtype), device="cuda")
+
+
+def forward_calls(case: Case, tensors: list[Any], compiled: Callable[..., Any]) -> Calls:
+    arrays = [cupy.from_dlpack(x) for x in tensors]
+    return {
+        "cukern": lambda: [case.ours(*arrays)],
+        "eager": lambda: [case.theirs(*tensors)],
+        "compiled": lambda: [compiled(*tensors)],
+    }
+
+
+def backward_calls(case: Case, tensors: list[Any], compiled: Callable[..., Any]) -> Calls:
+    arrays = [cupy.from_dlpack(x) for x in tensors]
+    chosen = [i for i, x in enumerate(tensors) if x.is_floating_point()]
+
+    def ours(*floats: Any) -> Any:
+        return case.ours(*(floats[chosen.index(i)] if i in chosen else x for i, x in enumerate(arrays)))
+
+    result, pullback = ck.vjp(ours, *(arrays[i] for i in chosen))
+    dy = torch.randn_like(torch.from_dlpack(result))
+    calls: Calls = {"cukern": functools.partial(pullback, cupy.from_dlpack(dy))}
+    leaves = [tensors[i].requires_grad_() for i in chosen]
+    for name, function in (("eager", case.theirs), ("compiled", compiled)):
+        y = function(*tensors)
+        calls[name] = functools.partial(torch.autograd.grad, y, leaves, dy.to(y.dtype), retain_graph=True)
+    return calls
+
+
+def adamw_calls(start: Any, gradient: Any) -> Calls:
+    def stepping(step: Callable[[], Any], parameter: Any) -> Callable[[], Any]:
+        return lambda: (step(), [parameter])[1]
+
+    ours = cupy.from_dlpack(start.clone())
+    step = functools.partial(ck.optim.AdamW([ours], lr=0.5).step, [cupy.from_dlpack(gradient)])
+    calls = {"cukern": stepping(step, ours)}
+    for name in ("eager", "compiled"):
+        parameter = start.clone().requires_grad_()
+        parameter.grad = gradient
+        optimizer = torch.optim.AdamW([parameter], lr=0.5, fused=name == "eager" or None)
+        calls[name] = stepping(optimizer.step if name == "eager" else torch.compile(optimizer.step), parameter)
+    return calls
+
+
+def contenders(case: Case) -> Calls:
+    """Each gives a list of its results, from the same random inputs."""
+    torch.compiler.reset()
+    torch._functorch.config.donated_buffer = False  # a backward that is run again may not overwrite what it saved
+    tensors = [make_input(kind, case) for kind in case.inputs]
+    if case is ADAMW:
+        return adamw_calls(*tensors)
+    compiled = torch.compile(lambda *inputs: case.theirs(*inputs), dynamic=False)
+    return (backward_calls if case.backward else forward_calls)(case, tensors, compiled)
+
+
+def check_agreement(case: Case, calls: Calls) -> None:
+    expected = [x.detach().float() for x in calls["compiled"]()]
+    for name in ("cukern", "eager"):
+        for x, wanted in zip(calls[name](), expected, strict=True):
+            got = (x.detach() if torch.is_tensor(x) else torch.from_dlpack(x)).float()
+            if not (difference := float((got - wanted).norm() / wanted.norm())) < 3e-2:
+                raise SystemExit(f"{case.name}: {name} differs from compiled torch by {difference:.1e}")
+
+
+def print_table(cases: Iterable[Case], timer: DeviceTimer) -> None:
+    print("\n| Operator | Shape | cukern | Eager | Compiled | Ratio |\n" + "|---" * 6 + "|")
+    ratios = []
+    for case in cases:
+        calls = contenders(case)
+        check_agreement(case, calls)
+        seconds = median_seconds(calls, timer)
+        ratios.append(min(seconds["eager"], seconds["compiled"]) / seconds["cukern"])
+        rates = (f"{case.bytes / seconds[name] / 1e9:.0f}" for name in ("cukern", "eager", "compiled"))
+        print(
+            "|", " | ".join((case.name, " x ".join(map(str, case.shape)), *rates, f"{ratios[-1]:.2f}")), "|", flush=True
+        )
+        del calls
+        cupy.get_default_memory_pool().free_all_blocks()
+        torch.cuda.empty_cache()
+    print(f"\nAgainst the faster peer: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tables", nargs="*", default=["grid"], metavar="|".join(TABLES))
+    names, timer = parser.parse_args().tables, DeviceTimer()
+    source, target = torch.empty((2, 2**29), dtype=torch.uint8, device="cuda")
+    copy_rate = 2 * len(source) / median_seconds({"copy": lambda: target.copy_(source)}, timer)["copy"]
+    print(f"{timer.gpu.name}, torch {torch.__version__}; GB/s; a device copy does {copy_rate / 1e9:.0f}")
+    with ck.checks(False):  # torch does not read indices back either
+        for name in names:
+            print_table(TABLES[name], timer)
+
+
+if __name__ == "__main__":
+    main()

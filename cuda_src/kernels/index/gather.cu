@@ -1,0 +1,32 @@
+// result[..., i, ...] = source[..., indices[..., i, ...], ...], in units of CK_BYTES. A unit holds several
+// elements where neighbours share their index, as in an embedding.
+#include "core/chunk.cuh"
+#include "kernels/index/lookup.cuh"
+
+using namespace ck;
+using namespace ck::index;
+
+constexpr int THREADS = 256, UNROLL = 4, BYTES = CK_BYTES;
+
+struct Params {
+  u8* result;  // contiguous
+  const u8* source;
+  Lookup lookup;
+  i64 units, source_step;
+  u32 invalid;   // the bits that fill what a bad index would have given
+  Axes<2> axes;  // from a unit to its offsets in the indices and, off the indexed axis, the source
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Params params) {
+  const i64 first = i64(blockIdx.x) * (UNROLL * THREADS) + threadIdx.x;
+  const auto chunks = tabulate<UNROLL>([&](int u) {
+    const auto offsets = params.axes.offsets(first + u * THREADS);
+    const i64 position = first + u * THREADS < params.units ? params.lookup.position(offsets[0]) : -1;
+    if (position < 0) return Chunk{{params.invalid, params.invalid, params.invalid, params.invalid}};
+    return load_chunk<BYTES>(params.source + offsets[1] + position * params.source_step);
+  });
+  unrolled<UNROLL>([&](int u) {
+    const i64 unit = first + u * THREADS;
+    if (unit < params.units) store_chunk<BYTES>(params.result + unit * BYTES, chunks[u]);
+  });
+}

@@ -1,0 +1,65 @@
+// One step of Adam or AdamW for many parameters.
+#include "kernels/optim/tensors.cuh"
+
+using namespace ck;
+using namespace ck::optim;
+
+struct Tensor {
+  void* parameter;
+  const void* gradient;
+  Real *mean, *square;  // aligned
+  Real* master;         // aligned; only a 16-bit parameter has one
+  i64 size;
+  DType dtype;
+  int wide_gradient;  // whether the gradient is a Real, rather than of the parameter's type
+};
+
+struct Params {
+  double beta1, beta2, eps;
+  double step_size;    // the learning rate, with the mean's bias correction
+  double square_gain;  // the correction of the square's root
+  double l2, shrink;   // weight decay: Adam's goes into the gradient, and AdamW's scales the parameter
+  Table<Tensor> table;
+};
+
+template <class T, class Gradient, bool WHOLE>
+CK_DEVICE void update(const Params& params, const Tensor& tensor, Piece<WHOLE> piece) {
+  T* const parameter = static_cast<T*>(tensor.parameter);
+  const auto load = [&](const auto* array) {
+    return tabulate<UNROLL>([&](int u) { return piece.load(array, u); });
+  };
+  auto values = load(parameter), means = load(tensor.mean), squares = load(tensor.square);
+  const auto gradients = load(static_cast<const Gradient*>(tensor.gradient));
+  const auto masters = is_half<T> ? load(tensor.master) : values;
+
+  const Real beta1 = params.beta1, rate1 = 1 - params.beta1;
+  const Real beta2 = params.beta2, rate2 = 1 - params.beta2, l2 = params.l2;
+  unrolled<UNROLL>([&](int u) {
+    unrolled<N>([&](int i) {
+      Real &value = values[u][i], &mean = means[u][i], &square = squares[u][i];
+      // A parameter that is not its master copy, rounded, was changed from outside, and wins.
+      if (widen(narrow<T>(masters[u][i])) == value) value = masters[u][i];
+      const Real gradient = l2 == 0 ? gradients[u][i] : fma(l2, value, gradients[u][i]);
+      mean = fma(rate1, gradient, beta1 * mean);
+      square = fma(rate2 * gradient, gradient, beta2 * square);
+      const Real step = mean / fma(sqrt(square), Real(params.square_gain), Real(params.eps));
+      value = fma(-Real(params.step_size), step, value * Real(params.shrink));
+    });
+    piece.store(parameter, u, values[u]);
+    piece.store(tensor.mean, u, means[u]);
+    piece.store(tensor.square, u, squares[u]);
+    if constexpr (is_half<T>) piece.store(tensor.master, u, values[u]);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) adam(const __grid_constant__ Params params) {
+  params.table.with_my_piece([&](const Tensor& tensor, i64 first) {
+    const bool aligned = misalignment(tensor.parameter) == 0 && misalignment(tensor.gradient) == 0;
+    with_float(tensor.dtype, [&]<class T>(T) {
+      with_piece(first, tensor.size, aligned, [&](auto piece) {
+        if (is_half<T> && tensor.wide_gradient) return update<T, Real>(params, tensor, piece);
+        update<T, T>(params, tensor, piece);
+      });
+    });
+  });
+}

@@ -1,0 +1,69 @@
+// One launch over many contiguous tensors. Their table travels in the kernel's arguments, so nothing is
+// uploaded, and a block finds its piece by a binary search.
+#pragma once
+#include "core/chunk.cuh"
+
+namespace ck::optim {
+
+using Real = CK_REAL;
+constexpr int THREADS = 256, MAX_TENSORS = 384;
+constexpr int N = PER_CHUNK<Real>, UNROLL = CK_UNROLL, PER_BLOCK = UNROLL * THREADS * N;
+
+template <class Tensor>
+struct Table {
+  int count;
+  u32 first_blocks[MAX_TENSORS];
+  Tensor tensors[MAX_TENSORS];
+
+  // Calls use(tensor, the index of this thread's first element).
+  template <class Use>
+  CK_DEVICE void with_my_piece(Use use) const {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (first_blocks[middle] <= blockIdx.x ? low : high) = middle;
+    }
+    use(tensors[low], i64(blockIdx.x - first_blocks[low]) * PER_BLOCK + threadIdx.x * N);
+  }
+};
+
+// Calls use(T{}) for the float type that `dtype` names, which must compute in Real.
+template <class Use>
+CK_DEVICE void with_float(DType dtype, Use use) {
+  if constexpr (is_same<Real, float>) {
+    if (dtype == DType::float16) return use(float16{});
+    if (dtype == DType::bfloat16) return use(bfloat16{});
+  }
+  use(Real{});
+}
+
+// This thread's vectors of one tensor. With WHOLE they all exist and are aligned, so there are no branches
+// between the loads.
+template <bool WHOLE>
+struct Piece {
+  i64 first, size;
+
+  template <class T>
+  CK_DEVICE Values<Real, N> load(const T* array, int u) const {
+    const i64 i = first + u * THREADS * N;
+    const u8* const at = reinterpret_cast<const u8*>(array + i);
+    return unpack<T, Real, N>(WHOLE ? load_chunk<N * sizeof(T)>(at)
+                                    : gather_chunk<T, N>(at, sizeof(T), Span::of<N>(i, size)));
+  }
+
+  template <class T>
+  CK_DEVICE void store(T* array, int u, const Values<Real, N>& values) const {
+    const i64 i = first + u * THREADS * N;
+    u8* const at = reinterpret_cast<u8*>(array + i);
+    WHOLE ? store_chunk<N * sizeof(T)>(at, pack<T>(values))
+          : scatter_chunk<T, N>(at, sizeof(T), Span::of<N>(i, size), pack<T>(values));
+  }
+};
+
+template <class Use>
+CK_DEVICE void with_piece(i64 first, i64 size, bool aligned, Use use) {
+  const bool whole = aligned && first + (UNROLL - 1) * THREADS * N + N <= size;
+  whole ? use(Piece<true>{first, size}) : use(Piece<false>{first, size});
+}
+
+}  // namespace ck::optim

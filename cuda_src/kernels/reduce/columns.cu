@@ -1,0 +1,113 @@
+// Reduces while the innermost axis is kept, and merges the splits of both reduction kernels.
+//
+// A block's threads form a grid: `lanes` across the outputs, and the rest, its layers, down the reduced axes.
+#include "kernels/reduce/states.cuh"
+
+using namespace ck;
+using namespace ck::reduce;
+
+constexpr int THREADS = 256, UNROLL = 4;
+constexpr int N = sizeof(Element) == 1 ? 8 : PER_CHUNK<Element>;  // sixteen states would not fit
+
+struct Params {
+  Problem problem;  // a step is one row
+  i64 width, rows;
+  WideDivisor row_vectors, tiles;
+  int lanes;    // a power of two
+  int merging;  // whether the input is the partials
+};
+
+// N neighbouring outputs.
+struct Vector {
+  i64 first_output;
+  Span span;
+
+  CK_DEVICE Vector(const Params& params, i64 index) {
+    const i64 outer = params.row_vectors.quotient(index),
+              column = (index - outer * params.row_vectors.value) * N;
+    first_output = outer * params.width + column;
+    span = Span::of<N>(column, first_output < params.problem.outputs ? params.width : 0);
+  }
+};
+
+struct Block {
+  const Params& params;
+  State* const shared;  // [layer][column]
+
+  const Problem& problem = params.problem;
+  const int shift = 31 - __clz(params.lanes), layers = THREADS >> shift;
+  const int lane = threadIdx.x & (params.lanes - 1), layer = threadIdx.x >> shift;
+
+  CK_DEVICE State merge_layers(int column, int columns) const {
+    State state = shared[column];
+#pragma unroll 4
+    for (int i = 1; i < layers; ++i) state.merge(shared[i * columns + column]);
+    return state;
+  }
+
+  CK_DEVICE void reduce() const {
+    const i64 split = params.tiles.quotient(blockIdx.x);
+    const i64 first_vector = (blockIdx.x - split * params.tiles.value) * params.lanes;
+    const Vector mine(params, first_vector + lane);
+    const u8* const input = problem.input + problem.kept.offsets(mine.first_output)[0];
+    const i64 end = mine.span.empty() ? 0 : min(params.rows, (split + 1) * problem.per_split);
+
+    State states[N];
+    i64 row = split * problem.per_split + layer;
+    const auto take = [&](const auto& values) {
+      unrolled<N>(
+          [&](int i) { states[i].take(tabulate<UNROLL>([&](int u) { return values[u][i]; }), row, layers); });
+    };
+    const i64 step = problem.reduced.outer_strides[0];
+    if (problem.reduced.inner_count == 0 && (misalignment(input) | step) % sizeof(Chunk) == 0) {
+      for (; row + (UNROLL - 1) * layers < end; row += UNROLL * layers) {
+        const auto chunks =
+            tabulate<UNROLL>([&](int u) { return load_chunk(input + (row + u * layers) * step); });
+        take(tabulate<UNROLL>([&](int u) { return problem.decode<N>(chunks[u]); }));
+      }
+    }
+    for (; row < end; row += UNROLL * layers) {
+      const auto windows = tabulate<UNROLL>([&](int u) {
+        if (row + u * layers >= end) return Window{};
+        return Window::load(input + problem.reduced.offsets(row + u * layers)[0],
+                            mine.span * sizeof(Element));
+      });
+      auto values = tabulate<UNROLL>([&](int u) { return problem.decode<N>(windows[u].get()); });
+      unrolled<UNROLL>([&](int u) {
+        if (row + u * layers >= end) values[u] = tabulate<N>([](int) { return State::nothing(); });
+      });
+      take(values);
+    }
+
+    unrolled<N>([&](int i) { shared[threadIdx.x * N + i] = states[i]; });
+    __syncthreads();  // every layer's states are written
+    for (int column = threadIdx.x; column < params.lanes * N; column += THREADS) {
+      const Vector vector(params, first_vector + column / N);
+      if (!vector.span.has(column % N)) continue;
+      const State state = merge_layers(column, params.lanes * N);
+      problem.write(state, split, vector.first_output + column % N, problem.splits == 1);
+    }
+  }
+
+  CK_DEVICE void merge_splits() const {
+    const i64 output = i64(blockIdx.x) * params.lanes + lane;
+    const i64 end = output < problem.outputs ? problem.splits : 0;
+    State state;
+    for (i64 split = layer; split < end; split += UNROLL * layers) {
+      const auto parts = tabulate<UNROLL>([&](int u) {
+        return split + u * layers < end ? problem.partials[(split + u * layers) * problem.outputs + output]
+                                        : State{};
+      });
+      unrolled<UNROLL>([&](int u) { state.merge(parts[u]); });
+    }
+    shared[threadIdx.x] = state;
+    __syncthreads();  // every layer's state is written
+    if (layer == 0 && end) problem.write(merge_layers(lane, params.lanes), 0, output, true);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) reduce_columns(const __grid_constant__ Params params) {
+  __shared__ __align__(16) u8 states[THREADS * N * sizeof(State)];
+  const Block block{params, reinterpret_cast<State*>(states)};
+  params.merging ? block.merge_splits() : block.reduce();
+}

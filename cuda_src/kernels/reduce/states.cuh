@@ -1,0 +1,151 @@
+// The reductions. A state takes in vectors, merges with another, and writes its result.
+#pragma once
+#include "core/axes.cuh"
+#include "core/chunk.cuh"
+#include "core/softmax.cuh"
+
+namespace ck::reduce {
+
+using Element = CK_ELEMENT;
+using Small = Choose<sizeof(Element) == 8, i64, int>;
+using Value = Choose<is_float<Element>, Choose<sizeof(Element) == 8, double, float>, Small>;
+
+// The smallest value there is.
+CK_DEVICE Value lowest() {
+  if constexpr (is_float<Element>) {
+    return -infinity();
+  } else {
+    return Value(~u64(0) << (8 * sizeof(Element) - 1));
+  }
+}
+
+// Flipping bits maps minima and unsigned integers to the maxima of signed types, and back.
+struct Flip {
+  u64 mask;  // for eight bytes of elements
+
+  CK_DEVICE Chunk operator()(Chunk chunk) const {
+    unrolled<4>([&](int i) { chunk.words[i] ^= u32(mask >> i % 2 * 32); });
+    return chunk;
+  }
+};
+
+struct Result {
+  u8* data;
+  DType dtype;
+  int unmerged;  // whether a log-sum-exp is written as its top and its sum, from which its gradient is exact
+  double divisor;  // 1, or the count for a mean
+  Flip flip;
+};
+
+// In take(), values[i] lies at position first + i * step of the flattened reduced axes. Positions rise
+// from call to call.
+struct Sum {
+  using Input = Choose<is_float<Element>, Value, u64>;  // integers wrap around
+  static constexpr bool FLIPS = false;
+  Input total = 0;
+
+  static CK_DEVICE Input nothing() { return 0; }
+  template <int N>
+  CK_DEVICE void take(Values<Input, N> values, i64, i64) {
+    for (int half = N / 2; half; half /= 2) {
+      unrolled<N / 2>([&](int i) { values[i] += i < half ? values[i + half] : 0; });
+    }
+    total += values[0];
+  }
+  CK_DEVICE void merge(const Sum& other) { total += other.total; }
+  CK_DEVICE void write(const Result& result, i64 offset) const {
+    if constexpr (is_float<Element>) {
+      store_as(result.dtype, result.data + offset, total / Value(result.divisor));
+    } else if (result.dtype == DType::float64) {
+      *reinterpret_cast<double*>(result.data + offset) = i64(total) / result.divisor;
+    } else {
+      *reinterpret_cast<u64*>(result.data + offset) = total;
+    }
+  }
+};
+
+struct Max {
+  using Input = Value;
+  static constexpr bool FLIPS = true;
+  Value top = lowest();
+
+  static CK_DEVICE Input nothing() { return lowest(); }
+  template <int N>
+  CK_DEVICE void take(const Values<Input, N>& values, i64, i64) {
+    unrolled<N>([&](int i) { merge({values[i]}); });
+  }
+  CK_DEVICE void merge(const Max& other) {
+    top = other.top > top || other.top != other.top ? other.top : top;
+  }
+  CK_DEVICE void write(const Result& result, i64 offset) const {
+    store_chunk<sizeof(Element)>(result.data + offset, result.flip(pack<Element>(Values<Value, 1>{top})));
+  }
+};
+
+// The first maximum, or the first NaN.
+struct Argmax {
+  using Input = Value;
+  static constexpr bool FLIPS = true;
+  Value top = lowest();
+  i64 position = 0;
+
+  static CK_DEVICE Input nothing() { return lowest(); }
+  static CK_DEVICE bool beats(Value a, Value b) { return !(a <= b) && b == b; }
+  template <int N>
+  CK_DEVICE void take(const Values<Input, N>& values, i64 first, i64 step) {
+    int best = -1;
+    unrolled<N>([&](int i) {
+      if (beats(values[i], top)) top = values[i], best = i;
+    });
+    if (best >= 0) position = first + best * step;
+  }
+  CK_DEVICE void merge(const Argmax& other) {
+    if (beats(other.top, top) || (!beats(top, other.top) && other.position < position)) *this = other;
+  }
+  CK_DEVICE void write(const Result& result, i64 offset) const {
+    *reinterpret_cast<i64*>(result.data + offset) = position;
+  }
+};
+
+struct LogSumExp {
+  using Input = Value;
+  static constexpr bool FLIPS = false;
+  SoftmaxState<Choose<is_float<Element>, Element, float>> softmax;
+
+  static CK_DEVICE Input nothing() { return lowest(); }
+  template <int N>
+  CK_DEVICE void take(const Values<Input, N>& values, i64, i64) {
+    softmax.take(values);
+  }
+  CK_DEVICE void merge(const LogSumExp& other) { softmax.merge(other.softmax); }
+  CK_DEVICE void write(const Result& result, i64 offset) const {
+    if (!result.unmerged) return store_as(result.dtype, result.data + offset, softmax.log_sum_exp());
+    *reinterpret_cast<decltype(softmax)*>(result.data + offset) = softmax;
+  }
+};
+
+using State = CK_STATE;
+
+// The arguments that both kernels take.
+struct Problem {
+  const u8* input;
+  Result result;
+  // With several splits, a kernel writes each split's states here, and a second launch merges them.
+  State* partials;
+  i64 outputs, splits;
+  i64 per_split;    // steps along the reduced axes
+  Axes<2> kept;     // from an output to its offsets in the input and the result
+  Axes<1> reduced;  // over the reduced axes, without a row's own
+
+  template <int N>
+  CK_DEVICE Values<State::Input, N> decode(const Chunk& chunk) const {
+    return unpack<Element, State::Input, N>(State::FLIPS ? result.flip(chunk) : chunk);
+  }
+
+  CK_DEVICE void write(const State& state, i64 split, i64 output, bool is_final) const {
+    if (is_final) return state.write(result, kept.offsets(output)[1]);
+    partials[split * outputs + output] = state;
+  }
+};
+
+}  // namespace ck::reduce

@@ -1,0 +1,91 @@
+// Rotary position embedding. A thread takes N pairs of one token through several heads, which share their
+// angles.
+#include "core/chunk.cuh"
+#include "core/divisor.cuh"
+
+using namespace ck;
+
+using Element = CK_ELEMENT;
+using Real = Wide<Element>;
+constexpr int THREADS = 128, N = CK_VECTORS ? PER_CHUNK<Element> : 1, BYTES = N * sizeof(Element);
+constexpr int HEADS = 16;  // for each thread
+
+struct Numbers {
+  const u8* data;  // null if the argument was left out
+  i64 strides[2];
+  DType dtype;
+
+  CK_DEVICE double at(i64 i, i64 j) const {
+    return load_as<double>(dtype, data + i * strides[0] + j * strides[1]);
+  }
+};
+
+struct Params {
+  Element* result;  // contiguous
+  const u8* x;
+  i64 strides[4];  // of x, in bytes
+  Numbers positions, frequencies;
+  i64 batches, heads, head_size;
+  WideDivisor groups, head_groups, tokens;  // groups of N pairs, and of HEADS heads
+  double log2_ratio;                        // from one default frequency to the next
+  double direction;                         // -1 undoes the rotation, which is its gradient
+  int interleaved;
+};
+
+CK_DEVICE void of_half_turns(float angle, float& sine, float& cosine) { sincospif(angle, &sine, &cosine); }
+CK_DEVICE void of_half_turns(double angle, double& sine, double& cosine) { sincospi(angle, &sine, &cosine); }
+
+extern "C" __global__ void __launch_bounds__(THREADS) rope(const __grid_constant__ Params params) {
+  i64 batch = i64(blockIdx.x) * THREADS + threadIdx.x;
+  const auto split_off = [&](const WideDivisor& size) {
+    const i64 whole = batch;
+    batch = size.quotient(whole);
+    return whole - batch * size.value;
+  };
+  const i64 pair = split_off(params.groups) * N, first_head = split_off(params.head_groups) * HEADS;
+  const i64 token = split_off(params.tokens);
+  if (batch >= params.batches) return;
+
+  // Whole turns are taken out in float64: at position 100,000 a float32 angle is off by 0.004.
+  const double position = params.positions.data ? params.positions.at(batch, token) : token;
+  Real sines[N], cosines[N];
+  unrolled<N>([&](int i) {
+    const double frequency =
+        params.frequencies.data ? params.frequencies.at(0, pair + i) : exp2(params.log2_ratio * (pair + i));
+    const double turns = params.direction * position * frequency * 0.15915494309189535;
+    of_half_turns(Real(2 * (turns - rint(turns))), sines[i], cosines[i]);
+  });
+
+  // The pairs lie in two vectors: side by side if interleaved, else half a head apart.
+  const i64 first = params.interleaved ? 2 * pair : pair;
+  const i64 second = first + (params.interleaved ? N : params.head_size / 2);
+  const u8* const token_x = params.x + batch * params.strides[0] + token * params.strides[1];
+  Element* const token_result =
+      params.result + (batch * params.tokens.value + token) * params.heads * params.head_size;
+  const i64 end = min(params.heads, first_head + HEADS);
+  constexpr int UNROLL = 2;
+  for (i64 head = first_head; head < end; head += UNROLL) {
+    const auto chunks = tabulate<2 * UNROLL>([&](int k) {
+      const u8* const row = token_x + min(head + k / 2, end - 1) * params.strides[2];
+      return load_chunk<BYTES>(row + (k % 2 ? second : first) * params.strides[3]);
+    });
+    unrolled<UNROLL>([&](int u) {
+      if (head + u >= end) return;
+      Values<Real, N> halves[2] = {unpack<Element, Real, N>(chunks[2 * u]),
+                                   unpack<Element, Real, N>(chunks[2 * u + 1])};
+      const auto rotate = [&](int i, int a_place, int b_place) {
+        Real &a = halves[a_place / N][a_place % N], &b = halves[b_place / N][b_place % N];
+        const Real old_a = a;
+        a = a * cosines[i] - b * sines[i], b = b * cosines[i] + old_a * sines[i];
+      };
+      if (params.interleaved) {
+        unrolled<N>([&](int i) { rotate(i, 2 * i, 2 * i + 1); });
+      } else {
+        unrolled<N>([&](int i) { rotate(i, i, N + i); });
+      }
+      Element* const row = token_result + (head + u) * params.head_size;
+      store_chunk<BYTES>(row + first, pack<Element>(halves[0]));
+      store_chunk<BYTES>(row + second, pack<Element>(halves[1]));
+    });
+  }
+}

@@ -1,0 +1,64 @@
+// Layer norm and RMS norm, and the gradient of their input.
+#include "kernels/rows/moments.cuh"
+#include "kernels/rows/row.cuh"
+
+using namespace ck;
+using namespace ck::rows;
+
+struct Params {
+  Arrays arrays;
+  Layout layout;
+  const Element *weight, *bias;  // contiguous, or null
+  Moments<Real>* moments;        // the forward may be given null
+  double eps;
+  int centred;
+};
+
+CK_DEVICE void forward(const Params& params, Row<1>& row) {
+  const Real inverse_width = 1 / Real(params.layout.width);
+  Real mean = 0;
+  if (params.centred) {
+    row.read([&](auto, const auto& x) { mean += sum_over(x, [&](int i) { return x[i]; }); });
+    mean = row.team.sum(mean) * inverse_width;
+  }
+
+  Values<Real, 2> sums = {};
+  row.read([&](auto, const auto& x) {
+    sums[0] += sum_over(x, [&](int i) { return x[i] - mean; });
+    sums[1] += sum_over(x, [&](int i) { return (x[i] - mean) * (x[i] - mean); });
+  });
+  sums = row.team.sum(sums);
+  const Real residue = params.centred ? sums[0] * inverse_width : 0;
+  const Real variance = sums[1] * inverse_width - residue * residue;
+  const Real scale = rsqrt((variance < 0 ? 0 : variance) + Real(params.eps));
+  const Moments<Real> moments = {mean, scale, -residue * scale};
+  if (params.moments && row.is_leader()) params.moments[row.team.index] = moments;
+
+  row.write([&]<int SIZE>(auto column, const Values<Real, SIZE>& x) {
+    const auto weight = load_or<SIZE>(params.weight, column, 1), bias = load_or<SIZE>(params.bias, column, 0);
+    return map(x, [&](int i) { return fma(moments.normalise(x[i]), weight[i], bias[i]); });
+  });
+}
+
+CK_DEVICE void backward(const Params& params, Row<2>& row) {
+  const Moments<Real> moments = row.exists ? params.moments[row.team.index] : Moments<Real>{};
+  Values<Real, 2> sums = {};
+  row.read([&]<int SIZE>(auto column, const Values<Real, SIZE>& x, const auto& dy) {
+    const auto weight = load_or<SIZE>(params.weight, column, 1);
+    sums[0] += sum_over(x, [&](int i) { return dy[i] * weight[i]; });
+    sums[1] += sum_over(x, [&](int i) { return dy[i] * weight[i] * moments.normalise(x[i]); });
+  });
+  const InputGradient<Real> gradient(moments, row.team.sum(sums), 1 / Real(params.layout.width),
+                                     params.centred);
+  row.write([&]<int SIZE>(auto column, const Values<Real, SIZE>& x, const auto& dy) {
+    const auto weight = load_or<SIZE>(params.weight, column, 1);
+    return map(x, [&](int i) { return gradient(dy[i] * weight[i], moments.normalise(x[i])); });
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
+    norm_rows(const __grid_constant__ Params params) {
+  Row<CK_INPUTS> row(params.layout, params.arrays);
+  CK_OP(params, row);
+  row.team.leave();
+}

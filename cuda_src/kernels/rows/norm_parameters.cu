@@ -1,0 +1,144 @@
+// The gradients of a norm's weight and bias. A thread keeps the sums of a few columns in registers while its
+// team goes down the rows, and each team's sums are written out for a reduction to finish: no atomics.
+//
+// With FUSED, rows are aligned and fit one team, which then writes the input's gradient in the same pass.
+#include "core/axes.cuh"
+#include "core/chunk.cuh"
+#include "core/team.cuh"
+#include "kernels/rows/moments.cuh"
+
+using namespace ck;
+using namespace ck::rows;
+
+using Element = CK_ELEMENT;
+using Real = Wide<Element>;
+constexpr bool FUSED = CK_FUSED;
+constexpr int STAGES = CK_STAGES;
+constexpr int N = PER_CHUNK<Element>, VECTORS = sizeof(Element) == 4 ? 4 : 2;  // for each thread
+
+struct Params {
+  const u8 *x, *dy;
+  const Element* weight;  // contiguous, or null
+  const Moments<Real>* moments;
+  Element* dx;     // contiguous
+  Real* partials;  // (group, weight or bias, column)
+  i64 rows, width;
+  i64 groups;  // group g takes the rows g, g + groups, ...
+  i64 tiles;   // teams side by side in a group
+  TeamShape team;
+  int centred;
+  Axes<2> axes;  // from a row to its offsets in x and dy
+};
+
+struct Worker {
+  const Params& params;
+  Team team = Team(params.team, ptx::dynamic_shared());
+  const i64 group = FUSED ? team.index : team.index / params.tiles;
+  const i64 first_vector = (FUSED ? 0 : team.index % params.tiles * team.size * VECTORS) + team.rank;
+  Real weight_sums[VECTORS][N] = {}, bias_sums[VECTORS][N] = {};
+
+  CK_DEVICE auto column(int v) const { return Choose<FUSED, int, i64>(first_vector + v * team.size) * N; }
+  CK_DEVICE bool has(int v) const { return column(v) < params.width && group < params.groups; }
+
+  CK_DEVICE void add(int v, int i, Real dy, Real normalised) {
+    weight_sums[v][i] = fma(dy, normalised, weight_sums[v][i]);
+    bias_sums[v][i] += dy;
+  }
+
+  CK_DEVICE void run_unfused() {
+    for (i64 row = group; row < params.rows; row += params.groups) {
+      const auto offsets = params.axes.offsets(row);
+      const Moments<Real> moments = params.moments[row];
+      const auto load = [&](const u8* start, int v) {
+        const Span bytes = Span::of<N>(column(v), params.width) * sizeof(Element);
+        return has(v) ? Window::load(start + column(v) * sizeof(Element), bytes) : Window{};
+      };
+      const auto xs = tabulate<VECTORS>([&](int v) { return load(params.x + offsets[0], v); });
+      const auto dys = tabulate<VECTORS>([&](int v) { return load(params.dy + offsets[1], v); });
+      unrolled<VECTORS>([&](int v) {
+        const auto x = unpack<Element, Real>(xs[v].get()), dy = unpack<Element, Real>(dys[v].get());
+        unrolled<N>([&](int i) { add(v, i, dy[i], moments.normalise(x[i])); });
+      });
+    }
+  }
+
+  // Several rows are staged at a time, and each thread reads back only what it copied.
+  static CK_DEVICE Chunk* slot(int stage, int input, int v) {
+    Chunk* const slots = reinterpret_cast<Chunk*>(ptx::dynamic_shared() + Team::SCRATCH_BYTES);
+    return slots + ((stage * 2 + input) * VECTORS + v) * blockDim.x + threadIdx.x;
+  }
+
+  CK_DEVICE void prefetch(i64 row, int stage) const {
+    const auto offsets = params.axes.offsets(row);
+    unrolled<VECTORS>([&](int v) {
+      if (!has(v) || row >= params.rows) return;
+      ptx::copy_async(slot(stage, 0, v), params.x + offsets[0] + column(v) * sizeof(Element));
+      ptx::copy_async(slot(stage, 1, v), params.dy + offsets[1] + column(v) * sizeof(Element));
+    });
+    ptx::commit_copies();
+  }
+
+  CK_DEVICE Moments<Real> moments_of(i64 row) const {
+    return row < params.rows ? params.moments[row] : Moments<Real>{};
+  }
+
+  CK_DEVICE void run_fused() {
+    const auto weights = tabulate<VECTORS>([&](int v) {
+      if (params.weight && has(v)) return load_chunk(params.weight + column(v));
+      return pack<Element>(tabulate<N>([](int) { return Real(1); }));
+    });
+    const Real inverse_width = 1 / Real(params.width);
+    unrolled<STAGES - 1>([&](int stage) { prefetch(group + stage * params.groups, stage); });
+    Moments<Real> next = moments_of(group);
+    int stage = 0;
+    // Every team takes the same number of turns, since those of a warp shuffle together.
+    for (i64 first = 0; first < params.rows;
+         first += params.groups, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+      const i64 row = first + group;
+      const Moments<Real> moments = next;
+      next = moments_of(row + params.groups);
+      prefetch(row + (STAGES - 1) * params.groups, stage ? stage - 1 : STAGES - 1);
+      ptx::wait_for_copies<STAGES - 1>();
+
+      Real g[VECTORS][N], normalised[VECTORS][N];
+      Values<Real, 2> sums = {};
+      unrolled<VECTORS>([&](int v) {
+        if (!has(v) || row >= params.rows) return;
+        const auto x = unpack<Element, Real>(load_chunk(slot(stage, 0, v)));
+        const auto dy = unpack<Element, Real>(load_chunk(slot(stage, 1, v)));
+        const auto weight = unpack<Element, Real>(weights[v]);
+        unrolled<N>([&](int i) {
+          normalised[v][i] = moments.normalise(x[i]);
+          add(v, i, dy[i], normalised[v][i]);
+          g[v][i] = dy[i] * weight[i];
+          sums[0] += g[v][i];
+          sums[1] = fma(g[v][i], normalised[v][i], sums[1]);
+        });
+      });
+      const InputGradient<Real> gradient(moments, team.sum(sums), inverse_width, params.centred);
+      unrolled<VECTORS>([&](int v) {
+        if (!has(v) || row >= params.rows) return;
+        const auto dx = tabulate<N>([&](int i) { return gradient(g[v][i], normalised[v][i]); });
+        store_chunk(params.dx + row * params.width + column(v), pack<Element>(dx));
+      });
+    }
+  }
+
+  CK_DEVICE void write_sums() const {
+    unrolled<VECTORS>([&](int v) {
+      if (!has(v)) return;
+      Real* const sums = params.partials + group * 2 * params.width + column(v);
+      unrolled<N>([&](int i) {
+        if (column(v) + i < params.width)
+          sums[i] = weight_sums[v][i], sums[params.width + i] = bias_sums[v][i];
+      });
+    });
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * Team::MAX_WARPS)
+    norm_parameters(const __grid_constant__ Params params) {
+  Worker worker{params};
+  FUSED ? worker.run_fused() : worker.run_unfused();
+  worker.write_sums();
+}

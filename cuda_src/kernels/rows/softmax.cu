@@ -1,0 +1,71 @@
+// Softmax and log-softmax, and their gradients.
+#include "kernels/rows/row.cuh"
+
+using namespace ck;
+using namespace ck::rows;
+
+using M = Math<Element>;
+
+struct Params {
+  Arrays arrays;
+  Layout layout;
+};
+
+struct Normaliser {
+  Real top = -infinity(), sum = 0;
+
+  template <int INPUTS>
+  CK_DEVICE explicit Normaliser(Row<INPUTS>& row) {
+    row.read([&](auto, const auto& x, const auto&...) { each(x, [&](int i) { top = fmax(top, x[i]); }); });
+    top = row.team.reduce(top, [](Real a, Real b) { return fmax(a, b); });
+    row.read([&](auto, const auto& x, const auto&...) {
+      sum += sum_over(x, [&](int i) { return weight(x[i]); });
+    });
+    sum = row.team.sum(sum);
+  }
+
+  CK_DEVICE Real weight(Real x) const { return M::exp(x - top); }
+};
+
+CK_DEVICE void softmax(Row<1>& row) {
+  const Normaliser normaliser(row);
+  const M::ScaledExp probability(1 / normaliser.sum);
+  row.write(
+      [&](auto, const auto& x) { return map(x, [&](int i) { return probability(x[i] - normaliser.top); }); });
+}
+
+CK_DEVICE void log_softmax(Row<1>& row) {
+  const Normaliser normaliser(row);
+  const Real log_sum = log(normaliser.sum);
+  row.write(
+      [&](auto, const auto& x) { return map(x, [&](int i) { return x[i] - normaliser.top - log_sum; }); });
+}
+
+// From the forward's result and that result's gradient.
+CK_DEVICE void softmax_grad(Row<2>& row) {
+  Real dot = 0;
+  row.read(
+      [&](auto, const auto& y, const auto& dy) { dot += sum_over(y, [&](int i) { return y[i] * dy[i]; }); });
+  dot = row.team.sum(dot);
+  row.write([&](auto, const auto& y, const auto& dy) {
+    return map(y, [&](int i) { return y[i] * (dy[i] - dot); });
+  });
+}
+
+// From the forward's input: the exponential of a rounded result would be off by percents in 16 bits.
+CK_DEVICE void log_softmax_grad(Row<2>& row) {
+  const Normaliser normaliser(row);
+  Real total = 0;
+  row.read([&](auto, const auto&, const auto& dy) { total += sum_over(dy, [&](int i) { return dy[i]; }); });
+  const Real scale = row.team.sum(total) / normaliser.sum;
+  row.write([&](auto, const auto& x, const auto& dy) {
+    return map(x, [&](int i) { return dy[i] - normaliser.weight(x[i]) * scale; });
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
+    softmax_rows(const __grid_constant__ Params params) {
+  Row<CK_INPUTS> row(params.layout, params.arrays);
+  CK_OP(row);
+  row.team.leave();
+}

@@ -1,0 +1,1 @@
+"""Reverse-mode gradients of functions written with the public operators."""

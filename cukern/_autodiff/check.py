@@ -1,0 +1,89 @@
+"""ck.testing.check_grads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays, _dtypes, _tree
+from cukern._arrays import Array
+from cukern._autodiff.api import vjp
+from cukern._dtypes import FLOAT64, DType, float_name
+from cukern._tree import Tree
+
+_DIRECTIONS = 3
+_STEPS = 1e-5, 1e-7  # relative to the input; the second is for where the first crosses a kink
+_EPSILONS = 16
+
+
+def check_grads(f: Callable[..., Any], *args: Tree, rtol: float = 1e-5) -> None:
+    """Raises AssertionError unless the gradients that `ck.vjp(f, *args)` gives are right.
+
+    `f` runs on the arguments' device in float64, where its gradients must agree to `rtol` with central differences
+    along random directions; so it must not cast to a narrower dtype. For narrower arguments, the gradients in their
+    own dtypes must then lie within 16 epsilons of those, relative to the largest.
+
+    >>> ck.testing.check_grads(lambda x, w: ck.rms_norm(x, w), np.arange(6.0).reshape(2, 3), np.ones(3))
+    """
+    __tracebackhide__ = True
+    random = np.random.default_rng(0)
+    result, pullback = vjp(f, *args)
+    cotangent = _tree.map_leaves(lambda _, x: _like(x, random.standard_normal(np.shape(x))), result)
+    narrow_gradients = _tree.leaves(pullback(cotangent))
+
+    wide_args, cotangent = (
+        _tree.map_leaves(lambda _, x: _like(x, _wide(x), FLOAT64), each) for each in (args, cotangent)
+    )
+    gradients = _tree.leaves(vjp(f, *wide_args)[1](cotangent))
+    weights = _flat(cotangent)
+    coarsest = max((_epsilon(x.dtype) for x in narrow_gradients.values()), default=0)
+
+    for path, x in _tree.leaves(wide_args).items():
+        start, gradient = _wide(x), _wide(gradients[path])
+
+        def weighted(value: Array, path: str = path) -> Array:
+            return weights * _flat(f(*_tree.map_leaves(lambda at, y: _like(y, value) if at == path else y, wide_args)))
+
+        for _ in range(_DIRECTIONS):
+            _check_direction(f"args{path}", weighted, start, gradient, random.standard_normal(start.shape), rtol)
+        error, largest = (np.max(abs(each), initial=0) for each in (_wide(narrow_gradients[path]) - gradient, gradient))
+        if not error <= _EPSILONS * coarsest * largest:
+            raise AssertionError(
+                f"the gradient of args{path} is up to {error:.3g} from that in float64, whose largest is {largest:.3g}"
+            )
+
+
+def _check_direction(
+    name: str, weighted: Callable[[Array], Array], start: Array, gradient: Array, direction: Array, rtol: float
+) -> None:
+    __tracebackhide__ = True
+    claimed, scale = np.sum(gradient * direction), np.sum(abs(start[np.isfinite(start)])) / max(start.size, 1) or 1.0
+    for step in _STEPS:
+        after, before = (weighted(start + sign * step * scale * direction) for sign in (1, -1))
+        moves = (after != before) | np.isfinite(after)  # a constant infinity has no slope
+        measured = np.sum(after[moves] - before[moves]) / (2 * step * scale)
+        noise = _EPSILONS * _epsilon(FLOAT64) * np.linalg.norm(after[moves]) / (step * scale)
+        if abs(claimed - measured) <= rtol * np.linalg.norm(gradient) + noise < np.inf:
+            return
+    raise AssertionError(
+        f"along a random direction, the gradient of {name} gives {claimed:.8g} and finite differences {measured:.8g}"
+    )
+
+
+def _epsilon(dtype: DType) -> float:
+    return float(_dtypes.ml_dtypes().finfo(dtype).eps)
+
+
+def _wide(x: Any) -> Array:
+    return _arrays.asnumpy(x).astype(FLOAT64)
+
+
+def _flat(tree: Tree) -> Array:
+    return np.concatenate([_wide(x).ravel() for x in _tree.leaves(tree).values()])
+
+
+def _like(model: Any, values: Array, dtype: DType | None = None) -> Array:
+    """`values` on the device of `model`, by default in its dtype. What is no float has no gradient, and gets zeros."""
+    own = _arrays.asnumpy(model).dtype
+    values = np.asarray(values if float_name(own) else np.zeros(np.shape(values))).astype(dtype or own)
+    return _arrays.move(values, _arrays.device_of(model))

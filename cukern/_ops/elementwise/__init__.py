@@ -1,0 +1,1 @@
+"""Elementwise operators: one table, one engine and two kernels."""

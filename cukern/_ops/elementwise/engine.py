@@ -1,0 +1,199 @@
+"""Takes an elementwise call from its arguments to its signature: promotion, broadcasting and `out=`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays, _checks, _dtypes, _trace
+from cukern._arrays import Array
+from cukern._cuda import runtime
+from cukern._dtypes import BOOL, FLOAT64, UINT64, DType, compute_dtype, float_name
+from cukern._ops.elementwise import cuda
+from cukern._ops.elementwise.cuda import Signature
+from cukern._ops.elementwise.primitive import run
+from cukern._ops.elementwise.table import OPS, Op, Typing
+from cukern._tape import Traced
+
+_SHORTCUT_LIMIT = 4096
+# Calls that have been validated and planned once, by all that either step looked at.
+_shortcuts: dict[tuple[Any, ...], tuple[int, cuda.Plan]] = {}
+
+
+def apply(name: str, *operands: Any, out: Any = None) -> Array:
+    """Runs the op of that name on arguments as a user gave them."""
+    key = _shortcut_key(name, operands) if out is None else None
+    if key and (shortcut := _shortcuts.get(key)):
+        _trace.begin_call(name, shortcut[0])
+        with runtime.on_device(shortcut[0]):
+            return shortcut[1].run(operands)
+
+    op = OPS[name]
+    device, (*placed, out) = _arrays.place(**dict(zip(op.inputs, operands, strict=True)), out=out)
+    signature, canonical = _resolve(op, device, placed, None if out is None else _checks.writable("out", out))
+    if out is not None:
+        return _run_into(out, signature, canonical)
+    result = run(signature, device, *canonical)
+    # What the op changed or checked by value must take this way again.
+    is_plain = all(a is b for a, b in zip(operands, canonical, strict=True)) and not _depends_on_values(signature)
+    if key and device is not None and is_plain and (plan := cuda.plan(signature, device, canonical, None)):
+        if len(_shortcuts) >= _SHORTCUT_LIMIT:
+            _shortcuts.clear()
+        _shortcuts[key] = device, plan
+    return result
+
+
+def _shortcut_key(name: str, operands: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    device_array = runtime.array_type()
+    key: tuple[Any, ...] = (name,)
+    for x in operands:
+        kind = type(x)
+        if kind is device_array:
+            data = x.data
+            key += (x.dtype, x.shape, x.strides, data.ptr % 16, data.device_id)
+        elif kind is float:
+            key += (None,)
+        elif kind is int:
+            key += (x,)
+        else:
+            return None
+    return key
+
+
+def _depends_on_values(signature: Signature) -> bool:
+    if signature.op.typing is Typing.COMPARISON:
+        return compute_dtype(signature.arithmetic) != signature.arithmetic
+    return signature.op.name == "power" and not float_name(signature.arithmetic)
+
+
+def _resolve(op: Op, device: int | None, operands: list[Any], out: Array | None) -> tuple[Signature, list[Any]]:
+    """The signature of a call, and its operands as arrays and Python scalars."""
+    dtypes, weak, shapes = [], [], {}
+    for k, (name, x) in enumerate(zip(op.inputs, operands, strict=True)):
+        is_condition = name == "cond"
+        if isinstance(x, np.generic):
+            own = _checks.known_dtype(name, x.dtype)
+            dtypes += [] if is_condition else [own]
+            x = x.item()
+        elif isinstance(x, int | float):
+            weak += [] if is_condition else [x]
+        else:
+            x = _checks.array(name, x, device)
+            shapes[name] = x.shape
+            dtypes += [] if is_condition else [x.dtype]
+        if name not in shapes and (is_condition or op.typing is Typing.LOGICAL):
+            x = bool(x)
+        operands[k] = x
+    shape = _checks.broadcast_shape(**shapes)
+    if out is not None:
+        _checks.broadcasts_to("the result", shape, out.shape, "the shape of out")
+        shape = out.shape
+
+    common = _dtypes.promote(BOOL, *dtypes)
+    for scalar in weak:
+        common = _dtypes.promote_weak(common, scalar)
+    arithmetic = _arithmetic_dtype(op, common)
+    if op.typing is Typing.COMPARISON:
+        arithmetic, operands = _comparable(arithmetic, dtypes, operands)
+    for name, x in zip(op.inputs, operands, strict=True):
+        if isinstance(x, int):
+            _checks.fits(name, x, arithmetic)
+    if op.name == "where" and "cond" in shapes and operands[0].dtype != BOOL:
+        operands[0] = apply("not_equal", operands[0], 0)
+    if op.name == "power" and not float_name(arithmetic):
+        _check_exponent(operands[1], device)
+    is_test = op.typing in (Typing.COMPARISON, Typing.LOGICAL)
+    return Signature(op, shape, arithmetic, BOOL if is_test else arithmetic), operands
+
+
+def _arithmetic_dtype(op: Op, common: DType) -> DType:
+    if op.typing is Typing.FLOAT:
+        return _dtypes.to_float(common)
+    if op.typing is Typing.QUOTIENT and not float_name(common):
+        return FLOAT64
+    if op.typing is Typing.NOT_BOOL and common == BOOL:
+        raise TypeError(f"x has dtype bool, for which ck.{op.name} is not defined; use the logical ops or ck.astype")
+    return np.dtype(np.int8) if op.typing is Typing.NUMBER and common == BOOL else common
+
+
+def _comparable(dtype: DType, dtypes: list[DType], operands: list[Any]) -> tuple[DType, list[Any]]:
+    """Operands that compare in the dtype returned as the given ones do in NumPy."""
+    if dtype == FLOAT64 and {each.kind for each in dtypes} == {"i", "u"}:
+        arrays = [x for x in operands if not isinstance(x, int)]
+        if len(arrays) == 2:
+            return UINT64, _as_uint64(*arrays)
+        dtype = arrays[0].dtype if arrays else UINT64
+    for k, x in enumerate(operands):
+        if not isinstance(x, int | float):
+            continue
+        if dtype.kind in "iu" and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max:
+            if not isinstance(other := operands[1 - k], int):
+                operands[k] = math.inf if x > 0 else -math.inf
+            else:
+                operands[k], operands[1 - k] = (x > other) - (x < other), 0
+            return FLOAT64, operands
+        if compute_dtype(dtype) != dtype:
+            operands[k] = held_by("xy"[k], x, dtype)
+    return dtype, operands
+
+
+def held_by(name: str, x: float, dtype: DType) -> float:
+    """The Python scalar that an element of that dtype holds when it is set to `x`."""
+    if dtype == BOOL:
+        return bool(x)
+    if isinstance(x, float) and not float_name(dtype):
+        x = int(_checks.finite_number(name, x))
+    if isinstance(x, int):
+        _checks.fits(name, x, dtype)
+    with np.errstate(over="ignore"):
+        return float(np.array(float(x)).astype(dtype)) if float_name(dtype) else x
+
+
+def _as_uint64(x: Array, y: Array) -> list[Array]:
+    """No dtype holds both int64 and uint64. A negative value and its partner are replaced by 0 and 1."""
+    if x.dtype.kind == "u":
+        return _as_uint64(y, x)[::-1]
+    return [cast(apply("maximum", x, 0), UINT64), apply("where", apply("less", x, 0), 1, y)]
+
+
+def _check_exponent(y: Any, device: int | None) -> None:
+    is_known = isinstance(y, int) or (y.dtype.kind == "i" and _checks.can_read_back(device))
+    if is_known and (culprit := _checks.first_outside("y", y, 0, 2**64)):
+        raise ValueError(f"{culprit}; an integer cannot be raised to a negative integer power")
+
+
+def _run_into(out: Array, signature: Signature, operands: Sequence[Any]) -> Array:
+    """Writes the result to `out`, which is writable and has the signature's shape. It may overlap the inputs."""
+    device, result = _arrays.location(out), signature.result
+    if any(isinstance(x, Traced) for x in operands):
+        raise TypeError("writing to out would drop the gradient of an input; use the result that is returned")
+    _checks.same_kind("the result", result, "out", out.dtype)
+    rounds_alike = result == compute_dtype(result) and float_name(result) and out.itemsize <= result.itemsize
+    if out.dtype != result and not rounds_alike:
+        return write(out, run(signature, device, *operands))
+    operands = [cast(x, x.dtype) if _would_be_overwritten(x, out) else x for x in operands]
+    return run(signature._replace(result=out.dtype), device, *operands, out=out)
+
+
+def _would_be_overwritten(x: Any, out: Array) -> bool:
+    """Whether an element of `x` may be written before it is read. The very same view is safe."""
+    if isinstance(x, int | float) or not any(_arrays.overlaps([x, out])):
+        return False
+    return len({(_arrays.address(each), each.itemsize, each.shape, each.strides) for each in (x, out)}) > 1
+
+
+def _copying(x: Any, shape: tuple[int, ...], dtype: DType) -> Signature:
+    if isinstance(x, int | float):
+        return Signature(OPS["cast"], shape, dtype, dtype)
+    return Signature(OPS["move" if x.dtype == dtype else "cast"], shape, x.dtype, dtype)
+
+
+def cast(x: Array, dtype: DType) -> Array:
+    """A new array, with its axes in the same order in memory."""
+    return run(_copying(x, x.shape, dtype), _arrays.location(x), x)
+
+
+def write(out: Array, x: Any) -> Array:
+    """Sets `out` to an array that broadcasts to it, cast in any way, or to a scalar that its dtype holds."""
+    return _run_into(out, _copying(x, out.shape, out.dtype), [x])

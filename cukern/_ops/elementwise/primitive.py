@@ -1,0 +1,101 @@
+"""Runs an elementwise call that has been validated, and its gradient."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays
+from cukern._arrays import Array
+from cukern._dtypes import DType, compute_dtype, float_name
+from cukern._ops.elementwise import cuda
+from cukern._ops.elementwise.cuda import Signature
+from cukern._ops.elementwise.table import GRADIENTS, OPS, PASS, Rule
+from cukern._ops.reduce.primitive import sum_to
+from cukern._primitive import Primitive
+from cukern._tape import Pullback
+
+_SLABS, _SMALLEST_SLAB = 8, 2**21
+
+
+def run(signature: Signature, device: int | None, *operands: Any, out: Array | None = None) -> Array:
+    """Operands are arrays or Python scalars. `out` may share memory with one only as the very same view."""
+    return _primitive(signature.op.name)(device, signature, device, out, *operands)
+
+
+def compute(name: str, like: Array, *operands: Any, dtype: DType | None = None) -> Array:
+    """An op in the precision of the float array `like`, with its shape and device and, by default, its dtype."""
+    signature = Signature(OPS[name], like.shape, like.dtype, dtype or like.dtype)
+    return run(signature, _arrays.location(like), *operands)
+
+
+def _numpy(signature: Signature, _: None, out: Array | None, *operands: Any) -> Array:
+    if signature.op.name in ("move", "cast") and not isinstance(operands[0], int | float):
+        result = operands[0].astype(signature.result, copy=out is None)
+    else:
+        dtype = compute_dtype(signature.arithmetic)
+        result = np.asarray(signature.op.numpy(*(np.asarray(x, dtype) for x in operands)))
+        # A body that works in float64 still rounds as the kernel does.
+        result = result.astype(dtype if float_name(result.dtype) else result.dtype, copy=False)
+        result = result.astype(signature.result, copy=False)
+    if out is not None:
+        out[...] = result
+        return out
+    return result if result.shape == signature.shape else np.broadcast_to(result, signature.shape).copy()
+
+
+def _gradient(wanted: list[bool], result: Array, signature: Signature, _: Any, out: None, *operands: Any) -> Pullback:
+    named = dict(zip(signature.op.inputs, operands, strict=True))
+    backwards = [
+        _backward(rule, named, x.shape, x.dtype) if want and rule else None
+        for rule, want, x in zip(GRADIENTS[signature.op.name], wanted[3:], operands, strict=True)
+    ]
+    return lambda dy: (None, None, None, *(backward(dy) if backward else None for backward in backwards))
+
+
+def _backward(rule: Rule, named: dict[Any, Any], shape: tuple[int, ...], dtype: DType) -> Callable[[Array], Array]:
+    """From the result's gradient to that of an input of this shape and dtype. It keeps only what the rule names."""
+    if rule is PASS:
+        return lambda dy: dy
+    name, saved = str(rule[0]), [named.get(each, each) for each in rule[1:]]
+
+    def backward(dy: Array) -> Array:
+        operands = [dy if isinstance(each, str) else each for each in saved]
+        if math.prod(shape) == dy.size:
+            return compute(name, dy, *operands, dtype=dtype)
+        return _summed(name, dy, operands, shape, dtype)
+
+    return backward
+
+
+def _summed(name: str, dy: Array, operands: list[Any], shape: tuple[int, ...], dtype: DType) -> Array:
+    """An op's result, summed to `shape` without being rounded first, or held all at once."""
+    device, wide = _arrays.location(dy), compute_dtype(dy.dtype)
+    padded = (1,) * (dy.ndim - len(shape)) + shape
+    axis = max((i for i, size in enumerate(padded) if size == 1), key=lambda i: dy.shape[i])
+    length = dy.shape[axis]
+    slabs = min(_SLABS, dy.size // _SMALLEST_SLAB, length // _SLABS)
+    if slabs <= 1:
+        return sum_to(compute(name, dy, *operands, dtype=wide), shape, dtype)
+
+    step = -(-length // slabs)
+    starts, before = range(0, length, step), (slice(None),) * axis
+    buffer = _arrays.empty((*dy.shape[:axis], step, *dy.shape[axis + 1 :]), wide, device)
+    sums = _arrays.empty((len(starts), *padded), wide, device)
+    for i, start in enumerate(starts):
+        key, terms = (*before, slice(start, start + step)), buffer[(*before, slice(length - start))]
+        parts = (x if isinstance(x, int | float) else _arrays.broadcast_to(x, dy.shape)[key] for x in operands)
+        run(Signature(OPS[name], terms.shape, dy.dtype, wide), device, *parts, out=terms)
+        run(Signature(OPS["move"], padded, wide, wide), device, sum_to(terms, padded, wide), out=sums[i])
+    return sum_to(sums, shape, dtype)
+
+
+def _cuda(signature: Signature, device: int, out: Array | None, *operands: Any) -> Array:
+    return cuda.run(signature, device, operands, out)
+
+
+@cache
+def _primitive(name: str) -> Primitive:
+    return Primitive(name, _numpy, _cuda, _gradient)

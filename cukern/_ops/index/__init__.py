@@ -1,0 +1,1 @@
+"""Gathers and scatters, each the gradient of the other."""

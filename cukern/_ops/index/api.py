@@ -1,0 +1,86 @@
+"""The public functions that take arrays of indices."""
+
+from typing import Any
+
+from cukern import _arrays, _checks
+from cukern._arrays import Array
+from cukern._ops import memory, views
+from cukern._ops.index.primitive import Lookup, gather, scatter
+
+
+def embedding(indices: Any, weight: Any, *, padding_idx: int | None = None) -> Array:
+    """The rows of `weight`, which is (rows, width), that `indices` names. The result is (*indices.shape, width).
+
+    Indices must not be negative. The row `padding_idx` is read like any other, but gets no gradient.
+
+    >>> ck.embedding([1, 1, 0], [[0.0, 0.5], [1.0, 1.5]])
+    array([[1. , 1.5],
+           [1. , 1.5],
+           [0. , 0.5]])
+    """
+    device, (indices, weight) = _arrays.place(indices=indices, weight=weight)
+    indices, weight = _checks.integer_array("indices", indices, device), _checks.array("weight", weight, device)
+    if weight.ndim != 2:
+        raise ValueError(f"weight has shape {weight.shape}; it must be (rows, width)")
+    rows, width = weight.shape
+    if padding_idx is not None and not -rows <= (padding_idx := _checks.integer("padding_idx", padding_idx)) < rows:
+        raise IndexError(f"padding_idx is {padding_idx}; it must be from {-rows} to {rows - 1}, a row of weight")
+    indices = _checks.indices("indices", indices, device, 0, rows - 1, "a row of weight")
+    lookup = Lookup(axis=0, wraps=False, frozen=-1 if padding_idx is None else padding_idx % rows)
+    return views.reshape(
+        gather(device, weight, views.reshape(indices, (indices.size, 1)), lookup), (*indices.shape, width)
+    )
+
+
+def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Array:
+    """The elements that `indices` picks along an axis. On the other axes, `x` and `indices` broadcast.
+
+    Negative indices count from the end. With `axis=None`, `x` is flattened first.
+
+    >>> ck.take_along_axis([[1, 2, 3], [4, 5, 6]], [[0], [-1]], axis=1)
+    array([[1],
+           [6]])
+    """
+    device, (x, indices) = _arrays.place(x=x, indices=indices)
+    x = _checks.array("x", x, device)
+    if axis is None:
+        x, axis = views.reshape(x, -1), 0
+    axis, indices = _axis_and_indices(x, indices, axis, device)
+    if any(
+        i != axis and 1 not in sizes and sizes[0] != sizes[1]
+        for i, sizes in enumerate(zip(x.shape, indices.shape, strict=True))
+    ):
+        raise ValueError(f"indices has shape {indices.shape} and x {x.shape}; they must broadcast off axis {axis}")
+    return gather(device, x, _in_range(indices, x, axis, device), Lookup(axis))
+
+
+def scatter_add(x: Any, indices: Any, values: Any, axis: int) -> Array:
+    """A copy of `x` with `values` added at the places that `take_along_axis(x, indices, axis)` would read.
+
+    `indices` and `values` broadcast to the shape of that result. Values for one place are summed in a fixed order,
+    16-bit floats in float32.
+
+    >>> ck.scatter_add([0, 0, 0], [2, 0, 2], [1, 10, 100], axis=0)
+    array([ 10,   0, 101])
+    """
+    device, (x, indices, values) = _arrays.place(x=x, indices=indices, values=values)
+    x = _checks.array("x", x, device)
+    axis, indices = _axis_and_indices(x, indices, axis, device)
+    shape = (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
+    _checks.broadcasts_to("indices", indices.shape, shape, f"which is the shape of x off axis {axis}")
+    values = memory.operand_for("values", values, shape, x.dtype, "x", device)
+    indices = _in_range(indices, x, axis, device)
+    values = memory.in_dtype(values, x.dtype) if _arrays.is_array(values) else memory.full((), values, x.dtype, device)
+    return scatter(device, x, indices, values, Lookup(axis))
+
+
+def _axis_and_indices(x: Array, indices: Any, axis: int, device: int | None) -> tuple[int, Array]:
+    axis, indices = _checks.axis("axis", axis, x.ndim), _checks.integer_array("indices", indices, device)
+    if indices.ndim != x.ndim:
+        raise ValueError(f"indices has shape {indices.shape}; it must have {x.ndim} axes, as x has")
+    return axis, indices
+
+
+def _in_range(indices: Array, x: Array, axis: int, device: int | None) -> Array:
+    length = x.shape[axis]
+    return _checks.indices("indices", indices, device, -length, length - 1, f"a place on axis {axis} of x")

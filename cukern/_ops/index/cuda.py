@@ -1,0 +1,194 @@
+"""Launches the kernels in kernels/index/."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cukern import _trace
+from cukern._arrays import Array
+from cukern._cuda import layout, runtime, structs
+from cukern._cuda.kernel import Kernel
+from cukern._cuda.layout import AXES, CHUNK_BYTES, Axis, ceil_div, layout_of
+from cukern._cuda.structs import I32, I64, INDEX_ARRAY, POINTER, U32, WIDE_DIVISOR, Struct, pointer
+from cukern._dtypes import BOOL, FLOAT_NAMES, INT64, compute_dtype, float_name
+
+_THREADS, _GATHER_UNROLL = 256, 4
+_DIGIT_BITS, _SORT_WARPS, _SHORTEST_RUN = 8, 4, 128
+_SHORTEST_STRETCH = 64
+_ENTRY = np.dtype(np.complex128)  # for its size
+
+
+class Lookup(NamedTuple):
+    axis: int
+    wraps: bool = True  # whether negative indices count from the end
+    frozen: int = -1  # the row of a matrix to which a scatter adds nothing
+
+
+class _Unit(NamedTuple):
+    bytes: int
+
+
+class _SortStep(NamedTuple):
+    step: str
+
+
+class _Addend(NamedTuple):
+    element: str
+    vectors: bool
+
+
+_LOOKUP = Struct(indices=INDEX_ARRAY, length=I64, wraps=I32)
+GATHER = Kernel(
+    "gather",
+    "kernels/index/gather.cu",
+    Struct(result=POINTER, source=POINTER, lookup=_LOOKUP, units=I64, source_step=I64, invalid=U32, axes=AXES[2]),
+    map(_Unit, (1, 2, 4, 8, 16)),
+)
+SORT = Kernel(
+    "sort_entries",
+    "kernels/index/sort.cu",
+    Struct(
+        **dict.fromkeys(("unsorted", "sorted", "counts"), POINTER),
+        **dict.fromkeys(("entries", "runs", "run_length"), I64),
+        shift=I32,
+        lookup=_LOOKUP,
+        destinations=I64,
+        destination_step=I64,
+        axes=AXES[3],
+    ),
+    map(_SortStep, ("count", "accumulate", "place")),
+)
+SCATTER = Kernel(
+    "scatter_add",
+    "kernels/index/scatter_add.cu",
+    Struct(
+        **dict.fromkeys(("result", "values", "sorted", "heads"), POINTER),
+        **dict.fromkeys(("entries", "destinations", "skipped"), I64),
+        columns=WIDE_DIVISOR,
+        stretch_shift=I32,
+        summing_heads=I32,
+        rows=AXES[1],
+        within_row=AXES[2],
+    ),
+    [_Addend(element, False) for element in (*FLOAT_NAMES, "boolean", "uint8", "uint16", "uint32", "uint64")]
+    + [_Addend(element, True) for element in FLOAT_NAMES],
+)
+
+
+def gathered_shape(shape: tuple[int, ...], index_shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return np.broadcast_shapes((*shape[:axis], 1, *shape[axis + 1 :]), index_shape)
+
+
+def _packed(lookup: Lookup, indices: Array, length: int) -> bytes:
+    return _LOOKUP.pack(indices=structs.index_array(indices, stride=1), length=length, wraps=lookup.wraps)
+
+
+def _in_units(axes: list[Axis], unit: int, item_size: int) -> list[Axis]:
+    """With the innermost axis, which is contiguous, counted in units of that many bytes."""
+    (*outer, (size, strides)), per_unit = axes, unit // item_size
+    return [*outer, Axis(size // per_unit, tuple(stride * per_unit for stride in strides))]
+
+
+def gather(x: Array, indices: Array, lookup: Lookup) -> Array:
+    axis, unit = lookup.axis, x.itemsize
+    result = runtime.empty(gathered_shape(x.shape, indices.shape, axis), x.dtype)
+    if result.size == 0:
+        return result
+    strides = list(layout_of(x).strides_in(x.shape))
+    step, strides[axis] = strides[axis], 0
+    axes = layout.merged(layout.axes_of(result.shape, layout_of(indices).strides_in(result.shape), strides))
+    if axes and axes[-1].strides == (0, x.itemsize):  # neighbours share their index
+        unit = math.gcd(CHUNK_BYTES, axes[-1].size * unit, pointer(x), step, *(each.strides[1] for each in axes[:-1]))
+        axes = _in_units(axes, unit, x.itemsize)
+    units = result.nbytes // unit
+    params = GATHER.params.pack(
+        result=pointer(result),
+        source=pointer(x),
+        lookup=_packed(lookup, indices, x.shape[axis]),
+        units=units,
+        source_step=step,
+        invalid=0xFFFFFFFF if float_name(x.dtype) else 0,
+        axes=AXES[2].of(axes),
+    )
+    _trace.note(f"each thread moves {unit} bytes at a time")
+    blocks = ceil_div(units, _THREADS * _GATHER_UNROLL)
+    GATHER.launch(_Unit(unit), runtime.gpu(x.data.device_id), params, blocks=blocks, threads=_THREADS)
+    return result
+
+
+def add_into(result: Array, indices: Array, values: Array, lookup: Lookup) -> None:
+    """`result` is contiguous. The axes along which the index stays the same make up a row, which is one entry."""
+    shape, gpu = gathered_shape(result.shape, indices.shape, lookup.axis), runtime.gpu(result.data.device_id)
+    if 0 in shape or result.size == 0:
+        return
+    index_strides, value_strides = (layout_of(each).strides_in(shape) for each in (indices, values))
+    in_row = [
+        i for i, size in enumerate(shape) if i != lookup.axis and not index_strides[i] and result.shape[i] == size
+    ]
+    others = [i for i in range(len(shape)) if i not in in_row]
+    destination_shape = [result.shape[i] for i in others]
+    steps = dict(zip(others, layout.contiguous_strides(destination_shape, 1), strict=True))
+    entry_axes = [
+        Axis(shape[i], (index_strides[i], value_strides[i], steps[i] * (i != lookup.axis and result.shape[i] > 1)))
+        for i in others
+    ]
+    destinations, packed = math.prod(destination_shape), _packed(lookup, indices, result.shape[lookup.axis])
+    entries = _sorted_entries(layout.merged(entry_axes), packed, destinations, steps[lookup.axis], gpu)
+
+    row = layout.merged(Axis(shape[i], (result.strides[i], value_strides[i])) for i in in_row)
+    vectors = bool(row and float_name(result.dtype) and row[-1].strides == (result.itemsize,) * 2)
+    if vectors:
+        offsets = pointer(values), row[-1].size * result.itemsize, *(each.strides[1] for each in row[:-1] + entry_axes)
+        vectors = math.gcd(CHUNK_BYTES, *offsets) == CHUNK_BYTES
+    elements = math.prod(axis.size for axis in row)
+    row = _in_units(row, CHUNK_BYTES, result.itemsize) if vectors else row
+    columns = math.prod(axis.size for axis in row)
+    # The longest chain of additions is a stretch and then one for each stretch.
+    shift = max(math.isqrt(len(entries)), _SHORTEST_STRETCH).bit_length() - 1
+    stretches = ceil_div(len(entries), 1 << shift)
+    heads = runtime.empty((stretches, elements), INT64 if result.dtype == BOOL else compute_dtype(result.dtype))
+    params = SCATTER.params.partial(
+        result=pointer(result),
+        values=pointer(values),
+        sorted=pointer(entries),
+        heads=pointer(heads),
+        entries=len(entries),
+        destinations=destinations,
+        skipped=lookup.frozen,
+        columns=structs.wide_divisor(columns),
+        stretch_shift=shift,
+        rows=AXES[1].of(layout.merged(Axis(result.shape[i], (result.strides[i],)) for i in others)),
+        within_row=AXES[2].of(row),
+    )
+    element = float_name(result.dtype) or ("boolean" if result.dtype == BOOL else f"uint{8 * result.itemsize}")
+    _trace.note("the indices are sorted, which fixes the order of each sum")
+    for summing_heads, tasks in ((True, stretches * (stretches > 1)), (False, len(entries))):
+        blocks = ceil_div(tasks * columns, _THREADS)
+        SCATTER.launch(
+            _Addend(element, vectors), gpu, params(summing_heads=summing_heads), blocks=blocks, threads=_THREADS
+        )
+
+
+def _sorted_entries(axes: list[Axis], lookup: bytes, destinations: int, step: int, gpu: runtime.Gpu) -> Array:
+    count, digits = math.prod(axis.size for axis in axes), 1 << _DIGIT_BITS
+    run_length = max(32 * ceil_div(count, 32 * 32 * gpu.multiprocessors), _SHORTEST_RUN)
+    runs = ceil_div(count, run_length)
+    counts = runtime.empty((digits * (runs + 1),), INT64)
+    params = SORT.params.partial(
+        counts=pointer(counts),
+        entries=count,
+        runs=runs,
+        run_length=run_length,
+        lookup=lookup,
+        destinations=destinations,
+        destination_step=step,
+        axes=AXES[3].of(axes),
+    )
+    entries = None
+    for shift in range(0, destinations.bit_length(), _DIGIT_BITS):
+        unsorted, entries = entries, runtime.empty((count,), _ENTRY)
+        packed = params(unsorted=pointer(unsorted), sorted=pointer(entries), shift=shift)
+        for variant, warps in zip(SORT.variants, (runs, digits, runs), strict=True):
+            SORT.launch(variant, gpu, packed, blocks=ceil_div(warps, _SORT_WARPS), threads=32 * _SORT_WARPS)
+    return entries

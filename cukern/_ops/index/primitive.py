@@ -1,0 +1,66 @@
+"""The NumPy bodies and the gradients of gather and scatter. Indices have as many axes as the array that they index."""
+
+import numpy as np
+
+from cukern import _arrays
+from cukern._arrays import Array
+from cukern._dtypes import compute_dtype, float_name
+from cukern._ops import memory
+from cukern._ops.index import cuda
+from cukern._ops.index.cuda import Lookup, gathered_shape
+from cukern._primitive import Primitive
+from cukern._tape import Pullback
+
+__all__ = ["Lookup", "gather", "scatter"]
+
+
+def _positions(indices: Array, length: int, lookup: Lookup) -> Array:
+    """Indices that are not negative, with `length` for each that is out of range."""
+    is_valid = (indices >= -length * lookup.wraps) & (indices < length)
+    return np.where(is_valid, indices.astype(np.int64) % max(length, 1), length)
+
+
+def _numpy_gather(x: Array, indices: Array, lookup: Lookup) -> Array:
+    length, shape = x.shape[lookup.axis], gathered_shape(x.shape, indices.shape, lookup.axis)
+    positions = _positions(indices, length, lookup)
+    result = np.take_along_axis(x, positions % length, lookup.axis) if length else np.empty(shape, x.dtype)
+    np.copyto(result, np.array(np.nan if float_name(x.dtype) else 0, x.dtype), where=positions == length)
+    return result
+
+
+def _numpy_scatter(x: Array, indices: Array, values: Array, lookup: Lookup) -> Array:
+    axis, length = lookup.axis, x.shape[lookup.axis]
+    places = list(np.indices(x.shape, sparse=True))
+    places[axis] = _positions(indices, length, lookup)
+    *places, values = np.broadcast_arrays(*places, values)
+    counts = (places[axis] != length) & (places[axis] != lookup.frozen)
+    result = x.astype(compute_dtype(x.dtype), order="C")
+    np.add.at(result, tuple(each[counts] for each in places), values[counts].astype(result.dtype))
+    return result.astype(x.dtype, copy=False)
+
+
+def _cuda_scatter(x: Array, indices: Array, values: Array, lookup: Lookup) -> Array:
+    result = memory.copy(x)
+    cuda.add_into(result, indices, values, lookup)
+    return result
+
+
+def _gather_gradient(wanted: list[bool], result: Array, x: Array, indices: Array, lookup: Lookup) -> Pullback:
+    shape = x.shape
+
+    def pullback(dy: Array) -> tuple[Array, None, None]:
+        device = _arrays.location(dy)
+        zeros = _arrays.broadcast_to(memory.full((), 0, dy.dtype, device), shape)
+        return scatter(device, zeros, indices, dy, lookup), None, None
+
+    return pullback
+
+
+def _scatter_gradient(
+    wanted: list[bool], result: Array, x: Array, indices: Array, values: Array, lookup: Lookup
+) -> Pullback:
+    return lambda dy: (dy, None, gather(_arrays.location(dy), dy, indices, lookup) if wanted[2] else None, None)
+
+
+gather = Primitive("gather", _numpy_gather, cuda.gather, _gather_gradient)
+scatter = Primitive("scatter_add", _numpy_scatter, _cuda_scatter, _scatter_gradient)

@@ -1,0 +1,129 @@
+"""Casts, copies, and the functions that write in place."""
+
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays, _checks, _dtypes
+from cukern._arrays import Array
+from cukern._dtypes import DType
+from cukern._ops.elementwise import engine
+from cukern._primitive import Primitive
+from cukern._tape import untraced
+
+
+def astype(x: Any, dtype: Any) -> Array:
+    """A copy of `x` in another dtype. Floats round to the nearest, and towards zero on the way to integers.
+
+    >>> ck.astype([257.0, 0.1], ck.bfloat16).tolist()
+    [256.0, 0.10009765625]
+    """
+    _, x = _checks.alone("x", x)
+    try:
+        parsed = np.dtype(_dtypes.ml_dtypes().bfloat16 if isinstance(dtype, str) and dtype == "bfloat16" else dtype)
+    except TypeError:
+        raise TypeError(f"dtype must be one of NumPy's or ck.bfloat16, got {dtype!r}") from None
+    return engine.cast(x, _checks.known_dtype("the result", parsed))
+
+
+def ascontiguousarray(x: Any) -> Array:
+    """`x` itself if its elements lie in C order without gaps, and otherwise a copy in which they do.
+
+    >>> ck.ascontiguousarray(np.ones((2, 3)).T).strides
+    (16, 8)
+    """
+    _, x = _checks.alone("x", x)
+    return x if untraced(x).flags.c_contiguous else copy(x)
+
+
+def fill(x: Array, value: Any) -> None:
+    """Sets every element of `x` to a scalar, in place.
+
+    >>> x = np.zeros(3)
+    >>> ck.fill(x[1:], 7)
+    >>> x
+    array([0., 7., 7.])
+    """
+    device, (x, value) = _arrays.place(x=x, value=value)
+    x = _checks.writable("x", x)
+    engine.write(x, scalar("value", _checks.constant("value", value), x.dtype, device))
+
+
+def copyto(dst: Array, src: Any) -> None:
+    """Copies `src`, broadcast and cast, into `dst`. They may overlap. Floats do not go into integers.
+
+    >>> x = np.arange(4.0)
+    >>> ck.copyto(x[1:], x[:-1])
+    >>> x
+    array([0., 0., 1., 2.])
+    """
+    device, (dst, src) = _arrays.place(dst=dst, src=src)
+    dst = _checks.writable("dst", dst)
+    engine.write(dst, operand_for("src", _checks.constant("src", src), dst.shape, dst.dtype, "dst", device))
+
+
+def accumulate_grad(dst: Array, grad: Any, rate: float = 1.0) -> None:
+    """Adds `rate * grad` to `dst` in place, with one rounding. `grad` may have another dtype.
+
+    >>> total = np.ones(2, np.float32)
+    >>> ck.accumulate_grad(total, np.array([2, 4], ck.bfloat16), 0.5)
+    >>> total
+    array([2., 3.], dtype=float32)
+    """
+    device, (dst, grad) = _arrays.place(dst=dst, grad=grad)
+    _checks.float_dtype("dst", _checks.writable("dst", dst).dtype)
+    grad = _checks.array("grad", _checks.constant("grad", grad), device)
+    _checks.broadcasts_to("grad", grad.shape, dst.shape, "the shape of dst")
+    engine.apply("add_scaled", dst, grad, _checks.finite_number("rate", rate), out=dst)
+
+
+def scalar(name: str, value: Any, dtype: DType, device: int | None) -> Any:
+    """An adopted argument as a Python scalar or a 0-d array that `dtype` holds."""
+    if not isinstance(value, int | float):
+        is_array = _arrays.is_array(value)
+        value = _checks.array(name, value, device if is_array else None)
+        if value.ndim:
+            raise ValueError(f"{name} has shape {value.shape}; it must be a scalar")
+        if is_array:
+            return in_dtype(value, dtype)
+        value = value.item()
+    return engine.held_by(name, value, dtype)
+
+
+def operand_for(name: str, x: Any, shape: tuple[int, ...], dtype: DType, target: str, device: int | None) -> Any:
+    """An adopted argument that may be written to an array of this shape and dtype."""
+    if isinstance(x, int | float):
+        _checks.same_kind(name, _dtypes.promote_weak(dtype, x), target, dtype)
+        return engine.held_by(name, x, dtype)
+    x = _checks.array(name, x, device)
+    _checks.same_kind(name, x.dtype, target, dtype)
+    _checks.broadcasts_to(name, x.shape, shape, f"the shape that {target} needs")
+    return x
+
+
+def float_operands(device: int | None, **operands: Any) -> list[Array]:
+    """Adopted arguments as arrays of one float dtype. Lists take the dtype and place of the arrays beside them."""
+    dtypes = [_checks.float_dtype(name, x.dtype) for name, x in operands.items() if _arrays.is_array(x)]
+    dtype = _dtypes.promote(*dtypes) if dtypes else _dtypes.FLOAT64
+    return [
+        in_dtype(x, dtype) if _arrays.is_array(x) else _arrays.move(_checks.from_python(name, x).astype(dtype), device)
+        for name, x in operands.items()
+    ]
+
+
+def in_dtype(x: Array, dtype: DType) -> Array:
+    return x if x.dtype == dtype else engine.cast(x, dtype)
+
+
+def full(shape: tuple[int, ...], value: Any, dtype: DType, device: int | None) -> Array:
+    """A new array in C order. `value` is a scalar that the dtype holds, or an array that broadcasts."""
+    return engine.write(_arrays.empty(shape, dtype, device), value)
+
+
+_copy = Primitive("copy", full, full, lambda *_: lambda dy: (None, dy, None, None))
+
+
+def copy(x: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = None) -> Array:
+    """A new array in C order, broadcast to `shape`."""
+    device = _arrays.location(x)
+    return _copy(device, x.shape if shape is None else shape, x, dtype or x.dtype, device)

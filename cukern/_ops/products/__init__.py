@@ -1,0 +1,1 @@
+"""Matrix products: cuBLAS for floats, and a plain kernel for the rest."""

@@ -1,0 +1,112 @@
+"""ck.matmul, ck.linear and ck.outer."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays, _checks, _dtypes
+from cukern._arrays import Array
+from cukern._dtypes import compute_dtype
+from cukern._ops import memory, views
+from cukern._ops.elementwise import engine
+from cukern._ops.products import cuda
+from cukern._primitive import Primitive
+from cukern._tape import Pullback
+
+
+def matmul(a: Any, b: Any) -> Array:
+    """a @ b, as in NumPy: leading axes are batches and broadcast. 16-bit floats accumulate in float32.
+
+    >>> ck.matmul([[1, 2], [3, 4]], [10, 1])
+    array([12, 34])
+    """
+    device, (a, b) = _arrays.place(a=a, b=b)
+    a, b = _promoted(device, a=a, b=b)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2:][0]:
+        raise ValueError(f"a has shape {a.shape} and b {b.shape}; a must have as many columns as b has rows")
+    if b.ndim <= 2:
+        matrix = b if b.ndim == 2 else views.index(b, (..., None))
+        return views.reshape(_product(device, _as_rows(a), matrix, None), a.shape[:-1] + b.shape[1:])
+    if any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
+        raise ValueError(f"a has shape {a.shape} and b {b.shape}; their batch axes must broadcast together")
+    if a.ndim == 1:
+        return views.index(_product(device, _as_rows(a), b, None), (..., 0, slice(None)))
+    return _product(device, a, b, None)
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Array:
+    """x @ weight.T + bias, rounded once. `x` is (..., inputs), `weight` (outputs, inputs) and `bias` (outputs,).
+
+    >>> ck.linear([1.0, 2.0], [[1, 1], [1, -1]], [10, 20])
+    array([13., 19.])
+    """
+    device, (x, weight, bias) = _arrays.place(x=x, weight=weight, bias=bias)
+    x, weight, *biases = _promoted(device, x=x, weight=weight, **({} if bias is None else {"bias": bias}))
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"x has shape {x.shape} and weight {weight.shape}; they must be (..., inputs) and (outputs, inputs)"
+        )
+    bias = biases[0] if biases else None
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias has shape {bias.shape}; it must be {weight.shape[:1]}, one for each row of weight")
+    return views.reshape(_product(device, _as_rows(x), views.transpose(weight), bias), (*x.shape[:-1], len(weight)))
+
+
+def outer(a: Any, b: Any) -> Array:
+    """The matrix of a[i] * b[j], for flattened a and b.
+
+    >>> ck.outer([1, 2], [10, 100])
+    array([[ 10, 100],
+           [ 20, 200]])
+    """
+    device, (a, b) = _arrays.place(a=a, b=b)
+    a, b = _checks.array("a", a, device), _checks.array("b", b, device)
+    return engine.apply("multiply", views.reshape(a, (a.size, 1)), views.reshape(b, (1, b.size)))
+
+
+def _promoted(device: int | None, **operands: Any) -> list[Array]:
+    arrays = [_checks.array(name, x, device) for name, x in operands.items()]
+    dtype = _dtypes.promote(*(x.dtype for x in arrays))
+    return [memory.in_dtype(x, dtype) for x in arrays]
+
+
+def _as_rows(x: Array) -> Array:
+    """One tall matrix, so that the other operand's gradient is a single product."""
+    return views.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _numpy(a: Array, b: Array, bias: Array | None) -> Array:
+    wide = compute_dtype(a.dtype)
+    result = np.matmul(a.astype(wide, copy=False), b.astype(wide, copy=False))
+    if bias is not None:
+        result += bias.astype(wide)
+    return result.astype(a.dtype, copy=False)
+
+
+def _transposed(x: Array) -> Array:
+    return x.swapaxes(-1, -2)
+
+
+def _is_by_columns(x: Array) -> bool:
+    return bool(x.strides[-2] == x.itemsize != x.strides[-1])
+
+
+def _gradient(wanted: list[bool], result: Array, a: Array, b: Array, bias: Array | None) -> Pullback:
+    device, a_by_columns, b_by_columns = _arrays.location(a), _is_by_columns(a), _is_by_columns(b)
+    for_a, for_b = _transposed(b) if wanted[0] else None, _transposed(a) if wanted[1] else None
+
+    def product(left: Array, right: Array, by_columns: bool) -> Array:
+        """Laid out as its input is, so that a weight's gradient needs no transposed copy."""
+        if by_columns:
+            return _transposed(_product(device, _transposed(right), _transposed(left), None))
+        return _product(device, left, right, None)
+
+    return lambda dy: (
+        None if for_a is None else product(dy, for_a, a_by_columns),
+        None if for_b is None else product(for_b, dy, b_by_columns),
+        dy,
+    )
+
+
+_product = Primitive("matmul", _numpy, cuda.multiply, _gradient)

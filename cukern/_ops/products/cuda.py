@@ -1,0 +1,85 @@
+"""Lays out batches of matrices for cuBLAS, or for kernels/integer_matmul.cu."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cukern import _trace
+from cukern._arrays import Array
+from cukern._cuda import blas, layout, runtime
+from cukern._cuda.kernel import Kernel
+from cukern._cuda.layout import AXES, ceil_div, layout_of
+from cukern._cuda.structs import I64, POINTER, Struct
+from cukern._dtypes import BOOL, float_name
+from cukern._ops import memory
+from cukern._ops.elementwise import engine
+
+_THREADS = 256
+
+
+class _Variant(NamedTuple):
+    element: str
+
+
+INTEGERS = Kernel(
+    "integer_matmul",
+    "kernels/integer_matmul.cu",
+    Struct(result=POINTER, a=POINTER, b=POINTER, results=I64, depth=I64, a_step=I64, b_step=I64, axes=AXES[2]),
+    map(_Variant, ("boolean", "uint8", "uint16", "uint32", "uint64")),
+)
+
+
+def multiply(a: Array, b: Array, bias: Array | None) -> Array:
+    """a @ b + bias, for operands of one dtype with at least two axes."""
+    batch, (rows, depth), columns = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
+    result = runtime.empty((*batch, rows, columns), a.dtype)
+    if result.size == 0 or depth == 0:
+        return engine.write(result, 0 if bias is None else bias)
+    if not float_name(a.dtype):
+        _multiply_integers(result, a, b)
+        return result if bias is None else engine.apply("add", result, bias, out=result)
+    if bias is not None:
+        engine.write(result, bias)
+    # The copies, if any, are named so that they outlive the launch.
+    a, b = (x if _matrices(x, batch) else memory.copy(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    left, right = _matrices(a, batch), _matrices(b, batch)
+    assert left
+    assert right
+    _trace.note("cuBLAS multiplies")
+    blas.multiply(result, left, right, (math.prod(batch), rows, columns, depth), add=bias is not None)
+    return result
+
+
+def _matrices(x: Array, batch: tuple[int, ...]) -> blas.Matrices | None:
+    """How cuBLAS can read `x` in place, if it can."""
+    rows, columns = x.shape[-2:]
+    *batch_strides, down, across = (stride // x.itemsize for stride in layout_of(x).strides_in((*batch, rows, columns)))
+    batches = layout.merged(layout.axes_of(batch, batch_strides))
+    step = batches[0].strides[0] if batches else 0
+    if len(batches) > 1 or step < 0:
+        return None
+    for by_columns, lines, line_stride, length, stride in (
+        (False, rows, down, columns, across),
+        (True, columns, across, rows, down),
+    ):
+        if (stride == 1 or length == 1) and (line_stride >= length or lines == 1):
+            return blas.Matrices(x.data.ptr, by_columns, max(line_stride, length), step)
+    return None
+
+
+def _multiply_integers(result: Array, a: Array, b: Array) -> None:
+    (*a_strides, a_step), (*b_strides, b_step, b_across) = (layout_of(x).strides_in(result.shape) for x in (a, b))
+    params = INTEGERS.params.pack(
+        result=result.data.ptr,
+        a=a.data.ptr,
+        b=b.data.ptr,
+        results=result.size,
+        depth=a.shape[-1],
+        a_step=a_step,
+        b_step=b_step,
+        axes=AXES[2].of(layout.merged(layout.axes_of(result.shape, (*a_strides, 0), (*b_strides, 0, b_across)))),
+    )
+    variant = _Variant("boolean" if a.dtype == BOOL else f"uint{8 * a.itemsize}")
+    blocks = ceil_div(result.size, _THREADS)
+    INTEGERS.launch(variant, runtime.gpu(a.data.device_id), params, blocks=blocks, threads=_THREADS)

@@ -1,0 +1,1 @@
+"""Reductions over any axes: two kernels, for rows and for columns."""

@@ -1,0 +1,43 @@
+"""Runs a reduction that has been validated. Gradients are added by `api`, since they need the elementwise ops."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays
+from cukern._arrays import Array
+from cukern._dtypes import DType, compute_dtype, float_name
+from cukern._ops.reduce import cuda
+from cukern._ops.reduce.cuda import Reduction
+from cukern._primitive import Primitive
+
+
+def numpy_body(x: Array, reduction: Reduction) -> Array:
+    name, axes, shape, dtype = reduction
+    x = x.astype(compute_dtype(x.dtype), copy=False)
+    # NumPy adds rows one by one, which loses too much in float32.
+    accumulator = np.float64 if float_name(dtype) else dtype
+    result: Any
+    if name == "argmax":
+        result = x.argmax(axes[0] if len(axes) == 1 else None)
+    elif name in ("max", "min"):
+        result = getattr(x, name)(axes)
+    elif name in ("logsumexp", "normaliser"):
+        top = np.nan_to_num(x.max(axes, keepdims=True, initial=-np.inf), nan=0, posinf=0, neginf=0)
+        total = np.exp(x - top).sum(axes, accumulator, keepdims=True)
+        result = top + np.log(total) if name == "logsumexp" else np.stack([top, total], -1)
+    else:
+        result = x.sum(axes, accumulator)
+        result = result / math.prod(x.shape[axis] for axis in axes) if name == "mean" else result
+    return np.asarray(result).astype(dtype).reshape(shape)
+
+
+_sum = Primitive("sum", numpy_body, cuda.run)
+
+
+def sum_to(x: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+    """A new array: `x` summed over the axes along which `shape` broadcasts to it."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    return _sum(_arrays.location(x), x, Reduction("sum", axes, shape, dtype))

@@ -1,0 +1,148 @@
+"""ck.rope: rotary position embedding."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cukern import _arrays, _checks
+from cukern._arrays import Array
+from cukern._cuda import layout, runtime, structs
+from cukern._cuda.kernel import Kernel
+from cukern._cuda.layout import CHUNK_BYTES, ceil_div
+from cukern._cuda.structs import ENUM, F64, I32, I64, POINTER, WIDE_DIVISOR, ArrayOf, Struct, wide_divisor
+from cukern._dtypes import FLOAT_NAMES, compute_dtype, float_name
+from cukern._ops import memory
+from cukern._primitive import Primitive
+from cukern._tape import Pullback
+
+_THREADS, _HEADS_PER_THREAD = 128, 16
+
+
+class _Variant(NamedTuple):
+    element: str
+    vectors: bool
+
+
+class _Rotation(NamedTuple):
+    positions: Array | None
+    frequencies: Array | None
+    base: float
+    interleaved: bool
+    direction: int = 1
+
+
+_PAIR, _STRIDES = ArrayOf(I64, 2), ArrayOf(I64, 4)
+_NUMBERS = Struct(data=POINTER, strides=_PAIR, dtype=ENUM)
+KERNEL = Kernel(
+    "rope",
+    "kernels/rope.cu",
+    Struct(
+        result=POINTER,
+        x=POINTER,
+        strides=_STRIDES,
+        positions=_NUMBERS,
+        frequencies=_NUMBERS,
+        **dict.fromkeys(("batches", "heads", "head_size"), I64),
+        **dict.fromkeys(("groups", "head_groups", "tokens"), WIDE_DIVISOR),
+        log2_ratio=F64,
+        direction=F64,
+        interleaved=I32,
+    ),
+    [_Variant(element, vectors) for element in FLOAT_NAMES for vectors in (False, True)],
+)
+
+
+def rope(
+    x: Any, positions: Any = None, *, base: float = 10000.0, frequencies: Any = None, interleaved: bool = False
+) -> Array:
+    """Rotates pair i of each head by the angle position * frequencies[i], which is worked out in float64.
+
+    Args:
+        x: (B, S, H, D), with D even.
+        positions: (S,) or (B, S), by default 0 to S - 1.
+        base: gives the default frequencies, base ** (-2 i / D).
+        frequencies: (D / 2,), in radians for each position.
+        interleaved: pair 2 i with 2 i + 1, as GPT-J does, and not i with i + D / 2, as Llama does in transformers.
+
+    >>> x = np.array([1.0, 0.0]).reshape(1, 1, 1, 2)
+    >>> ck.rope(x, [1], frequencies=[np.pi / 2]).round(6).ravel()
+    array([0., 1.])
+    """
+    device, (x, positions, frequencies) = _arrays.place(x=x, positions=positions, frequencies=frequencies)
+    (x,) = memory.float_operands(device, x=x)
+    if x.ndim != 4 or x.shape[-1] % 2:
+        raise ValueError(f"x has shape {x.shape}; it must be (batch, tokens, heads, head size), with an even head size")
+    if positions is not None:
+        positions = _checks.array("positions", _checks.constant("positions", positions), device)
+        if positions.shape not in (x.shape[1:2], x.shape[:2], (1, x.shape[1])):
+            raise ValueError(f"positions has shape {positions.shape}; it must be {x.shape[1:2]} or {x.shape[:2]}")
+    if frequencies is not None:
+        frequencies = _checks.array("frequencies", _checks.constant("frequencies", frequencies), device)
+        if frequencies.shape != (x.shape[3] // 2,):
+            raise ValueError(
+                f"frequencies has shape {frequencies.shape}; it must be ({x.shape[3] // 2},), one for each pair"
+            )
+    if (base := _checks.finite_number("base", base)) <= 0:
+        raise ValueError(f"base must be positive, got {base}")
+    return _rope(device, x, _Rotation(positions, frequencies, base, _checks.flag("interleaved", interleaved)))
+
+
+def _numpy(x: Array, rotation: _Rotation) -> Array:
+    (positions, frequencies, base, interleaved, direction), half = rotation, x.shape[3] // 2
+    positions = np.arange(x.shape[1]) if positions is None else positions
+    frequencies = base ** (-np.arange(half) / half) if frequencies is None else frequencies
+    angles = direction * positions.astype(np.float64)[..., None, None] * frequencies.astype(np.float64)
+    first, second = (np.s_[..., ::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :half], np.s_[..., half:])
+    cos, sin, a, b = (
+        each.astype(compute_dtype(x.dtype)) for each in (np.cos(angles), np.sin(angles), x[first], x[second])
+    )
+    result = np.empty(x.shape, x.dtype)
+    result[first], result[second] = a * cos - b * sin, b * cos + a * sin
+    return result
+
+
+def _numbers(x: Array | None) -> bytes:
+    if x is None:
+        return b""
+    strides = _PAIR.pack(layout.layout_of(x).strides_in((1, 1)))
+    return _NUMBERS.pack(data=x.data.ptr, strides=strides, dtype=structs.dtype_code(x.dtype))
+
+
+def _cuda(x: Array, rotation: _Rotation) -> Array:
+    result = runtime.empty(x.shape, x.dtype)
+    if result.size == 0:
+        return result
+    batches, tokens, heads, head_size = x.shape
+    strides, half_bytes = layout.layout_of(x).strides_in(x.shape), head_size // 2 * x.itemsize
+    vectors = strides[3] == x.itemsize and math.gcd(x.data.ptr, half_bytes, *strides[:3]) % CHUNK_BYTES == 0
+    groups, head_groups = half_bytes // (CHUNK_BYTES if vectors else x.itemsize), ceil_div(heads, _HEADS_PER_THREAD)
+    params = KERNEL.params.pack(
+        result=result.data.ptr,
+        x=x.data.ptr,
+        strides=_STRIDES.pack(strides),
+        positions=_numbers(rotation.positions),
+        frequencies=_numbers(rotation.frequencies),
+        batches=batches,
+        heads=heads,
+        head_size=head_size,
+        groups=wide_divisor(groups),
+        head_groups=wide_divisor(head_groups),
+        tokens=wide_divisor(tokens),
+        log2_ratio=-2 * math.log2(rotation.base) / head_size,
+        direction=rotation.direction,
+        interleaved=rotation.interleaved,
+    )
+    variant, blocks = (
+        _Variant(str(float_name(x.dtype)), vectors),
+        ceil_div(batches * tokens * head_groups * groups, _THREADS),
+    )
+    KERNEL.launch(variant, runtime.gpu(x.data.device_id), params, blocks=blocks, threads=_THREADS)
+    return result
+
+
+def _gradient(wanted: list[bool], result: Array, x: Array, rotation: _Rotation) -> Pullback:
+    return lambda dy: (_rope(_arrays.location(dy), dy, rotation._replace(direction=-1)), None)
+
+
+_rope = Primitive("rope", _numpy, _cuda, _gradient)

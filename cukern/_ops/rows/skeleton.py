@@ -1,0 +1,134 @@
+"""Plans and launches the kernels that are built on kernels/rows/row.cuh."""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from cukern import _trace
+from cukern._arrays import Array
+from cukern._cuda import layout, runtime, structs
+from cukern._cuda.kernel import Kernel, Launcher
+from cukern._cuda.layout import AXES, CHUNK_BYTES, MAX_AXES, Layout, ceil_div, power_of_two
+from cukern._cuda.structs import I64, POINTER, TEAM_SHAPE, ArrayOf, Struct
+from cukern._dtypes import FLOAT_NAMES, float_name
+from cukern._ops import memory
+from cukern._ops.elementwise import engine
+
+TEAM_SCRATCH_BYTES, MAX_LANES, SMALL_TEAMS_THREADS = 1024, 512, 128
+_MAX_CLUSTER = 8
+_MAX_STAGED_BYTES = 96 * 1024  # every GPU from sm_80 on allows this
+BLOCK_BYTES = 32 * 1024  # a longer row is spread over a cluster
+CHUNKS_PER_THREAD = 8
+STREAMED_BLOCK_BYTES = 128 * 1024
+STREAMED_CHUNKS_PER_THREAD = 32
+
+_ARRAYS = Struct(inputs=ArrayOf(POINTER, 2), result=POINTER)
+_pack_arrays = struct.Struct("<3Q").pack
+_LAYOUT = Struct(rows=I64, width=I64, team=TEAM_SHAPE, axes=AXES[2])
+
+
+class Variant(NamedTuple):
+    op: str
+    element: str
+    inputs: int
+    staged: bool
+    in_phase: bool
+
+
+def declare(name: str, inputs_of_ops: Mapping[str, int], *, rereads: bool = True, **fields: Any) -> Kernel:
+    """The kernel in kernels/rows/ of that name. Rows are staged only for ops that pass over them again."""
+    variants = [
+        Variant(op, element, inputs, staged, in_phase)
+        for op, inputs in inputs_of_ops.items()
+        for element in FLOAT_NAMES
+        for staged, in_phase in ((False, False), (rereads, False), (rereads, element != "float64"))
+    ]
+    return Kernel(
+        f"{name}_rows",
+        f"kernels/rows/{name}.cu",
+        Struct(arrays=_ARRAYS, layout=_LAYOUT, **fields),
+        variants,
+        dynamic_shared_bytes=TEAM_SCRATCH_BYTES + _MAX_STAGED_BYTES,
+    )
+
+
+def has_plain_rows(x: Array) -> bool:
+    return bool(x.strides[-1] == x.itemsize or x.shape[-1] == 1) and (x.ndim <= MAX_AXES + 1 or x.flags.c_contiguous)
+
+
+def run(
+    kernel: Kernel,
+    op: str,
+    inputs: Sequence[Array],
+    *,
+    writes: bool = True,
+    by_column: Sequence[Array | None] = (),
+    **fields: Any,
+) -> Array:
+    """Runs an op along the last axis of inputs of one shape and dtype. With `writes`, returns its result.
+
+    `by_column` names the contiguous arrays in `fields` that the op reads beside each row.
+    """
+    inputs, device = list(inputs), inputs[0].data.device_id
+    result = spare = runtime.empty(inputs[0].shape, inputs[0].dtype) if writes else None
+    for k, x in enumerate(inputs):
+        if not has_plain_rows(x):  # the kernel can work in place, so the first such copy costs no memory
+            inputs[k], spare = memory.copy(x) if spare is None else engine.write(spare, x), None
+    layouts, others = (
+        tuple(layout.layout_of(x) for x in each if x is not None) for each in (inputs, (result, *by_column))
+    )
+    launcher, packed_layout, reason = _plan(kernel, op, layouts, others, runtime.gpu(device))
+    arrays = _pack_arrays(inputs[0].data.ptr, inputs[-1].data.ptr, structs.pointer(result))
+    _trace.note(reason)
+    launcher(kernel.params.pack(arrays=arrays, layout=packed_layout, **fields))
+    return result
+
+
+def row_axes(first: Layout, second: Layout) -> list[layout.Axis]:
+    return layout.merged(layout.axes_of(first.shape, first.strides, second.strides)[:-1])
+
+
+def _are_in_phase(arrays: Sequence[Layout], shape: tuple[int, ...]) -> bool:
+    phases = {(x.misalignment, *(stride % CHUNK_BYTES for stride in x.strides_in(shape)[:-1])) for x in arrays}
+    return len(phases) == 1
+
+
+@lru_cache(maxsize=4096)
+def _plan(
+    kernel: Kernel, op: str, inputs: tuple[Layout, ...], others: tuple[Layout, ...], gpu: runtime.Gpu
+) -> tuple[Launcher, bytes, str]:
+    """The team depends on the width alone, so a row's result does not depend on how many others there are."""
+    dtype, (*leading, width) = inputs[0].dtype, inputs[0].shape
+    rows, vectors = math.prod(leading), width * dtype.itemsize // CHUNK_BYTES
+    variant = Variant(op, str(float_name(dtype)), len(inputs), staged=True, in_phase=False)
+
+    def team(block_bytes: int, chunks_per_thread: int) -> tuple[int, int]:
+        chunks = vectors * len(inputs)
+        blocks = power_of_two(ceil_div(chunks * CHUNK_BYTES, block_bytes), _MAX_CLUSTER if gpu.has_clusters else 1)
+        lanes = power_of_two(ceil_div(chunks, blocks * chunks_per_thread), MAX_LANES)
+        return max(lanes, power_of_two(vectors, 8)), blocks  # 8 lanes take a whole cache line
+
+    lanes, blocks = team(BLOCK_BYTES, CHUNKS_PER_THREAD)
+    threads = lanes if lanes > 32 else SMALL_TEAMS_THREADS
+    staged_bytes = threads * ceil_div(vectors, lanes * blocks) * len(inputs) * CHUNK_BYTES
+    if variant not in kernel.variants or staged_bytes > _MAX_STAGED_BYTES:
+        lanes, blocks = team(STREAMED_BLOCK_BYTES, STREAMED_CHUNKS_PER_THREAD)
+        threads, staged_bytes = lanes if lanes > 32 else SMALL_TEAMS_THREADS, 0
+        variant = variant._replace(staged=False)
+    if _are_in_phase(inputs + others, inputs[0].shape) and variant._replace(in_phase=True) in kernel.variants:
+        variant = variant._replace(in_phase=True)
+
+    launcher = kernel.launcher(
+        variant,
+        gpu,
+        blocks=ceil_div(rows * lanes * blocks, threads),
+        threads=threads,
+        cluster=blocks,
+        shared_bytes=TEAM_SCRATCH_BYTES + staged_bytes,
+    )
+    axes = AXES[2].of(row_axes(inputs[0], inputs[-1]) if rows else [])
+    packed = _LAYOUT.pack(rows=rows, width=width, team=TEAM_SHAPE.pack(lanes=lanes, blocks=blocks), axes=axes)
+    where = "kept in shared memory" if variant.staged else "streamed"
+    return launcher, packed, f"each row is {where} by {lanes} threads" + f" in each of {blocks} blocks" * (blocks > 1)

@@ -1,0 +1,157 @@
+"""The functions that join, repeat or mask arrays. Each gives a new array."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays, _checks, _dtypes
+from cukern._arrays import Array
+from cukern._dtypes import BOOL
+from cukern._ops import memory, views
+from cukern._ops.elementwise import engine
+from cukern._ops.index.primitive import Lookup, gather
+from cukern._primitive import Primitive
+from cukern._tape import Pullback
+
+
+def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
+    """Joins arrays along an axis that they have. With `axis=None` they are flattened first.
+
+    >>> ck.concatenate([[1, 2], [3]])
+    array([1, 2, 3])
+    """
+    device, parts = _parts(arrays)
+    if axis is None:
+        parts, axis = [views.reshape(x, -1) for x in parts], 0
+    axis = _checks.axis("axis", axis, parts[0].ndim)
+    _check_shapes(parts, free_axis=axis)
+    return _concatenate(device, axis, *parts)
+
+
+def stack(arrays: Sequence[Any], axis: int = 0) -> Array:
+    """Joins arrays of one shape along a new axis.
+
+    >>> ck.stack([[1, 2], [3, 4]], axis=-1)
+    array([[1, 3],
+           [2, 4]])
+    """
+    device, parts = _parts(arrays)
+    axis = _checks.axis("axis", axis, parts[0].ndim + 1)
+    _check_shapes(parts, free_axis=None)
+    return _concatenate(device, axis, *(views.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts))
+
+
+def repeat(x: Any, repeats: Any, axis: int | None = None) -> Array:
+    """Repeats each element along an axis, or of the flattened array.
+
+    `repeats` is one count, or one for each element. Counts on a GPU are read back, since they decide the shape.
+
+    >>> ck.repeat([1, 2], 2), ck.repeat([1, 2], [3, 1])
+    (array([1, 1, 2, 2]), array([1, 1, 1, 2]))
+    """
+    device, (x, repeats) = _arrays.place(x=x, repeats=repeats)
+    x = _checks.array("x", x, device)
+    if axis is None:
+        x, axis = views.reshape(x, -1), 0
+    axis = _checks.axis("axis", axis, x.ndim)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    counts = _arrays.asnumpy(_checks.integer_array("repeats", repeats, None))
+    if counts.shape not in ((), (1,), (size,)):
+        raise ValueError(
+            f"repeats has shape {counts.shape}; it must be a scalar or ({size},), a count for each element"
+        )
+    if culprit := _checks.first_outside("repeats", counts, 0, 2**63 - 1):
+        raise ValueError(f"{culprit}; it must not be negative")
+    if counts.size == 1:
+        copies = memory.copy(views.reshape(x, (*before, size, 1, *after)), (*before, size, counts.item(), *after))
+        return views.reshape(copies, (*before, size * counts.item(), *after))
+    positions = np.repeat(np.arange(size), counts.astype(np.int64))
+    positions = positions.reshape((1,) * len(before) + positions.shape + (1,) * len(after))
+    return gather(device, x, _arrays.move(positions, device), Lookup(axis))
+
+
+def tril(x: Any, k: int = 0) -> Array:
+    """The last two axes with zeros above diagonal `k`, which is the main one at 0 and higher if positive.
+
+    >>> ck.tril([[1, 2], [3, 4]])
+    array([[1, 0],
+           [3, 4]])
+    """
+    return _triangle(x, _checks.integer("k", k) + 1, keep_below=True)
+
+
+def triu(x: Any, k: int = 0) -> Array:
+    """The last two axes with zeros below diagonal `k`, which is the main one at 0 and higher if positive.
+
+    >>> ck.triu([[1, 2], [3, 4]], 1)
+    array([[0, 2],
+           [0, 0]])
+    """
+    return _triangle(x, _checks.integer("k", k), keep_below=False)
+
+
+def masked_fill(x: Any, mask: Any, value: Any) -> Array:
+    """`x`, in its own shape and dtype, with a scalar wherever the boolean `mask` is true.
+
+    >>> ck.masked_fill([1.0, 2.0], [False, True], -np.inf)
+    array([  1., -inf])
+    """
+    device, (x, mask, value) = _arrays.place(x=x, mask=mask, value=value)
+    x, mask = _checks.array("x", x, device), _checks.array("mask", mask, device)
+    if mask.dtype != BOOL:
+        raise TypeError(f"mask has dtype {mask.dtype}; it must be bool")
+    _checks.broadcasts_to("mask", mask.shape, x.shape, "the shape of x")
+    return engine.apply("where", mask, memory.scalar("value", value, x.dtype, device), x)
+
+
+def _parts(arrays: Any) -> tuple[int | None, list[Array]]:
+    if not isinstance(arrays, tuple | list) and not (_arrays.is_array(arrays) and arrays.ndim):
+        raise TypeError(f"arrays must be a list or tuple of arrays, got a {type(arrays).__name__}")
+    named = {f"arrays[{i}]": x for i, x in enumerate(arrays)}
+    if not named:
+        raise ValueError("arrays is empty; it must hold at least one array")
+    device, placed = _arrays.place(**named)
+    return device, [_checks.array(name, x, device) for name, x in zip(named, placed, strict=True)]
+
+
+def _check_shapes(parts: list[Array], free_axis: int | None) -> None:
+    shapes = [[None if axis == free_axis else size for axis, size in enumerate(x.shape)] for x in parts]
+    for i, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            need = "be equal" if free_axis is None else f"agree on all axes but {free_axis}"
+            raise ValueError(f"arrays[{i}] has shape {parts[i].shape} and arrays[0] {parts[0].shape}; they must {need}")
+
+
+def _keys(axis: int, parts: Sequence[Array]) -> list[tuple[Any, ...]]:
+    ends = itertools.accumulate((x.shape[axis] for x in parts), initial=0)
+    return [views.along(axis, start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+def _joined(axis: int, *parts: Array) -> Array:
+    first = parts[0]
+    shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
+    result = _arrays.empty(shape, _dtypes.promote(*{x.dtype for x in parts}), _arrays.location(first))
+    for key, x in zip(_keys(axis, parts), parts, strict=True):
+        engine.write(result[key], x)
+    return result
+
+
+def _joined_gradient(wanted: list[bool], result: Array, axis: int, *parts: Array) -> Pullback:
+    keys = _keys(axis, parts)
+    return lambda dy: (None, *(dy[key] for key in keys))
+
+
+_concatenate = Primitive("concatenate", _joined, _joined, _joined_gradient)
+
+
+def _triangle(x: Any, diagonal: int, keep_below: bool) -> Array:
+    device, x = _checks.alone("x", x)
+    if x.ndim == 0:
+        raise ValueError("x has shape (); it must have at least one axis")
+    rows, columns = (x.shape * 2)[-2:]
+    # The mask is constant along diagonals, so it is a view of one line with an element for each.
+    line = memory.full((rows + columns,), not keep_below, BOOL, device)
+    engine.write(line[: min(max(rows - 1 + diagonal, 0), rows + columns)], keep_below)
+    return engine.apply("where", _arrays.as_strided(line, (rows, columns), (1, 1))[::-1], x, False)

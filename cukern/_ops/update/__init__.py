@@ -1,0 +1,1 @@
+"""Updates of many tensors in one launch: Adam and gradient clipping."""

@@ -1,0 +1,199 @@
+"""The optimizers and gradient clipping that `ck.optim` exports."""
+
+import math
+from typing import Any, ClassVar, NamedTuple
+
+from cukern import _arrays, _checks, _dtypes, _tree
+from cukern._arrays import Array
+from cukern._dtypes import FLOAT32, compute_dtype
+from cukern._ops import memory
+from cukern._ops.update import adam, clip
+from cukern._tree import Tree
+
+_STATE_VERSION = 1
+
+
+class _Settings(NamedTuple):
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+
+
+def _settings(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> _Settings:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise TypeError(f"betas must be a pair of numbers, got {betas!r}")
+    first, second = (_checks.finite_number("each of betas", beta) for beta in betas)
+    if not (0 <= first < 1 and 0 <= second < 1):
+        raise ValueError(f"betas is {betas}; each must be at least 0 and less than 1")
+    lr, eps, decay = (
+        _checks.number_in(*each, 0) for each in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay))
+    )
+    return _Settings(lr, (first, second), eps, decay)
+
+
+def _changeable(name: str, tree: Tree) -> tuple[int | None, dict[str, Array]]:
+    """The device and the leaves, by path, of a tree of float arrays that are to be written."""
+    paths = _tree.leaves(tree)
+    device, arrays = _arrays.place(**{name + path: x for path, x in paths.items()})
+    names = [name + path for path in paths]
+    for each, x in zip(names, arrays, strict=True):
+        _checks.float_dtype(each, _checks.writable(each, x).dtype)
+    for i, j in _arrays.overlaps(arrays):
+        if _arrays.share_memory(arrays[i], arrays[j]):
+            raise ValueError(f"{names[i]} and {names[j]} share memory, which would be changed twice; pass it once")
+    return device, dict(zip(paths, arrays, strict=True))
+
+
+class Adam:
+    """Adam, as in PyTorch, for nested lists, tuples and dicts of arrays. It changes them in place.
+
+    The moments are float32 (float64 for float64), and a 16-bit parameter has a float32 master copy. Writing to a
+    parameter between steps is fine: where it no longer equals its rounded master copy, it replaces that.
+    `weight_decay` times the parameter is added to the gradient.
+
+    >>> params = {"w": np.ones(2, np.float32)}
+    >>> optimizer = ck.optim.Adam(params, lr=0.25)
+    >>> optimizer.step({"w": np.array([3, -3], np.float32)})
+    >>> params["w"].round(4)
+    array([0.75, 1.25], dtype=float32)
+    """
+
+    _decoupled: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        self._settings, self._steps = _settings(lr, betas, eps, weight_decay), 0
+        self._device, arrays = _changeable("params", params)
+        if not arrays:
+            raise ValueError("params holds no array")
+        self._slots = {path: self._new_slot(x) for path, x in arrays.items()}
+
+    def _new_slot(self, x: Array) -> adam.Slot:
+        wide = compute_dtype(x.dtype)
+        mean, square = (memory.full(x.shape, 0, wide, self._device) for _ in range(2))
+        return adam.Slot(x, mean, square, None if wide == x.dtype else memory.copy(x, dtype=wide))
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. Set it between steps to follow a schedule."""
+        return self._settings.lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._settings = self._settings._replace(lr=_checks.number_in("lr", value, 0))
+
+    def step(self, grads: Tree) -> None:
+        """Updates every parameter. `grads` has the structure and shapes of `params`, in any float dtypes."""
+        slots, gradients = list(self._slots.values()), []
+        for path, x in _tree.leaves_like("grads", grads, "params", self._slots).items():
+            x = _float_array(f"grads{path}", x, self._slots[path].parameter.shape)
+            if (here := _arrays.location(x)) != self._device:
+                raise TypeError(
+                    f"grads{path} is on {_arrays.describe(here)} but params is on {_arrays.describe(self._device)}"
+                )
+            gradients.append(x)
+        for i, j in _arrays.overlaps([*gradients, *(slot.parameter for slot in slots)]):
+            if i < len(slots) <= j and _arrays.share_memory(gradients[i], slots[j - len(slots)].parameter):
+                gradients[i] = memory.copy(gradients[i])
+
+        (lr, (beta1, beta2), eps, decay), steps = self._settings, self._steps + 1
+        factors = adam.Factors(
+            beta1,
+            beta2,
+            eps,
+            step_size=lr / (1 - beta1**steps),
+            square_gain=1 / math.sqrt(1 - beta2**steps),
+            l2=0.0 if self._decoupled else decay,
+            shrink=1 - lr * decay if self._decoupled else 1.0,
+        )
+        adam.step(self._device, slots, gradients, factors)
+        self._steps = steps
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings, the count of steps and a copy of the state, on the parameters' device, but no parameters."""
+        state = {
+            path: {name: memory.copy(x) for name, x in _state_of(slot).items()} for path, slot in self._slots.items()
+        }
+        header = {"version": _STATE_VERSION, "decoupled": self._decoupled, "steps": self._steps}
+        return {**header, **self._settings._asdict(), "state": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes over all that `state_dict()` gave, from the host or any GPU. If it does not fit, nothing changes."""
+        keys = "version", "decoupled", "steps", *_Settings._fields, "state"
+        if (
+            not isinstance(state_dict, dict)
+            or state_dict.get("version") != _STATE_VERSION
+            or set(keys) - set(state_dict)
+        ):
+            raise ValueError(f"state_dict must be of version {_STATE_VERSION}, with the keys {keys}")
+        if state_dict["decoupled"] != self._decoupled:
+            raise ValueError(f"state_dict is that of {'Adam, not AdamW' if self._decoupled else 'AdamW, not Adam'}")
+        settings = _settings(*(state_dict[name] for name in _Settings._fields))
+        steps = _checks.integer("the steps of state_dict", state_dict["steps"])
+        _checks.number_in("the steps of state_dict", steps, 0)
+        targets = _tree.leaves({path: _state_of(slot) for path, slot in self._slots.items()})
+        given = _tree.leaves_like("state_dict['state']", state_dict["state"], "this optimizer's state", targets)
+        sources = [_float_array(f"state_dict['state']{path}", x, targets[path].shape) for path, x in given.items()]
+        for target, x in zip(targets.values(), sources, strict=True):
+            is_here = _arrays.location(x) == self._device
+            memory.copyto(target, x if is_here else _arrays.move(_arrays.asnumpy(x), self._device))
+        self._settings, self._steps = settings, steps
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay: each step first scales the parameters by 1 - lr * weight_decay.
+
+    >>> w = np.ones(1)
+    >>> ck.optim.AdamW([w], lr=0.5, weight_decay=0.2).step([np.zeros(1)])
+    >>> w
+    array([0.9])
+    """
+
+    _decoupled = True
+
+    def __init__(
+        self,
+        params: Tree,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)
+
+
+def _state_of(slot: adam.Slot) -> dict[str, Array]:
+    return {name: x for name, x in slot._asdict().items() if name != "parameter" and x is not None}
+
+
+def _float_array(name: str, x: Any, shape: tuple[int, ...]) -> Array:
+    x = _checks.constant(name, _arrays.adopt(name, x))
+    if not _arrays.is_array(x):
+        raise TypeError(f"{name} must be an array, got a {type(x).__name__}")
+    _checks.float_dtype(name, x.dtype)
+    if x.shape != shape:
+        raise ValueError(f"{name} has shape {x.shape}; it must be {shape}, as its parameter has")
+    return x
+
+
+def clip_grad_norm(grads: Tree, max_norm: float) -> Array:
+    """Scales a tree of gradients, in place, so that their joint 2-norm is at most `max_norm`.
+
+    Returns the norm before scaling, as a 0-d array beside them: nothing waits for the GPU.
+
+    >>> grads = [np.array([3.0]), np.array([4.0])]
+    >>> ck.optim.clip_grad_norm(grads, 1.0), grads[0].round(4)
+    (array(5.), array([0.6]))
+    """
+    device, arrays = _changeable("grads", grads)
+    if not (isinstance(max_norm, float) and max_norm == math.inf):
+        max_norm = _checks.number_in("max_norm", max_norm, 0)
+    dtype = _dtypes.promote(FLOAT32, *{x.dtype for x in arrays.values()})
+    return clip.clip(device, list(arrays.values()), max_norm, dtype)

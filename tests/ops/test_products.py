@@ -1,0 +1,147 @@
+"""matmul, linear and outer, and their gradients."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cukern as ck
+from tests.ops import support
+from tests.ops.support import BF16, F16, F32, FLOATS, close, each, run, same, share, small, wide, with_gradients
+
+SIDES = st.sampled_from([3, 1, 2, 8, 17, 32, 0])
+
+
+def check_product(result, formula, *operands, terms):
+    """`formula` is linear in each operand with positive coefficients, so it also gives the sum of magnitudes."""
+    __tracebackhide__ = True
+    dtype = support.result_dtype(lambda *arrays: sum(arrays[1:], arrays[0]), *operands)
+    if support.is_float(dtype):
+        close(result, formula(*map(wide, operands)), dtype, formula(*(abs(wide(x)) for x in operands)), terms=terms)
+    else:
+        same(result, formula(*operands), dtype)
+
+
+def matmul_gradients(dy, a, b):
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    dy = dy.reshape((left @ right).shape)
+    da = support.unbroadcast(dy @ right.swapaxes(-1, -2), left.shape)
+    db = support.unbroadcast(left.swapaxes(-1, -2) @ dy, right.shape)
+    return da.reshape(a.shape), db.reshape(b.shape)
+
+
+def linear_gradients(dy, x, weight, bias=None):
+    rows = tuple(range(x.ndim - 1))
+    return [dy @ weight, np.tensordot(dy, x, (rows, rows)), *([] if bias is None else [dy.sum(rows)])]
+
+
+def check_gradients(gradients, formula, dy, *operands, batched=False):
+    """Where a batch axis was broadcast, each matrix's gradient may be rounded before they are summed."""
+    values = [wide(x) for x in (dy, *operands)]
+    for got, x, expected, size in zip(gradients, operands, formula(*values), formula(*map(abs, values)), strict=True):
+        close(got, expected, x.dtype, size, terms=dy.size, precision=x.dtype if batched else None)
+
+
+@st.composite
+def pairs_of_dtypes(draw):
+    first = draw(support.dtypes)
+    return first, draw(st.sampled_from([first, first, draw(support.dtypes)]))
+
+
+@share(1.5)
+@given(data=st.data(), dtypes=pairs_of_dtypes(), sides=st.tuples(SIDES, SIDES, SIDES), seed=support.seeds)
+def test_matmul(place, data, dtypes, sides, seed):
+    batch, (m, k, n) = data.draw(support.shapes(max_rank=4, limit=12)), sides
+    shapes = [(*data.draw(support.broadcastable(batch)), *matrix) for matrix in ((m, k), (k, n))]
+    shapes = [data.draw(st.sampled_from([shape, shape, shape, (k,)])) for shape in shapes]
+    a, b = (data.draw(support.arrays(*each, ["normal"] * 2)) for each in zip(dtypes, shapes, strict=True))
+    result = run(place, ck.matmul, a, b, data=data)
+    check_product(result, np.matmul, a, b, terms=k)
+    if all(map(support.is_float, dtypes)):
+        dy = support.normal(seed, result.dtype, result.shape)
+        gradients = run(place, with_gradients(ck.matmul), dy, a, b, data=data)[1:]
+        check_gradients(gradients, matmul_gradients, dy, a, b, batched=a.shape[:-2] != b.shape[:-2])
+
+
+@given(data=st.data(), dtype=support.floats, sides=st.tuples(SIDES, SIDES), biased=st.booleans(), seed=support.seeds)
+def test_linear(place, data, dtype, sides, biased, seed):
+    leading, (outputs, inputs) = data.draw(support.shapes(max_rank=4, limit=40)), sides
+    shapes = [(*leading, inputs), (outputs, inputs), (outputs,)][: 2 + biased]
+    dtypes = [dtype, *[data.draw(st.sampled_from([dtype, dtype, F32]))] * 2]
+    operands = [support.normal(seed + i, dtypes[i], shape) for i, shape in enumerate(shapes)]
+    dy = support.normal(seed + 3, support.result_dtype(np.add, *operands[:2]), (*leading, outputs))
+    result, *gradients = run(place, with_gradients(ck.linear), dy, *operands, data=data)
+    check_product(result, lambda x, weight, bias=0: x @ weight.T + bias, *operands, terms=inputs)
+    check_gradients(gradients, linear_gradients, dy, *operands)
+
+
+@share(0.5)
+@given(data=st.data(), dtypes=pairs_of_dtypes(), seed=support.seeds)
+def test_outer_flattens_its_operands(place, data, dtypes, seed):
+    a, b = (
+        data.draw(support.arrays(each, data.draw(support.shapes(max_rank=3, limit=40)), "normal")) for each in dtypes
+    )
+    result = run(place, ck.outer, a, b, data=data)
+    check_product(result, np.outer, a, b, terms=1)
+    if all(map(support.is_float, dtypes)):
+        dy = support.normal(seed, result.dtype, result.shape)
+        gradients = run(place, with_gradients(ck.outer), dy, a, b, data=data)[1:]
+
+        def formula(dy, a, b):
+            return (dy @ b.ravel()).reshape(a.shape), (a.ravel() @ dy).reshape(b.shape)
+
+        check_gradients(gradients, formula, dy, a, b, batched=True)
+
+
+VIEWS = {
+    "plain": lambda a, b: (a[0], b[0]),
+    "first transposed": lambda a, b: (a[0].transpose(), b[0]),
+    "second transposed": lambda a, b: (a[0], b[0].transpose()),
+    "both transposed, batched": lambda a, b: (a.transpose(0, 2, 1), b.transpose(0, 2, 1)),
+    "sliced": lambda a, b: (a[:, 1:34, 3:70], b[:, 5:, 1:20]),
+    "stepped and reversed": lambda a, b: (a[0, ::2, ::-1], b[0, :, ::3]),
+    "batch reversed": lambda a, b: (a[::-1], b),
+    "batch in the middle": lambda a, b: (a.transpose(1, 0, 2), b.transpose(1, 2, 0)),
+    "batch last": lambda a, b: (a.transpose(2, 0, 1), b.transpose(2, 1, 0)),
+    "one matrix first": lambda a, b: (a[0], b),
+    "one matrix second": lambda a, b: (a[:, :40], b[0]),
+    "every pair": lambda a, b: (a[:, None, :9], b[None, :, :, :10]),
+    "row": lambda a, b: (a[0, :, 5], b),
+    "column": lambda a, b: (a, b[0, ::-1, 5]),
+    "dot": lambda a, b: (a.reshape(-1), b.reshape(-1)),
+    "one inner element": lambda a, b: (a[0, :, :1], b[0, :1]),
+}
+
+
+@each("view", VIEWS)
+@each("dtype", [*FLOATS, np.dtype(np.int32)])
+def test_matmul_of_views(place, view, dtype):
+    host = small(0, dtype, (3, 72, 72)), small(1, dtype, (3, 72, 72))
+    a, b = VIEWS[view](*host)
+    same(ck.matmul(*VIEWS[view](*map(place.put, host))), wide(a) @ wide(b), dtype)
+
+
+def test_matmul_of_broadcast_views(place):
+    a, b = small(0, F32, (1, 5)), small(1, F32, (5, 1))
+    views = place.xp.broadcast_to(place.put(a), (2, 4, 5)), place.xp.broadcast_to(place.put(b), (2, 5, 3))
+    same(ck.matmul(*views), np.broadcast_to(a @ b, (2, 4, 3)))
+
+
+@each("dtype", [F16, BF16])
+def test_a_long_inner_axis_accumulates_in_float32(place, dtype):
+    """Partial sums pass float16's range, and cancel to what 16 bits would have lost."""
+    a, b = np.full((8, 16384), 16, dtype), np.ones((16384, 8), dtype)
+    b[8192:], b[0] = -1, 2
+    same(ck.matmul(place.put(a), place.put(b)), np.full((8, 8), 16), dtype)
+
+
+def test_float32_keeps_all_its_bits(place):
+    """TF32 would keep 11 of them."""
+    a, identity = support.normal(0, F32, (256, 256)), np.eye(256, dtype=F32)
+    same(ck.matmul(place.put(a), place.put(identity)), a)
+    same(ck.linear(place.put(identity), place.put(a)), a.T)
+
+
+def test_nan_and_infinity_reach_their_own_rows_and_columns(place):
+    a, b = np.ones((3, 4), F32), np.ones((4, 3), F32)
+    a[0, 1], b[2, 2] = np.nan, np.inf
+    same(ck.matmul(place.put(a), place.put(b)), [[np.nan] * 3, [4, 4, np.inf], [4, 4, np.inf]], F32)

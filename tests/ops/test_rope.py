@@ -1,0 +1,39 @@
+"""Rotary position embeddings, forward and backward."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cukern as ck
+from tests.ops import formulas, support
+from tests.ops.support import BF16, F32, F64, each, normal, run, with_gradients
+
+
+@given(data=st.data(), dtype=support.floats, seed=support.seeds, interleaved=st.booleans())
+def test_matches_the_definition(place, data, dtype, seed, interleaved):
+    leading, half = data.draw(support.shapes(3, 3, limit=60)), data.draw(st.sampled_from([8, 1, 3, 4, 16, 20, 32]))
+    x = data.draw(support.arrays(dtype, (*leading, 2 * half), [*support.FINITE, "nonfinite"]))
+    dy = normal(seed, dtype, x.shape)
+    shape = data.draw(st.sampled_from([None, leading[1:2], leading[:2]]))
+    positions = shape and support.indices(seed, data.draw(support.integers), shape, 200_000, negative=True)
+    frequencies = support.positive(seed, data.draw(st.sampled_from([F32, F64])), half)
+    options = data.draw(st.sampled_from([{}, {"base": 500000.0}, {"base": 10}, {"frequencies": frequencies}]))
+    placed = {name: support.put(place, value, data) for name, value in options.items()}
+    function = with_gradients(lambda x, positions: ck.rope(x, positions, interleaved=interleaved, **placed))
+    results = run(place, function, dy, x, positions, data=data)
+    formulas.check_rope(results, dy, x, positions, interleaved=interleaved, **options)
+
+
+@each("interleaved", [False, True])
+@each("dtype", [BF16, F32])
+@each("shape", [(2, 70, 5, 128), (1, 300, 1, 64), (3, 2, 67, 80), (1, 3, 2, 2050)])
+def test_a_slice_of_a_packed_projection_far_into_a_sequence(place, interleaved, dtype, shape):
+    packed, positions = normal(0, dtype, (*shape[:2], 3, *shape[2:])), 2**24 + 1 + np.arange(shape[1])
+    result = ck.rope(place.put(packed)[:, :, 1], place.put(positions), interleaved=interleaved)
+    formulas.check_rope([result], None, packed[:, :, 1], positions, interleaved=interleaved)
+
+
+def test_which_elements_pair_up(place):
+    x, quarter_turn = place.put(np.arange(1.0, 5).reshape(1, 1, 1, 4)), {"frequencies": [np.pi / 2] * 2}
+    ck.testing.assert_close(ck.rope(x, [1], **quarter_turn).reshape(4), np.array([-3.0, -4, 1, 2]))
+    ck.testing.assert_close(ck.rope(x, [1], interleaved=True, **quarter_turn).reshape(4), np.array([-2.0, 1, -4, 3]))
