@@ -1,13 +1,15 @@
-"""What surrounds the Hopper kernel: import, compilation, host time, and the portable kernel's speed.
+"""What surrounds the kernels: import, compilation and host time. Also the speed of portable attention.
 
 python -m benchmarks.overheads
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -20,7 +22,7 @@ FIRST_CALL = """
 import time, cupy, numpy, cukern as ck
 x = cupy.asarray(numpy.ones((1, 256, 2, 128), ck.bfloat16))
 t = time.perf_counter()
-ck.attention(x, x, x).get()
+{call}.get()
 print(time.perf_counter() - t)
 """
 
@@ -33,18 +35,34 @@ def normal(shape: tuple[int, ...], dtype: Any) -> Any:
     return cupy.random.standard_normal((3, *shape), cupy.float32).astype(dtype)
 
 
+def host_seconds(call: Callable[[], object], repeats: int = 200) -> float:
+    """Too few repeats to fill the launch queue, so the GPU's speed stays out."""
+    cupy.cuda.Device().synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         print(f"import beyond NumPy: {min(seconds_in_new_process(IMPORT, cache) for _ in range(3)) * 1e3:.0f} ms")
-        for state in ("empty", "warm"):
-            print(f"first call, {state} disk cache: {seconds_in_new_process(FIRST_CALL, cache):.2f} s")
+        for call in ("ck.attention(x, x, x)", "ck.add(x, x)", "ck.softmax(x)"):
+            cold, warm = (seconds_in_new_process(FIRST_CALL.format(call=call), cache) for _ in range(2))
+            print(f"first {call}: {cold:.2f} s, or {warm:.2f} s from the disk cache")
 
     q, k, v = normal((1, 128, 2, 64), ck.bfloat16)
-    timing = ck.bench(ck.attention, q, k, v)
-    start = time.perf_counter()
-    for _ in range(1000):
-        ck.attention(q, k, v)
-    print(f"host time of a small call: {(time.perf_counter() - start) * 1e3:.0f} us, on {timing.device}")
+    x = cupy.ones((32, 32), cupy.float32)
+    calls = {
+        "cupy.add": lambda: cupy.add(x, x),
+        "ck.add": lambda: ck.add(x, x),
+        "ck.softmax": lambda: ck.softmax(x),
+        "ck.matmul": lambda: ck.matmul(x, x),
+        "ck.attention": lambda: ck.attention(q, k, v),
+    }
+    rounds = [[host_seconds(call) for call in calls.values()] for _ in range(21)]
+    for name, samples in zip(calls, zip(*rounds, strict=True), strict=True):
+        print(f"host time of a small {name}: {statistics.median(samples) * 1e6:.1f} us")
 
     batches, tokens, heads, head_size = shape = 4, 4096, 16, 128
     for dtype in (ck.bfloat16, cupy.float32, cupy.float64):

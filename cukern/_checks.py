@@ -55,6 +55,8 @@ def finite_number(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {_summary(value)}")
     return int(value)

@@ -38,6 +38,7 @@ class Call:
 
 
 _calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
+listener = _calls.get  # None unless a tool is listening; the cheapest way to ask
 
 
 @contextmanager

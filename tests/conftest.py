@@ -1,11 +1,14 @@
 import contextlib
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 
 from cukern._cuda import libraries
 from cukern._ops.attention.cuda import force_portable
+from cukern._ops.elementwise import cuda as elementwise
+from cukern._ops.elementwise import engine
 from tests import emulator
 
 
@@ -75,3 +78,11 @@ def place(request):
 def device(request):
     """The GPU if there is one, and otherwise the emulator."""
     return make_path(request, "device")
+
+
+@pytest.fixture
+def specialised(monkeypatch):
+    """Gives every elementwise call the kernel that a large one would get."""
+    monkeypatch.setattr(elementwise, "SPECIALISED_FROM", 0)
+    monkeypatch.setattr(engine, "_shortcuts", {})
+    monkeypatch.setattr(elementwise, "_plan", functools.cache(elementwise._plan.__wrapped__))

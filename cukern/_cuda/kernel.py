@@ -25,22 +25,32 @@ class Variant(Protocol):
 
 
 class Kernel:
-    """An `extern "C"` entry point whose one argument is a struct named Params, and all variants of it."""
+    """An `extern "C"` entry point whose one argument is a struct named Params, and all variants of it.
+
+    An `open_ended` kernel has too many to list, so its own tests compile a sample.
+    """
 
     declared: ClassVar[list["Kernel"]] = []
 
     def __init__(
-        self, name: str, source: str, params: Struct, variants: Iterable[Variant], *, dynamic_shared_bytes: int = 0
+        self,
+        name: str,
+        source: str,
+        params: Struct,
+        variants: Iterable[Variant],
+        *,
+        dynamic_shared_bytes: int = 0,
+        open_ended: bool = False,
     ) -> None:
         self.name, self.source, self.params = name, source, params
         self.variants = tuple(dict.fromkeys(variants))
-        self.dynamic_shared_bytes = dynamic_shared_bytes
+        self.dynamic_shared_bytes, self._open_ended = dynamic_shared_bytes, open_ended
         self._loaded: dict[tuple[Variant, runtime.Gpu], _Loaded] = {}
         self._loading = threading.Lock()
         Kernel.declared.append(self)
 
     def build(self, variant: Variant, arch: str) -> compiler.Cubin:
-        if variant not in self.variants:
+        if variant not in self.variants and not self._open_ended:
             raise LookupError(f"{self.name} does not declare {variant}, so no test has compiled it")
         return compiler.build(sources.read_with_headers(self.source), macros(variant), arch)
 
@@ -66,14 +76,16 @@ class Kernel:
         dynamic_bytes = self.dynamic_shared_bytes if shared_bytes is None else shared_bytes
         loaded = self._loaded.get((variant, gpu)) or self._load(variant, gpu)
         function, size, start = loaded.function, self.params.size, libraries.driver().cuLaunchKernelEx
+        current_stream, device = libraries.cupy().cuda.get_current_stream, gpu.index
 
         def launch(params: bytes) -> None:
             if len(params) != size:
                 raise ValueError(f"{self.name} takes {size} bytes of arguments, not {len(params)}")
-            config = _launch_config(blocks, threads, cluster, dynamic_bytes, runtime.current_stream())
+            config = _launch_config(blocks, threads, cluster, dynamic_bytes, current_stream(device).ptr)
             arguments = ctypes.c_char_p(params)  # the driver takes an array of pointers; this is an array of one
-            checked(start(config, function, ctypes.addressof(arguments), 0))
-            if call := _trace.current_call():
+            if (status := start(config, function, ctypes.addressof(arguments), 0))[0]:
+                checked(status)
+            if _trace.listener() and (call := _trace.current_call()):
                 call.launches.append(
                     _trace.Launch(
                         self.name,

@@ -71,6 +71,15 @@ class on_device:  # a class, because a generator would cost a tenth of a small c
             libraries.cupy().cuda.runtime.setDevice(self._previous)
 
 
+def claim_if_current(index: int) -> bool:
+    """Whether a GPU is the current one. If so, work can go ahead as inside `on_device`, which costs more."""
+    cuda = libraries.cupy().cuda.runtime
+    if cuda.getDevice() != index:
+        return False
+    cuda.setDevice(index)
+    return True
+
+
 def current_stream() -> int:
     return libraries.cupy().cuda.get_current_stream().ptr  # type: ignore[no-any-return]
 

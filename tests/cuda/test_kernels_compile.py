@@ -34,7 +34,7 @@ def test_compiles_cleanly(kernel, variant, arch):
     assert cubin.registers > 0
     assert cubin.spilled_bytes == 0
     # The library's sine and cosine keep a small array for huge arguments.
-    stack_limit = 40 if kernel.name.startswith("elementwise") else 0
+    stack_limit = 40 if kernel.name == "map_elements" else 0
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", cubin.log))) <= stack_limit
     # ptxas reports serialised wgmma and ignored setmaxnreg as mere notes, C7508 to C7520.
     assert not re.search(r"warning|C75\d\d|serialized", cubin.log), cubin.log

@@ -1,13 +1,21 @@
-"""Elementwise calls that are large enough, and laid out so, as to reach each way of walking memory."""
+"""Elementwise calls that are laid out to reach each way of walking memory, in both builds of the kernel."""
 
 import numpy as np
 import pytest
 
 import cukern as ck
+from tests.conftest import make_path
 from tests.ops import pointwise, support
 from tests.ops.support import BF16, BOOL, F32, F64, each, put, put_at, same, small, wide
 
 ONE_OF_EACH_SIZE = [np.dtype(np.uint8), BF16, F32, F64]
+
+
+@pytest.fixture(params=["numpy", *(pytest.param(each, marks=pytest.mark.device) for each in ("device", "specialised"))])
+def place(request):
+    if request.param == "specialised":
+        request.getfixturevalue("specialised")
+    return make_path(request, request.param)
 
 
 def whole(x):

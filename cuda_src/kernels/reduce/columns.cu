@@ -106,7 +106,8 @@ struct Block {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) reduce_columns(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Element) < 8 ? 3 : 2)
+    reduce_columns(const __grid_constant__ Params params) {
   __shared__ __align__(16) u8 states[THREADS * N * sizeof(State)];
   const Block block{params, reinterpret_cast<State*>(states)};
   params.merging ? block.merge_splits() : block.reduce();

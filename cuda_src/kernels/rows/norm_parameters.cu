@@ -13,7 +13,6 @@ using namespace ck::rows;
 using Element = CK_ELEMENT;
 using Real = Wide<Element>;
 constexpr bool FUSED = CK_FUSED;
-constexpr int STAGES = CK_STAGES;
 constexpr int N = PER_CHUNK<Element>, VECTORS = sizeof(Element) == 4 ? 4 : 2;  // for each thread
 
 struct Params {
@@ -62,13 +61,13 @@ struct Worker {
     }
   }
 
-  // Several rows are staged at a time, and each thread reads back only what it copied.
+  // Two rows are staged at a time, and each thread reads back only what it copied.
   static CK_DEVICE Chunk* slot(int stage, int input, int v) {
     Chunk* const slots = reinterpret_cast<Chunk*>(ptx::dynamic_shared() + Team::SCRATCH_BYTES);
     return slots + ((stage * 2 + input) * VECTORS + v) * blockDim.x + threadIdx.x;
   }
 
-  CK_DEVICE void prefetch(i64 row, int stage) const {
+  CK_DEVICE Moments<Real> prefetch(i64 row, int stage) const {
     const auto offsets = params.axes.offsets(row);
     unrolled<VECTORS>([&](int v) {
       if (!has(v) || row >= params.rows) return;
@@ -76,9 +75,6 @@ struct Worker {
       ptx::copy_async(slot(stage, 1, v), params.dy + offsets[1] + column(v) * sizeof(Element));
     });
     ptx::commit_copies();
-  }
-
-  CK_DEVICE Moments<Real> moments_of(i64 row) const {
     return row < params.rows ? params.moments[row] : Moments<Real>{};
   }
 
@@ -88,17 +84,14 @@ struct Worker {
       return pack<Element>(tabulate<N>([](int) { return Real(1); }));
     });
     const Real inverse_width = 1 / Real(params.width);
-    unrolled<STAGES - 1>([&](int stage) { prefetch(group + stage * params.groups, stage); });
-    Moments<Real> next = moments_of(group);
+    Moments<Real> next = prefetch(group, 0);
     int stage = 0;
     // Every team takes the same number of turns, since those of a warp shuffle together.
-    for (i64 first = 0; first < params.rows;
-         first += params.groups, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+    for (i64 first = 0; first < params.rows; first += params.groups, stage ^= 1) {
       const i64 row = first + group;
       const Moments<Real> moments = next;
-      next = moments_of(row + params.groups);
-      prefetch(row + (STAGES - 1) * params.groups, stage ? stage - 1 : STAGES - 1);
-      ptx::wait_for_copies<STAGES - 1>();
+      next = prefetch(row + params.groups, stage ^ 1);
+      ptx::wait_for_copies<1>();
 
       Real g[VECTORS][N], normalised[VECTORS][N];
       Values<Real, 2> sums = {};

@@ -97,9 +97,10 @@ class Row {
     }
   }
 
-  // The same, and stores what the pass returns.
+  // The same, and stores what the pass returns. No reduction may follow.
   template <class Pass>
-  CK_DEVICE void write(Pass pass) const {
+  CK_DEVICE void write(Pass pass) {
+    team.end_reductions();
     read([&](Index column, const auto&... values) {
       const auto results = pass(column, values...);
       store_chunk<results.size * sizeof(Element)>(result_ + column, pack<Element>(results));

@@ -1,1 +1,1 @@
-"""Elementwise operators: one table, one engine and two kernels."""
+"""Elementwise operators: one table, one engine and one kernel."""

@@ -1,10 +1,10 @@
-"""Plans and launches the kernels in kernels/elementwise/."""
+"""Plans and launches the kernel in kernels/elementwise/."""
 
 import ctypes
+import itertools
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,34 +14,43 @@ from cukern._cuda import layout, runtime, sources, structs
 from cukern._cuda.kernel import Kernel, Launcher
 from cukern._cuda.layout import AXES, CHUNK_BYTES, MAX_AXES, Axis, Layout, ceil_div
 from cukern._cuda.structs import ENUM, I32, I64, POINTER, WIDE_DIVISOR, ArrayOf, Struct
-from cukern._dtypes import UINT64, DType, device_name, float_name
-from cukern._ops.elementwise.table import OPS, Op, Typing
+from cukern._dtypes import BOOL, UINT64, DType, device_name, float_name
+from cukern._ops.elementwise.table import Op
 
-_ALIGNED_THREADS, _GENERAL_THREADS = 128, 256
-_TILE_VECTORS, _TILE_GROUP = 8, 16
+SPECIALISED_FROM = 2**19  # elements; below this, a kernel of its own would save less than a microsecond
+THREADS, _TILE_THREADS, _TILE_VECTORS = 128, 256, 8
+BYTES_PER_THREAD = 16  # the least that it loads, to keep memory busy
+RAGGED_BYTES_PER_THREAD = 32
 _SHORTEST_TILED_AXIS = 16
-ALIGNED_UNROLL = {1: 2, 2: 2, 3: 2}
+TILE_UNROLL = 4
 
 
-class Aligned(NamedTuple):
-    op: str
-    element: str
-    inputs: int
-    unroll: int
+class Variant(NamedTuple):
+    """The fields after `specialised` count only with it."""
 
-
-class General(NamedTuple):
     value: str
     widest: int
-    tiled: bool
     inputs: int
-    moves: bool = False
-    group: int = 16
+    threads: int = THREADS
+    unroll: int = 1
+    tiled: bool = False
+    whole: bool = False
+    rank: int = 3
+    specialised: bool = False
+    op: str = "end"
+    dtype0: str = "boolean"
+    access0: str = "scalar"
+    dtype1: str = "boolean"
+    access1: str = "scalar"
+    dtype2: str = "boolean"
+    access2: str = "scalar"
+    dtype3: str = "boolean"
+    access3: str = "scalar"
 
 
-_POINTERS = Struct(of=ArrayOf(POINTER, 4))
-_pack_pointers = struct.Struct("<4Q").pack
-_ACCESSES = ArrayOf(ENUM, 4)
+_POINTERS = ArrayOf(POINTER, 4)
+_pack_pointers = [struct.Struct(f"<{count}Q{8 * (4 - count)}x").pack for count in range(5)]
+_SCALARS = frozenset([bool, int, float])
 _OPERAND = Struct(step=I64, row_step=I64, dtype=ENUM, item_size=I32, access=ENUM)
 _OPERANDS = ArrayOf(_OPERAND, 4)
 _SCALAR_TYPES: dict[str, Any] = {
@@ -51,28 +60,12 @@ _SCALAR_TYPES: dict[str, Any] = {
     "i64": ctypes.c_int64,
     "u64": ctypes.c_uint64,
 }
-_FLOAT_VALUES = ("float", 2), ("float", 4), ("double", 8)
-_INTEGER_VALUES = ("int", 1), ("int", 2), ("int", 4), ("i64", 8), ("u64", 8)
-_ALIGNED_VARIANTS = [
-    Aligned(op.name, element, len(op.inputs), ALIGNED_UNROLL[len(op.inputs)])
-    for op in OPS.values()
-    if op.typing not in (Typing.COMPARISON, Typing.LOGICAL) and op.name not in ("where", "average")
-    for element in ("float16", "bfloat16", "float32")
-]
+_VALUES = ("float", 2), ("float", 4), ("double", 8), ("int", 1), ("int", 2), ("int", 4), ("i64", 8), ("u64", 8)
 # By the number of inputs, on which Params depends.
-ALIGNED = {
+KERNELS = {
     inputs: Kernel(
-        "elementwise_aligned",
-        "kernels/elementwise/aligned.cu",
-        Struct(pointers=_POINTERS, chunks=I64, access=_ACCESSES, axes=AXES[inputs + 1]),
-        [variant for variant in _ALIGNED_VARIANTS if variant.inputs == inputs],
-    )
-    for inputs in (1, 2, 3)
-}
-GENERAL = {
-    inputs: Kernel(
-        "elementwise_general",
-        "kernels/elementwise/general.cu",
+        "map_elements",
+        "kernels/elementwise/elementwise.cu",
         Struct(
             pointers=_POINTERS,
             width=I64,
@@ -85,14 +78,8 @@ GENERAL = {
             operands=_OPERANDS,
             axes=AXES[inputs + 1],
         ),
-        [General(*value, False, inputs) for value in _FLOAT_VALUES + _INTEGER_VALUES]
-        + [General(*value, True, inputs) for value in _FLOAT_VALUES]
-        + [
-            General("int", size, tiled, 1, moves=True)
-            for size in (1, 2, 4, 8)
-            for tiled in (False, True)
-            if inputs == 1
-        ],
+        [Variant(*value, inputs) for value in _VALUES],
+        open_ended=True,
     )
     for inputs in (1, 2, 3)
 }
@@ -107,10 +94,10 @@ class Signature(NamedTuple):
     result: DType
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """A launch that lacks only its pointers and scalars."""
 
+    device: int
     stored_shape: tuple[int, ...]
     transposition: tuple[int, ...] | None  # from the stored axes to the result's
     dtype: DType
@@ -120,21 +107,20 @@ class Plan:
     reason: str
 
     def run(self, operands: Sequence[Any], out: Array | None = None) -> Array:
+        """`device` must be current. This is most of a small call's host time, so it calls little else."""
+        _, shape, transposition, dtype, scalar_type, launch, constants, _ = self
         if out is None:
-            out = runtime.empty(self.stored_shape, self.dtype)
-            if self.transposition:
-                out = out.transpose(self.transposition)
-        slots = [out.data.ptr, 0, 0, 0]
-        for slot, x in enumerate(operands, 1):
-            is_scalar = isinstance(x, (int, float))
-            slots[slot] = int.from_bytes(self.scalar_type(x), "little") if is_scalar else x.data.ptr
-        _trace.note(self.reason)
-        self.launch(_pack_pointers(*slots) + self.constants)
+            out = runtime.empty(shape, dtype).transpose(transposition) if transposition else runtime.empty(shape, dtype)
+        slots = [out.data.ptr]
+        for x in operands:
+            slots.append(int.from_bytes(scalar_type(x), "little") if type(x) in _SCALARS else x.data.ptr)
+        launch(_pack_pointers[len(slots)](*slots) + constants)
         return out
 
 
 def run(signature: Signature, device: int, operands: Sequence[Any], out: Array | None) -> Array:
     if planned := plan(signature, device, operands, out):
+        _trace.note(planned.reason)
         return planned.run(operands, out)
     # Too many axes for one launch: take the first apart.
     shape = signature.shape
@@ -164,20 +150,19 @@ def _plan(signature: Signature, gpu: runtime.Gpu, inputs: tuple[Layout | None, .
     axes = layout.merged(layout.in_memory_order(layout.axes_of(shape, *strides)))
     axes = axes or [Axis(1, (0,) * len(operands))]
 
-    if 0 in shape:
-        launch = _Launch(lambda params: None, bytes(_POINTERS.size), "double", "the result is empty")
-    elif len(axes) > MAX_AXES:
+    if len(axes) > MAX_AXES and 0 not in shape:
         return None
-    else:
-        launch = _aligned(signature, gpu, operands, axes) or _general(signature, gpu, operands, axes)
+    variant, blocks, params = launch_for(signature, operands, [Axis(0, axes[0].strides)] if 0 in shape else axes)
+    kind = "compiled for this op and these dtypes, as the call is large" if variant.specialised else "for any op"
     return Plan(
+        gpu.index,
         stored_shape,
         None if order == sorted(order) else back,
         signature.result,
-        _SCALAR_TYPES[launch.value],
-        launch.launcher,
-        launch.params[_POINTERS.size :],
-        launch.reason,
+        _SCALAR_TYPES[variant.value],
+        KERNELS[variant.inputs].launcher(variant, gpu, blocks=blocks, threads=variant.threads),
+        params[KERNELS[variant.inputs].params.offsets["width"] :],
+        f"the kernel {kind}" + "; a transposed input goes through shared memory" * variant.tiled,
     )
 
 
@@ -194,116 +179,86 @@ def _common_order(shape: tuple[int, ...], inputs: tuple[Layout | None, ...]) -> 
     return [next(ranked) if axis in moving else axis for axis in plain]
 
 
-class _Launch(NamedTuple):
-    launcher: Launcher
-    params: bytes
-    value: str
-    reason: str
-
-
-def _accesses(operands: Sequence[Layout | None], row: Axis) -> list[str]:
-    return [
-        "scalar" if not each else {each.dtype.itemsize: "contiguous", 0: "repeated"}.get(step, "strided")
-        for each, step in zip(operands, row.strides, strict=True)
-    ]
-
-
-def _access_code(access: str) -> int:
-    return sources.enum("Access", "kernels/elementwise/operands.cuh")[access]
-
-
-def _aligned(
-    signature: Signature, gpu: runtime.Gpu, operands: Sequence[Layout | None], axes: list[Axis]
-) -> _Launch | None:
-    (*outer, row), dtype, inputs = axes, signature.arithmetic, len(operands) - 1
-    per_chunk, accesses = CHUNK_BYTES // dtype.itemsize, _accesses(operands, row)
-    element = {2: "float16", 4: "float32"}.get(dtype.itemsize) if signature.op.name == "move" else device_name(dtype)
-    kernel, variant = ALIGNED[inputs], Aligned(signature.op.name, str(element), inputs, ALIGNED_UNROLL[inputs])
-    if variant not in kernel.variants or row.size % per_chunk or "strided" in accesses:
-        return None
-    for k, each in enumerate(operands):
-        if each and each.dtype != dtype:
-            return None
-        if each and accesses[k] == "contiguous" and not layout.is_aligned(each.misalignment, outer, k):
-            return None
-    axes = [*outer, Axis(row.size // per_chunk, tuple(step * per_chunk for step in row.strides))]
-    chunks = math.prod(axis.size for axis in axes)
-    params = kernel.params.pack(
-        pointers=b"",
-        chunks=chunks,
-        access=_ACCESSES.pack([_access_code(access) for access in accesses]),
-        axes=AXES[inputs + 1].of(axes),
-    )
-    blocks = ceil_div(chunks, _ALIGNED_THREADS * variant.unroll)
-    launcher = kernel.launcher(variant, gpu, blocks=blocks, threads=_ALIGNED_THREADS)
-    return _Launch(launcher, params, "float", "the aligned kernel, because rows are whole 16-byte chunks of one dtype")
-
-
 def _value_type(signature: Signature, widest: int) -> tuple[str, int]:
-    """The type that the general kernel computes in, and the most bytes that it allows an element."""
+    """The type that the kernel computes in, and the most bytes that it allows an element."""
     dtype = signature.arithmetic
     widest = max(widest, dtype.itemsize)
-    if signature.op.name == "move":
-        return "int", widest
-    if float_name(dtype):
+    if float_name(dtype) or (signature.op.name == "move" and widest > 1):
         return ("double" if widest == 8 else "float"), widest
     if widest == 8 or device_name(dtype) == "uint32":
         return ("u64" if dtype == UINT64 else "i64"), 8
     return "int", widest
 
 
-def _general(signature: Signature, gpu: runtime.Gpu, operands: Sequence[Layout | None], axes: list[Axis]) -> _Launch:
-    (*outer, row), out, inputs = axes, operands[0], len(operands) - 1
-    assert out
-    value, widest = _value_type(signature, max(each.dtype.itemsize for each in operands if each))
-    per_vector, accesses = CHUNK_BYTES // widest, _accesses(operands, row)
-    block_vectors = _GENERAL_THREADS * (4 if inputs == 1 else 2)
+def launch_for(signature: Signature, operands: Sequence[Layout | None], axes: list[Axis]) -> tuple[Variant, int, bytes]:
+    """The variant, the number of blocks, and Params without the pointers. An operand of None is a scalar."""
+    (*outer, row), inputs = axes, len(operands) - 1
+    sizes = [each.dtype.itemsize if each else 0 for each in operands]
+    value, widest = _value_type(signature, max(sizes))
+    per_vector, is_large = CHUNK_BYTES // widest, math.prod(signature.shape) >= SPECIALISED_FROM
 
-    def transposed_inputs(axis: Axis) -> list[int]:
-        widths = (each.dtype.itemsize if each else 0 for each in operands)
-        fits = (width == stride == widest for width, stride in zip(widths, axis.strides, strict=True))
-        return [k for k, fit in enumerate(fits) if k and fit and accesses[k] == "strided"]
+    def is_aligned(k: int, along: list[Axis]) -> bool:
+        each = operands[k]
+        return bool(each and layout.is_aligned(each.misalignment, along, k, per_vector * sizes[k]))
 
-    column = next((axis for axis in outer if axis.size >= _SHORTEST_TILED_AXIS and transposed_inputs(axis)), None)
-    follow_alignment = False
-    variant = General(value, widest, True, inputs, signature.op.name == "move", _TILE_GROUP)
-    if column and row.size >= _SHORTEST_TILED_AXIS and variant in GENERAL[inputs].variants:
-        for k in transposed_inputs(column):
-            accesses[k] = "transposed"
+    def access(k: int) -> str:
+        if row.strides[k] != sizes[k]:
+            return "strided" if row.strides[k] else "repeated"
+        return "aligned" if is_aligned(k, outer) else "contiguous"
+
+    def transposed(axis: Axis) -> list[int]:
+        return [k for k in range(1, inputs + 1) if accesses[k] == "strided" and axis.strides[k] == sizes[k] == widest]
+
+    accesses = [access(k) if each else "scalar" for k, each in enumerate(operands)]
+    candidates = outer if is_large and row.size >= _SHORTEST_TILED_AXIS else []
+    column = next((axis for axis in candidates if axis.size >= _SHORTEST_TILED_AXIS and transposed(axis)), None)
+    follow_alignment = not column and accesses[0] == "contiguous" and row.size >= 2 * per_vector
+    whole = row.size % per_vector == 0 and not follow_alignment
+    if column:
         outer.remove(column)
+        for k in transposed(column):
+            accesses[k], whole = "transposed", whole and is_aligned(k, [*outer, row])
+        threads, unroll = _TILE_THREADS, TILE_UNROLL if inputs == 1 and widest > 1 else 4 if widest == 1 else 2
         across = ceil_div(row.size, _TILE_VECTORS * per_vector)
-        down = ceil_div(column.size, block_vectors // _TILE_VECTORS)
+        down = ceil_div(column.size, threads * unroll // _TILE_VECTORS)
         rows = math.prod(axis.size for axis in outer) * down
-        blocks = ceil_div(rows, _TILE_GROUP) * _TILE_GROUP * across
+        blocks = rows * across
     else:
-        column, down, rows = None, 1, math.prod(axis.size for axis in outer)
-        if accesses[0] == "contiguous" and row.size >= 2 * per_vector:
-            follow_alignment = not layout.is_aligned(out.misalignment, outer, 0, per_vector * out.dtype.itemsize)
+        if follow_alignment:
+            accesses = ["contiguous" if each == "aligned" else each for each in accesses]
+        loaded = per_vector * max(sizes[1:]) or CHUNK_BYTES
+        wanted = BYTES_PER_THREAD if whole and "contiguous" not in accesses else RAGGED_BYTES_PER_THREAD
+        threads, unroll = THREADS, min(ceil_div(wanted, loaded), 4) if is_large else 1
         across = ceil_div(row.size + follow_alignment * (per_vector - 1), per_vector)
-        blocks = ceil_div(rows * across, block_vectors)
+        down, rows = 1, math.prod(axis.size for axis in outer)
+        blocks = ceil_div(rows * across, threads * unroll)
 
+    variant = Variant(value, widest, inputs, threads)
+    if is_large:
+        dtypes = (str(device_name(each.dtype if each else BOOL)) for each in operands)
+        kinds = itertools.chain.from_iterable(zip(dtypes, accesses, strict=True))
+        walk = threads, unroll, bool(column), whole, min(len(axes), 3)
+        variant = Variant(value, widest, inputs, *walk, True, signature.op.name, *kinds)
     described = [
         _OPERAND.pack(
             step=row.strides[k],
             row_step=column.strides[k] if column else 0,
-            dtype=structs.dtype_code(each.dtype) if each else 0,
-            item_size=each.dtype.itemsize if each else 0,
-            access=_access_code(accesses[k]),
+            dtype=structs.dtype_code(each.dtype if each else BOOL),
+            item_size=sizes[k],
+            access=sources.enum("Access", "kernels/elementwise/operands.cuh")[accesses[k]],
         )
         for k, each in enumerate(operands)
     ]
-    params = GENERAL[inputs].params.pack(
+    params = KERNELS[inputs].params.pack(
         pointers=b"",
         width=row.size,
         height=column.size if column else 0,
         rows=rows,
-        across=structs.wide_divisor(across),
+        across=structs.wide_divisor(max(across, 1)),
         down=structs.wide_divisor(down),
         op=sources.enum("Op", "kernels/elementwise/ops.cuh")[signature.op.name],
         follow_alignment=follow_alignment,
         operands=_OPERANDS.pack(described),
         axes=AXES[inputs + 1].of(outer),
     )
-    variant = variant._replace(tiled=column is not None)
-    launcher = GENERAL[inputs].launcher(variant, gpu, blocks=blocks, threads=_GENERAL_THREADS)
-    return _Launch(launcher, params, value, f"the general kernel; along a row the inputs are {', '.join(accesses[1:])}")
+    return variant, blocks, params

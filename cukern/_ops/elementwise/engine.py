@@ -18,16 +18,14 @@ from cukern._tape import Traced
 
 _SHORTCUT_LIMIT = 4096
 # Calls that have been validated and planned once, by all that either step looked at.
-_shortcuts: dict[tuple[Any, ...], tuple[int, cuda.Plan]] = {}
+_shortcuts: dict[tuple[Any, ...], cuda.Plan | None] = {}
 
 
 def apply(name: str, *operands: Any, out: Any = None) -> Array:
     """Runs the op of that name on arguments as a user gave them."""
-    key = _shortcut_key(name, operands) if out is None else None
-    if key and (shortcut := _shortcuts.get(key)):
-        _trace.begin_call(name, shortcut[0])
-        with runtime.on_device(shortcut[0]):
-            return shortcut[1].run(operands)
+    key = _shortcut_key(name, operands) if out is None and _trace.listener() is None else None
+    if key and (plan := _shortcuts.get(key)) and runtime.claim_if_current(plan.device):
+        return plan.run(operands)
 
     op = OPS[name]
     device, (*placed, out) = _arrays.place(**dict(zip(op.inputs, operands, strict=True)), out=out)
@@ -37,10 +35,10 @@ def apply(name: str, *operands: Any, out: Any = None) -> Array:
     result = run(signature, device, *canonical)
     # What the op changed or checked by value must take this way again.
     is_plain = all(a is b for a, b in zip(operands, canonical, strict=True)) and not _depends_on_values(signature)
-    if key and device is not None and is_plain and (plan := cuda.plan(signature, device, canonical, None)):
+    if key and device is not None and is_plain and runtime.claim_if_current(device):
         if len(_shortcuts) >= _SHORTCUT_LIMIT:
             _shortcuts.clear()
-        _shortcuts[key] = device, plan
+        _shortcuts[key] = cuda.plan(signature, device, canonical, None)
     return result
 
 
@@ -77,6 +75,8 @@ def _resolve(op: Op, device: int | None, operands: list[Any], out: Array | None)
             dtypes += [] if is_condition else [own]
             x = x.item()
         elif isinstance(x, int | float):
+            if type(x) not in (bool, int, float):
+                x = int(x) if isinstance(x, int) else float(x)
             weak += [] if is_condition else [x]
         else:
             x = _checks.array(name, x, device)

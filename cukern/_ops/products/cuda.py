@@ -1,6 +1,7 @@
 """Lays out batches of matrices for cuBLAS, or for kernels/integer_matmul.cu."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from cukern._ops import memory
 from cukern._ops.elementwise import engine
 
 _THREADS = 256
+_batch_shape = lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
 class _Variant(NamedTuple):
@@ -32,7 +34,7 @@ INTEGERS = Kernel(
 
 def multiply(a: Array, b: Array, bias: Array | None) -> Array:
     """a @ b + bias, for operands of one dtype with at least two axes."""
-    batch, (rows, depth), columns = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
+    batch, (rows, depth), columns = _batch_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
     result = runtime.empty((*batch, rows, columns), a.dtype)
     if result.size == 0 or depth == 0:
         return engine.write(result, 0 if bias is None else bias)
@@ -41,20 +43,24 @@ def multiply(a: Array, b: Array, bias: Array | None) -> Array:
         return result if bias is None else engine.apply("add", result, bias, out=result)
     if bias is not None:
         engine.write(result, bias)
-    # The copies, if any, are named so that they outlive the launch.
-    a, b = (x if _matrices(x, batch) else memory.copy(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    left, right = _matrices(a, batch), _matrices(b, batch)
-    assert left
-    assert right
+    # A copy must outlive the launch, or the pool could hand its memory to the workspace.
+    (a, left), (b, right) = _for_cublas(a, batch), _for_cublas(b, batch)
     _trace.note("cuBLAS multiplies")
     blas.multiply(result, left, right, (math.prod(batch), rows, columns, depth), add=bias is not None)
     return result
 
 
-def _matrices(x: Array, batch: tuple[int, ...]) -> blas.Matrices | None:
+def _for_cublas(x: Array, batch: tuple[int, ...]) -> tuple[Array, blas.Matrices]:
+    if strides := _strides_for_cublas(layout_of(x), batch):
+        return x, blas.Matrices(x.data.ptr, *strides)
+    return _for_cublas(memory.copy(x, (*batch, *x.shape[-2:])), batch)
+
+
+@lru_cache(maxsize=1024)
+def _strides_for_cublas(x: layout.Layout, batch: tuple[int, ...]) -> tuple[bool, int, int] | None:
     """How cuBLAS can read `x` in place, if it can."""
     rows, columns = x.shape[-2:]
-    *batch_strides, down, across = (stride // x.itemsize for stride in layout_of(x).strides_in((*batch, rows, columns)))
+    *batch_strides, down, across = (stride // x.dtype.itemsize for stride in x.strides_in((*batch, rows, columns)))
     batches = layout.merged(layout.axes_of(batch, batch_strides))
     step = batches[0].strides[0] if batches else 0
     if len(batches) > 1 or step < 0:
@@ -64,7 +70,7 @@ def _matrices(x: Array, batch: tuple[int, ...]) -> blas.Matrices | None:
         (True, columns, across, rows, down),
     ):
         if (stride == 1 or length == 1) and (line_stride >= length or lines == 1):
-            return blas.Matrices(x.data.ptr, by_columns, max(line_stride, length), step)
+            return by_columns, max(line_stride, length), step
     return None
 
 

@@ -17,8 +17,9 @@ from cukern._dtypes import FLOAT_NAMES, INTEGER_NAMES, DType, device_name, float
 
 _THREADS, _UNROLL = 256, 4
 _STATE = np.dtype(np.complex128)  # as large as any
-BLOCKS_PER_MULTIPROCESSOR = 16  # below this, the reduced axes are split
-COLUMN_LANES = 32
+# The reduced axes are split to reach this many blocks for each multiprocessor. For columns it is one wave.
+ROW_BLOCKS, COLUMN_BLOCKS = 8, 3
+COLUMN_LANES = 16
 ROW_VECTORS_PER_THREAD = 16
 
 
@@ -134,7 +135,7 @@ def _plan(x: Layout, reduction: Reduction, gpu: runtime.Gpu) -> _Plan:
     first = (_columns if by_columns else _rows)(x, kept, reduced, variant, gpu)
     is_split = first.splits > 1
     return _Plan(
-        [first.launch, _merge(outputs, variant, gpu)] if is_split else [first.launch],
+        [first.launch, _merge(outputs, first.splits, variant, gpu)] if is_split else [first.launch],
         _RESULT.partial(
             dtype=structs.dtype_code(reduction.dtype),
             unmerged=name == "normaliser",
@@ -162,10 +163,10 @@ def _flip_mask(name: str, dtype: DType) -> int:
     return int.from_bytes(mask.to_bytes(dtype.itemsize, "little") * (8 // dtype.itemsize), "little")
 
 
-def _split(steps: int, per_turn: int, blocks: int, gpu: runtime.Gpu) -> tuple[int, int]:
+def _split(steps: int, per_turn: int, blocks: int, wanted_blocks: int) -> tuple[int, int]:
     """The number of splits, and the steps of each. A split is at least two turns of its threads' loop."""
     turns = max(ceil_div(steps, per_turn), 1)
-    turns_each = max(ceil_div(turns, max(BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors // blocks, 1)), 2)
+    turns_each = max(ceil_div(turns, max(wanted_blocks // blocks, 1)), 2)
     return ceil_div(turns, turns_each), turns_each * per_turn
 
 
@@ -180,7 +181,9 @@ def _rows(x: Layout, kept: list[Axis], reduced: list[Axis], variant: Variant, gp
         power_of_two(ceil_div(vectors, 2), 8), power_of_two(ceil_div(vectors, ROW_VECTORS_PER_THREAD), _THREADS)
     )
     threads = lanes if lanes > 32 else _THREADS
-    splits, per_split = _split(vectors, _UNROLL * lanes, ceil_div(outputs * lanes, threads), gpu)
+    splits, per_split = _split(
+        vectors, _UNROLL * lanes, ceil_div(outputs * lanes, threads), ROW_BLOCKS * gpu.multiprocessors
+    )
     launch = _Launch(
         ROWS.launcher(variant, gpu, blocks=ceil_div(outputs * splits * lanes, threads), threads=threads),
         ROWS.params.partial(
@@ -201,7 +204,7 @@ def _columns(x: Layout, kept: list[Axis], reduced: list[Axis], variant: Variant,
     vectors = row_vectors * math.prod(axis.size for axis in kept[:-1])
     lanes = power_of_two(vectors, max(COLUMN_LANES, _THREADS // power_of_two(ceil_div(rows, _UNROLL), _THREADS)))
     tiles = ceil_div(vectors, lanes)
-    splits, per_split = _split(rows, _UNROLL * _THREADS // lanes, tiles, gpu)
+    splits, per_split = _split(rows, _UNROLL * _THREADS // lanes, tiles, COLUMN_BLOCKS * gpu.multiprocessors)
     launch = _Launch(
         COLUMNS.launcher(variant, gpu, blocks=tiles * splits, threads=_THREADS),
         COLUMNS.params.partial(
@@ -216,8 +219,8 @@ def _columns(x: Layout, kept: list[Axis], reduced: list[Axis], variant: Variant,
     return _Pass(launch, splits, per_split, reduced, "threads go down columns, because the innermost axis is kept")
 
 
-def _merge(outputs: int, variant: Variant, gpu: runtime.Gpu) -> _Launch:
-    lanes = power_of_two(outputs, 32)
+def _merge(outputs: int, splits: int, variant: Variant, gpu: runtime.Gpu) -> _Launch:
+    lanes = power_of_two(outputs, 32 if splits <= 32 else 8)
     return _Launch(
         COLUMNS.launcher(variant, gpu, blocks=ceil_div(outputs, lanes), threads=_THREADS),
         COLUMNS.params.partial(width=0, rows=0, row_vectors=b"", tiles=b"", lanes=lanes, merging=1),

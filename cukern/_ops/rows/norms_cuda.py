@@ -18,13 +18,11 @@ from cukern._ops.rows import skeleton
 from cukern._ops.rows.skeleton import MAX_LANES, SMALL_TEAMS_THREADS, TEAM_SCRATCH_BYTES
 
 _FEWEST_ROWS_PER_GROUP = 16  # so that the groups' sums stay small beside the input
-STAGES = 3
 
 
 class Variant(NamedTuple):
     element: str
     fused: bool
-    stages: int
 
 
 ROWS = skeleton.declare(
@@ -40,7 +38,7 @@ PARAMETERS = Kernel(
         centred=I32,
         axes=AXES[2],
     ),
-    [Variant(element, fused, STAGES) for element in FLOAT_NAMES for fused in (False, True)],
+    [Variant(element, fused) for element in FLOAT_NAMES for fused in (False, True)],
     dynamic_shared_bytes=227 * 1024,
 )
 
@@ -92,7 +90,7 @@ def _plan(x: Layout, dy: Layout, may_fuse: bool, gpu: runtime.Gpu) -> _Plan:
     needed = ceil_div(width * item_size, CHUNK_BYTES * vectors_per_thread)
     lanes = power_of_two(needed, MAX_LANES)
     threads = lanes if lanes > 32 else SMALL_TEAMS_THREADS
-    staged_bytes = STAGES * 2 * vectors_per_thread * threads * CHUNK_BYTES
+    staged_bytes = 2 * 2 * vectors_per_thread * threads * CHUNK_BYTES  # two rows of x and dy
     fused = (
         may_fuse
         and needed <= lanes
@@ -106,7 +104,7 @@ def _plan(x: Layout, dy: Layout, may_fuse: bool, gpu: runtime.Gpu) -> _Plan:
     # Registers allow a multiprocessor MAX_LANES of these threads, and all teams should run at once.
     groups = max(min(gpu.multiprocessors * MAX_LANES // (lanes * max(tiles, 1)), rows // _FEWEST_ROWS_PER_GROUP), 1)
     launcher = PARAMETERS.launcher(
-        Variant(str(float_name(x.dtype)), fused, STAGES),
+        Variant(str(float_name(x.dtype)), fused),
         gpu,
         blocks=ceil_div(groups * tiles * lanes, threads),
         threads=threads,
