@@ -27,7 +27,10 @@ Calls = dict[str, Callable[[], Any]]
 
 
 class Case(NamedTuple):
-    """`inputs` has a letter for each: x for the whole shape, r for one row, t for a class for each row, i for a row."""
+    """`inputs` has a letter for each input.
+
+    x: the whole shape. r: one row. t: a column's index for each row. i: a row's index for each. a: rope's table.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -51,12 +54,9 @@ def torch_rms_norm(x: Any, weight: Any) -> Any:
     return functional.rms_norm(x, x.shape[-1:], weight, 1e-6)
 
 
-def torch_rope(x: Any) -> Any:
-    half = x.shape[3] // 2
-    frequencies = 10000.0 ** (-torch.arange(half, device=x.device) / half)
-    angles = torch.arange(x.shape[1], device=x.device)[:, None, None] * frequencies
-    (a, b), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+def torch_rope(x: Any, table: Any) -> Any:
+    (a, b), (cos, sin) = x.chunk(2, -1), table
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
 gelu, torch_gelu = functools.partial(ck.gelu, approximate=True), functools.partial(functional.gelu, approximate="tanh")
@@ -101,7 +101,7 @@ def others(shape: tuple[int, int], dtype: str) -> list[Case]:
         ("embedding", "ix", 2, ck.embedding, functional.embedding),
         ("embedding backward", "ix", 2, ck.embedding, functional.embedding, True),
     ]
-    rope = Case("rope", (32, 1024, 64, 128), dtype, "x", 2, ck.rope, torch_rope)
+    rope = Case("rope", (32, 1024, 64, 128), dtype, "xa", 2, lambda x, _: ck.rope(x), torch_rope)
     return [*(Case(name, shape, dtype, *rest) for name, *rest in rows), rope]
 
 
@@ -115,6 +115,10 @@ TABLES = {
 
 
 def make_input(kind: str, case: Case) -> Any:
+    if kind == "a":
+        half = case.shape[3] // 2
+        angles = torch.arange(case.shape[1])[:, None, None] * 10000.0 ** (-torch.arange(half) / half)
+        return torch.stack([angles.cos(), angles.sin()]).to("cuda", getattr(torch, case.dtype))
     if kind in "ti":
         return torch.randint(case.shape[kind == "t"], case.shape[:1], device="cuda")
     return torch.randn(case.shape if kind == "x" else case.shape[-1:], dtype=getattr(torch, case.dtype), device="cuda")

@@ -28,7 +28,9 @@ print(time.perf_counter() - t)
 
 
 def seconds_in_new_process(program: str, cache: str) -> float:
-    return float(subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"CUKERN_CACHE_DIR": cache}))
+    # With bytecode cached, as it is once the package is installed.
+    caches = {"CUKERN_CACHE_DIR": cache, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.check_output([sys.executable, "-c", program], env=os.environ | caches))
 
 
 def normal(shape: tuple[int, ...], dtype: Any) -> Any:

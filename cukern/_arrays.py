@@ -40,7 +40,11 @@ def adopt(name: str, x: Any) -> Any:
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
     if isinstance(x, np.ndarray):
-        return np.asarray(x, x.dtype if x.dtype.isnative else x.dtype.newbyteorder())
+        if x.dtype.isnative:
+            return np.asarray(x)
+        swapped = np.asarray(x, x.dtype.newbyteorder())
+        swapped.flags.writeable = False  # a write to this copy would be lost
+        return swapped
     if not hasattr(x, "__dlpack_device__") or isinstance(x, np.generic):
         if hasattr(x, "__cuda_array_interface__"):
             raise TypeError(f"{name} is a GPU array that does not support DLPack; pass cupy.asarray({name})")

@@ -155,7 +155,7 @@ def writable(name: str, x: Any) -> Array:
     if x.size and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.strides, strict=True)):
         raise ValueError(f"{name} is a broadcast view, whose elements share memory; it cannot be written")
     if isinstance(x, np.ndarray) and not x.flags.writeable:
-        raise ValueError(f"{name} is read-only")
+        raise ValueError(f"{name} is read-only, or not in this machine's byte order; it cannot be written")
     return x
 
 

@@ -111,6 +111,8 @@ struct Window {
   Chunk low, high;
   u32 shift;
 
+  static CK_DEVICE Window aligned(const void* at) { return {load_chunk(at), {}, 0}; }
+
   // `bytes` must not be empty.
   static CK_DEVICE Window load(const void* at, Span bytes = {0, sizeof(Chunk)}) {
     Window window = {.shift = misalignment(at)};

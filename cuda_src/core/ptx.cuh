@@ -64,21 +64,15 @@ CK_DEVICE void wait_for_copies() {
 
 // Clusters exist from sm_90 on. No launcher asks for one before that, so there these are never reached.
 
-// The two halves of a barrier for all threads of the cluster. Only with PUBLISH are writes before the first
-// visible after the second.
+// A barrier for all threads of the cluster. Only with PUBLISH are writes before it visible after it.
 template <bool PUBLISH>
-CK_DEVICE void cluster_arrive() {
+CK_DEVICE void cluster_barrier() {
 #if __CUDA_ARCH__ >= 900
   if constexpr (PUBLISH) {
     asm volatile("barrier.cluster.arrive.release;" ::: "memory");
   } else {
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
-#endif
-}
-
-CK_DEVICE void cluster_wait() {
-#if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 #endif
 }

@@ -38,9 +38,6 @@ struct SoftmaxState {
     sum += other.sum * weight(other.top);
   }
 
-  // NaN if there are no probabilities: all values were -inf, or one was +inf.
-  CK_DEVICE Real sum_or_nan() const { return isinf(sum) || sum == 0 ? not_a_number() : sum; }
-
   // With nothing to normalise over these are 0 and -inf.
   CK_DEVICE Real normalise(Real x) const { return sum == 0 ? Real(0) : x / sum; }
   CK_DEVICE Real log_sum_exp() const { return top + log(sum); }

@@ -42,8 +42,7 @@ class Team {
       __syncthreads();
       return butterfly(partials[lane & (warps - 1)], warps, merge);
     }
-    ptx::cluster_arrive<true>();
-    ptx::cluster_wait();
+    ptx::cluster_barrier<true>();
     const int count = warps * shape.blocks, shift = 31 - __clz(warps);
     const auto partial = [&](int i) { return ptx::in_block(partials, i >> shift)[i & (warps - 1)]; };
     x = partial(lane & (count - 1));
@@ -63,21 +62,13 @@ class Team {
   }
 
   // A block's shared memory ends with it, so none may exit while another can still read its partials.
-  // Saying early that the last reduction is over lets a block exit before the slowest one has finished.
-  CK_DEVICE void end_reductions() {
-    if (shape.blocks > 1 && !ended_) ptx::cluster_arrive<false>();
-    ended_ = true;
-  }
-
-  CK_DEVICE void leave() {
-    end_reductions();
-    if (shape.blocks > 1) ptx::cluster_wait();
+  CK_DEVICE void leave() const {
+    if (shape.blocks > 1) ptx::cluster_barrier<false>();
   }
 
  private:
   u8* const scratch_;
   int half_ = 0;
-  bool ended_ = false;
 
   template <class T, class Merge>
   static CK_DEVICE T butterfly(T x, int lanes, Merge merge) {

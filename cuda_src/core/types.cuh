@@ -53,6 +53,17 @@ CK_DEVICE void unrolled(Step step) {
   for (int i = 0; i < N; ++i) step(i);
 }
 
+// The last i below `count` for which holds(i). It must hold from 0 up to there.
+template <class Holds>
+CK_DEVICE int last_where(int count, Holds holds) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (holds(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
 template <class To, class From>
 CK_DEVICE To bit_cast(const From& x) {
   return __builtin_bit_cast(To, x);

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from cukern import _trace
 from cukern._cuda import compiler, libraries, runtime, sources
@@ -22,6 +22,10 @@ class Variant(Protocol):
     """A NamedTuple of compile-time choices. The field `v_dim` reaches the source as the macro CK_V_DIM."""
 
     def _asdict(self) -> dict[str, Any]: ...
+
+
+class OnlyVariant(NamedTuple):
+    """For a kernel with no choices."""
 
 
 class Kernel:
@@ -89,7 +93,7 @@ class Kernel:
                 call.launches.append(
                     _trace.Launch(
                         self.name,
-                        variant._asdict(),
+                        _choices(variant),
                         sources.ROOT / self.source,
                         blocks,
                         threads,
@@ -129,6 +133,12 @@ class _Loaded:
     cubin: compiler.Cubin
     owner: Any  # the RawKernel, which keeps the module loaded
     function: Any
+
+
+def _choices(variant: Variant) -> dict[str, Any]:
+    """The fields worth showing: those that are not at their default."""
+    defaults = getattr(variant, "_field_defaults", {})
+    return {name: value for name, value in variant._asdict().items() if defaults.get(name) != value}
 
 
 def macros(variant: Variant) -> dict[str, int | str]:

@@ -1,23 +1,18 @@
 """Measures the device time of a call."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from cukern._cuda import libraries, runtime
-from cukern._cuda.kernel import Kernel
+from cukern._cuda.kernel import Kernel, OnlyVariant
 from cukern._cuda.structs import I64, POINTER, Struct
 
 _FASTEST_CLOCK_HZ = 3e9
 
 
-class _OnlyVariant(NamedTuple):
-    pass
-
-
 PREPARE = Kernel(
-    "prepare_timing", "kernels/prepare_timing.cu", Struct(zeros=POINTER, count=I64, spin_clocks=I64), [_OnlyVariant()]
+    "prepare_timing", "kernels/prepare_timing.cu", Struct(zeros=POINTER, count=I64, spin_clocks=I64), [OnlyVariant()]
 )
 
 
@@ -35,7 +30,7 @@ class DeviceTimer:
         params = PREPARE.params.pack(
             zeros=self._zeros.data.ptr, count=self._zeros.size // 16, spin_clocks=int(head_start * _FASTEST_CLOCK_HZ)
         )
-        PREPARE.launch(_OnlyVariant(), self.gpu, params, blocks=8 * self.gpu.multiprocessors, threads=256)
+        PREPARE.launch(OnlyVariant(), self.gpu, params, blocks=8 * self.gpu.multiprocessors, threads=256)
         start.record()
         call()
         stop.record()

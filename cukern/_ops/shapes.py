@@ -1,19 +1,17 @@
 """The functions that join, repeat or mask arrays. Each gives a new array."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cukern import _arrays, _checks, _dtypes
+from cukern import _arrays, _checks
 from cukern._arrays import Array
 from cukern._dtypes import BOOL
 from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
 from cukern._ops.index.primitive import Lookup, gather
-from cukern._primitive import Primitive
-from cukern._tape import Pullback
+from cukern._ops.join import join
 
 
 def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
@@ -27,7 +25,7 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
         parts, axis = [views.reshape(x, -1) for x in parts], 0
     axis = _checks.axis("axis", axis, parts[0].ndim)
     _check_shapes(parts, free_axis=axis)
-    return _concatenate(device, axis, *parts)
+    return join(device, axis, *parts)
 
 
 def stack(arrays: Sequence[Any], axis: int = 0) -> Array:
@@ -40,7 +38,7 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Array:
     device, parts = _parts(arrays)
     axis = _checks.axis("axis", axis, parts[0].ndim + 1)
     _check_shapes(parts, free_axis=None)
-    return _concatenate(device, axis, *(views.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts))
+    return join(device, axis, *(views.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts))
 
 
 def repeat(x: Any, repeats: Any, axis: int | None = None) -> Array:
@@ -122,28 +120,6 @@ def _check_shapes(parts: list[Array], free_axis: int | None) -> None:
         if shape != shapes[0]:
             need = "be equal" if free_axis is None else f"agree on all axes but {free_axis}"
             raise ValueError(f"arrays[{i}] has shape {parts[i].shape} and arrays[0] {parts[0].shape}; they must {need}")
-
-
-def _keys(axis: int, parts: Sequence[Array]) -> list[tuple[Any, ...]]:
-    ends = itertools.accumulate((x.shape[axis] for x in parts), initial=0)
-    return [views.along(axis, start, stop) for start, stop in itertools.pairwise(ends)]
-
-
-def _joined(axis: int, *parts: Array) -> Array:
-    first = parts[0]
-    shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
-    result = _arrays.empty(shape, _dtypes.promote(*{x.dtype for x in parts}), _arrays.location(first))
-    for key, x in zip(_keys(axis, parts), parts, strict=True):
-        engine.write(result[key], x)
-    return result
-
-
-def _joined_gradient(wanted: list[bool], result: Array, axis: int, *parts: Array) -> Pullback:
-    keys = _keys(axis, parts)
-    return lambda dy: (None, *(dy[key] for key in keys))
-
-
-_concatenate = Primitive("concatenate", _joined, _joined, _joined_gradient)
 
 
 def _triangle(x: Any, diagonal: int, keep_below: bool) -> Array:

@@ -27,6 +27,12 @@ def test_every_source_file_belongs_to_a_declared_kernel():
     assert used == {path.relative_to(sources.ROOT).as_posix() for path in sources.ROOT.rglob("*.cu*")}
 
 
+def test_no_branch_of_a_conditional_is_a_braced_list():
+    """In `c ? T{x} : y`, NVRTC 13.0 leaves the other members of T undefined. g++ does not, so the emulator is blind."""
+    for path in sources.ROOT.rglob("*.cu*"):
+        assert not re.search(r"[?\s][?:]\s+[\w:<>]+\{[^}]", path.read_text()), path
+
+
 @pytest.mark.compiler
 @pytest.mark.parametrize(("kernel", "variant", "arch"), BUILDS)
 def test_compiles_cleanly(kernel, variant, arch):

@@ -67,7 +67,7 @@ def test_a_mistake_planted_in_attention_is_caught(attend_with, old, new, error, 
         ("if (t != 5) y[i] = __shfl_xor_sync(~0u, t, 1);", "deadlock.*but thread 5 has exited"),
         ("if (t == 5) __syncthreads(); else __syncwarp();", "deadlock.*but thread 5 waits at __syncthreads"),
         ("if (t % 2) __ballot_sync(~0u, 1); else __syncwarp();", "deadlock.*another kind"),
-        ("if (t < 32) __syncthreads(); else ptx::cluster_wait();", "deadlock.*cluster barrier"),
+        ("if (t < 32) __syncthreads(); else ptx::cluster_barrier<true>();", "deadlock.*cluster barrier"),
         ("y[i] = __shfl_sync(0xffff, t, 0);", "only full masks"),
     ],
 )
@@ -127,7 +127,7 @@ def test_each_block_finds_its_shared_memory_poisoned(declaration):
 
 _COPY = "ptx::copy_async(shared + 4 * t, x);"
 _CLUSTER_SUM = "shared[t] = 1; {} y[i] = *ptx::in_block(shared, 0) + *ptx::in_block(shared, 1); {}"
-_CLUSTER_BARRIER = "ptx::cluster_wait();"
+_CLUSTER_BARRIER = "ptx::cluster_barrier<true>();"
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,9 @@ def test_threads_that_have_exited_do_not_hold_up_a_barrier():
 
 def test_the_largest_cluster():
     body = """shared[t] = i;
-              ptx::cluster_wait();
+              ptx::cluster_barrier<true>();
               y[i] = ptx::in_block(shared, (blockIdx.x + 1) % 16)[t];
-              ptx::cluster_wait();"""
+              ptx::cluster_barrier<false>();"""
     large = [(CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)]
     y = run(body, blocks=32, threads=512, cluster=16, shared=2048, attributes=large)
     assert (y.reshape(2, 16, 512) == np.roll(np.arange(y.size).reshape(2, 16, 512), -1, axis=1)).all()

@@ -208,8 +208,9 @@ def test_a_broadcast_view_cannot_be_written(place, name):
 def test_a_read_only_array_cannot_be_written(name):
     x = ones(3)
     x.flags.writeable = False
-    with pytest.raises(ValueError, match=rf"\b{name}\b"):
-        WRITERS[name](x)
+    for each_x in (x, ones(3, dtype=F32.newbyteorder())):
+        with pytest.raises(ValueError, match=rf"\b{name}\b"):
+            WRITERS[name](each_x)
 
 
 MIXED = {

@@ -48,6 +48,7 @@ def test_elementwise_at_full_size(cupy, dtype, count, width):
     pointwise.check("add", first_rows(ck.add(x, cupy.asarray(b[0]))), a, b[0])
     pointwise.check("multiply", first_rows(ck.multiply(x, y[:, :1])), a, b[:, :1])
     same(first_rows(ck.astype(x, F16)), a, F16)
+    same(first_rows(ck.concatenate([x, y], 1)), np.concatenate([a, b], 1))
     turned = ck.ascontiguousarray(x.T)
     same(turned[-1], a[np.arange(count) % PERIOD, -1])
     same(first_rows(ck.ascontiguousarray(turned.T)), a)

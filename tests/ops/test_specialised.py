@@ -70,5 +70,5 @@ def test_any_dtypes_and_views(device, specialised, data, name, shape):
 def test_only_large_calls_are_specialised(device):
     for size, expected in ((cuda.SPECIALISED_FROM - 1, False), (cuda.SPECIALISED_FROM, True)):
         report = ck.explain(ck.negative, device.put(np.ones(size, F32)))
-        assert report.calls[0].launches[0].variant["specialised"] == expected
+        assert report.calls[0].launches[0].variant.get("specialised", False) == expected
         same(report.result, np.full(size, -1), F32)

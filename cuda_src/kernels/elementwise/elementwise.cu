@@ -6,7 +6,6 @@ using namespace ck::elementwise;
 
 using Value = CK_VALUE;  // the type that the op computes in
 using Precision = Choose<WIDEST == 2, float16, Value>;
-constexpr bool TILED = CK_TILED;  // some input is transposed
 
 CK_DEVICE Vector vector_in_row(const Params& params, i64 index) {
   const i64 row = RANK == 1 ? 0 : params.across.quotient(index);
@@ -18,7 +17,7 @@ CK_DEVICE Vector vector_in_row(const Params& params, i64 index) {
     column -= misalignment(params.pointers[0] + offsets[0]) >> shift & (N - 1);
   }
   unrolled<OPERANDS>([&](int k) { offsets[k] += column * params.operand(k).step; });
-  const Span span = WHOLE ? Span{0, N} : Span::of<N>(column, params.width);
+  const Span span = WHOLE ? Span::of<N>(0, N) : Span::of<N>(column, params.width);
   const bool exists = RANK == 1 ? index < params.across.value : row < params.rows;
   return {offsets, exists ? span : Span{}};
 }

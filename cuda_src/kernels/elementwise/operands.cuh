@@ -12,7 +12,8 @@ namespace ck::elementwise {
 constexpr int INPUTS = CK_INPUTS, OPERANDS = INPUTS + 1, MAX_OPERANDS = 4;
 constexpr int WIDEST = CK_WIDEST;          // no operand's elements have more bytes
 constexpr int N = sizeof(Chunk) / WIDEST;  // elements in a vector
-constexpr int THREADS = CK_THREADS, UNROLL = CK_UNROLL;
+constexpr bool TILED = CK_TILED;           // some input is transposed
+constexpr int THREADS = TILED ? 256 : 128, UNROLL = CK_UNROLL;
 constexpr bool SPECIALISED = CK_SPECIALISED;
 constexpr bool WHOLE = CK_WHOLE;  // every row is whole vectors
 constexpr int RANK = CK_RANK;     // axes to walk, or 3 for any number

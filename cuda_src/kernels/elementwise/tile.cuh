@@ -40,7 +40,7 @@ struct Tile {
     const auto windows = tabulate<UNROLL>([&](int u) {
       if (span.empty() || column(u) >= width) return Window{};
       const u8* const at = params.pointers[k] + offset(k, down * N, column(u));
-      return WHOLE ? Window{load_chunk(at)} : Window::load(at, span * WIDEST);
+      return WHOLE ? Window::aligned(at) : Window::load(at, span * WIDEST);
     });
     unrolled<UNROLL>([&](int u) { buffer[column(u)][down ^ column(u) / N] = windows[u].get(); });
   }

@@ -18,12 +18,8 @@ struct Table {
   // Calls use(tensor, the index of this thread's first element).
   template <class Use>
   CK_DEVICE void with_my_piece(Use use) const {
-    int low = 0;
-    for (int high = count; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (first_blocks[middle] <= blockIdx.x ? low : high) = middle;
-    }
-    use(tensors[low], i64(blockIdx.x - first_blocks[low]) * PER_BLOCK + threadIdx.x * N);
+    const int mine = last_where(count, [&](int i) { return first_blocks[i] <= blockIdx.x; });
+    use(tensors[mine], i64(blockIdx.x - first_blocks[mine]) * PER_BLOCK + threadIdx.x * N);
   }
 };
 

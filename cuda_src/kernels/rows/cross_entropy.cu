@@ -53,7 +53,8 @@ CK_DEVICE void forward(const Params& params, Row<1>& row) {
   });
   if (!row.is_leader()) return;
 
-  const Real top = totals.softmax.top, sum = totals.softmax.sum_or_nan();
+  const auto [top, found] = totals.softmax;
+  const Real sum = isinf(found) || found == 0 ? not_a_number() : found;  // no probabilities exist then
   const Real loss = log(sum) + (top - chosen) - smoothing * (totals.excess / Real(params.layout.width));
   Real* const mine = params.statistics + row.team.index;
   const i64 rows = params.layout.rows;

@@ -68,6 +68,7 @@ struct Worker {
   }
 
   CK_DEVICE Moments<Real> prefetch(i64 row, int stage) const {
+    const Moments<Real> moments = row < params.rows ? params.moments[row] : Moments<Real>{};
     const auto offsets = params.axes.offsets(row);
     unrolled<VECTORS>([&](int v) {
       if (!has(v) || row >= params.rows) return;
@@ -75,7 +76,7 @@ struct Worker {
       ptx::copy_async(slot(stage, 1, v), params.dy + offsets[1] + column(v) * sizeof(Element));
     });
     ptx::commit_copies();
-    return row < params.rows ? params.moments[row] : Moments<Real>{};
+    return moments;
   }
 
   CK_DEVICE void run_fused() {

@@ -30,9 +30,7 @@ struct Arrays {
   Element* result;  // contiguous, or null. It may be the first input.
 };
 
-CK_DEVICE Window start_load(const Element* at) {
-  return IN_PHASE ? Window{load_chunk(at)} : Window::load(at);
-}
+CK_DEVICE Window start_load(const Element* at) { return IN_PHASE ? Window::aligned(at) : Window::load(at); }
 
 // SIZE values of a contiguous array, which may be null.
 template <int SIZE>
@@ -97,10 +95,9 @@ class Row {
     }
   }
 
-  // The same, and stores what the pass returns. No reduction may follow.
+  // The same, and stores what the pass returns.
   template <class Pass>
-  CK_DEVICE void write(Pass pass) {
-    team.end_reductions();
+  CK_DEVICE void write(Pass pass) const {
     read([&](Index column, const auto&... values) {
       const auto results = pass(column, values...);
       store_chunk<results.size * sizeof(Element)>(result_ + column, pack<Element>(results));

@@ -1,5 +1,4 @@
 // Softmax and log-softmax, and their gradients.
-#include "core/softmax.cuh"
 #include "kernels/rows/row.cuh"
 
 using namespace ck;
@@ -12,31 +11,31 @@ struct Params {
   Layout layout;
 };
 
-using Normaliser = SoftmaxState<Element>;
+struct Normaliser {
+  Real top = -infinity(), sum = 0;
 
-// Each thread sums below its own largest value, so one reduction is enough.
-template <int INPUTS>
-CK_DEVICE Normaliser normaliser_of(Row<INPUTS>& row) {
-  Normaliser state;
-  Real top = -infinity();
-  row.read([&](auto, const auto& x, const auto&...) { each(x, [&](int i) { top = fmax(top, x[i]); }); });
-  state.raise(top);
-  row.read([&](auto, const auto& x, const auto&...) {
-    state.sum += sum_over(x, [&](int i) { return state.weight(x[i]); });
-  });
-  state = row.team.reduce(state, [](Normaliser a, const Normaliser& b) { return a.merge(b), a; });
-  return {state.top, state.sum_or_nan()};
-}
+  template <int INPUTS>
+  CK_DEVICE explicit Normaliser(Row<INPUTS>& row) {
+    row.read([&](auto, const auto& x, const auto&...) { each(x, [&](int i) { top = fmax(top, x[i]); }); });
+    top = row.team.reduce(top, [](Real a, Real b) { return fmax(a, b); });
+    row.read([&](auto, const auto& x, const auto&...) {
+      sum += sum_over(x, [&](int i) { return weight(x[i]); });
+    });
+    sum = row.team.sum(sum);
+  }
+
+  CK_DEVICE Real weight(Real x) const { return M::exp(x - top); }
+};
 
 CK_DEVICE void softmax(Row<1>& row) {
-  const Normaliser normaliser = normaliser_of(row);
+  const Normaliser normaliser(row);
   const M::ScaledExp probability(1 / normaliser.sum);
   row.write(
       [&](auto, const auto& x) { return map(x, [&](int i) { return probability(x[i] - normaliser.top); }); });
 }
 
 CK_DEVICE void log_softmax(Row<1>& row) {
-  const Normaliser normaliser = normaliser_of(row);
+  const Normaliser normaliser(row);
   const Real log_sum = log(normaliser.sum);
   row.write(
       [&](auto, const auto& x) { return map(x, [&](int i) { return x[i] - normaliser.top - log_sum; }); });
@@ -55,7 +54,7 @@ CK_DEVICE void softmax_grad(Row<2>& row) {
 
 // From the forward's input: the exponential of a rounded result would be off by percents in 16 bits.
 CK_DEVICE void log_softmax_grad(Row<2>& row) {
-  const Normaliser normaliser = normaliser_of(row);
+  const Normaliser normaliser(row);
   Real total = 0;
   row.read([&](auto, const auto&, const auto& dy) { total += sum_over(dy, [&](int i) { return dy[i]; }); });
   const Real scale = row.team.sum(total) / normaliser.sum;

@@ -18,11 +18,8 @@ from cukern._dtypes import BOOL, UINT64, DType, device_name, float_name
 from cukern._ops.elementwise.table import Op
 
 SPECIALISED_FROM = 2**19  # elements; below this, a kernel of its own would save less than a microsecond
-THREADS, _TILE_THREADS, _TILE_VECTORS = 128, 256, 8
-BYTES_PER_THREAD = 16  # the least that it loads, to keep memory busy
-RAGGED_BYTES_PER_THREAD = 32
+_THREADS, _TILE_THREADS, _TILE_VECTORS = 128, 256, 8
 _SHORTEST_TILED_AXIS = 16
-TILE_UNROLL = 4
 
 
 class Variant(NamedTuple):
@@ -31,7 +28,6 @@ class Variant(NamedTuple):
     value: str
     widest: int
     inputs: int
-    threads: int = THREADS
     unroll: int = 1
     tiled: bool = False
     whole: bool = False
@@ -160,7 +156,9 @@ def _plan(signature: Signature, gpu: runtime.Gpu, inputs: tuple[Layout | None, .
         None if order == sorted(order) else back,
         signature.result,
         _SCALAR_TYPES[variant.value],
-        KERNELS[variant.inputs].launcher(variant, gpu, blocks=blocks, threads=variant.threads),
+        KERNELS[variant.inputs].launcher(
+            variant, gpu, blocks=blocks, threads=_TILE_THREADS if variant.tiled else _THREADS
+        ),
         params[KERNELS[variant.inputs].params.offsets["width"] :],
         f"the kernel {kind}" + "; a transposed input goes through shared memory" * variant.tiled,
     )
@@ -218,26 +216,25 @@ def launch_for(signature: Signature, operands: Sequence[Layout | None], axes: li
         outer.remove(column)
         for k in transposed(column):
             accesses[k], whole = "transposed", whole and is_aligned(k, [*outer, row])
-        threads, unroll = _TILE_THREADS, TILE_UNROLL if inputs == 1 and widest > 1 else 4 if widest == 1 else 2
+        unroll = 4 if inputs == 1 or widest == 1 else 2
         across = ceil_div(row.size, _TILE_VECTORS * per_vector)
-        down = ceil_div(column.size, threads * unroll // _TILE_VECTORS)
+        down = ceil_div(column.size, _TILE_THREADS * unroll // _TILE_VECTORS)
         rows = math.prod(axis.size for axis in outer) * down
         blocks = rows * across
     else:
         if follow_alignment:
             accesses = ["contiguous" if each == "aligned" else each for each in accesses]
-        loaded = per_vector * max(sizes[1:]) or CHUNK_BYTES
-        wanted = BYTES_PER_THREAD if whole and "contiguous" not in accesses else RAGGED_BYTES_PER_THREAD
-        threads, unroll = THREADS, min(ceil_div(wanted, loaded), 4) if is_large else 1
+        # A thread that loads a chunk's worth keeps memory busy; more only costs registers.
+        unroll = min(widest // (max(sizes[1:]) or widest), 4) if is_large else 1
         across = ceil_div(row.size + follow_alignment * (per_vector - 1), per_vector)
         down, rows = 1, math.prod(axis.size for axis in outer)
-        blocks = ceil_div(rows * across, threads * unroll)
+        blocks = ceil_div(rows * across, _THREADS * unroll)
 
-    variant = Variant(value, widest, inputs, threads)
+    variant = Variant(value, widest, inputs)
     if is_large:
         dtypes = (str(device_name(each.dtype if each else BOOL)) for each in operands)
         kinds = itertools.chain.from_iterable(zip(dtypes, accesses, strict=True))
-        walk = threads, unroll, bool(column), whole, min(len(axes), 3)
+        walk = unroll, bool(column), whole, min(len(axes), 3)
         variant = Variant(value, widest, inputs, *walk, True, signature.op.name, *kinds)
     described = [
         _OPERAND.pack(

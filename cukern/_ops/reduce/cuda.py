@@ -18,9 +18,9 @@ from cukern._dtypes import FLOAT_NAMES, INTEGER_NAMES, DType, device_name, float
 _THREADS, _UNROLL = 256, 4
 _STATE = np.dtype(np.complex128)  # as large as any
 # The reduced axes are split to reach this many blocks for each multiprocessor. For columns it is one wave.
-ROW_BLOCKS, COLUMN_BLOCKS = 8, 3
-COLUMN_LANES = 16
-ROW_VECTORS_PER_THREAD = 16
+_ROW_BLOCKS, _COLUMN_BLOCKS = 8, 3
+_COLUMN_LANES = 16
+_ROW_VECTORS_PER_THREAD = 16
 
 
 class Reduction(NamedTuple):
@@ -178,11 +178,11 @@ def _rows(x: Layout, kept: list[Axis], reduced: list[Axis], variant: Variant, gp
     vectors = row_vectors * math.prod(axis.size for axis in outer)
     # 8 lanes take a whole cache line.
     lanes = max(
-        power_of_two(ceil_div(vectors, 2), 8), power_of_two(ceil_div(vectors, ROW_VECTORS_PER_THREAD), _THREADS)
+        power_of_two(ceil_div(vectors, 2), 8), power_of_two(ceil_div(vectors, _ROW_VECTORS_PER_THREAD), _THREADS)
     )
     threads = lanes if lanes > 32 else _THREADS
     splits, per_split = _split(
-        vectors, _UNROLL * lanes, ceil_div(outputs * lanes, threads), ROW_BLOCKS * gpu.multiprocessors
+        vectors, _UNROLL * lanes, ceil_div(outputs * lanes, threads), _ROW_BLOCKS * gpu.multiprocessors
     )
     launch = _Launch(
         ROWS.launcher(variant, gpu, blocks=ceil_div(outputs * splits * lanes, threads), threads=threads),
@@ -202,9 +202,9 @@ def _columns(x: Layout, kept: list[Axis], reduced: list[Axis], variant: Variant,
     width, rows = kept[-1].size, math.prod(axis.size for axis in reduced)
     row_vectors = ceil_div(width, min(CHUNK_BYTES // x.dtype.itemsize, 8))
     vectors = row_vectors * math.prod(axis.size for axis in kept[:-1])
-    lanes = power_of_two(vectors, max(COLUMN_LANES, _THREADS // power_of_two(ceil_div(rows, _UNROLL), _THREADS)))
+    lanes = power_of_two(vectors, max(_COLUMN_LANES, _THREADS // power_of_two(ceil_div(rows, _UNROLL), _THREADS)))
     tiles = ceil_div(vectors, lanes)
-    splits, per_split = _split(rows, _UNROLL * _THREADS // lanes, tiles, COLUMN_BLOCKS * gpu.multiprocessors)
+    splits, per_split = _split(rows, _UNROLL * _THREADS // lanes, tiles, _COLUMN_BLOCKS * gpu.multiprocessors)
     launch = _Launch(
         COLUMNS.launcher(variant, gpu, blocks=tiles * splits, threads=_THREADS),
         COLUMNS.params.partial(

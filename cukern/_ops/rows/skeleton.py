@@ -20,10 +20,9 @@ TEAM_SCRATCH_BYTES, MAX_LANES, SMALL_TEAMS_THREADS = 1024, 512, 128
 _MAX_CLUSTER = 8
 _MAX_STAGED_BYTES = 96 * 1024  # every GPU from sm_80 on allows this
 # By measurement on an H200: the bytes of a row for each block, and the chunks for each thread.
-ALONE = 64 * 1024, 8
-IN_A_CLUSTER = 32 * 1024, 16
-STREAMED_READ = 256 * 1024, 64
-STREAMED_WRITE = 256 * 1024, 16
+_ONE_BLOCK = 64 * 1024, 8
+_SPREAD = 32 * 1024, 16
+_ONLY_READ = 256 * 1024, 64
 
 _ARRAYS = Struct(inputs=ArrayOf(POINTER, 2), result=POINTER)
 _pack_arrays = struct.Struct("<3Q").pack
@@ -111,11 +110,11 @@ def _plan(
         lanes = power_of_two(ceil_div(chunks, blocks * chunks_per_thread), MAX_LANES)
         return max(lanes, power_of_two(vectors, 8)), blocks  # 8 lanes take a whole cache line
 
-    lanes, blocks = team(*ALONE) if team(*ALONE)[1] == 1 else team(*IN_A_CLUSTER)
+    lanes, blocks = team(*_ONE_BLOCK) if team(*_ONE_BLOCK)[1] == 1 else team(*_SPREAD)
     threads = lanes if lanes > 32 else SMALL_TEAMS_THREADS
     staged_bytes = threads * ceil_div(vectors, lanes * blocks) * len(inputs) * CHUNK_BYTES
     if variant not in kernel.variants or staged_bytes > _MAX_STAGED_BYTES:
-        lanes, blocks = team(*STREAMED_WRITE if others else STREAMED_READ)
+        lanes, blocks = team(*_SPREAD if others else _ONLY_READ)
         threads, staged_bytes = lanes if lanes > 32 else SMALL_TEAMS_THREADS, 0
         variant = variant._replace(staged=False)
     if _are_in_phase(inputs + others, inputs[0].shape) and variant._replace(in_phase=True) in kernel.variants:

@@ -32,10 +32,10 @@ CK_DEVICE void wait_for_copies() {
   emulator::wait_for_copies(PENDING);
 }
 
-// The whole barrier stands at the wait.
 template <bool PUBLISH>
-CK_DEVICE void cluster_arrive() {}
-CK_DEVICE void cluster_wait() { emulator::cluster_barrier(); }
+CK_DEVICE void cluster_barrier() {
+  emulator::cluster_barrier();
+}
 
 template <class T>
 CK_DEVICE T* in_block(T* shared, u32 rank) {

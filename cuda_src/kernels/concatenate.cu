@@ -1,0 +1,30 @@
+// Joins contiguous matrices side by side, when their rows are whole, aligned chunks. The result is written
+// from start to end, which memory prefers to one strided copy for each part.
+#include "core/chunk.cuh"
+#include "core/divisor.cuh"
+
+using namespace ck;
+
+constexpr int THREADS = 128, MAX_PARTS = 64;
+
+struct Part {
+  const Chunk* data;
+  i64 first_column, width;  // in chunks
+};
+
+struct Params {
+  Chunk* result;
+  i64 chunks;
+  WideDivisor width;
+  int count;
+  Part parts[MAX_PARTS];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) concatenate(const __grid_constant__ Params params) {
+  const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
+  if (index >= params.chunks) return;
+  const i64 row = params.width.quotient(index), column = index - row * params.width.value;
+  const Part& part =
+      params.parts[last_where(params.count, [&](int i) { return params.parts[i].first_column <= column; })];
+  store_chunk(params.result + index, load_chunk(part.data + row * part.width + (column - part.first_column)));
+}
