@@ -29,9 +29,12 @@ class Primitive:
         for arg in args:
             if isinstance(arg, Traced):
                 return self._record(device, arg, args)
-        _trace.begin_call(self.name, device)
+        if _trace.listener() is not None and not _trace.current_call():
+            with _trace.call(self.name, device):
+                if device is None:
+                    _trace.note("its arrays are on the host")
+                return self(device, *args)
         if device is None:
-            _trace.note("its arrays are on the host")
             with np.errstate(all="ignore"):  # a GPU does not warn either
                 return self.numpy(*args)
         with runtime.on_device(device):

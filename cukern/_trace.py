@@ -38,7 +38,8 @@ class Call:
 
 
 _calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
-listener = _calls.get  # None unless a tool is listening; the cheapest way to ask
+_current: ContextVar[Call | None] = ContextVar("current_call", default=None)
+listener, current_call = _calls.get, _current.get  # both give None unless a tool is listening
 
 
 @contextmanager
@@ -53,17 +54,20 @@ def recording() -> Iterator[list[Call]]:
             outer.extend(calls)
 
 
-def begin_call(op: str, device: int | None) -> None:
+@contextmanager
+def call(op: str, device: int | None) -> Iterator[None]:
+    """Records one call, if a tool is listening. What runs inside, other operators too, counts as part of it."""
+    current = Call(op, device)
     if (calls := _calls.get()) is not None:
-        calls.append(Call(op, device))
-
-
-def current_call() -> Call | None:
-    calls = _calls.get()
-    return calls[-1] if calls else None
+        calls.append(current)
+    token = _current.set(current)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 def note(reason: str) -> None:
     """Says why the current call takes the path that it does."""
-    if call := current_call():
-        call.reasons.append(reason)
+    if current := current_call():
+        current.reasons.append(reason)

@@ -89,7 +89,7 @@ class Kernel:
             arguments = ctypes.c_char_p(params)  # the driver takes an array of pointers; this is an array of one
             if (status := start(config, function, ctypes.addressof(arguments), 0))[0]:
                 checked(status)
-            if _trace.listener() and (call := _trace.current_call()):
+            if call := _trace.current_call():
                 call.launches.append(
                     _trace.Launch(
                         self.name,

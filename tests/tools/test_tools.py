@@ -58,3 +58,10 @@ def test_show_config_renders_as_escaped_html_in_jupyter(monkeypatch):
     monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=shown.append))
     ck.show_config()
     assert "/&lt;b&gt;" in shown[0]._repr_html_()
+
+
+def test_explain_counts_an_operators_copies_as_part_of_it(device):
+    x = device.put(np.ones((3, 5), np.float32))
+    report = ck.explain(lambda: ck.sum(ck.softmax(x.T)))
+    assert [(call.op, len(call.launches)) for call in report.calls] == [("softmax", 2), ("sum", 1)]
+    assert report.kernels == ["map_elements", "softmax_rows", "reduce_rows"]

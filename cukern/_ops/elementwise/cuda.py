@@ -149,7 +149,7 @@ def _plan(signature: Signature, gpu: runtime.Gpu, inputs: tuple[Layout | None, .
     if len(axes) > MAX_AXES and 0 not in shape:
         return None
     variant, blocks, params = launch_for(signature, operands, [Axis(0, axes[0].strides)] if 0 in shape else axes)
-    kind = "compiled for this op and these dtypes, as the call is large" if variant.specialised else "for any op"
+    kind = "is large, so its kernel is compiled for it" if variant.specialised else "is small, so it shares a kernel"
     return Plan(
         gpu.index,
         stored_shape,
@@ -160,7 +160,8 @@ def _plan(signature: Signature, gpu: runtime.Gpu, inputs: tuple[Layout | None, .
             variant, gpu, blocks=blocks, threads=_TILE_THREADS if variant.tiled else _THREADS
         ),
         params[KERNELS[variant.inputs].params.offsets["width"] :],
-        f"the kernel {kind}" + "; a transposed input goes through shared memory" * variant.tiled,
+        f"an elementwise {signature.op.name} {kind}"
+        + "; a transposed input goes through shared memory" * variant.tiled,
     )
 
 
