@@ -1,6 +1,7 @@
 """The optimizers and gradient clipping that `ck.optim` exports."""
 
 import math
+import numbers
 from typing import Any, ClassVar, NamedTuple
 
 from cukern import _arrays, _checks, _dtypes, _tree
@@ -186,14 +187,15 @@ def _float_array(name: str, x: Any, shape: tuple[int, ...]) -> Array:
 def clip_grad_norm(grads: Tree, max_norm: float) -> Array:
     """Scales a tree of gradients, in place, so that their joint 2-norm is at most `max_norm`.
 
-    Returns the norm before scaling, as a 0-d array beside them: nothing waits for the GPU.
+    Returns the norm before scaling, as a 0-d array beside them: nothing waits for the GPU. A `max_norm` of
+    infinity only measures.
 
     >>> grads = [np.array([3.0]), np.array([4.0])]
     >>> ck.optim.clip_grad_norm(grads, 1.0), grads[0].round(4)
     (array(5.), array([0.6]))
     """
     device, arrays = _changeable("grads", grads)
-    if not (isinstance(max_norm, float) and max_norm == math.inf):
+    if not (isinstance(max_norm, numbers.Real) and max_norm == math.inf):
         max_norm = _checks.number_in("max_norm", max_norm, 0)
     dtype = _dtypes.promote(FLOAT32, *{x.dtype for x in arrays.values()})
     return clip.clip(device, list(arrays.values()), max_norm, dtype)

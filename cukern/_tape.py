@@ -1,6 +1,5 @@
 """The record of a function that is being differentiated."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,10 +26,7 @@ class Node:
     dtype: DType
     parents: Sequence["Node | None"] = ()
     pullback: Pullback | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    uses: int = 0
 
 
 @dataclass(eq=False)
@@ -50,6 +46,8 @@ class Traced:
         self.value, self.tape = value, tape
         self.node = Node(value.shape, value.dtype, parents, pullback)
         tape.nodes.append(self.node)
+        for parent in filter(None, parents):
+            parent.uses += 1
 
     @property
     def shape(self) -> tuple[int, ...]:

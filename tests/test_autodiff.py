@@ -1,6 +1,7 @@
 """grad, value_and_grad and vjp: what they take, what they give and what they refuse."""
 
 import operator
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -325,3 +326,27 @@ def test_a_small_network_learns_exclusive_or(place, dtype):
         losses.append(wide(ck.asnumpy(loss)))
     close(losses[0].astype(F32), np.log(2), F32)
     assert losses[-1] < 0.15
+
+
+@each("use", [lambda x: x, lambda x: x[:1]])
+def test_many_uses_of_a_16_bit_array_add_up_in_float32(place, use):
+    same(ck.grad(lambda x: ck.sum(ck.stack([use(x) for _ in range(600)])))(place.put(np.ones(1, BF16))), [600], BF16)
+
+
+def test_a_result_in_an_unknown_container_is_refused():
+    with pytest.raises(TypeError, match="SimpleNamespace"):
+        ck.vjp(lambda x: types.SimpleNamespace(y=x * 2), X)
+
+
+def test_what_needs_no_gradient_is_allowed():
+    def f(x, y):
+        assert (np.shape(x), f"{x.sum():.1f}") == ((3,), "6.0")
+        return ck.sum(x * y + np.ones_like(x))
+
+    assert bits(ck.grad(f, np.array([0, 1]))(X, X + 1)) == bits([X + 1, X])
+
+
+def test_a_broadcast_gradient_over_many_axes(place):
+    x = small(0, F32, (2,) * 10)
+    _, pullback = ck.vjp(lambda b: b + place.put(x), place.put(x[:1]))
+    same(pullback(place.put(x).T)[0], x.T.sum(0, keepdims=True))

@@ -238,3 +238,25 @@ def test_bad_clipping(place):
     with pytest.raises(TypeError, match="grads"):
         ck.optim.clip_grad_norm([x, place.put(np.ones(2, np.int32))], 1.0)
     same(x, np.ones(4, F32))
+
+
+@each("scale", [1e19, 1e-24])
+def test_the_norm_of_gradients_whose_squares_leave_float32(place, scale):
+    starts = [np.array([3 * scale, 4 * scale], F32)]
+    check_clipping(place, [put(place, x) for x in starts], starts, 1.0)
+
+
+def test_an_infinite_limit_only_measures(place):
+    x = place.put(np.array([1, np.inf], F32))
+    same(ck.optim.clip_grad_norm([x], np.float32("inf")), np.inf, F32)
+    same(x, [1, np.inf], F32)
+
+
+def test_a_stored_state_of_version_1_loads(place):
+    moments = {"mean": np.array([0.5], F32), "square": np.array([0.25], F32), "master": np.array([1.001], F32)}
+    settings = {"lr": 0.125, "betas": (0.5, 0.75), "eps": 0.0, "weight_decay": 0.0}
+    param = place.put(np.ones(1, BF16))
+    optimizer = ck.optim.AdamW({"w": [param]})
+    optimizer.load_state_dict({"version": 1, "decoupled": True, "steps": 1, **settings, "state": {"['w'][0]": moments}})
+    optimizer.step({"w": [place.put(np.ones(1, BF16))]})
+    close(optimizer.state_dict()["state"]["['w'][0]"]["master"], [1.001 - 0.125], F32)

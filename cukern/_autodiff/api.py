@@ -65,7 +65,7 @@ def value_and_grad(
             raise TypeError(f"f must return a float of shape (), got {_described(loss)}; reduce it, or use ck.vjp")
         seeds = [(loss.node, memory.full((), 1, loss.dtype, _arrays.location(loss)))] if recording.owns(loss) else []
         gradients = recording.pull(seeds, _consuming(recording.tape.nodes))
-        return value, gradients if isinstance(argnums, Sequence) else gradients[0]
+        return value, gradients if np.ndim(argnums) else gradients[0]
 
     return both
 
@@ -81,6 +81,12 @@ def vjp(f: Callable[..., Any], *args: Tree) -> tuple[Tree, Callable[[Tree], tupl
     """
     recording = _Recording(f, args, {}, range(len(args)))
     value, outputs = recording.untraced(recording.result), _tree.leaves(recording.result)
+    for path, x in outputs.items():
+        if not (_arrays.is_array(x) or isinstance(x, int | float | np.generic)):
+            raise TypeError(
+                f"the result{path} is {_described(x)}, whose gradient would be dropped; "
+                "f must return arrays, or lists, tuples and dicts of them"
+            )
 
     def pullback(cotangent: Tree) -> tuple[Tree, ...]:
         given = _tree.leaves_like("cotangent", cotangent, "the result", outputs)
@@ -156,7 +162,7 @@ def _seed(name: str, cotangent: Any, output: Traced) -> Array:
     cotangent = _checks.array(name, _checks.constant(name, cotangent), device)
     if cotangent.shape != output.shape:
         raise ValueError(f"{name} has shape {cotangent.shape}; it must be {output.shape}, as the result has")
-    return cotangent
+    return memory.in_dtype(cotangent, output.dtype)
 
 
 def _described(x: Any) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import numpy as np
+
 from cukern._arrays import Array
 from cukern._ops import memory, views
 from cukern._ops.elementwise import api as elementwise
@@ -54,9 +56,17 @@ class Tracer(Traced):
     max = reductions.max
     min = reductions.min
 
-    __array__ = __array_function__ = _refusal("NumPy or CuPy")
+    __array__ = _refusal("NumPy or CuPy")
     __float__ = __complex__ = item = tolist = _refusal("a Python number")
     __setitem__ = _refusal("assigning to elements")
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if function in (np.shape, np.ndim, np.size, np.zeros_like, np.ones_like) and args and args[0] is self:
+            return function(self.value, *args[1:], **options)
+        _refusal(f"np.{function.__name__}")()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
 
     def reshape(self, *shape: Any) -> Array:
         return views.reshape(self, _sides(shape))

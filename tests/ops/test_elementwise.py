@@ -265,3 +265,8 @@ def test_gradient_of_where_selects_and_does_not_multiply(place, data, dtype, see
         with np.errstate(invalid="ignore"):
             expected, size = (support.unbroadcast(t, x.shape) for t in (terms, abs(terms)))
         close(gradient, expected, dtype, size, terms=dy.size)
+
+
+def test_a_boolean_exponent(place):
+    for exponent in (True, np.True_):
+        same(ck.power(place.put(np.array([2, 3])), exponent), [2, 3])

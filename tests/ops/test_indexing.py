@@ -177,3 +177,8 @@ def test_without_checks_a_bad_index_spoils_only_its_own_result(place, bad, dtype
             same(run(place, gather, table, indices), spoiled, dtype)
             if dtype == F32:
                 same(run(place, with_gradients(gather), ones, table, indices)[1], [[0, 0], [1, 1], [0, 0]], dtype)
+
+
+def test_scatter_add_sums_before_it_rounds(place):
+    same(ck.scatter_add(place.put(np.zeros(1, BF16)), [0, 0], place.put(np.array([1001, -1000], F32)), 0), [1], BF16)
+    same(ck.scatter_add(place.put(np.array([2**24], F32)), [0] * 1000, 1, 0), [2**24 + 1000], F32)

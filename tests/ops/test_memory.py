@@ -121,3 +121,9 @@ def test_accumulate_grad_from_an_overlapping_view(place):
     x = put(place, host)
     ck.accumulate_grad(x, x[::-1])
     same(x, host + host[::-1])
+
+
+def test_accumulate_grad_rounds_once(place):
+    dst = place.put(np.array([-1 - 2**-11], F32))
+    ck.accumulate_grad(dst, place.put(np.array([1 + 2**-12], F32)), 1 + 2**-12)
+    same(dst, [2**-24], F32)

@@ -170,3 +170,11 @@ def test_without_checks_a_bad_target_gives_nan_in_its_own_row(place, bad):
         same(ck.cross_entropy(place.put(logits), place.put(targets)), np.nan, F32)
     support.close(losses, [np.nan, np.log(5)], F32)
     support.close(gradient, [[np.nan] * 5, [0.2, -0.8, 0.2, 0.2, 0.2]], F32)
+
+
+@each(("outlier", "width", "smoothing"), [(np.finfo(F32).min, 4, 0.1), (-1e34, 50000, 0.1), (-1e9, 50000, 1.0)])
+def test_smoothing_when_the_target_is_far_below_the_rest(place, outlier, width, smoothing):
+    logits = np.zeros((1, width), F32)
+    logits[0, 0] = outlier
+    expected = np.log(width - 1) - float(outlier) * (1 - smoothing + smoothing / width)
+    support.close(ck.cross_entropy(place.put(logits), [0], label_smoothing=smoothing), expected, F32)

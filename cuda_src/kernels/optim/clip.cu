@@ -32,11 +32,18 @@ CK_DEVICE void with_values(const Params& params, Use use) {
 
 CK_DEVICE void measure(const Params& params) {
   __shared__ __align__(16) u8 scratch[Team::SCRATCH_BYTES];
-  Real sum = 0;
+  double sum = 0;
   with_values(params, [&](auto*, auto, const auto& values) {
-    unrolled<UNROLL * N>([&](int i) { sum = fma(values[i / N][i % N], values[i / N][i % N], sum); });
+    const auto squares_in = [&]<class T>(T total) {
+      unrolled<UNROLL * N>(
+          [&](int i) { total = fma(T(values[i / N][i % N]), T(values[i / N][i % N]), total); });
+      return total;
+    };
+    // Doubles are slow on most GPUs, so they serve only where a float's range does not.
+    const Real quick = squares_in(Real(0));
+    sum = 1e-30f < quick && quick < infinity() ? quick : squares_in(0.0);
   });
-  const double total = Team({THREADS, 1}, scratch).sum(double(sum));
+  const double total = Team({THREADS, 1}, scratch).sum(sum);
   if (threadIdx.x == 0) params.squares[blockIdx.x] = total;
 }
 

@@ -31,31 +31,39 @@ struct Target {
 
 struct Totals {
   SoftmaxState<Element> softmax;
-  Real excess =
-      0;  // of all logits over a reference near them, which keeps a large common shift out of the sum
+  // For smoothing: the part of the row that has been seen, and its share of the mean of top - logit. No term
+  // of that is negative, so neither a common shift nor an outlier cancels anything.
+  Real seen = 0, gap = 0;
+
+  CK_DEVICE Real gap_below(Real top) const { return seen == 0 ? 0 : fma(seen, top - softmax.top, gap); }
 };
 
 CK_DEVICE void forward(const Params& params, Row<1>& row) {
   const Target target(params, row);
   const Real smoothing = params.smoothing, chosen = target.valid ? row.at(target.index) : not_a_number();
+  const Real share = 1 / Real(params.layout.width);
   Totals totals;
   if (target.valid) {
     row.read([&](auto, const auto& x) {
+      const Totals before = totals;
       totals.softmax.take(x);
-      if (smoothing != 0)
-        totals.excess += sum_over(x, [&](int i) { return x[i] - (isinf(chosen) ? 0 : chosen); });
+      if (smoothing == 0) return;
+      const Real top = totals.softmax.top;
+      totals.gap = before.gap_below(top) + sum_over(x, [&](int i) { return (top - x[i]) * share; });
+      totals.seen += x.size * share;
     });
   }
-  totals = row.team.reduce(totals, [](Totals a, const Totals& b) {
-    a.softmax.merge(b.softmax);
-    a.excess += b.excess;
-    return a;
+  totals = row.team.reduce(totals, [](const Totals& a, const Totals& b) {
+    auto softmax = a.softmax;
+    softmax.merge(b.softmax);
+    return Totals{softmax, a.seen + b.seen, a.gap_below(softmax.top) + b.gap_below(softmax.top)};
   });
   if (!row.is_leader()) return;
 
   const auto [top, found] = totals.softmax;
   const Real sum = isinf(found) || found == 0 ? not_a_number() : found;  // no probabilities exist then
-  const Real loss = log(sum) + (top - chosen) - smoothing * (totals.excess / Real(params.layout.width));
+  const Real loss =
+      log(sum) + (smoothing == 1 ? 0 : (1 - smoothing) * (top - chosen)) + smoothing * totals.gap;
   Real* const mine = params.statistics + row.team.index;
   const i64 rows = params.layout.rows;
   mine[0] = target.ignored ? 0 : loss, mine[rows] = !target.ignored, mine[2 * rows] = top,

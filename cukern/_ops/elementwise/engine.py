@@ -159,7 +159,7 @@ def _as_uint64(x: Array, y: Array) -> list[Array]:
 
 def _check_exponent(y: Any, device: int | None) -> None:
     is_known = isinstance(y, int) or (y.dtype.kind == "i" and _checks.can_read_back(device))
-    if is_known and (culprit := _checks.first_outside("y", y, 0, 2**64)):
+    if is_known and (culprit := _checks.first_outside("y", int(y) if isinstance(y, int) else y, 0, 2**64)):
         raise ValueError(f"{culprit}; an integer cannot be raised to a negative integer power")
 
 

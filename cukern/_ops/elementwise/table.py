@@ -112,7 +112,11 @@ OPS = {
     ),
     **_ops("gate up", Typing.FLOAT, swiglu=lambda gate, up: gate * _sigmoid(gate) * up),
     **_ops("cond x y", Typing.SAME, where=np.where),
-    **_ops("dst grad rate", Typing.FLOAT, add_scaled=lambda dst, grad, rate: dst + grad * rate),
+    **_ops(
+        "dst grad rate",
+        Typing.FLOAT,
+        add_scaled=lambda dst, grad, rate: dst + grad.astype(float) * rate,
+    ),
     **_ops(
         "dy x",
         Typing.FLOAT,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cukern import _arrays, _checks
+from cukern import _arrays, _checks, _dtypes
 from cukern._arrays import Array
 from cukern._ops import memory, views
 from cukern._ops.index.primitive import Lookup, gather, scatter
@@ -70,8 +70,10 @@ def scatter_add(x: Any, indices: Any, values: Any, axis: int) -> Array:
     _checks.broadcasts_to("indices", indices.shape, shape, f"which is the shape of x off axis {axis}")
     values = memory.operand_for("values", values, shape, x.dtype, "x", device)
     indices = _in_range(indices, x, axis, device)
-    values = memory.in_dtype(values, x.dtype) if _arrays.is_array(values) else memory.full((), values, x.dtype, device)
-    return scatter(device, x, indices, values, Lookup(axis))
+    values = values if _arrays.is_array(values) else memory.full((), values, x.dtype, device)
+    dtype = _dtypes.promote(x.dtype, values.dtype) if _dtypes.float_name(x.dtype) else x.dtype
+    result = scatter(device, memory.in_dtype(x, dtype), indices, memory.in_dtype(values, dtype), Lookup(axis))
+    return memory.in_dtype(result, x.dtype)
 
 
 def _axis_and_indices(x: Array, indices: Any, axis: int, device: int | None) -> tuple[int, Array]:

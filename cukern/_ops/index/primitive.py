@@ -4,7 +4,7 @@ import numpy as np
 
 from cukern import _arrays
 from cukern._arrays import Array
-from cukern._dtypes import compute_dtype, float_name
+from cukern._dtypes import float_name
 from cukern._ops import memory
 from cukern._ops.index import cuda
 from cukern._ops.index.cuda import Lookup, gathered_shape
@@ -34,7 +34,7 @@ def _numpy_scatter(x: Array, indices: Array, values: Array, lookup: Lookup) -> A
     places[axis] = _positions(indices, length, lookup)
     *places, values = np.broadcast_arrays(*places, values)
     counts = (places[axis] != length) & (places[axis] != lookup.frozen)
-    result = x.astype(compute_dtype(x.dtype), order="C")
+    result = x.astype(np.float64 if float_name(x.dtype) else x.dtype, order="C")  # np.add.at adds one by one
     np.add.at(result, tuple(each[counts] for each in places), values[counts].astype(result.dtype))
     return result.astype(x.dtype, copy=False)
 

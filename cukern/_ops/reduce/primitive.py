@@ -24,7 +24,7 @@ def numpy_body(x: Array, reduction: Reduction) -> Array:
     elif name in ("max", "min"):
         result = getattr(x, name)(axes)
     elif name in ("logsumexp", "normaliser"):
-        top = np.nan_to_num(x.max(axes, keepdims=True, initial=-np.inf), nan=0, posinf=0, neginf=0)
+        top = np.nan_to_num(x.max(axes, keepdims=True, initial=-np.inf))
         total = np.exp(x - top).sum(axes, accumulator, keepdims=True)
         result = top + np.log(total) if name == "logsumexp" else np.stack([top, total], -1)
     else:

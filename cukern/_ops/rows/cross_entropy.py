@@ -98,7 +98,7 @@ def _numpy(logits: Array, targets: Array, options: _Options) -> tuple[Array, Arr
     if options.smoothing < 1:
         loss += (1 - options.smoothing) * row_sum(np.where(is_target, top - x, 0))
     if options.smoothing > 0:
-        loss += options.smoothing * row_sum(top - x) / x.shape[1]
+        loss += options.smoothing * row_sum((top - x) / x.shape[1])
     statistics = np.stack([np.where(counts, loss, 0), counts, top, total])[..., 0]
     return _reduced(statistics, logits.shape[:-1], options.reduction)
 

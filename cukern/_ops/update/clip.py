@@ -37,7 +37,7 @@ KERNEL = Kernel(
 def _numpy(arrays: Sequence[Array], max_norm: float, dtype: DType) -> Array:
     norm = np.sqrt(sum(np.square(x.astype(np.float64)).sum() for x in arrays))
     factor = max_norm / (norm + 1e-6)
-    for x in () if factor >= 1 else arrays:
+    for x in () if factor >= 1 or max_norm == np.inf else arrays:
         x[...] = x.astype(compute_dtype(x.dtype)) * float(factor)
     return np.array(norm, dtype)
 
@@ -56,7 +56,7 @@ def _cuda(arrays: Sequence[Array], max_norm: float, dtype: DType) -> Array:
         launch("measure", batch, squares[start:])
         start += batch.blocks
     total = sum_to(squares, (), FLOAT64)
-    for batch in batches:
+    for batch in batches if max_norm < np.inf else ():
         launch("scale", batch, total)
     for x, scaled in zip(arrays, plain, strict=True):
         if scaled is not x:
