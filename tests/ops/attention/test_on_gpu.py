@@ -50,8 +50,8 @@ def test_other_gpus_get_the_portable_kernel(cupy, monkeypatch):
 def test_explain_shows_the_hopper_kernel_and_any_copy(cupy):
     q, k, v = inputs(cupy, (1, 9, 1, 64))
     report = ck.explain(ck.attention, q, k[:, ::-1], v)
-    (launch,) = report.calls[0].launches
-    assert (launch.kernel, launch.spilled_bytes) == ("attention_hopper", 0)
+    copy, launch = report.calls[0].launches
+    assert (copy.kernel, launch.kernel, launch.spilled_bytes) == ("map_elements", "attention_hopper", 0)
     assert launch.registers >= 128
     assert "__global__" in launch.source
     assert "k is copied first" in repr(report)
