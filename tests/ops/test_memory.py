@@ -1,5 +1,7 @@
 """Casts, copies and the operators that write in place."""
 
+import enum
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -127,3 +129,9 @@ def test_accumulate_grad_rounds_once(place):
     dst = place.put(np.array([-1 - 2**-11], F32))
     ck.accumulate_grad(dst, place.put(np.array([1 + 2**-12], F32)), 1 + 2**-12)
     same(dst, [2**-24], F32)
+
+
+def test_scalars_of_a_subclass(place):
+    x, seven = place.put(np.zeros(2, np.int32)), enum.IntEnum("Number", {"SEVEN": 7}).SEVEN
+    ck.fill(x, seven)
+    same(ck.add(x, seven), [14, 14], np.int32)

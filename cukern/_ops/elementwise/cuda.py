@@ -17,7 +17,7 @@ from cukern._cuda.structs import ENUM, I32, I64, POINTER, WIDE_DIVISOR, ArrayOf,
 from cukern._dtypes import BOOL, UINT64, DType, device_name, float_name
 from cukern._ops.elementwise.table import Op
 
-SPECIALISED_FROM = 2**19  # elements; below this, a kernel of its own would save less than a microsecond
+SPECIALISED_FROM = 2**19  # elements; below this, a kernel of its own would not repay its compilation
 _THREADS, _TILE_THREADS, _TILE_VECTORS = 128, 256, 8
 _SHORTEST_TILED_AXIS = 16
 

@@ -147,7 +147,7 @@ def held_by(name: str, x: float, dtype: DType) -> float:
     if isinstance(x, int):
         _checks.fits(name, x, dtype)
     with np.errstate(over="ignore"):
-        return float(np.array(float(x)).astype(dtype)) if float_name(dtype) else x
+        return float(np.array(float(x)).astype(dtype)) if float_name(dtype) else int(x)
 
 
 def _as_uint64(x: Array, y: Array) -> list[Array]:
