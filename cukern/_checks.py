@@ -171,6 +171,10 @@ def broadcast_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(result)
 
 
+def can_broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    return all(1 in sizes or sizes[0] == sizes[1] for sizes in zip(a[::-1], b[::-1], strict=False))
+
+
 def broadcasts_to(name: str, shape: tuple[int, ...], target: tuple[int, ...], target_name: str) -> None:
     if len(shape) > len(target) or any(a not in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False)):
         raise ValueError(f"{name} has shape {shape}; it must broadcast to {target}, {target_name}")

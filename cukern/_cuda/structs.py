@@ -79,16 +79,18 @@ INDEX_ARRAY = Struct(data=POINTER, stride=I64, item_size=I32, is_signed=I32)
 _NO_INDEX_ARRAY = bytes(INDEX_ARRAY.size)
 
 
-def divisor(value: int) -> bytes:
-    """For core/divisor.cuh. The true multiplier has 33 bits; the device adds the top one back."""
+def _divisor(kind: Struct, bits: int, value: int) -> bytes:
+    """For core/divisor.cuh. The true multiplier has one bit more; the device adds the top one back."""
     shift = (value - 1).bit_length()
-    return DIVISOR.pack(value=value, multiplier=(1 << 32 + shift) // value + 1 - (1 << 32), shift=shift)
+    return kind.pack(value=value, multiplier=(1 << bits + shift) // value + 1 - (1 << bits), shift=shift)
+
+
+def divisor(value: int) -> bytes:
+    return _divisor(DIVISOR, 32, value)
 
 
 def wide_divisor(value: int) -> bytes:
-    """The same with 65 bits."""
-    shift = (value - 1).bit_length()
-    return WIDE_DIVISOR.pack(value=value, multiplier=(1 << 64 + shift) // value + 1 - (1 << 64), shift=shift)
+    return _divisor(WIDE_DIVISOR, 64, value)
 
 
 def dtype_code(dtype: DType) -> int:

@@ -33,7 +33,7 @@ def ascontiguousarray(x: Any) -> Array:
     (16, 8)
     """
     _, x = _checks.alone("x", x)
-    return x if untraced(x).flags.c_contiguous else copy(x)
+    return contiguous(x)
 
 
 def fill(x: Array, value: Any) -> None:
@@ -113,6 +113,10 @@ def float_operands(device: int | None, **operands: Any) -> list[Array]:
 
 def in_dtype(x: Array, dtype: DType) -> Array:
     return x if x.dtype == dtype else engine.cast(x, dtype)
+
+
+def contiguous(x: Array) -> Array:
+    return x if untraced(x).flags.c_contiguous else copy(x)
 
 
 def full(shape: tuple[int, ...], value: Any, dtype: DType, device: int | None) -> Array:

@@ -8,6 +8,7 @@ from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
 from cukern._cuda.kernel import Kernel
+from cukern._cuda.layout import ceil_div
 from cukern._cuda.runtime import Gpu
 from cukern._cuda.structs import DIVISOR, F32, I32, INDEX_ARRAY, POINTER, TENSOR_MAP, U32, Struct, divisor
 from cukern._cuda.tensor_map import is_addressable, tensor_map
@@ -104,7 +105,7 @@ def obstacle(gpu: Gpu, dtype: DType, q_shape: Shape, v_shape: Shape, options: Op
             return f"head size {size} is not a multiple of 8 from 8 to 256"
     if capacity == 0:
         return "there are no keys"
-    if max(q_len, capacity, batches * heads * -(-q_len // 128)) >= _MAX_LENGTH:
+    if max(q_len, capacity, batches * heads * ceil_div(q_len, 128)) >= _MAX_LENGTH:
         return "its lengths or tiles are too many for 32-bit coordinates"
     # The kernel compares scores before it scales them, and scales the -inf of hidden keys too.
     if not all(1e-12 < x < 1e12 for x in (options.scale, options.softcap or 1)):
@@ -154,7 +155,7 @@ def _plan(gpu: Gpu, dtype: DType, q_shape: Shape, v_shape: Shape, options: Optio
     windowed = options.left is not None or options.right is not None
     variant = _variant(dtype.name, qk_dim, v_dim, windowed)
     tile_rows = _WARPGROUP_ROWS * variant.consumers
-    row_tiles = -(-q_len // tile_rows)
+    row_tiles = ceil_div(q_len, tile_rows)
     tiles = batches * heads * row_tiles
     uneven = windowed or has_lengths
     # Neighbouring tiles pair up, so both must be of one head and visit the same keys.
@@ -173,7 +174,7 @@ def _plan(gpu: Gpu, dtype: DType, q_shape: Shape, v_shape: Shape, options: Optio
     schedule = _SCHEDULE.pack(
         tiles=tiles,
         # Tiles count back from the last row, so that the one left part empty is the first, the cheapest if causal.
-        last_tile_row=-(-q_len // _WARP_ROWS) * _WARP_ROWS - tile_rows,
+        last_tile_row=ceil_div(q_len, _WARP_ROWS) * _WARP_ROWS - tile_rows,
         heads=divisor(heads),
         section_heads=divisor(section_heads),
         section_tiles=divisor(section_heads * row_tiles),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from cukern._arrays import Array
 from cukern._cuda import structs
 from cukern._cuda.kernel import MAX_BLOCKS, Kernel
+from cukern._cuda.layout import ceil_div
 from cukern._cuda.runtime import Gpu
 from cukern._cuda.structs import F64, I64, INDEX_ARRAY, POINTER, Struct
 from cukern._dtypes import FLOAT_NAMES
@@ -56,8 +57,8 @@ def launch(
 ) -> None:
     (batches, q_len, heads, qk_dim), (_, capacity, kv_heads, v_dim) = q.shape, v.shape
     variant = _variant(q.dtype.name, v_dim)
-    row_tiles = -(-q_len // _TILE_ROWS)
-    column_tiles = max(-(-v_dim // variant.out_columns), 1)  # with no columns there is still the LSE
+    row_tiles = ceil_div(q_len, _TILE_ROWS)
+    column_tiles = max(ceil_div(v_dim, variant.out_columns), 1)  # with no columns there is still the LSE
     left, right = options.window(open_side=q_len + capacity + _TILE_ROWS)
     params = _PARAMS.pack(
         q=_input(q),

@@ -9,6 +9,7 @@ import numpy as np
 from cukern import _arrays, _checks, _dtypes, _trace
 from cukern._arrays import Array
 from cukern._cuda import runtime
+from cukern._cuda.layout import CHUNK_BYTES
 from cukern._dtypes import BOOL, FLOAT64, UINT64, DType, compute_dtype, float_name
 from cukern._ops.elementwise import cuda
 from cukern._ops.elementwise.cuda import Signature
@@ -49,7 +50,7 @@ def _shortcut_key(name: str, operands: tuple[Any, ...]) -> tuple[Any, ...] | Non
         kind = type(x)
         if kind is device_array:
             data = x.data
-            key += (x.dtype, x.shape, x.strides, data.ptr % 16, data.device_id)
+            key += (x.dtype, x.shape, x.strides, data.ptr % CHUNK_BYTES, data.device_id)
         elif kind is float:
             key += (None,)
         elif kind is int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from cukern import _arrays
 from cukern._arrays import Array
+from cukern._cuda.layout import ceil_div
 from cukern._dtypes import DType, compute_dtype, float_name
 from cukern._ops.elementwise import cuda
 from cukern._ops.elementwise.cuda import Signature
@@ -80,7 +81,7 @@ def _summed(name: str, dy: Array, operands: list[Any], shape: tuple[int, ...], d
     if slabs <= 1:
         return sum_to(compute(name, dy, *operands, dtype=wide), shape, dtype)
 
-    step = -(-length // slabs)
+    step = ceil_div(length, slabs)
     starts, before = range(0, length, step), (slice(None),) * axis
     buffer = _arrays.empty((*dy.shape[:axis], step, *dy.shape[axis + 1 :]), wide, device)
     sums = _arrays.empty((len(starts), *padded), wide, device)

@@ -46,10 +46,7 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Array:
     if axis is None:
         x, axis = views.reshape(x, -1), 0
     axis, indices = _axis_and_indices(x, indices, axis, device)
-    if any(
-        i != axis and 1 not in sizes and sizes[0] != sizes[1]
-        for i, sizes in enumerate(zip(x.shape, indices.shape, strict=True))
-    ):
+    if not _checks.can_broadcast((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape):
         raise ValueError(f"indices has shape {indices.shape} and x {x.shape}; they must broadcast off axis {axis}")
     return gather(device, x, _in_range(indices, x, axis, device), Lookup(axis))
 

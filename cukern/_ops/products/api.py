@@ -28,7 +28,7 @@ def matmul(a: Any, b: Any) -> Array:
     if b.ndim <= 2:
         matrix = b if b.ndim == 2 else views.index(b, (..., None))
         return views.reshape(_product(device, _as_rows(a), matrix, None), a.shape[:-1] + b.shape[1:])
-    if any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
+    if not _checks.can_broadcast(a.shape[:-2], b.shape[:-2]):
         raise ValueError(f"a has shape {a.shape} and b {b.shape}; their batch axes must broadcast together")
     if a.ndim == 1:
         return views.index(_product(device, _as_rows(a), b, None), (..., 0, slice(None)))

@@ -44,7 +44,7 @@ PARAMETERS = Kernel(
 
 
 def _contiguous(x: Array | None) -> Array | None:
-    return x if x is None or x.flags.c_contiguous else memory.copy(x)
+    return None if x is None else memory.contiguous(x)
 
 
 def forward(x: Array, weight: Array | None, bias: Array | None, eps: float, centred: bool) -> tuple[Array, Array]:

@@ -73,9 +73,7 @@ def _numpy(slots: Sequence[Slot], gradients: Sequence[Array], factors: Factors) 
 
 
 def _cuda(slots: Sequence[Slot], gradients: Sequence[Array], factors: Factors) -> None:
-    parameters = [
-        slot.parameter if slot.parameter.flags.c_contiguous else memory.copy(slot.parameter) for slot in slots
-    ]
+    parameters = [memory.contiguous(slot.parameter) for slot in slots]
     gradients = [
         x
         if x.flags.c_contiguous and x.dtype in (slot.parameter.dtype, slot.mean.dtype)

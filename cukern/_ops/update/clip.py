@@ -43,7 +43,7 @@ def _numpy(arrays: Sequence[Array], max_norm: float, dtype: DType) -> Array:
 
 
 def _cuda(arrays: Sequence[Array], max_norm: float, dtype: DType) -> Array:
-    plain = [x if x.flags.c_contiguous else memory.copy(x) for x in arrays]
+    plain = [memory.contiguous(x) for x in arrays]
     tensors = [_TENSOR.pack(data=x.data.ptr, size=x.size, dtype=dtype_code(x.dtype)) for x in plain]
     batches, gpu = list(_TABLE.batches(plain, tensors)), runtime.current_gpu()
 
