@@ -34,6 +34,11 @@ def device_name(dtype: DType) -> str | None:
     return dtype.name if dtype.isnative and dtype.name in FLOAT_NAMES + INTEGER_NAMES else None
 
 
+def unsigned_name(dtype: DType) -> str:
+    """The device type for sums and products of an integer or bool dtype. They have the same bits whatever the sign."""
+    return "boolean" if dtype == BOOL else f"uint{8 * dtype.itemsize}"
+
+
 @cache
 def promote(*dtypes: DType) -> DType:
     """NumPy's result type, with bfloat16 where float16 would be. Neither holds the other: both give float32."""

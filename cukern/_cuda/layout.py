@@ -100,3 +100,8 @@ def ceil_div(a: int, b: int) -> int:
 def power_of_two(at_least: int, limit: int) -> int:
     """The first power of two from `at_least` on, but at most `limit`."""
     return min(1 << max(at_least - 1, 0).bit_length(), limit)
+
+
+def block_threads(lanes: int, for_small_teams: int) -> int:
+    """For core/team.cuh, where teams of up to a warp share a block and a larger one has it to itself."""
+    return lanes if lanes > 32 else for_small_teams

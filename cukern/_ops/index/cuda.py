@@ -11,7 +11,7 @@ from cukern._cuda import layout, runtime, structs
 from cukern._cuda.kernel import Kernel
 from cukern._cuda.layout import AXES, CHUNK_BYTES, Axis, ceil_div, layout_of
 from cukern._cuda.structs import I32, I64, INDEX_ARRAY, POINTER, U32, WIDE_DIVISOR, Struct, pointer
-from cukern._dtypes import BOOL, FLOAT_NAMES, INT64, compute_dtype, float_name
+from cukern._dtypes import BOOL, FLOAT_NAMES, INT64, compute_dtype, float_name, unsigned_name
 
 _THREADS, _GATHER_UNROLL = 256, 4
 _DIGIT_BITS, _SORT_WARPS, _SHORTEST_RUN = 8, 4, 128
@@ -161,7 +161,7 @@ def add_into(result: Array, indices: Array, values: Array, lookup: Lookup) -> No
         rows=AXES[1].of(layout.merged(Axis(result.shape[i], (result.strides[i],)) for i in others)),
         within_row=AXES[2].of(row),
     )
-    element = float_name(result.dtype) or ("boolean" if result.dtype == BOOL else f"uint{8 * result.itemsize}")
+    element = float_name(result.dtype) or unsigned_name(result.dtype)
     _trace.note("the indices are sorted, which fixes the order of each sum")
     for summing_heads, tasks in ((True, stretches * (stretches > 1)), (False, len(entries))):
         blocks = ceil_div(tasks * columns, _THREADS)

@@ -12,7 +12,7 @@ from cukern._cuda import blas, layout, runtime
 from cukern._cuda.kernel import Kernel
 from cukern._cuda.layout import AXES, ceil_div, layout_of
 from cukern._cuda.structs import I64, POINTER, Struct
-from cukern._dtypes import BOOL, float_name
+from cukern._dtypes import float_name, unsigned_name
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
 
@@ -86,6 +86,6 @@ def _multiply_integers(result: Array, a: Array, b: Array) -> None:
         b_step=b_step,
         axes=AXES[2].of(layout.merged(layout.axes_of(result.shape, (*a_strides, 0), (*b_strides, 0, b_across)))),
     )
-    variant = _Variant("boolean" if a.dtype == BOOL else f"uint{8 * a.itemsize}")
+    variant = _Variant(unsigned_name(a.dtype))
     blocks = ceil_div(result.size, _THREADS)
     INTEGERS.launch(variant, runtime.gpu(a.data.device_id), params, blocks=blocks, threads=_THREADS)

@@ -180,7 +180,7 @@ def _rows(x: Layout, kept: list[Axis], reduced: list[Axis], variant: Variant, gp
     lanes = max(
         power_of_two(ceil_div(vectors, 2), 8), power_of_two(ceil_div(vectors, _ROW_VECTORS_PER_THREAD), _THREADS)
     )
-    threads = lanes if lanes > 32 else _THREADS
+    threads = layout.block_threads(lanes, _THREADS)
     splits, per_split = _split(
         vectors, _UNROLL * lanes, ceil_div(outputs * lanes, threads), _ROW_BLOCKS * gpu.multiprocessors
     )

@@ -89,7 +89,7 @@ def _plan(x: Layout, dy: Layout, may_fuse: bool, gpu: runtime.Gpu) -> _Plan:
     vectors_per_thread = 4 if item_size == 4 else 2
     needed = ceil_div(width * item_size, CHUNK_BYTES * vectors_per_thread)
     lanes = power_of_two(needed, MAX_LANES)
-    threads = lanes if lanes > 32 else SMALL_TEAMS_THREADS
+    threads = layout.block_threads(lanes, SMALL_TEAMS_THREADS)
     staged_bytes = 2 * 2 * vectors_per_thread * threads * CHUNK_BYTES  # two rows of x and dy
     fused = (
         may_fuse

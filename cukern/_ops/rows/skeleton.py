@@ -110,12 +110,14 @@ def _plan(
         lanes = power_of_two(ceil_div(chunks, blocks * chunks_per_thread), MAX_LANES)
         return max(lanes, power_of_two(vectors, 8)), blocks  # 8 lanes take a whole cache line
 
-    lanes, blocks = team(*_ONE_BLOCK) if team(*_ONE_BLOCK)[1] == 1 else team(*_SPREAD)
-    threads = lanes if lanes > 32 else SMALL_TEAMS_THREADS
+    lanes, blocks = team(*_ONE_BLOCK)
+    if blocks > 1:
+        lanes, blocks = team(*_SPREAD)
+    threads = layout.block_threads(lanes, SMALL_TEAMS_THREADS)
     staged_bytes = threads * ceil_div(vectors, lanes * blocks) * len(inputs) * CHUNK_BYTES
     if variant not in kernel.variants or staged_bytes > _MAX_STAGED_BYTES:
         lanes, blocks = team(*_SPREAD if others else _ONLY_READ)
-        threads, staged_bytes = lanes if lanes > 32 else SMALL_TEAMS_THREADS, 0
+        threads, staged_bytes = layout.block_threads(lanes, SMALL_TEAMS_THREADS), 0
         variant = variant._replace(staged=False)
     if _are_in_phase(inputs + others, inputs[0].shape) and variant._replace(in_phase=True) in kernel.variants:
         variant = variant._replace(in_phase=True)
