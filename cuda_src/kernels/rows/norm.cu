@@ -9,7 +9,7 @@ struct Params {
   Arrays arrays;
   Layout layout;
   const Element *weight, *bias;  // contiguous, or null
-  Moments<Real>* moments;        // the forward may be given null
+  Moments<Real>* moments;
   double eps;
   int centred;
 };
@@ -32,7 +32,7 @@ CK_DEVICE void forward(const Params& params, Row<1>& row) {
   const Real variance = sums[1] * inverse_width - residue * residue;
   const Real scale = rsqrt((variance < 0 ? 0 : variance) + Real(params.eps));
   const Moments<Real> moments = {mean, scale, -residue * scale};
-  if (params.moments && row.is_leader()) params.moments[row.team.index] = moments;
+  if (row.is_leader()) params.moments[row.team.index] = moments;
 
   row.write([&]<int SIZE>(auto column, const Values<Real, SIZE>& x) {
     const auto weight = load_or<SIZE>(params.weight, column, 1), bias = load_or<SIZE>(params.bias, column, 0);
