@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from cukern import _trace
 from cukern._cuda import runtime
 from cukern._dtypes import float_name
-from cukern._tape import Pullback, Traced, untraced
+from cukern._tape import Item, Node, Pullback, Traced, untraced
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,16 @@ class Primitive:
 
     They return an array, or a tuple of one and what else the gradient needs. `gradient` takes a flag for each
     argument that says whether its gradient is wanted, then that result, then the arguments.
+
+    Gradients flow through the first `results` items of a tuple. If they are several, the pullback gets a list of
+    their gradients, with None for a result that was not used.
     """
 
     name: str
     numpy: Callable[..., Any]
     cuda: Callable[..., Any]
     gradient: Callable[..., Pullback] | None = None
+    results: int = 1
 
     def __call__(self, device: int | None, /, *args: Any) -> Any:
         for arg in args:
@@ -52,5 +57,20 @@ class Primitive:
             return result
         parents = [arg.node if isinstance(arg, Traced) else None for arg in args]
         pullback = self.gradient([parent is not None for parent in parents], result, *values)
+        if self.results > 1:
+            return self._record_several(first, result, parents, pullback)
         traced = type(first)(array, first.tape, parents, pullback)
         return (traced, *result[1:]) if isinstance(result, tuple) else traced
+
+    def _record_several(
+        self, first: Traced, result: tuple[Any, ...], parents: list[Node | None], pullback: Pullback
+    ) -> tuple[Any, ...]:
+        """One node for the op, which collects the gradients of the nodes of its results."""
+        positions = range(self.results)
+        op = first.tape.record(Node((), first.dtype, parents, lambda items: pullback(list(map(items.get, positions)))))
+        traced = (type(first)(result[i], first.tape, [op], partial(_as_item, i)) for i in positions)
+        return (*traced, *result[self.results :])
+
+
+def _as_item(position: int, gradient: Any) -> list[Item]:
+    return [Item(position, gradient)]

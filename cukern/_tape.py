@@ -18,9 +18,16 @@ class Part(NamedTuple):
     value: Any
 
 
+class Item(NamedTuple):
+    """The gradient of one of an op's several results."""
+
+    position: int
+    value: Any
+
+
 @dataclass(eq=False)
 class Node:
-    """One traced array. It holds no data, so that only what pullbacks need stays in memory."""
+    """One traced array, or an op with several. It holds no data, so that only what pullbacks need stays in memory."""
 
     shape: tuple[int, ...]
     dtype: DType
@@ -34,6 +41,12 @@ class Tape:
     nodes: list[Node] = field(default_factory=list)  # in the order of their making
     is_live: bool = True
 
+    def record(self, node: Node) -> Node:
+        self.nodes.append(node)
+        for parent in filter(None, node.parents):
+            parent.uses += 1
+        return node
+
 
 class Traced:
     """An array whose uses are being recorded. `_autodiff` adds the operators."""
@@ -44,10 +57,7 @@ class Traced:
         self, value: Any, tape: Tape, parents: Sequence[Node | None] = (), pullback: Pullback | None = None
     ) -> None:
         self.value, self.tape = value, tape
-        self.node = Node(value.shape, value.dtype, parents, pullback)
-        tape.nodes.append(self.node)
-        for parent in filter(None, parents):
-            parent.uses += 1
+        self.node = tape.record(Node(value.shape, value.dtype, parents, pullback))
 
     @property
     def shape(self) -> tuple[int, ...]:

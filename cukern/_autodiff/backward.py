@@ -14,7 +14,7 @@ from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
 from cukern._ops.elementwise.primitive import compute
 from cukern._ops.reduce.primitive import sum_to
-from cukern._tape import Node, Part
+from cukern._tape import Item, Node, Part
 
 
 class _Sums:
@@ -28,6 +28,9 @@ class _Sums:
         return node in self._totals
 
     def add(self, node: Node, term: Any) -> None:
+        if isinstance(term, Item):
+            self._totals.setdefault(node, {})[term.position] = term.value
+            return
         total: Any = self._totals.get(node)
         dtype = compute_dtype(node.dtype) if node.uses > 2 else node.dtype  # so that the sum is rounded once
         if isinstance(term, Part):
@@ -47,7 +50,8 @@ class _Sums:
         self._owned.add(node)
 
     def take(self, node: Node) -> Array:
-        return memory.in_dtype(self._totals.pop(node), node.dtype)
+        total = self._totals.pop(node)
+        return total if isinstance(total, dict) else memory.in_dtype(total, node.dtype)
 
 
 def _in_shape(term: Array, shape: tuple[int, ...], dtype: DType) -> Array:
