@@ -8,8 +8,9 @@ from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import runtime
 from cukern._dtypes import compute_dtype
-from cukern._ops.attention import hopper, portable
+from cukern._ops.attention import hopper, portable, sequences  # noqa: F401
 from cukern._ops.attention.options import Options
+from cukern._ops.attention.problem import Problem
 
 _portable_forced: ContextVar[bool] = ContextVar("portable_forced", default=False)
 
@@ -25,6 +26,7 @@ def force_portable() -> Iterator[None]:
 
 
 def forward(q: Array, k: Array, v: Array, kv_lengths: Array | None, options: Options) -> tuple[Array, Array]:
+    problem = Problem(q, k, v, options, kv_lengths)
     batches, q_len, heads, _ = q.shape
     gpu = runtime.gpu(q.data.device_id)
     out = runtime.empty((batches, q_len, heads, v.shape[3]), q.dtype)
@@ -33,13 +35,11 @@ def forward(q: Array, k: Array, v: Array, kv_lengths: Array | None, options: Opt
         _trace.note("there are no queries, so nothing is launched")
         return out, lse
 
-    obstacle = (
-        "a test asks for it" if _portable_forced.get() else hopper.obstacle(gpu, q.dtype, q.shape, v.shape, options)
-    )
+    obstacle = "a test asks for it" if _portable_forced.get() else hopper.obstacle(gpu, problem)
     if obstacle:
         _trace.note(f"the portable kernel, because {obstacle}")
         portable.launch(gpu, q, k, v, kv_lengths, options, out, lse)
     else:
         _trace.note("the Hopper kernel, because the GPU is SM90, the dtype has 16 bits and the head sizes fit")
-        hopper.launch(gpu, q, k, v, kv_lengths, options, out, lse)
+        hopper.forward(gpu, problem, out, lse)
     return out, lse

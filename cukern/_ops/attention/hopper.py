@@ -14,6 +14,7 @@ from cukern._cuda.structs import DIVISOR, F32, I32, INDEX_ARRAY, POINTER, TENSOR
 from cukern._cuda.tensor_map import is_addressable, tensor_map
 from cukern._dtypes import DType
 from cukern._ops.attention.options import Options
+from cukern._ops.attention.problem import Problem
 from cukern._ops.memory import copy
 
 Shape = tuple[int, ...]
@@ -92,9 +93,13 @@ KERNEL = Kernel(
 )
 
 
-@lru_cache(maxsize=1024)
-def obstacle(gpu: Gpu, dtype: DType, q_shape: Shape, v_shape: Shape, options: Options) -> str | None:
+def obstacle(gpu: Gpu, problem: Problem) -> str | None:
     """Why this kernel cannot take a call, or None if it can."""
+    return _obstacle(gpu, problem.q.dtype, problem.q.shape, problem.v.shape, problem.options)
+
+
+@lru_cache(maxsize=1024)
+def _obstacle(gpu: Gpu, dtype: DType, q_shape: Shape, v_shape: Shape, options: Options) -> str | None:
     (batches, q_len, heads, qk_dim), (_, capacity, _, v_dim) = q_shape, v_shape
     if gpu.capability != (9, 0):
         return f"{gpu.name} is {gpu.arch}, not SM90"
@@ -121,9 +126,8 @@ class _Plan(NamedTuple):
     packed: bytes
 
 
-def launch(
-    gpu: Gpu, q: Array, k: Array, v: Array, kv_lengths: Array | None, options: Options, out: Array, lse: Array | None
-) -> None:
+def forward(gpu: Gpu, problem: Problem, out: Array, lse: Array | None) -> None:
+    q, k, v, options, kv_lengths, *_ = problem
     plan = _plan(gpu, q.dtype, q.shape, v.shape, options, kv_lengths is not None)
     q, k, v = _addressable("q", q), _addressable("k", k), _addressable("v", v)
     counter = runtime.zeroed_counter(gpu.index) if plan.tiles_differ else None

@@ -14,6 +14,7 @@ class Options(NamedTuple):
     left: int | None  # how far before its own position a query sees; None for no limit
     right: int | None  # and after it; causal is 0
     return_lse: bool
+    deterministic: bool = False
 
     def window(self, open_side: int) -> tuple[int, int]:
         """Both sides as numbers, none above `open_side`, which must exceed every length."""

@@ -1,0 +1,48 @@
+"""A validated attention call, in the form that every path takes."""
+
+from typing import NamedTuple
+
+from cukern._arrays import Array
+from cukern._ops.attention.options import Options
+
+
+class Offsets(NamedTuple):
+    """Integer arrays of shape (sequences + 1,), which cut the token axes of a batch of one into sequences."""
+
+    q: Array
+    kv: Array
+
+
+class Problem(NamedTuple):
+    """All arrays are in one place, and q, k and v are (batch, tokens, heads, head size) of one float dtype.
+
+    `mask` and `bias` have four axes, each of size 1 or as in (batch, heads, queries, keys). `offsets` comes with
+    none of `kv_lengths`, `mask` and `bias`.
+    """
+
+    q: Array
+    k: Array
+    v: Array
+    options: Options
+    kv_lengths: Array | None = None
+    offsets: Offsets | None = None
+    mask: Array | None = None
+    bias: Array | None = None  # of any float dtype
+
+
+class Outputs(NamedTuple):
+    """What the backward pass starts from: the results, as views of any strides, and their gradients."""
+
+    out: Array
+    lse: Array
+    dout: Array
+    dlse: Array | None
+
+
+class Gradients(NamedTuple):
+    """New arrays in C order, shaped like the inputs. `dbias` is in the compute dtype, or None if not wanted."""
+
+    dq: Array
+    dk: Array
+    dv: Array
+    dbias: Array | None
