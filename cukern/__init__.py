@@ -12,7 +12,7 @@ from cukern import _dtypes, optim, testing
 from cukern._arrays import asnumpy
 from cukern._autodiff.api import grad, stop_gradient, value_and_grad, vjp
 from cukern._checks import checks
-from cukern._ops.attention import attention
+from cukern._ops.attention import attention, attention_backward, attention_varlen
 from cukern._ops.elementwise.api import (
     abs,
     add,
@@ -72,6 +72,8 @@ __all__ = [
     "asnumpy",
     "astype",
     "attention",
+    "attention_backward",
+    "attention_varlen",
     "bench",
     "bfloat16",
     "checks",

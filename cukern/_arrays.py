@@ -77,7 +77,7 @@ def place(**arguments: Any) -> tuple[int | None, list[Any]]:
     for name, x in arguments.items():
         x = adopt(name, x)
         adopted.append(x)
-        if not is_array(x):
+        if x is None or not is_array(x):
             continue
         here = location(x)
         if not first_name:

@@ -228,7 +228,7 @@ DROPPING = {
     "assign to traced": lambda x, plain: assign(x, 0),
     "clip": lambda x, plain: ck.optim.clip_grad_norm([x], 1.0),
     "step": lambda x, plain: ck.optim.Adam([plain]).step([x]),
-    "attention": lambda x, plain: ck.attention(*[x.reshape(1, 1, 3)] * 3),
+    "attention_backward": lambda x, plain: ck.attention_backward(*[x.reshape(1, 1, 3)] * 5, [[0.0]])[0],
     "nested grad": lambda x, plain: ck.grad(squares)(x),
     "nested grad over a closure": lambda x, plain: ck.grad(lambda y: ck.sum(x * y))(plain),
 }

@@ -1,5 +1,5 @@
-"""Attention: the public function, a NumPy reference, and two CUDA kernels."""
+"""Attention: the public functions, a NumPy reference, and portable and Hopper kernels."""
 
-from cukern._ops.attention.api import attention
+from cukern._ops.attention.api import attention, attention_backward, attention_varlen
 
-__all__ = ["attention"]
+__all__ = ["attention", "attention_backward", "attention_varlen"]

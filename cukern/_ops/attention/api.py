@@ -1,14 +1,14 @@
-"""ck.attention: its contract and the validation of its arguments."""
+"""ck.attention, ck.attention_backward and ck.attention_varlen."""
 
 from typing import Any
 
-from cukern import _checks
+from cukern import _arrays, _checks
 from cukern._arrays import Array, place
-from cukern._ops.attention import cuda, options, reference
-from cukern._ops.memory import float_operands
-from cukern._primitive import Primitive
-
-_forward = Primitive("attention", numpy=reference.forward, cuda=cuda.forward)
+from cukern._dtypes import compute_dtype
+from cukern._ops.attention import arguments, options, primitive
+from cukern._ops.attention.arguments import with_axes
+from cukern._ops.attention.problem import Outputs, Problem
+from cukern._ops.memory import float_operands, in_dtype
 
 
 def attention(
@@ -20,14 +20,17 @@ def attention(
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
+    mask: Any = None,
+    bias: Any = None,
     kv_lengths: Any = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
-    """softmax(scale * q k^T) v for each head, in memory linear in the sequence length.
+    """softmax(scale * q k^T + bias) v for each head, in memory linear in the sequence length.
 
     `causal` and `window` align to the bottom right: query i sits at key position i + Sk - Sq, where Sk is that
-    sequence's own length. A query that sees no key gives output 0 and LSE -inf.
+    sequence's own length. A query that sees no key gives output 0, LSE -inf and zero gradients. Gradients flow to
+    q, k, v and bias, from the output and from the LSE.
 
     Args:
         q: (B, Sq, H, D). The batch axis may be left out of q, k and v together.
@@ -37,8 +40,10 @@ def attention(
         scale: 1 / sqrt(D) by default.
         window: (left, right): show only keys at most that far before and after. None leaves a side open.
         softcap: turn each scaled score s into softcap * tanh(s / softcap).
+        mask: bools that broadcast to (B, H, Sq, Sk). False hides a key.
+        bias: floats of any dtype that broadcast likewise, added after scale and softcap. -inf hides a key.
         kv_lengths: (B,) integers, or one for all: the keys in use. What lies past them has no effect.
-        deterministic: has no effect on this function, which always gives the same bits for the same inputs.
+        deterministic: make the gradients the same bits on every run. The results always are.
         return_lse: also return each row's log-sum-exp of the scores.
 
     Returns:
@@ -49,39 +54,159 @@ def attention(
     >>> v = np.array([1.0, 2.0, 6.0]).reshape(3, 1, 1)
     >>> ck.attention(q, k, v, causal=True).ravel()
     array([1. , 1.5, 3. ])
+    >>> ck.attention(q, k, v, causal=True, mask=[False, True, True]).ravel()
+    array([0., 2., 4.])
     """
-    device, (q, k, v, kv_lengths) = place(q=q, k=k, v=v, kv_lengths=kv_lengths)
+    device, (q, k, v, mask, bias, kv_lengths) = place(q=q, k=k, v=v, mask=mask, bias=bias, kv_lengths=kv_lengths)
     q, k, v = float_operands(device, q=q, k=k, v=v)
-    _check_shapes(q.shape, k.shape, v.shape)
-    _checks.flag("deterministic", deterministic)
+    arguments.check_shapes(q.shape, k.shape, v.shape)
     parsed = options.parse(
-        q.shape[-1], q.dtype, causal=causal, scale=scale, window=window, softcap=softcap, return_lse=return_lse
+        q.shape[-1],
+        q.dtype,
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        return_lse=return_lse,
+        deterministic=deterministic,
     )
-    batched = q.ndim == 4
-    if not batched:
-        q, k, v = q[None], k[None], v[None]
-    if kv_lengths is not None:
-        kv_lengths = _checks.lengths(
-            "kv_lengths", kv_lengths, device, count=len(k), limit=k.shape[1], limit_name="the length of k"
-        )
-
-    out, lse = _forward(device, q, k, v, kv_lengths, parsed)
-    if not parsed.return_lse:
-        return out if batched else out[0]
-    return (out, lse) if batched else (out[0], lse[0])
+    return _results(device, arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias), q.ndim)
 
 
-def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
-    if len(q) not in (3, 4):
-        raise ValueError(f"q has shape {q}; it must be (batch, tokens, heads, head size), with or without batch")
-    if len(k) != len(q) or k[:-3] != q[:-3]:
-        raise ValueError(f"k has shape {k} and q has {q}; they must have the same batch axis, or both have none")
-    if k[-1] != q[-1]:
-        raise ValueError(f"k has head size {k[-1]} and q has {q[-1]}; they must be equal")
-    if v[:-1] != k[:-1]:
-        raise ValueError(f"v has shape {v} and k has {k}; they must agree on all axes but the last")
-    heads, kv_heads = q[-2], k[-2]
-    if heads % kv_heads if kv_heads else heads:
-        raise ValueError(
-            f"k has {kv_heads} heads, which must divide q's {heads}; the layout is (batch, tokens, heads, head size)"
-        )
+def attention_varlen(
+    q: Array,
+    k: Array,
+    v: Array,
+    q_offsets: Any,
+    kv_offsets: Any,
+    *,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Array | tuple[Array, Array]:
+    """`attention` on each of B sequences that lie end to end, with no padding. The other options are the same.
+
+    Sequences may be empty. Tokens past the last offset have no effect, and get output 0, LSE -inf and gradient 0.
+
+    Args:
+        q: (query tokens, H, D).
+        k: (key tokens, Hkv, D).
+        v: (key tokens, Hkv, Dv).
+        q_offsets: B + 1 integers that start at 0 and never fall. Sequence i is q[q_offsets[i] : q_offsets[i + 1]].
+        kv_offsets: the same for k and v.
+        max_q_len: if given, a sequence with more queries raises. The kernels do not need it.
+        max_kv_len: the same for keys.
+
+    Returns:
+        The output, (query tokens, H, Dv). With `return_lse`, a pair of it and the LSE, (H, query tokens).
+
+    >>> q = k = np.zeros((3, 1, 8))
+    >>> v = np.array([1.0, 2.0, 6.0]).reshape(3, 1, 1)
+    >>> ck.attention_varlen(q, k, v, [0, 1, 3], [0, 1, 3]).ravel()
+    array([1., 4., 4.])
+    """
+    device, (q, k, v, q_offsets, kv_offsets) = place(q=q, k=k, v=v, q_offsets=q_offsets, kv_offsets=kv_offsets)
+    q, k, v = float_operands(device, q=q, k=k, v=v)
+    arguments.check_packed_shapes(q.shape, k.shape, v.shape)
+    parsed = options.parse(
+        q.shape[-1],
+        q.dtype,
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        return_lse=return_lse,
+        deterministic=deterministic,
+    )
+    offsets = arguments.offsets(device, q_offsets, kv_offsets, len(q), len(k), max_q_len, max_kv_len)
+    return _results(device, Problem(with_axes(q, 4), with_axes(k, 4), with_axes(v, 4), parsed, offsets=offsets), 3)
+
+
+def _results(device: int | None, problem: Problem, ndim: int) -> Array | tuple[Array, Array]:
+    out, lse = primitive.forward(device, problem)
+    out = with_axes(out, ndim)
+    return (out, with_axes(lse, ndim - 1)) if problem.options.return_lse else out
+
+
+def attention_backward(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    *,
+    dlse: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    kv_lengths: Any = None,
+    deterministic: bool = False,
+    return_dbias: bool = False,
+) -> tuple[Array, ...]:
+    """The gradients of `attention`, for callers that keep their own tape. Pass the options of the forward call.
+
+    Args:
+        dout: the gradient of the output.
+        out: the output of `attention(q, k, v, ..., return_lse=True)`.
+        lse: its LSE.
+        dlse: the gradient of the LSE, if that was used.
+        return_dbias: also return the gradient of `bias`.
+
+    Returns:
+        (dq, dk, dv), or with `return_dbias` (dq, dk, dv, dbias). Each has its input's shape and dtype.
+
+    >>> q = k = v = np.zeros((2, 1, 1))
+    >>> out, lse = ck.attention(q, k, v, causal=True, return_lse=True)
+    >>> dq, dk, dv = ck.attention_backward(np.ones_like(out), q, k, v, out, lse, causal=True)
+    >>> dv.ravel()
+    array([1.5, 0.5])
+    """
+    arrays = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse, "dlse": dlse}
+    arrays |= {"mask": mask, "bias": bias, "kv_lengths": kv_lengths}
+    device, adopted = place(**arrays)
+    *inputs, dout, out, lse, dlse, mask, bias, kv_lengths = map(_checks.constant, arrays, adopted)
+    q, k, v = float_operands(device, q=inputs[0], k=inputs[1], v=inputs[2])
+    arguments.check_shapes(q.shape, k.shape, v.shape)
+    parsed = options.parse(
+        q.shape[-1],
+        q.dtype,
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        return_lse=True,
+        deterministic=deterministic,
+    )
+    wants_dbias = _checks.flag("return_dbias", return_dbias)
+    if wants_dbias and bias is None:
+        raise ValueError("return_dbias is True, but no bias was given")
+
+    real = compute_dtype(q.dtype)
+    bias = None if bias is None else arguments.floats("bias", bias, real, device)
+    problem = arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias)
+    if wants_dbias:  # each element of a broadcast view has a gradient of its own
+        problem = problem._replace(bias=with_axes(bias, 4))
+    like_out = (*q.shape[:-1], v.shape[-1]), "output", q.dtype, device
+    like_lse = (*q.shape[:-3], q.shape[-2], q.shape[-3]), "LSE", real, device
+    outputs = Outputs(
+        out=with_axes(arguments.result("out", out, *like_out), 4),
+        lse=with_axes(arguments.result("lse", lse, *like_lse), 3),
+        dout=with_axes(arguments.result("dout", dout, *like_out), 4),
+        dlse=None if dlse is None else with_axes(arguments.result("dlse", dlse, *like_lse), 3),
+    )
+
+    *gradients, dbias = primitive.backward(device, problem, outputs, wants_dbias)
+    results = tuple(
+        with_axes(in_dtype(dx, x.dtype) if _arrays.is_array(x) else dx, q.ndim)
+        for dx, x in zip(gradients, inputs, strict=True)
+    )
+    return (*results, in_dtype(dbias, bias.dtype).reshape(bias.shape)) if wants_dbias else results

@@ -9,8 +9,7 @@ from cukern._arrays import Array
 from cukern._cuda import runtime
 from cukern._dtypes import compute_dtype
 from cukern._ops.attention import hopper, portable, sequences  # noqa: F401
-from cukern._ops.attention.options import Options
-from cukern._ops.attention.problem import Problem
+from cukern._ops.attention.problem import Gradients, Outputs, Problem
 
 _portable_forced: ContextVar[bool] = ContextVar("portable_forced", default=False)
 
@@ -25,8 +24,10 @@ def force_portable() -> Iterator[None]:
         _portable_forced.reset(token)
 
 
-def forward(q: Array, k: Array, v: Array, kv_lengths: Array | None, options: Options) -> tuple[Array, Array]:
-    problem = Problem(q, k, v, options, kv_lengths)
+def forward(problem: Problem) -> tuple[Array, Array]:
+    q, k, v, options, kv_lengths, *_ = problem
+    if problem.offsets or problem.mask is not None or problem.bias is not None:
+        raise NotImplementedError("the kernels take no mask, bias or offsets")
     batches, q_len, heads, _ = q.shape
     gpu = runtime.gpu(q.data.device_id)
     out = runtime.empty((batches, q_len, heads, v.shape[3]), q.dtype)
@@ -43,3 +44,7 @@ def forward(q: Array, k: Array, v: Array, kv_lengths: Array | None, options: Opt
         _trace.note("the Hopper kernel, because the GPU is SM90, the dtype has 16 bits and the head sizes fit")
         hopper.forward(gpu, problem, out, lse)
     return out, lse
+
+
+def backward(problem: Problem, outputs: Outputs, wants_dbias: bool) -> Gradients:
+    raise NotImplementedError("no kernel computes attention's gradients")

@@ -23,7 +23,15 @@ class Options(NamedTuple):
 
 
 def parse(
-    head_size: int, dtype: DType, *, causal: Any, scale: Any, window: Any, softcap: Any, return_lse: Any
+    head_size: int,
+    dtype: DType,
+    *,
+    causal: Any,
+    scale: Any,
+    window: Any,
+    softcap: Any,
+    return_lse: Any,
+    deterministic: Any = False,
 ) -> Options:
     scale = max(head_size, 1) ** -0.5 if scale is None else _score_number("scale", scale, dtype)
     if softcap is not None:
@@ -33,7 +41,14 @@ def parse(
     left, right = (None, None) if window is None else _parse_window(window)
     if _checks.flag("causal", causal):
         right = 0
-    return Options(scale, softcap, left, right, _checks.flag("return_lse", return_lse))
+    return Options(
+        scale,
+        softcap,
+        left,
+        right,
+        _checks.flag("return_lse", return_lse),
+        _checks.flag("deterministic", deterministic),
+    )
 
 
 def _score_number(name: str, value: Any, dtype: DType) -> float:

@@ -1,64 +1,174 @@
 """Attention in NumPy: the specification, and the path for host arrays. It works in blocks of bounded size."""
 
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
 import numpy as np
 
 from cukern._arrays import Array
-from cukern._dtypes import compute_dtype
-from cukern._ops.attention.options import Options
+from cukern._dtypes import DType, compute_dtype
+from cukern._ops.attention.problem import Gradients, Outputs, Problem
 
 _BLOCK_ROWS, _BLOCK_KEYS = 256, 1024
 
 
-def forward(q: Array, k: Array, v: Array, kv_lengths: Array | None, options: Options) -> tuple[Array, Array]:
-    batches, q_len, heads, _ = q.shape
-    capacity = k.shape[1]
-    out = np.empty((batches, q_len, heads, v.shape[3]), q.dtype)
-    lse = np.empty((batches, heads, q_len), compute_dtype(q.dtype))
-    if lse.size == 0:
-        return out, lse
-    left, right = options.window(open_side=q_len + capacity)
-    lengths = np.broadcast_to(capacity if kv_lengths is None else kv_lengths, batches).tolist()
+class _Sequence(NamedTuple):
+    batch: int
+    rows: range
+    keys: range | None  # those in use, or None if a length or offset is out of range
 
-    with np.errstate(all="ignore"):  # NaN and inf propagate without a warning, as on the GPU
-        for batch, kv_len in enumerate(lengths):
-            if not 0 <= kv_len <= capacity:
-                out[batch] = lse[batch] = np.nan
-                continue
-            for start in range(0, q_len, _BLOCK_ROWS):
-                rows = slice(start, min(start + _BLOCK_ROWS, q_len))
-                position = np.arange(rows.start, rows.stop)[:, None] + kv_len - q_len
-                begin, end = np.maximum(position - left, 0), np.minimum(position + right + 1, kv_len)
-                out[batch, rows], lse[batch, :, rows] = _attend(q[batch, rows], k[batch], v[batch], begin, end, options)
+
+class _Block(NamedTuple):
+    """Some rows of one sequence. Row i sees the keys from begin[i] up to end[i], counted along the whole axis."""
+
+    batch: int
+    rows: slice
+    begin: Array
+    end: Array
+
+    def key_blocks(self) -> Iterator[slice]:
+        first, stop = int(self.begin.min()), int(self.end.max())
+        return (slice(start, min(start + _BLOCK_KEYS, stop)) for start in range(first, stop, _BLOCK_KEYS))
+
+    def part(self, x: Array, keys: slice) -> Array:
+        """The view of a mask or bias that broadcasts to (heads, rows, keys)."""
+        key = (slice(self.batch, self.batch + 1), slice(None), self.rows, keys)
+        return x[tuple(slice(None) if size == 1 else each for size, each in zip(x.shape, key, strict=True))][0]
+
+
+def forward(problem: Problem) -> tuple[Array, Array]:
+    batches, q_len, heads, _ = problem.q.shape
+    out = np.zeros((batches, q_len, heads, problem.v.shape[3]), problem.q.dtype)
+    lse = np.full((batches, heads, q_len), -np.inf, compute_dtype(out.dtype))
+    for sequence in _sequences(problem):
+        if sequence.keys is None:
+            out[sequence.batch] = lse[sequence.batch] = np.nan
+        for block in _blocks(problem, sequence):
+            out[block.batch, block.rows], lse[block.batch, :, block.rows] = _attend(problem, block)
     return out, lse
 
 
-def _attend(q: Array, k: Array, v: Array, begin: Array, end: Array, options: Options) -> tuple[Array, Array]:
-    """Online softmax for some rows of one sequence. Row i sees the keys from begin[i] up to end[i]."""
-    (rows, heads, head_size), (_, kv_heads, v_size) = q.shape, v.shape
+def backward(problem: Problem, outputs: Outputs, wants_dbias: bool) -> Gradients:
+    q, k, v, *_, bias = problem
     real = compute_dtype(q.dtype)
-    grouped = (kv_heads, heads // kv_heads, rows)
-    q = q.transpose(1, 0, 2).astype(real, order="C").reshape(*grouped, head_size)
-    top = np.full((*grouped, 1), -np.inf, real)
-    total = np.zeros((*grouped, 1), real)
-    out = np.zeros((*grouped, v_size), real)
+    dq, dk, dv = (np.zeros(x.shape, real) for x in (q, k, v))
+    sums = Gradients(dq, dk, dv, np.zeros(bias.shape, real) if wants_dbias and bias is not None else None)
+    for sequence in _sequences(problem):
+        if sequence.keys is None:
+            for x in sums:
+                if x is not None:
+                    x[sequence.batch if len(x) > 1 else 0] = np.nan
+        for block in _blocks(problem, sequence):
+            _add_gradients(problem, outputs, block, sums)
+    dq, dk, dv = (x.astype(q.dtype, copy=False) for x in (dq, dk, dv))
+    return Gradients(dq, dk, dv, sums.dbias)
 
-    for start in range(begin.min(), end.max(), _BLOCK_KEYS):
-        stop = min(start + _BLOCK_KEYS, end.max())
-        keys, values = (x[start:stop].transpose(1, 0, 2).astype(real, order="C")[:, None] for x in (k, v))
-        scores = q @ keys.swapaxes(2, 3)
-        scores *= options.scale
-        if options.softcap is not None:
-            scores = options.softcap * np.tanh(scores / options.softcap)
-        if start < begin.max() or stop > end.min():
-            index = np.arange(start, stop)
-            np.copyto(scores, -np.inf, where=(index < begin) | (index >= end))
 
+def _sequences(problem: Problem) -> list[_Sequence]:
+    (batches, q_len, *_), capacity = problem.q.shape, problem.k.shape[1]
+    if not problem.offsets:
+        lengths = np.broadcast_to(capacity if problem.kv_lengths is None else problem.kv_lengths, batches).tolist()
+        return [_Sequence(i, range(q_len), range(n) if 0 <= n <= capacity else None) for i, n in enumerate(lengths)]
+    q_offsets, kv_offsets = (x.tolist() for x in problem.offsets)
+    for offsets, tokens in ((q_offsets, q_len), (kv_offsets, capacity)):
+        if offsets[0] != 0 or any(a > b for a, b in pairwise([*offsets, tokens])):
+            return [_Sequence(0, range(q_len), None)]
+    pairs = zip(pairwise(q_offsets), pairwise(kv_offsets), strict=True)
+    return [_Sequence(0, range(*rows), range(*keys)) for rows, keys in pairs]
+
+
+def _blocks(problem: Problem, sequence: _Sequence) -> Iterator[_Block]:
+    batch, rows, keys = sequence
+    if not keys or not problem.q.shape[2]:
+        return
+    left, right = problem.options.window(open_side=len(rows) + len(keys))
+    for start in rows[::_BLOCK_ROWS]:
+        stop = min(start + _BLOCK_ROWS, rows.stop)
+        position = np.arange(start, stop)[:, None] + keys.stop - rows.stop
+        begin, end = np.maximum(position - left, keys.start), np.minimum(position + right + 1, keys.stop)
+        yield _Block(batch, slice(start, stop), begin, end)
+
+
+def _grouped(x: Array, kv_heads: int) -> Array:
+    """(tokens, heads, size) as (KV heads, heads for each, tokens, size), in the compute dtype."""
+    tokens, heads, size = x.shape
+    x = x.transpose(1, 0, 2).astype(compute_dtype(x.dtype), order="C")
+    return x.reshape(kv_heads, heads // kv_heads, tokens, size)
+
+
+def _by_head(x: Array) -> Array:
+    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
+
+
+def _saturated(bias: Array, real: DType) -> Array:
+    """In `real`, where what was finite stays finite."""
+    if bias.itemsize > real.itemsize:
+        bias = np.where(np.isinf(bias), bias, bias.clip(np.finfo(real).min, np.finfo(real).max))
+    return bias.astype(real, copy=False)
+
+
+def _scores(problem: Problem, block: _Block, keys: slice, q: Array, k: Array) -> tuple[Array, Array | None]:
+    """The scores of grouped queries and keys, with -inf for what is hidden, and the softcap's tanh."""
+    options, tanh = problem.options, None
+    scores = q @ k.swapaxes(2, 3)
+    scores *= options.scale
+    if options.softcap is not None:
+        tanh = np.tanh(scores / options.softcap)
+        scores = options.softcap * tanh
+    by_head = _by_head(scores)
+    if problem.bias is not None:
+        by_head += _saturated(block.part(problem.bias, keys), scores.dtype)
+    if problem.mask is not None:
+        np.copyto(by_head, -np.inf, where=~block.part(problem.mask, keys))
+    if keys.start < block.begin.max() or keys.stop > block.end.min():
+        index = np.arange(keys.start, keys.stop)
+        np.copyto(scores, -np.inf, where=(index < block.begin) | (index >= block.end))
+    return scores, tanh
+
+
+def _attend(problem: Problem, block: _Block) -> tuple[Array, Array]:
+    """Online softmax."""
+    _, _, kv_heads, v_size = problem.v.shape
+    q = _grouped(problem.q[block.batch, block.rows], kv_heads)
+    top = np.full((*q.shape[:3], 1), -np.inf, q.dtype)
+    total = np.zeros_like(top)
+    out = np.zeros((*q.shape[:3], v_size), q.dtype)
+
+    for keys in block.key_blocks():
+        k, v = (_grouped(x[block.batch, keys], kv_heads) for x in (problem.k, problem.v))
+        scores, _ = _scores(problem, block, keys, q, k)
         old_top, top = top, np.maximum(top, scores.max(axis=3, keepdims=True))
         base = np.where(top == -np.inf, 0, top)  # -inf minus -inf would be NaN
         scores -= base
         weights, shrink = np.exp(scores, out=scores), np.exp(old_top - base)
         total = total * shrink + weights.sum(axis=3, keepdims=True)
-        out = out * shrink + weights @ values
+        out = out * shrink + weights @ v
 
     out = np.where(total == 0, 0, out / total)
-    return out.reshape(heads, rows, v_size).transpose(1, 0, 2), (top + np.log(total)).reshape(heads, rows)
+    return _by_head(out).transpose(1, 0, 2), _by_head(top + np.log(total))[..., 0]
+
+
+def _add_gradients(problem: Problem, outputs: Outputs, block: _Block, sums: Gradients) -> None:
+    batch, rows, kv_heads = block.batch, block.rows, problem.k.shape[2]
+    q, out, dout = (_grouped(x[batch, rows], kv_heads) for x in (problem.q, outputs.out, outputs.dout))
+    delta = (dout * out).sum(axis=3, keepdims=True)
+    if outputs.dlse is not None:
+        delta -= outputs.dlse[batch, :, rows].reshape(delta.shape)
+    lse = outputs.lse[batch, :, rows].reshape(delta.shape)
+    lse = np.where(lse == -np.inf, np.inf, lse)  # which makes all of the row's weights 0
+
+    for keys in block.key_blocks():
+        k, v = (_grouped(x[batch, keys], kv_heads) for x in (problem.k, problem.v))
+        scores, tanh = _scores(problem, block, keys, q, k)
+        scores -= lse
+        weights = np.exp(scores, out=scores)
+        dscores = np.where(weights == 0, 0, weights * (dout @ v.swapaxes(2, 3) - delta))
+        if sums.dbias is not None:
+            dbias = block.part(sums.dbias, keys)
+            broadcast = tuple(axis for axis, size in enumerate(dbias.shape) if size == 1)
+            dbias += _by_head(dscores).sum(broadcast, np.float64, keepdims=True)
+        dscores *= problem.options.scale if tanh is None else problem.options.scale * (1 - tanh * tanh)
+        sums.dq[batch, rows] += _by_head(dscores @ k).transpose(1, 0, 2)
+        sums.dk[batch, keys] += (dscores.swapaxes(2, 3) @ q).sum(axis=1).transpose(1, 0, 2)
+        sums.dv[batch, keys] += (weights.swapaxes(2, 3) @ dout).sum(axis=1).transpose(1, 0, 2)

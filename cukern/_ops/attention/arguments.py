@@ -1,0 +1,122 @@
+"""Validates the arrays of an attention call, and gives them the form that `Problem` describes."""
+
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays, _checks
+from cukern._arrays import Array
+from cukern._dtypes import BOOL, DType, compute_dtype
+from cukern._ops import memory
+from cukern._ops.attention.options import Options
+from cukern._ops.attention.problem import Offsets, Problem
+from cukern._tape import Traced
+
+Shape = tuple[int, ...]
+
+
+def check_shapes(q: Shape, k: Shape, v: Shape, layout: str = "(batch, tokens, heads, head size)") -> None:
+    if len(q) not in (3, 4):
+        raise ValueError(f"q has shape {q}; it must be {layout}, with or without batch")
+    if len(k) != len(q) or k[:-3] != q[:-3]:
+        raise ValueError(f"k has shape {k} and q has {q}; they must have the same batch axis, or both have none")
+    if k[-1] != q[-1]:
+        raise ValueError(f"k has head size {k[-1]} and q has {q[-1]}; they must be equal")
+    if v[:-1] != k[:-1]:
+        raise ValueError(f"v has shape {v} and k has {k}; they must agree on all axes but the last")
+    heads, kv_heads = q[-2], k[-2]
+    if heads % kv_heads if kv_heads else heads:
+        raise ValueError(f"k has {kv_heads} heads, which must divide q's {heads}; the layout is {layout}")
+
+
+def check_packed_shapes(q: Shape, k: Shape, v: Shape) -> None:
+    layout = "(tokens, heads, head size)"
+    for name, shape in (("q", q), ("k", k)):
+        if len(shape) != 3:
+            raise ValueError(f"{name} has shape {shape}; it must be {layout}, with the sequences end to end")
+    check_shapes(q, k, v, layout)
+
+
+def with_axes(x: Array, ndim: int) -> Array:
+    """A view with axes of size 1 added in front, or dropped there. Indexing would cost its gradient a copy."""
+    return x if x.ndim == ndim else x.reshape(((1,) * ndim + x.shape)[-ndim:])
+
+
+def batch(
+    device: int | None, q: Array, k: Array, v: Array, options: Options, kv_lengths: Any, mask: Any, bias: Any
+) -> Problem:
+    """From adopted arguments, of which q, k and v have passed `check_shapes`."""
+    if mask is not None:
+        mask = _checks.array("mask", mask, device)
+        if mask.dtype != BOOL:
+            raise TypeError(f"mask has dtype {mask.dtype}; it must be bool, True to attend. Floats to add go in bias")
+        mask = _per_score("mask", mask, q.shape, k.shape)
+    if bias is not None:
+        bias = _per_score("bias", floats("bias", bias, compute_dtype(q.dtype), device), q.shape, k.shape)
+    if q.ndim == 3:
+        q, k, v = with_axes(q, 4), with_axes(k, 4), with_axes(v, 4)
+    if kv_lengths is not None:
+        kv_lengths = _checks.lengths(
+            "kv_lengths", kv_lengths, device, count=len(k), limit=k.shape[1], limit_name="the length of k"
+        )
+    return Problem(q, k, v, options, kv_lengths, None, mask, bias)
+
+
+def floats(name: str, x: Any, list_dtype: DType, device: int | None) -> Array:
+    """An adopted argument as an array of its own float dtype."""
+    if not _arrays.is_array(x):
+        return _arrays.move(_checks.from_python(name, x).astype(list_dtype), device)
+    _checks.float_dtype(name, x.dtype)
+    return x
+
+
+def _per_score(name: str, x: Array, q: Shape, k: Shape) -> Array:
+    axes = "(batch, heads, queries, keys)" if len(q) == 4 else "(heads, queries, keys)"
+    _checks.broadcasts_to(name, x.shape, (*q[:-3], q[-2], q[-3], k[-3]), f"which is {axes}")
+    if not isinstance(x, Traced) and 0 in x.strides:
+        x = x[tuple(slice(None if stride else 1) for stride in x.strides)]
+    return with_axes(x, 4)
+
+
+def result(name: str, x: Any, shape: Shape, like: str, dtype: DType, device: int | None) -> Array:
+    """An adopted argument that stands for the output, the LSE or the gradient of one, in the dtype of that."""
+    x = floats(name, x, dtype, device)
+    if x.shape != shape:
+        raise ValueError(f"{name} has shape {x.shape}; it must be {shape}, that of attention's {like}")
+    return memory.in_dtype(x, dtype)
+
+
+def offsets(
+    device: int | None, q_offsets: Any, kv_offsets: Any, rows: int, keys: int, max_q_len: Any, max_kv_len: Any
+) -> Offsets:
+    q_offsets = _offsets("q_offsets", q_offsets, device, rows, "q", "max_q_len", max_q_len)
+    kv_offsets = _offsets("kv_offsets", kv_offsets, device, keys, "k", "max_kv_len", max_kv_len)
+    if len(kv_offsets) != len(q_offsets):
+        raise ValueError(f"kv_offsets has {len(kv_offsets)} items and q_offsets has {len(q_offsets)}; they must agree")
+    return Offsets(q_offsets, kv_offsets)
+
+
+def _offsets(name: str, x: Any, device: int | None, tokens: int, owner: str, longest_name: str, longest: Any) -> Array:
+    x = _checks.integer_array(name, x, device)
+    if x.ndim != 1 or not x.size:
+        raise ValueError(
+            f"{name} has shape {x.shape}; it must have one axis, of one more item than there are sequences"
+        )
+    if longest is not None and _checks.integer(longest_name, longest) < 0:
+        raise ValueError(f"{longest_name} must be at least 0, or None, got {longest}")
+    if _checks.can_read_back(device):
+        values = _arrays.asnumpy(x)
+        if values[0] != 0:
+            raise ValueError(f"{name}[0] is {values[0]}; it must be 0")
+        if culprit := _checks.first_outside(name, values, 0, tokens):
+            raise ValueError(f"{culprit}; it must be from 0 to {tokens}, the tokens of {owner}")
+        lengths = np.diff(values.astype(np.int64))
+        if (falls := lengths < 0).any():
+            i = falls.argmax()
+            raise ValueError(f"{name}[{i + 1}] is {values[i + 1]}; it must be at least {values[i]}, the offset before")
+        if longest is not None and int(lengths.max(initial=0)) > longest:
+            i = lengths.argmax()
+            raise ValueError(
+                f"{longest_name} is {longest}; it must be at least {lengths[i]}, the length of sequence {i}"
+            )
+    return _arrays.move(x, device) if isinstance(x, np.ndarray) else x
