@@ -1,4 +1,4 @@
-"""Chooses the attention kernel for a call on a GPU."""
+"""Chooses the attention kernels for a call on a GPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import runtime
 from cukern._dtypes import compute_dtype
-from cukern._ops.attention import hopper, portable, sequences  # noqa: F401
+from cukern._ops.attention import hopper, portable
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
 
 _portable_forced: ContextVar[bool] = ContextVar("portable_forced", default=False)
@@ -25,9 +25,7 @@ def force_portable() -> Iterator[None]:
 
 
 def forward(problem: Problem) -> tuple[Array, Array]:
-    q, k, v, options, kv_lengths, *_ = problem
-    if problem.offsets or problem.mask is not None or problem.bias is not None:
-        raise NotImplementedError("the kernels take no mask, bias or offsets")
+    q, _, v, options, *_ = problem
     batches, q_len, heads, _ = q.shape
     gpu = runtime.gpu(q.data.device_id)
     out = runtime.empty((batches, q_len, heads, v.shape[3]), q.dtype)
@@ -39,7 +37,7 @@ def forward(problem: Problem) -> tuple[Array, Array]:
     obstacle = "a test asks for it" if _portable_forced.get() else hopper.obstacle(gpu, problem)
     if obstacle:
         _trace.note(f"the portable kernel, because {obstacle}")
-        portable.launch(gpu, q, k, v, kv_lengths, options, out, lse)
+        portable.forward(gpu, problem, out, lse)
     else:
         _trace.note("the Hopper kernel, because the GPU is SM90, the dtype has 16 bits and the head sizes fit")
         hopper.forward(gpu, problem, out, lse)
@@ -47,4 +45,10 @@ def forward(problem: Problem) -> tuple[Array, Array]:
 
 
 def backward(problem: Problem, outputs: Outputs, wants_dbias: bool) -> Gradients:
-    raise NotImplementedError("no kernel computes attention's gradients")
+    q, k, v, *_, bias = problem
+    gpu = runtime.gpu(q.data.device_id)
+    dq, dk, dv = (runtime.empty(x.shape, x.dtype) for x in (q, k, v))
+    dbias = runtime.empty(bias.shape, compute_dtype(q.dtype)) if wants_dbias and bias is not None else None
+    gradients = Gradients(dq, dk, dv, dbias)
+    portable.backward(gpu, problem, outputs, gradients)
+    return gradients

@@ -1,87 +1,227 @@
-"""Launches kernels/attention/portable.cu, which takes every valid call."""
+"""Launches the kernels/attention/portable*.cu, which take every valid call."""
 
+import math
 from typing import NamedTuple
 
 from cukern._arrays import Array
-from cukern._cuda import structs
-from cukern._cuda.kernel import MAX_BLOCKS, Kernel
+from cukern._cuda import runtime, sources, structs
+from cukern._cuda.kernel import MAX_BLOCKS, Kernel, Variant
 from cukern._cuda.layout import ceil_div
 from cukern._cuda.runtime import Gpu
-from cukern._cuda.structs import F64, I64, INDEX_ARRAY, POINTER, Struct
-from cukern._dtypes import FLOAT_NAMES
-from cukern._ops.attention.options import Options
+from cukern._cuda.structs import ENUM, F64, I64, POINTER, Struct
+from cukern._dtypes import FLOAT32, FLOAT64, DType, compute_dtype
+from cukern._ops.attention import sequences
+from cukern._ops.attention.problem import Gradients, Outputs, Problem
+from cukern._ops.attention.sequences import Sequences
+from cukern._ops.elementwise import engine
+from cukern._ops.reduce.primitive import sum_to
 
-_THREADS, _TILE_ROWS = 256, 64
+_THREADS, _TILE, _STEP_BYTES = 256, 64, 256  # as in portable/panels.cuh
+BIAS_BLOCKS = 512  # a bias's broadcast axes are split until there are this many blocks, enough to fill a GPU
 
 
-class Variant(NamedTuple):
-    element: str
-    out_columns: int
+class Arithmetic(NamedTuple):
+    real: str
 
 
-def _variant(element: str, v_dim: int) -> Variant:
+class Tiling(NamedTuple):
+    real: str
+    columns: int
+
+
+def _tiling(dtype: DType, columns: int) -> Tiling:
     # 128 columns of float64 would not fit in registers.
-    return Variant(element, 128 if v_dim > 64 and element != "float64" else 64)
+    return Tiling(compute_dtype(dtype).name, 128 if columns > 64 and dtype != FLOAT64 else 64)
 
 
-_INPUT = Struct(data=POINTER, batch_stride=I64, row_stride=I64, head_stride=I64, column_stride=I64)
-_VISIBILITY = Struct(q_len=I64, kv_capacity=I64, left=I64, right=I64)
-_PARAMS = Struct(
-    q=_INPUT,
-    k=_INPUT,
-    v=_INPUT,
-    out=POINTER,
-    lse=POINTER,
-    kv_lengths=INDEX_ARRAY,
-    visibility=_VISIBILITY,
-    batches=I64,
-    heads=I64,
+_ARITHMETICS = [Arithmetic("float32"), Arithmetic("float64")]
+_TILINGS = [_tiling(dtype, columns) for dtype in (FLOAT32, FLOAT64) for columns in (64, 128)]
+
+_VIEW = Struct(data=POINTER, batch_stride=I64, head_stride=I64, row_stride=I64, column_stride=I64, dtype=ENUM)
+_PROBLEM = Struct(
+    q=_VIEW,
+    k=_VIEW,
+    v=_VIEW,
+    mask=_VIEW,
+    bias=_VIEW,
+    sequences=sequences.SEQUENCES,
+    window=sequences.WINDOW_64,
     group=I64,
     qk_dim=I64,
     v_dim=I64,
-    row_tiles=I64,
-    column_tiles=I64,
     scale=F64,
     softcap=F64,
 )
+_GRID = Struct(tiles=I64, heads=I64, token_tiles=I64, column_tiles=I64)
+
 KERNEL = Kernel(
     "attention_portable",
     "kernels/attention/portable.cu",
-    _PARAMS,
-    [_variant(element, v_dim) for element in FLOAT_NAMES for v_dim in (64, 128)],
+    Struct(problem=_PROBLEM, grid=_GRID, out=_VIEW, lse=_VIEW),
+    _TILINGS,
+)
+_ROW_TERMS = Kernel(
+    "attention_portable_row_terms",
+    "kernels/attention/portable_row_terms.cu",
+    Struct(terms=POINTER, out=_VIEW, dout=_VIEW, lse=_VIEW, dlse=_VIEW, count=I64, heads=I64, rows=I64, v_dim=I64),
+    _ARITHMETICS,
+)
+_BACKWARD = Kernel(
+    "attention_portable_backward",
+    "kernels/attention/portable_backward.cu",
+    Struct(problem=_PROBLEM, grid=_GRID, dout=_VIEW, row_terms=_VIEW, gradient=_VIEW, input=ENUM),
+    _TILINGS,
+)
+_BIAS = Kernel(
+    "attention_portable_bias",
+    "kernels/attention/portable_bias.cu",
+    Struct(
+        problem=_PROBLEM,
+        dout=_VIEW,
+        row_terms=_VIEW,
+        folded=_VIEW,
+        heads=I64,
+        folded_batches=I64,
+        folded_heads=I64,
+        folded_rows=I64,
+        folded_keys=I64,
+        row_tiles=I64,
+        key_tiles=I64,
+        tiles=I64,
+    ),
+    _ARITHMETICS,
 )
 
 
-def launch(
-    gpu: Gpu, q: Array, k: Array, v: Array, kv_lengths: Array | None, options: Options, out: Array, lse: Array | None
-) -> None:
-    (batches, q_len, heads, qk_dim), (_, capacity, kv_heads, v_dim) = q.shape, v.shape
-    variant = _variant(q.dtype.name, v_dim)
-    row_tiles = ceil_div(q_len, _TILE_ROWS)
-    column_tiles = max(ceil_div(v_dim, variant.out_columns), 1)  # with no columns there is still the LSE
-    left, right = options.window(open_side=q_len + capacity + _TILE_ROWS)
-    params = _PARAMS.pack(
-        q=_input(q),
-        k=_input(k),
-        v=_input(v),
-        out=structs.pointer(out),
-        lse=structs.pointer(lse),
-        kv_lengths=structs.index_array(kv_lengths),
-        visibility=_VISIBILITY.pack(q_len=q_len, kv_capacity=capacity, left=left, right=right),
-        batches=batches,
+def forward(gpu: Gpu, problem: Problem, out: Array, lse: Array | None) -> None:
+    described = sequences.describe(gpu, problem)
+    tiling = _tiling(out.dtype, out.shape[3])
+    tiles, grid = _grid(problem, out, max(ceil_div(out.shape[3], tiling.columns), 1))  # there is always an LSE
+    params = KERNEL.params.pack(problem=_problem(problem, described), grid=grid, out=_tokens(out), lse=_view(lse))
+    _launch(KERNEL, tiling, gpu, params, tiles)
+
+
+def backward(gpu: Gpu, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
+    """Writes all of each gradient, with the same bits on every run."""
+    described, row_terms = sequences.describe(gpu, problem), _row_terms(gpu, outputs)
+    pack = _BACKWARD.params.partial(
+        problem=_problem(problem, described), dout=_tokens(outputs.dout), row_terms=_view(row_terms)
+    )
+    inputs = sources.enum("Input", _BACKWARD.source)
+    for name, gradient in (("q", gradients.dq), ("k", gradients.dk), ("v", gradients.dv)):
+        tiling = _tiling(gradient.dtype, gradient.shape[3])
+        tiles, grid = _grid(problem, gradient, ceil_div(gradient.shape[3], tiling.columns))
+        _launch(_BACKWARD, tiling, gpu, pack(grid=grid, gradient=_tokens(gradient), input=inputs[name]), tiles)
+    if gradients.dbias is not None:
+        bias_gradient(gpu, problem, outputs, gradients.dbias)
+
+
+def bias_gradient(gpu: Gpu, problem: Problem, outputs: Outputs, dbias: Array) -> None:
+    """Writes all of `dbias`, with the same bits on every run.
+
+    The kernel folds each broadcast axis down to a few tiles, and a reduction sums those.
+    """
+    (batches, q_len, heads, _), capacity = problem.q.shape, problem.k.shape[1]
+    step = _STEP_BYTES // dbias.itemsize
+    shape = _folded_shape((batches, heads, q_len, capacity), dbias.shape, (1, 1, _TILE, step))
+    folded = dbias if shape == dbias.shape else runtime.empty(shape, dbias.dtype)
+    row_tiles, key_tiles = ceil_div(shape[2], _TILE), ceil_div(shape[3], step)
+    tiles = shape[0] * shape[1] * row_tiles * key_tiles
+    described, row_terms = sequences.describe(gpu, problem), _row_terms(gpu, outputs)
+    params = _BIAS.params.pack(
+        problem=_problem(problem, described),
+        dout=_tokens(outputs.dout),
+        row_terms=_view(row_terms),
+        folded=_view(folded),
         heads=heads,
-        group=heads // kv_heads,
+        folded_batches=shape[0],
+        folded_heads=shape[1],
+        folded_rows=shape[2],
+        folded_keys=shape[3],
+        row_tiles=row_tiles,
+        key_tiles=key_tiles,
+        tiles=tiles,
+    )
+    _launch(_BIAS, Arithmetic(dbias.dtype.name), gpu, params, tiles)
+    if folded is not dbias:
+        engine.write(dbias, sum_to(folded, dbias.shape, dbias.dtype))
+
+
+def _folded_shape(scores: tuple[int, ...], bias: tuple[int, ...], tile: tuple[int, ...]) -> tuple[int, ...]:
+    shape = list(bias)
+    for axis, size in enumerate(scores):
+        if size != bias[axis]:
+            blocks = max(math.prod(map(ceil_div, shape, tile)), 1)
+            shape[axis] = min(ceil_div(BIAS_BLOCKS, blocks) * tile[axis], size)
+    return tuple(shape)
+
+
+def _row_terms(gpu: Gpu, outputs: Outputs) -> Array:
+    out, lse, dout, dlse = outputs
+    terms = runtime.empty((*lse.shape, 2), lse.dtype)
+    params = _ROW_TERMS.params.pack(
+        terms=terms.data.ptr,
+        out=_tokens(out),
+        dout=_tokens(dout),
+        lse=_view(lse),
+        dlse=_view(dlse),
+        count=lse.size,
+        heads=lse.shape[1],
+        rows=lse.shape[2],
+        v_dim=out.shape[3],
+    )
+    _launch(_ROW_TERMS, Arithmetic(lse.dtype.name), gpu, params, ceil_div(lse.size, _THREADS // 32))
+    return terms
+
+
+def _launch(kernel: Kernel, variant: Variant, gpu: Gpu, params: bytes, tiles: int) -> None:
+    kernel.launch(variant, gpu, params, blocks=min(tiles, MAX_BLOCKS), threads=_THREADS)
+
+
+def _grid(problem: Problem, result: Array, column_tiles: int) -> tuple[int, bytes]:
+    batches, tokens, heads, _ = result.shape
+    token_tiles = tokens // _TILE + sequences.count(problem) if problem.offsets else ceil_div(tokens, _TILE)
+    tiles = batches * heads * token_tiles * column_tiles
+    return tiles, _GRID.pack(tiles=tiles, heads=heads, token_tiles=token_tiles, column_tiles=column_tiles)
+
+
+def _problem(problem: Problem, described: Sequences) -> bytes:
+    (_, q_len, heads, qk_dim), (_, capacity, kv_heads, v_dim) = problem.q.shape, problem.v.shape
+    left, right = problem.options.window(open_side=q_len + capacity + _TILE)
+    return _PROBLEM.pack(
+        q=_tokens(problem.q),
+        k=_tokens(problem.k),
+        v=_tokens(problem.v),
+        mask=_view(problem.mask),
+        bias=_view(problem.bias),
+        sequences=described.packed,
+        window=sequences.WINDOW_64.pack(left=left, right=right),
+        group=heads // max(kv_heads, 1),
         qk_dim=qk_dim,
         v_dim=v_dim,
-        row_tiles=row_tiles,
-        column_tiles=column_tiles,
-        scale=options.scale,
-        softcap=options.softcap or 0,
+        scale=problem.options.scale,
+        softcap=problem.options.softcap or 0,
     )
-    tiles = batches * heads * row_tiles * column_tiles
-    KERNEL.launch(variant, gpu, params, blocks=min(tiles, MAX_BLOCKS), threads=_THREADS)
 
 
-def _input(x: Array) -> bytes:
-    batch, row, head, column = (stride // x.itemsize for stride in x.strides)
-    return _INPUT.pack(data=x.data.ptr, batch_stride=batch, row_stride=row, head_stride=head, column_stride=column)
+def _tokens(x: Array) -> bytes:
+    """For an array laid out as (batch, tokens, heads, head size)."""
+    return _view(x.transpose(0, 2, 1, 3))
+
+
+def _view(x: Array | None) -> bytes:
+    """For an array laid out as (batch, heads, rows, columns), where the last axis may be left out."""
+    if x is None:
+        return bytes(_VIEW.size)
+    batch, head, row, column, *_ = (
+        *(stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True)),
+        0,
+    )
+    return _VIEW.pack(
+        data=x.data.ptr,
+        batch_stride=batch,
+        head_stride=head,
+        row_stride=row,
+        column_stride=column,
+        dtype=structs.dtype_code(x.dtype),
+    )

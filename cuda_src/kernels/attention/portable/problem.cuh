@@ -1,0 +1,86 @@
+// A call's inputs, the one definition of its scores for all portable kernels, and how tiles are numbered.
+#pragma once
+#include "blocks/attention_sequences.cuh"
+#include "kernels/attention/portable/panels.cuh"
+
+namespace ck::attention {
+
+struct Problem {
+  View q, k, v, mask, bias;
+  Sequences sequences;
+  Window<i64> window;
+  i64 group, qk_dim, v_dim;
+  double scale, softcap;  // softcap is 0 for none
+};
+
+struct Score {
+  Real value;  // -inf if hidden
+  Real slope;  // its derivative by the dot product
+};
+
+// One query head of one sequence.
+struct Head {
+  const Problem& problem;
+  const Sequence<i64>& sequence;
+  i64 index;
+
+  CK_DEVICE Range<i64> keys_seen(i64 first_row, i64 rows) const {
+    const i64 last_row = min(first_row + rows, sequence.q_len) - 1;
+    return {problem.window.keys(first_row, sequence.q_len, sequence.kv_len).begin,
+            problem.window.keys(last_row, sequence.q_len, sequence.kv_len).end};
+  }
+
+  CK_DEVICE Range<i64> rows_seeing(i64 first_key, i64 keys) const {
+    const i64 last_key = min(first_key + keys, sequence.kv_len) - 1;
+    if (last_key < first_key) return {0, 0};
+    return {problem.window.rows(first_key, sequence.q_len, sequence.kv_len).begin,
+            problem.window.rows(last_key, sequence.q_len, sequence.kv_len).end};
+  }
+
+  // Of an array that is laid out like q, and like k.
+  CK_DEVICE Tokens rows(const View& x, Range<i64> range) const {
+    return {x, x.at(sequence.batch, index, sequence.q_start + range.begin, 0), range.end - range.begin};
+  }
+  CK_DEVICE Tokens keys(const View& x, Range<i64> range) const {
+    const i64 kv_head = index / problem.group;
+    return {x, x.at(sequence.batch, kv_head, sequence.kv_start + range.begin, 0), range.end - range.begin};
+  }
+
+  // The backward pass must find the bits that went into the LSE, so no fusing is left to the compiler.
+  CK_DEVICE Score score(i64 row, i64 key, Real dot) const {
+    const Range<i64> seen = problem.window.keys(row, sequence.q_len, sequence.kv_len);
+    if (row >= sequence.q_len || key < seen.begin || key >= seen.end) return {-infinity(), 0};
+    if (problem.mask.data && !*problem.mask.at(sequence.batch, index, row, key)) return {-infinity(), 0};
+    const Real bias = problem.bias.data ? problem.bias.load(sequence.batch, index, row, key) : 0;
+    const Real scale = problem.scale, softcap = problem.softcap;
+    if (softcap == 0) return {fma(dot, scale, bias), scale};
+    const Real capped = tanh(dot * scale / softcap);
+    return {fma(capped, softcap, bias), scale * fma(-capped, capped, Real(1))};
+  }
+};
+
+// TILE tokens of one sequence and head, and some of the columns of their result.
+struct Tile {
+  Sequence<i64> sequence;
+  i64 head, first_token, first_column;
+};
+
+struct Grid {
+  i64 tiles;
+  i64 heads, token_tiles, column_tiles;  // for packed sequences, token tiles are slots
+
+  // Under a causal mask the first keys and the last rows take longest, so they start first.
+  template <int COLUMNS>
+  CK_DEVICE Tile tile(const Sequences& sequences, i64 index, bool of_keys) const {
+    const i64 column_tile = index % column_tiles, turn = index / column_tiles % token_tiles;
+    const i64 head = index / column_tiles / token_tiles;
+    SequenceTile<i64> place{head / heads, of_keys ? turn : token_tiles - 1 - turn};
+    if (sequences.packed) {
+      place = of_keys ? sequences.packed_tile<TILE, true>(place.tile)
+                      : sequences.packed_tile<TILE, false>(place.tile);
+    }
+    return {sequences.at(place.sequence), head % heads, place.tile * TILE, column_tile * COLUMNS};
+  }
+};
+
+}  // namespace ck::attention
