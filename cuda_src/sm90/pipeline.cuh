@@ -38,7 +38,12 @@ struct Pipeline {
   template <class Tile>
   CK_DEVICE MBarrier& acquire_for(Position at) {
     acquire(at);
-    full[at.stage()].arrive_expecting(sizeof(Tile));
+    return expect(at, sizeof(Tile));
+  }
+
+  // Publishes what the writer has stored in an acquired stage, once TMA has added that many bytes.
+  CK_DEVICE MBarrier& expect(Position at, u32 bytes) {
+    full[at.stage()].arrive_expecting(bytes);
     return full[at.stage()];
   }
 

@@ -22,13 +22,35 @@ struct alignas(1024) Tile {
     return shared_address(this) + slab * SLAB_BYTES + row * SLAB_ROW_BYTES;
   }
 
-  // One warp writes rows 0 to 15 of the 16 columns from `column`, given as a wgmma A fragment.
-  CK_DEVICE void store_fragment(int column, int lane, const u32 (&fragment)[4]) {
-    const int row = lane % 16, chunk = column % SLAB_COLUMNS / 8 + lane / 16;
-    const u32 to = address(column / SLAB_COLUMNS, row) + (chunk ^ row % 8) * 16;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+  // One warp writes the 16 x 16 from (row, column), given as a wgmma A fragment.
+  CK_DEVICE void store_fragment(int row, int column, int lane, const u32 (&fragment)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     chunk_address(row, lane % 16, column, lane / 16)),
                  "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
                  : "memory");
+  }
+
+  // And reads it, of the tile or of its transpose.
+  template <bool TRANSPOSED>
+  CK_DEVICE void load_fragment(int row, int column, int lane, u32 (&fragment)[4]) const {
+    if constexpr (TRANSPOSED) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                   : "r"(chunk_address(column, lane / 16 * 8 + lane % 8, row, lane / 8 % 2))
+                   : "memory");
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                   : "r"(chunk_address(row, lane % 16, column, lane / 16))
+                   : "memory");
+    }
+  }
+
+ private:
+  // Of a 16-byte chunk in the 16 x 16 from (row, column), which are multiples of 16.
+  CK_DEVICE u32 chunk_address(int row, int inner_row, int column, int inner_chunk) const {
+    const int chunk = column % SLAB_COLUMNS / 8 + inner_chunk;
+    return address(column / SLAB_COLUMNS, row + inner_row) + (chunk ^ inner_row % 8) * 16;
   }
 };
 

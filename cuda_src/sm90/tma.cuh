@@ -16,30 +16,31 @@ struct Origin {
 };
 
 // The L2 policies as createpolicy encodes them.
-enum class Evict : u64 { FIRST = 0x12F0000000000000, LAST = 0x14F0000000000000 };
+enum class Evict : u64 { NORMAL = 0x1000000000000000, FIRST = 0x12F0000000000000, LAST = 0x14F0000000000000 };
 
 CK_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 template <class Tile>
-CK_DEVICE void prefetch_tile(const TensorMap& map, Origin from) {
+CK_DEVICE void prefetch_tile(const TensorMap& map, Origin from, int column = 0) {
 #pragma unroll
   for (int slab = 0; slab < Tile::SLABS; ++slab) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                 "r"(slab * SLAB_COLUMNS), "r"(from.row), "r"(from.head), "r"(from.batch)
+                 "r"(column + slab * SLAB_COLUMNS), "r"(from.row), "r"(from.head), "r"(from.batch)
                  : "memory");
   }
 }
 
 template <class Tile>
-CK_DEVICE void load_tile(Tile& tile, const TensorMap& map, Origin from, MBarrier& done, Evict policy) {
+CK_DEVICE void load_tile(Tile& tile, const TensorMap& map, Origin from, MBarrier& done, Evict policy,
+                         int column = 0) {
 #pragma unroll
   for (int slab = 0; slab < Tile::SLABS; ++slab) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile.address(slab)),
-        "l"(&map), "r"(slab * SLAB_COLUMNS), "r"(from.row), "r"(from.head), "r"(from.batch),
+        "l"(&map), "r"(column + slab * SLAB_COLUMNS), "r"(from.row), "r"(from.head), "r"(from.batch),
         "r"(done.address()), "l"(u64(policy))
         : "memory");
   }
@@ -76,6 +77,27 @@ CK_DEVICE void store_tile(const Tile& tile, const TensorMap& map, Origin to, int
         "r"(column + slab * SLAB_COLUMNS), "r"(to.row), "r"(to.head), "r"(to.batch), "r"(tile.address(slab))
         : "memory");
   }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// These two take plain runs of memory, which start on 16 bytes and are multiples of that.
+template <class T>
+CK_DEVICE void load_run(T& to, const void* from, MBarrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(&to)),
+      "l"(from), "n"(u32(sizeof(T))), "r"(done.address())
+      : "memory");
+}
+
+// Adds floats to global memory, each atomically. It counts as a store.
+template <class T>
+CK_DEVICE void add_run(const T& from, float* to) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.L2::cache_hint.add.f32 [%0], [%1], %2, %3;" ::"l"(
+          to),
+      "r"(shared_address(&from)), "n"(u32(sizeof(T))), "l"(u64(Evict::LAST))
+      : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 

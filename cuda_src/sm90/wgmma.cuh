@@ -67,16 +67,32 @@ CK_DEVICE void wait_for_product(Accumulator<N>& result) {
   result.pin();
 }
 
-// Starts d = a b^T.
-template <class T, int N, int K>
-CK_DEVICE void start_product_transposed(Accumulator<N>& d, const Tile<64, K>& a, const Tile<N, K>& b) {
-  const u32 a_start = descriptor(a), b_start = descriptor(b);
+// Starts d = a b^T, for the 64 rows of a from `a_row`.
+template <class T, int M, int N, int K>
+CK_DEVICE void start_product_transposed(Accumulator<N>& d, const Tile<M, K>& a, const Tile<N, K>& b,
+                                        int a_row = 0) {
+  const u32 a_start = descriptor(a) + a_row * (SLAB_ROW_BYTES / 16), b_start = descriptor(b);
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < K; k += 16) {
     const int slab = k / SLAB_COLUMNS, bytes = k % SLAB_COLUMNS * 2;
-    Wgmma<N>::template from_shared<T>(d.values, a_start + (slab * Tile<64, K>::SLAB_BYTES + bytes) / 16,
+    Wgmma<N>::template from_shared<T>(d.values, a_start + (slab * Tile<M, K>::SLAB_BYTES + bytes) / 16,
                                       b_start + (slab * Tile<N, K>::SLAB_BYTES + bytes) / 16, k > 0);
+  }
+  wgmma_commit();
+}
+
+// Starts d = a^T b, for one slab of each.
+template <class T, int K, int M, int N>
+CK_DEVICE void start_product_of_slabs(Accumulator<64>& d, const Tile<K, M>& a, int a_slab,
+                                      const Tile<K, N>& b, int b_slab) {
+  constexpr int SLAB_STEP = K * SLAB_ROW_BYTES / 16;
+  const u32 a_start = descriptor(a) + a_slab * SLAB_STEP, b_start = descriptor(b) + b_slab * SLAB_STEP;
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < K; k += 16) {
+    const int step = k * SLAB_ROW_BYTES / 16;
+    Wgmma<64>::template from_shared<T, 1>(d.values, a_start + step, b_start + step, k > 0);
   }
   wgmma_commit();
 }

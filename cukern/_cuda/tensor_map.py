@@ -19,13 +19,9 @@ def _has_addressable_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -
     return strides[3] == 2 and all(size == 1 or (0 <= step < 2**40 and step % 16 == 0) for size, step in outer)
 
 
-def tensor_map(x: Any, box_rows: int) -> bytes:
-    return _encode(x.data.ptr, x.shape, x.strides, box_rows)
-
-
 # A map holds nothing but these numbers, so it stays right when the memory is freed and used again.
 @lru_cache(maxsize=4096)
-def _encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> bytes:
+def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> bytes:
     cu = libraries.driver()
     row_head_batch = (1, 2, 0)
     encoded = libraries.checked(

@@ -49,8 +49,8 @@ def test_whatever_shapes_the_code_is_in_the_key(compilations, monkeypatch):
 
 
 def test_headers_of_headers_are_read():
-    files = sources.read_with_headers("kernels/attention/hopper.cu")
-    assert next(iter(files)) == "kernels/attention/hopper.cu"
+    files = sources.read_with_headers("kernels/attention/hopper/forward.cu")
+    assert next(iter(files)) == "kernels/attention/hopper/forward.cu"
     assert "namespace ck" in files["core/types.cuh"]
 
 

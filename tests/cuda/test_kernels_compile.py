@@ -8,7 +8,7 @@ import pytest
 from cukern._cuda import compiler, sources, timing
 from cukern._cuda.kernel import Kernel, macros
 from cukern._cuda.structs import ArrayOf, Struct
-from cukern._ops.attention import hopper
+from cukern._ops.attention.hopper import backward, forward
 from tests import sass
 
 KERNELS = Kernel.declared
@@ -18,7 +18,7 @@ BUILDS = [
     for kernel in KERNELS
     for arch, step in (("sm_90a", 1), ("sm_80", 7))
     for variant in kernel.variants[::step]
-    if arch == "sm_90a" or kernel is not hopper.KERNEL
+    if arch == "sm_90a" or "hopper" not in kernel.name
 ]
 
 
@@ -44,14 +44,18 @@ def test_compiles_cleanly(kernel, variant, arch):
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", cubin.log))) <= stack_limit
     # ptxas reports serialised wgmma and ignored setmaxnreg as mere notes, C7508 to C7520.
     assert not re.search(r"warning|C75\d\d|serialized", cubin.log), cubin.log
-    if kernel is hopper.KERNEL:
+    if kernel in (forward.KERNEL, backward.KERNEL):
         code = sass.disassemble(cubin.image)
-        for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG"):
+        for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"):
             assert instruction in code
-        assert ("MULTICAST" in code) == variant.can_pair
-        # The softmax must run while P V does. Given the chance, ptxas moves the wait for P V ahead of it.
+        # The exponentials must run while a product does. Given the chance, ptxas moves the wait for it ahead of them.
         overlaps = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
-        assert any(stretch.count("MUFU.EX2") >= variant.block_keys // 2 for stretch in overlaps)
+        if kernel is forward.KERNEL:
+            assert "UTMASTG" in code
+            assert ("MULTICAST" in code) == variant.can_pair
+            assert any(stretch.count("MUFU.EX2") >= variant.block_keys // 2 for stretch in overlaps)
+        else:
+            assert ("UBLKRED" in code) == (variant.dq and variant.dk)
 
 
 PRELUDE = """

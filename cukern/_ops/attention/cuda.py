@@ -8,7 +8,10 @@ from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import runtime
 from cukern._dtypes import compute_dtype
-from cukern._ops.attention import hopper, portable
+from cukern._ops.attention import portable
+from cukern._ops.attention.hopper import backward as hopper_backward
+from cukern._ops.attention.hopper import forward as hopper_forward
+from cukern._ops.attention.hopper import plan
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
 
 _portable_forced: ContextVar[bool] = ContextVar("portable_forced", default=False)
@@ -34,13 +37,10 @@ def forward(problem: Problem) -> tuple[Array, Array]:
         _trace.note("there are no queries, so nothing is launched")
         return out, lse
 
-    obstacle = "a test asks for it" if _portable_forced.get() else hopper.obstacle(gpu, problem)
-    if obstacle:
-        _trace.note(f"the portable kernel, because {obstacle}")
-        portable.forward(gpu, problem, out, lse)
+    if call := _hopper_call(gpu, problem):
+        hopper_forward.run(call, problem, out, lse)
     else:
-        _trace.note("the Hopper kernel, because the GPU is SM90, the dtype has 16 bits and the head sizes fit")
-        hopper.forward(gpu, problem, out, lse)
+        portable.forward(gpu, problem, out, lse)
     return out, lse
 
 
@@ -50,5 +50,21 @@ def backward(problem: Problem, outputs: Outputs, wants_dbias: bool) -> Gradients
     dq, dk, dv = (runtime.empty(x.shape, x.dtype) for x in (q, k, v))
     dbias = runtime.empty(bias.shape, compute_dtype(q.dtype)) if wants_dbias and bias is not None else None
     gradients = Gradients(dq, dk, dv, dbias)
-    portable.backward(gpu, problem, outputs, gradients)
+    if not (call := _hopper_call(gpu, problem)):
+        portable.backward(gpu, problem, outputs, gradients)
+    elif dbias is not None and (obstacle := hopper_backward.bias_obstacle(call, dbias)):
+        _trace.note(f"the portable kernel for the bias's gradient, because {obstacle}")
+        hopper_backward.run(call, problem, outputs, gradients._replace(dbias=None))
+        portable.bias_gradient(gpu, problem, outputs, dbias)
+    else:
+        hopper_backward.run(call, problem, outputs, gradients)
     return gradients
+
+
+def _hopper_call(gpu: runtime.Gpu, problem: Problem) -> plan.Call | None:
+    call = plan.call_of(gpu, problem)
+    if obstacle := "a test asks for it" if _portable_forced.get() else plan.obstacle(call):
+        _trace.note(f"the portable kernel, because {obstacle}")
+        return None
+    _trace.note("the Hopper kernel, because the GPU is SM90, the dtype has 16 bits and the head sizes fit")
+    return call

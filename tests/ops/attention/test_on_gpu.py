@@ -9,7 +9,7 @@ import pytest
 
 import cukern as ck
 from cukern._cuda import compiler, runtime
-from cukern._ops.attention import hopper
+from cukern._ops.attention.hopper import plan
 from tests.ops.attention import oracle
 
 pytestmark = pytest.mark.gpu
@@ -40,7 +40,7 @@ def test_explain_says_why_a_call_gets_the_portable_kernel(cupy, head_size, dtype
 
 def test_other_gpus_get_the_portable_kernel(cupy, monkeypatch):
     ampere = dataclasses.replace(runtime.current_gpu(), capability=(8, 0))
-    monkeypatch.setattr(hopper, "obstacle", lambda gpu, *rest, real=hopper.obstacle: real(ampere, *rest))
+    monkeypatch.setattr(plan, "obstacle", lambda call, real=plan.obstacle: real(call._replace(gpu=ampere)))
     report = ck.explain(ck.attention, *inputs(cupy, (1, 9, 1, 64)))
     assert report.kernels == ["attention_portable"]
     assert "is sm_80, not SM90" in repr(report)

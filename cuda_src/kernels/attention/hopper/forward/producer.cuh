@@ -1,6 +1,7 @@
-// The two loading threads. Q has its own, because its buffers come free out of step with those of K and V.
+// The threads that load K and V, and Q. Q has its own, because its buffers come free out of step with those
+// of K and V.
 #pragma once
-#include "kernels/attention/hopper/config.cuh"
+#include "kernels/attention/hopper/forward/config.cuh"
 
 namespace ck::attention {
 
@@ -9,16 +10,8 @@ namespace ck::attention {
 CK_DEVICE void produce_keys_and_values(const Params& params, Shared& shared) {
   const Plan& plan = params.plan;
   Cursor<Config::KV_STAGES> next_stage;
-  Cursor<JOB_STAGES> next_job;
+  JobQueue::Position next_job;
 
-  const auto announce = [&](u32 tile) {
-    const Job job = plan.schedule.job<Config>(tile, plan.visibility, params.kv_lengths);
-    const auto at = next_job++;
-    shared.job_pipeline.acquire(at);
-    shared.jobs[at.stage()] = job;
-    shared.job_pipeline.publish(at);
-    return job;
-  };
   const auto load = [&]<class Tile>(Tile& tile, const TensorMap& map, Origin from) {
     MBarrier& done = shared.kv_pipeline.acquire_for<Tile>(next_stage++);
     if (sharing_blocks() == 2) {
@@ -32,20 +25,24 @@ CK_DEVICE void produce_keys_and_values(const Params& params, Shared& shared) {
   Origin lagging;  // V runs one block behind K
   bool started = false;
   for (u32 tile = blockIdx.x;;) {
-    const Job job = announce(tile);
+    const Job job = plan.schedule.take<Config>(tile, params.counter, params.sequences, plan.window);
+    shared.jobs.announce(next_job++, job);
     if (job.blocks == 0) break;
-    Origin block{job.key_end, int(plan.group.quotient(job.head)), job.batch};
-#pragma unroll 1
-    for (int left = job.blocks; left > 0; --left) {
-      block.row -= Config::BLOCK_KEYS;
+    const int kv_head = plan.group.quotient(job.head);
+    walk_blocks<Config>(job, params.mask, job.head, [&](int key, bool is_last) {
       // Drawn late, which balances best, but ahead of two waits that hide the atomic's latency.
-      if (left == 1) tile = plan.schedule.after(tile, params.counter);
+      if (is_last) tile = plan.schedule.after(tile, params.counter);
+      if constexpr (Config::MASKED) {
+        shared.kv_pipeline.acquire(next_stage);
+        shared.steps[next_stage.stage()] = {key, is_last};
+      }
+      const Origin block{key, kv_head, job.kv_place};
       load(shared.kv[next_stage.stage()].k, params.k, block);
       if (started) load(shared.kv[next_stage.stage()].v, params.v, lagging);
       lagging = block, started = true;
-    }
+    });
   }
-  load(shared.kv[next_stage.stage()].v, params.v, lagging);
+  if (started) load(shared.kv[next_stage.stage()].v, params.v, lagging);
   // The other block's consumers arrive on our barriers, which must outlive that.
   if (sharing_blocks() == 2) shared.kv_pipeline.drain(next_stage);
 }
@@ -53,15 +50,9 @@ CK_DEVICE void produce_keys_and_values(const Params& params, Shared& shared) {
 CK_DEVICE void produce_queries(const Params& params, Shared& shared) {
   prefetch_map(params.q), prefetch_map(params.out);
   Cursor<Config::Q_STAGES> next_stage;
-  for (Cursor<JOB_STAGES> next_job;;) {
-    const auto job_at = next_job++;
-    shared.job_pipeline.wait(job_at);
-    const Job job = shared.jobs[job_at.stage()];
-    shared.job_pipeline.release(job_at, true);
-    if (job.blocks == 0) return;
-
+  shared.jobs.follow([&](const Job& job) {
     const auto rows_of = [&](int consumer) {
-      return Origin{job.first_row + 64 * consumer, job.head, job.batch};
+      return Origin{job.first_row + 64 * consumer, job.head, job.q_place};
     };
     if constexpr (Config::Q_STAGES == 1) {
       // A single buffer comes free less than a step before it is needed: enough for L2, but not for DRAM.
@@ -73,7 +64,7 @@ CK_DEVICE void produce_queries(const Params& params, Shared& shared) {
       MBarrier& done = shared.q_pipeline[consumer].acquire_for<QTile>(at);
       load_tile(shared.q[consumer][at.stage()], params.q, rows_of(consumer), done, Evict::FIRST);
     }
-  }
+  });
 }
 
 }  // namespace ck::attention

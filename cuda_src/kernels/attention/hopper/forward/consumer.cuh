@@ -5,10 +5,9 @@
 // of a job goes with the last P V of the one before, whose epilogue then hides behind the other warpgroups'
 // turns.
 #pragma once
-#include "kernels/attention/hopper/config.cuh"
-#include "kernels/attention/hopper/epilogue.cuh"
-#include "kernels/attention/hopper/mask.cuh"
-#include "kernels/attention/hopper/softmax.cuh"
+#include "kernels/attention/hopper/forward/config.cuh"
+#include "kernels/attention/hopper/forward/epilogue.cuh"
+#include "kernels/attention/hopper/forward/softmax.cuh"
 
 namespace ck::attention {
 
@@ -19,8 +18,8 @@ class Consumer {
       : params(params), shared(shared), warp(warp), lane(lane), turn(warp / 4) {}
 
   CK_DEVICE void run() {
-    open_job();  // the grid has no more blocks than tiles, so there is one
-    const KvPosition keys = wait_for_block();
+    if (!open_job()) return;
+    const KvPosition keys = wait_for_keys();
     start_scores(keys);
     wait_for_product<0>(scores);
     weigh_scores<true>(keys);
@@ -39,7 +38,7 @@ class Consumer {
 
  private:
   using KvPosition = Cursor<Config::KV_STAGES>;
-  using JobPosition = Cursor<JOB_STAGES>;
+  using JobPosition = JobQueue::Position;
   static constexpr int N = Config::BLOCK_KEYS;
 
   const Params& params;
@@ -50,8 +49,10 @@ class Consumer {
   JobPosition job_at;
   Cursor<Config::Q_STAGES> q_at;
   KvPosition next_stage;
-  int blocks_left, first_key;
-  KeyRange<int> seen_by_all;  // blocks within these keys need no mask in this warp
+  int blocks_left, first_key;  // under a mask, blocks_left only says whether there are any
+  Range<int> seen_by_all;      // blocks within these keys need no mask in this warp
+  Values<u32, N / 64> mask_bits;
+  BiasReader<Config> bias;
 
   Accumulator<N> scores;
   Operand<Config::Element, N> weights;
@@ -59,7 +60,7 @@ class Consumer {
   LazySoftmax softmax;
 
   CK_DEVICE void step_within_job(bool has_output) {
-    const KvPosition keys = wait_for_block();
+    const KvPosition keys = wait_for_keys();
     const KvPosition values = start_both(keys, has_output);
     wait_for_product<1>(scores);
     const bool moved = weigh_scores<false>(keys);
@@ -73,11 +74,10 @@ class Consumer {
   }
 
   CK_DEVICE void step_across_jobs(JobPosition finished, bool has_output) {
-    const KvPosition keys = wait_for_block();
+    const KvPosition keys = wait_for_keys();
     const KvPosition values = start_both(keys, has_output);
     float normaliser[2];
-    finish_softmax(params, softmax, rows_of(finished), shared.jobs[finished.stage()].kv_len, lane,
-                   normaliser);
+    finish_softmax(params, softmax, shared.jobs[finished], warp, lane, normaliser);
     wait_for_product<1>(scores);
     weigh_scores<true>(keys);
     shared.kv_pipeline.wait(values);  // long over; it only ends the basic block, as above
@@ -89,8 +89,7 @@ class Consumer {
   CK_DEVICE void last_step(JobPosition finished, bool has_output) {
     const KvPosition values = start_values(has_output);
     float normaliser[2];
-    finish_softmax(params, softmax, rows_of(finished), shared.jobs[finished.stage()].kv_len, lane,
-                   normaliser);
+    finish_softmax(params, softmax, shared.jobs[finished], warp, lane, normaliser);
     finish_values(values);
     close_job(finished, normaliser);
     wait_for_stores_to_read();  // shared memory goes when the block does
@@ -98,35 +97,41 @@ class Consumer {
 
   // Waits for the next job and its queries. False if there is none.
   CK_DEVICE bool open_job() {
-    shared.job_pipeline.wait(job_at);
-    const Job& job = shared.jobs[job_at.stage()];
+    shared.jobs.pipeline.wait(job_at);
+    const Job& job = shared.jobs[job_at];
     blocks_left = warp_uniform(job.blocks);
     if (blocks_left == 0) return false;
-    first_key = warp_uniform(job.key_end);
-    const int row = warp_uniform(rows_of(job_at).row), kv_len = warp_uniform(job.kv_len);
-    const Visibility<int>& visibility = params.plan.visibility;
-    seen_by_all = {visibility.keys(row + 15, kv_len).begin, visibility.keys(row, kv_len).end};
+    first_key = warp_uniform(job.column_end);
+    const Range<int> seen = seen_by_warp<Config>(job, params.plan.window, job.first_row + 16 * warp);
+    seen_by_all = {warp_uniform(seen.begin), warp_uniform(seen.end)};
     shared.q_pipeline[turn.group].wait(q_at);
     return true;
   }
 
   CK_DEVICE void close_job(JobPosition finished, const float (&normaliser)[2]) {
     out.scale_rows(normaliser);
-    const Origin rows = rows_of(finished);
-    store_output(params, out, shared.out[warp],
-                 {warp_uniform(rows.row), warp_uniform(rows.head), warp_uniform(rows.batch)}, lane);
+    const Job& job = shared.jobs[finished];
+    const Origin rows{warp_uniform(job.first_row) + 16 * warp, warp_uniform(job.head),
+                      warp_uniform(job.q_place)};
+    store_output(params, out, shared.out[warp], rows, warp_uniform(job.q_len), lane);
     __syncwarp();  // every lane has read the job
-    shared.job_pipeline.release(finished, lane == 0);
-  }
-
-  CK_DEVICE Origin rows_of(JobPosition at) const {
-    const Job& job = shared.jobs[at.stage()];
-    return {job.first_row + 16 * warp, job.head, job.batch};
+    shared.jobs.pipeline.release(finished, lane == 0);
   }
 
   CK_DEVICE KvPosition wait_for_block() {
     shared.kv_pipeline.wait(next_stage);
     return next_stage++;
+  }
+
+  CK_DEVICE KvPosition wait_for_keys() {
+    const KvPosition keys = wait_for_block();
+    if constexpr (Config::MASKED) {
+      const Step step = shared.steps[keys.stage()];
+      const Job& job = shared.jobs[job_at];
+      first_key = warp_uniform(step.column), blocks_left = !warp_uniform(step.is_last);
+      mask_bits = params.mask.fetch<N>(job, job.head, first_key, warp, lane);
+    }
+    return keys;
   }
 
   // A shared stage is free only once the consumers of both blocks have said so to both producers.
@@ -167,16 +172,20 @@ class Consumer {
   CK_DEVICE bool weigh_scores(KvPosition keys) {
     const Plan& plan = params.plan;
     release_block(keys);
-    --blocks_left, first_key -= N;
+    if constexpr (!Config::MASKED) --blocks_left, first_key -= N;
     shared.q_pipeline[turn.group].release(q_at, (blocks_left == 0) & (lane == 0));
 
     const bool capped = plan.cap_scale != 0;
-    const bool masked = (first_key < seen_by_all.begin) | (first_key + N > seen_by_all.end);
-    if (capped | masked) {
+    const bool at_edge = (first_key < seen_by_all.begin) | (first_key + N > seen_by_all.end);
+    if (Config::MASKED | capped | at_edge) {
+      const Job& job = shared.jobs[job_at];
       if (capped) cap_scores(scores, plan.cap_scale);
-      if (masked)
-        hide_keys(scores, plan.visibility, shared.jobs[job_at.stage()].kv_len, rows_of(job_at).row, first_key,
-                  lane);
+      if constexpr (Config::MASKED) {
+        bias.add(scores, plan.bias_scale, params.bias, shared, job, job.head, first_key, warp, lane);
+        hide_masked(scores, mask_bits);
+      }
+      if (at_edge)
+        hide_outside_window<Config>(scores, job, plan.window, job.first_row + 16 * warp, first_key, lane);
     }
     const bool moved = softmax.update<FIRST_BLOCK>(scores, plan.log2_scale);
     scores.pin();

@@ -6,13 +6,6 @@
 
 namespace ck::attention {
 
-template <int N>
-CK_DEVICE void cap_scores(sm90::Accumulator<N>& scores, float cap_scale) {
-#pragma unroll
-  for (int i = 0; i < scores.SIZE; ++i)
-    asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i]) : "f"(scores[i] * cap_scale));
-}
-
 // Weights are taken relative to a reference score, which trails the row's maximum and moves only when a
 // weight would pass 2^HEADROOM. Most blocks thus need no exchange between lanes and no rescaling of the
 // output.

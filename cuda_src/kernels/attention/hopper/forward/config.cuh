@@ -1,14 +1,13 @@
 // The sizes of one variant, the arguments of a launch, and the layout of shared memory.
 #pragma once
 #include "core/floats.cuh"
-#include "kernels/attention/hopper/schedule.cuh"
-#include "sm90/pipeline.cuh"
-#include "sm90/tma.cuh"
+#include "kernels/attention/hopper/bias.cuh"
+#include "kernels/attention/hopper/rows.cuh"
 
 namespace ck::attention {
 using namespace sm90;
 
-// The CK_ macros come from the variant; cukern/_ops/attention/hopper.py has the table.
+// The CK_ macros come from the variant; cukern/_ops/attention/hopper/forward.py has the table.
 struct Config {
   using Element = CK_ELEMENT;
   static constexpr int QK_DIM = CK_QK_DIM;  // narrower heads are padded with zeros by TMA
@@ -19,7 +18,10 @@ struct Config {
   static constexpr int KV_STAGES = CK_KV_STAGES;      // K and V blocks alternate in one ring
   static constexpr int OUT_COLUMNS = CK_OUT_COLUMNS;  // the output leaves in pieces of this width
   static constexpr bool CAN_PAIR = CK_CAN_PAIR;       // may run in clusters of two that share K and V
+  static constexpr bool MASKED = CK_MASKED;           // takes a mask and a bias
 
+  static constexpr bool ROWS_ARE_KEYS = false, STAGES_BIAS = MASKED;
+  static constexpr int BLOCK_COLUMNS = BLOCK_KEYS;
   static constexpr int TILE_ROWS = 64 * CONSUMERS;
   static constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
   static constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS);
@@ -27,20 +29,14 @@ struct Config {
   static constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
 };
 
-// All that follows from shapes and options alone.
-struct Plan {
-  Schedule schedule;
-  Visibility<int> visibility;
-  Divisor group;     // query heads per KV head
-  float cap_scale;   // scale / softcap, or 0 for no cap
-  float log2_scale;  // takes a score, or its tanh under a cap, to a base-2 exponent; positive
-};
-
 struct Params {
   TensorMap q, k, v, out;
+  Bias bias;
+  Mask mask;
+  RowArray out_rows;
   float* lse;    // (batch, head, row), or null
   u32* counter;  // see Schedule::after
-  IndexArray kv_lengths;
+  Sequences sequences;
   Plan plan;
 };
 
@@ -49,8 +45,6 @@ using KTile = Tile<Config::BLOCK_KEYS, Config::QK_DIM>;
 using VTile = Tile<Config::BLOCK_KEYS, Config::V_DIM>;
 using OutTile = Tile<16, Config::OUT_COLUMNS>;
 
-constexpr int JOB_STAGES = 4;
-
 struct Shared {
   QTile q[Config::CONSUMERS][Config::Q_STAGES];
   union {
@@ -58,11 +52,13 @@ struct Shared {
     VTile v;
   } kv[Config::KV_STAGES];
   OutTile out[Config::CONSUMER_WARPS];
-  Job jobs[JOB_STAGES];
+  BiasTiles<Config> bias;
+  JobQueue jobs;
+  Step steps[Config::KV_STAGES];  // beside each K block, if MASKED
 
   Pipeline<Config::Q_STAGES> q_pipeline[Config::CONSUMERS];
   Pipeline<Config::KV_STAGES> kv_pipeline;
-  Pipeline<JOB_STAGES> job_pipeline;
+  Pipeline<1> bias_pipeline[Config::CONSUMERS];
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 

@@ -1,7 +1,7 @@
 // Attention forward for SM90, on float16 and bfloat16: one persistent block per SM. Its first warpgroup loads
 // by TMA, and the others compute by wgmma.
-#include "kernels/attention/hopper/consumer.cuh"
-#include "kernels/attention/hopper/producer.cuh"
+#include "kernels/attention/hopper/forward/consumer.cuh"
+#include "kernels/attention/hopper/forward/producer.cuh"
 
 using namespace ck::attention;
 
@@ -14,7 +14,10 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
   if (threadIdx.x == 0) {
     for (auto& pipeline : shared.q_pipeline) pipeline.init(4);
     shared.kv_pipeline.init(Config::CONSUMER_WARPS * sharing_blocks());
-    shared.job_pipeline.init(Config::CONSUMER_WARPS + 1);  // the thread that loads Q reads jobs too
+    if constexpr (Config::STAGES_BIAS)
+      for (auto& pipeline : shared.bias_pipeline) pipeline.init(4);
+    // The threads that load Q and the bias read jobs too.
+    shared.jobs.pipeline.init(Config::CONSUMER_WARPS + 1 + stages<Config>(params.bias));
     fence_barrier_init();
   }
   // No block may signal a barrier, its own or its partner's, before that is initialised.
@@ -28,6 +31,8 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
     shrink_registers<Config::PRODUCER_REGISTERS>();
     if (warp == 0 && elect_one()) produce_keys_and_values(params, shared);
     if (warp == 1 && elect_one()) produce_queries(params, shared);
+    if constexpr (Config::STAGES_BIAS)
+      if (warp == 2 && params.bias.is_staged && elect_one()) produce_bias<Config>(params, shared, 1);
   } else {
     grow_registers<Config::CONSUMER_REGISTERS>();
     Consumer(params, shared, warp - 4, threadIdx.x % 32).run();

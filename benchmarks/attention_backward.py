@@ -1,0 +1,58 @@
+"""Attention backward beside cuDNN's, in one process. Prints the tables of docs/performance.md.
+
+python -m benchmarks.attention_backward             # the 18-shape grid
+python -m benchmarks.attention_backward --off-grid  # odd lengths, other head sizes, GQA, float16
+
+Needs a Hopper GPU, and torch with CUDA.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cupy
+import torch
+
+import cukern as ck
+from benchmarks.attention_shapes import COLUMNS, GRID, OFF_GRID, Shape, check_agreement, print_header, print_row, sdpa
+from benchmarks.turns import median_seconds
+from cukern._cuda.timing import DeviceTimer
+
+
+def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
+    """Each gives dq, dk and dv, from the same random inputs."""
+    inputs, dout = shape.inputs(), shape.inputs()[0]
+    ours = [cupy.from_dlpack(x) for x in inputs]
+    results = ck.attention(*ours, causal=shape.causal, return_lse=True)
+    backward = partial(ck.attention_backward, cupy.from_dlpack(dout), *ours, *results, causal=shape.causal)
+    out = sdpa("cuDNN", *(x.requires_grad_() for x in inputs), is_causal=shape.causal)
+    return {
+        "cukern": backward,
+        "deterministic": partial(backward, deterministic=True),
+        "cuDNN": lambda: torch.autograd.grad(out, inputs, dout, retain_graph=True),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--off-grid", action="store_true")
+    shapes = OFF_GRID if parser.parse_args().off_grid else GRID
+    timer = DeviceTimer()
+    print_header(timer, "TFLOP/s", *COLUMNS, "cukern", "Deterministic", "cuDNN", "Ratio")
+    ratios, shares = [], []
+    for shape in shapes:
+        calls = contenders(shape)
+        check_agreement(calls, "cuDNN")
+        seconds = median_seconds(calls, timer)
+        ratios.append(seconds["cuDNN"] / seconds["cukern"])
+        shares.append(seconds["cukern"] / seconds["deterministic"])
+        rates = (f"{2.5 * shape.flop / each / 1e12:.0f}" for each in seconds.values())
+        print_row(*shape.cells, *rates, f"{ratios[-1]:.2f}")
+    for name, values in (("Against cuDNN", ratios), ("Deterministic against the default", shares)):
+        print(f"\n{name}: geometric mean {statistics.geometric_mean(values):.3f}, worst {min(values):.3f}")
+
+
+if __name__ == "__main__":
+    main()

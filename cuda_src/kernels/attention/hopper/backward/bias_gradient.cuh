@@ -1,0 +1,43 @@
+// Adds a warp's 16 queries of the scores' gradient to that of the bias.
+#pragma once
+#include "kernels/attention/hopper/bias.cuh"
+
+namespace ck::attention {
+
+// An element that the bias does not share gets one add, and so the same bits on every run.
+template <int N>
+CK_DEVICE void add_bias_gradient(const sm90::Accumulator<N>& dscores, const ScoreArray& to, const Job& job,
+                                 int warp_row, int first_key, int lane) {
+  const int row = warp_row + lane / 4, key = first_key + lane % 4 * 2;
+  u8* const corner = to.plane(job.sequence, job.head) + row * to.query_step + key * to.key_step;
+  const bool in_pairs = to.key_step == 4 && (to.query_step | to.head_step | to.batch_step) % 8 == 0;
+
+  const auto add_row = [&](u8* at, int keys, auto value) {
+#pragma unroll
+    for (int e = 0; e < N / 4; e += 2, at += 8 * to.key_step) {
+      const float left = value(e), right = value(e + 1);
+      if (in_pairs && 4 * e + 1 < keys) {
+        asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(at), "f"(left), "f"(right) : "memory");
+      } else {
+        if (4 * e < keys) atomicAdd(reinterpret_cast<float*>(at), left);
+        if (4 * e + 1 < keys) atomicAdd(reinterpret_cast<float*>(at + to.key_step), right);
+      }
+    }
+  };
+  if (to.query_step == 0) {  // all rows would fight over one address; those that are no queries hold 0
+    add_row(corner, lane < 4 ? job.kv_len - key : 0, [&](int e) {
+      float sum = dscores[dscores.index(0, e)] + dscores[dscores.index(1, e)];
+#pragma unroll
+      for (int step = 4; step < 32; step *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
+      return sum;
+    });
+  } else {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      add_row(corner + 8 * r * to.query_step, row + 8 * r < job.q_len ? job.kv_len - key : 0,
+              [&](int e) { return dscores[dscores.index(r, e)]; });
+    }
+  }
+}
+
+}  // namespace ck::attention

@@ -1,0 +1,29 @@
+// Scales and rounds the dQ that a pass has summed in the scratch. A block takes one slot of one head.
+#include "kernels/attention/hopper/backward/scratch.cuh"
+#include "kernels/attention/hopper/rows.cuh"
+
+using namespace ck;
+using namespace ck::attention;
+
+using Element = CK_ELEMENT;
+constexpr int THREADS = Scratch::SLOT_ROWS / 16 * 32;
+
+struct Params {
+  Slots slots;
+  RowArray dq;
+  float scale;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    attention_hopper_finish(const __grid_constant__ Params params) {
+  const Scratch& scratch = params.slots.scratch;
+  const Slot slot(params.slots);
+  const int row = threadIdx.x / 32 * 16, lane = threadIdx.x % 32;
+  const float* piece = scratch.piece(slot.first_index + row, params.slots.dq_dim);
+  for (int column = 0; column < params.dq.columns; column += 64, piece += Scratch::PIECE_FLOATS) {
+    const auto quads =
+        tabulate<8>([&](int i) { return __ldcs(reinterpret_cast<const float4*>(piece) + 32 * i + lane); });
+    store_rows<Element>(bit_cast<sm90::Accumulator<64>>(quads), params.scale, params.dq,
+                        {slot.first_row + row, slot.head, slot.place()}, slot.sequence.q_len, lane, column);
+  }
+}

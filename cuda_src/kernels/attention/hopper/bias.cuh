@@ -1,0 +1,145 @@
+// Caps the scores, and adds a bias to them. One of 16 bits is staged by TMA, in a buffer for each consumer.
+// Any other is read from global memory.
+#pragma once
+#include "kernels/attention/hopper/mask.cuh"
+#include "sm90/pipeline.cuh"
+#include "sm90/tma.cuh"
+
+namespace ck::attention {
+
+template <int N>
+CK_DEVICE void cap_scores(sm90::Accumulator<N>& scores, float cap_scale) {
+#pragma unroll
+  for (int i = 0; i < scores.SIZE; ++i)
+    asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i]) : "f"(scores[i] * cap_scale));
+}
+
+// A (batch, head, query, key) array. Steps are in bytes, and 0 where it is broadcast.
+struct ScoreArray {
+  u8* data;  // null if there is none
+  i64 batch_step, head_step, query_step, key_step;
+
+  CK_DEVICE u8* plane(int batch, int head) const { return data + batch * batch_step + head * head_step; }
+};
+
+struct Bias {
+  sm90::TensorMap map;
+  ScoreArray array;
+  int is_staged;
+  int is_float32;  // or else of the inputs' type
+};
+
+// Its rows are queries, as in memory.
+template <class Config>
+using BiasTile = Choose<Config::ROWS_ARE_KEYS, sm90::Tile<Config::BLOCK_COLUMNS, 64>,
+                        sm90::Tile<64, Config::BLOCK_COLUMNS>>;
+
+struct Nothing {};
+
+template <class Config>
+using BiasTiles = Choose<Config::STAGES_BIAS, Values<BiasTile<Config>, Config::CONSUMERS>, Nothing>;
+
+template <class Config>
+CK_DEVICE bool stages(const Bias& bias) {
+  return Config::STAGES_BIAS && bias.is_staged;
+}
+
+// The loading thread's part. A job has `heads` query heads.
+template <class Config, class Params, class Shared>
+CK_DEVICE void produce_bias(const Params& params, Shared& shared, int heads) {
+  using Tile = BiasTile<Config>;
+  const Bias& bias = params.bias;
+  sm90::Cursor<1> next;
+  const auto load = [&](const Job& job, int head, int column) {
+    const auto for_each_tile = [&](auto use) {
+      for (int consumer = 0; consumer < Config::CONSUMERS; ++consumer) {
+        const int row = job.first_row + 64 * consumer;
+        const sm90::Origin from{Config::ROWS_ARE_KEYS ? column : row, head, job.sequence};
+        use(consumer, from, Config::ROWS_ARE_KEYS ? row : column);
+      }
+    };
+    // A buffer comes free less than a step before it is needed: enough for L2, but not for DRAM.
+    for_each_tile([&](int, sm90::Origin from, int key) { sm90::prefetch_tile<Tile>(bias.map, from, key); });
+    for_each_tile([&](int consumer, sm90::Origin from, int key) {
+      sm90::MBarrier& done = shared.bias_pipeline[consumer].template acquire_for<Tile>(next);
+      load_tile(shared.bias[consumer], bias.map, from, done, sm90::Evict::NORMAL, key);
+    });
+    next++;
+  };
+  shared.jobs.follow([&](const Job& job) {
+    for (int head = job.head * heads; head < (job.head + 1) * heads; ++head)
+      walk_blocks<Config>(job, params.mask, head, [&](int column, bool) { load(job, head, column); });
+  });
+}
+
+// A consumer's part: scores = scores * scale + bias.
+template <class Config>
+class BiasReader {
+  using Element = typename Config::Element;
+  static constexpr int N = Config::BLOCK_COLUMNS;
+
+ public:
+  template <class Shared>
+  CK_DEVICE void add(sm90::Accumulator<N>& scores, float scale, const Bias& bias, Shared& shared,
+                     const Job& job, int head, int column, int warp, int lane) {
+    if constexpr (Config::STAGES_BIAS) {
+      if (bias.is_staged) {
+        auto& pipeline = shared.bias_pipeline[warp / 4];
+        pipeline.wait(next_);
+        add_staged(scores, scale, shared.bias[warp / 4], warp % 4 * 16, lane);
+        pipeline.release(next_++, lane == 0);  // ldmatrix is one instruction for the warp, so all have read
+        return;
+      }
+    }
+    if (!bias.array.data) return;
+    const int row = job.first_row + 16 * warp + lane / 4;
+    if (Config::STAGES_BIAS || bias.is_float32) {
+      add_direct<float>(scores, scale, bias.array, job, head, row, column + lane % 4 * 2);
+    } else {
+      add_direct<Element>(scores, scale, bias.array, job, head, row, column + lane % 4 * 2);
+    }
+  }
+
+ private:
+  sm90::Cursor<1> next_;
+
+  static CK_DEVICE void add_staged(sm90::Accumulator<N>& scores, float scale, const BiasTile<Config>& tile,
+                                   int warp_row, int lane) {
+#pragma unroll
+    for (int column = 0; column < N; column += 16) {
+      u32 pairs[4];
+      tile.template load_fragment<Config::ROWS_ARE_KEYS>(warp_row, column, lane, pairs);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& score = scores[column / 2 + i];
+        score = fmaf(score, scale, widen(Element{u16(pairs[i / 2] >> i % 2 * 16)}));
+      }
+    }
+  }
+
+  template <class T>
+  static CK_DEVICE void add_direct(sm90::Accumulator<N>& scores, float scale, const ScoreArray& array,
+                                   const Job& job, int head, int first_row, int first_column) {
+    using Bits = Choose<sizeof(T) == 2, u16, u32>;
+    constexpr bool BY_KEYS = Config::ROWS_ARE_KEYS;
+    const int rows = BY_KEYS ? job.kv_len : job.q_len;
+    const i64 row_step = BY_KEYS ? array.key_step : array.query_step;
+    const i64 column_step = BY_KEYS ? array.query_step : array.key_step;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = first_row + 8 * r;
+      const int columns = row < rows ? (BY_KEYS ? job.q_len : job.kv_len) - first_column : 0;
+      const u8* at = array.plane(job.sequence, head) + row * row_step + first_column * column_step;
+#pragma unroll
+      for (int e = 0; e < N / 4; ++e) {
+        const float value =
+            e / 2 * 8 + e % 2 < columns ? widen(bit_cast<T>(__ldg(reinterpret_cast<const Bits*>(at)))) : 0.f;
+        scores[scores.index(r, e)] = fmaf(scores[scores.index(r, e)], scale, value);
+        at += (e % 2 ? 7 : 1) * column_step;
+        asm volatile("" : "+l"(at));  // or the compiler would keep multiples of the step, and spill
+      }
+    }
+  }
+};
+
+}  // namespace ck::attention

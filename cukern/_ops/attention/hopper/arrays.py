@@ -1,0 +1,68 @@
+"""Brings (batch, token, head, column) arrays into the forms that the Hopper kernels read and write."""
+
+from cukern import _trace
+from cukern._arrays import Array
+from cukern._cuda.kernel import Kernel, OnlyVariant
+from cukern._cuda.layout import ceil_div
+from cukern._cuda.structs import I32, I64, POINTER, Struct
+from cukern._cuda.tensor_map import encode, is_addressable
+from cukern._ops.attention.hopper.plan import Call
+from cukern._ops.attention.problem import Problem
+from cukern._ops.attention.sequences import SEQUENCES, Sequences
+from cukern._ops.memory import copy
+
+ROW_ARRAY = Struct(data=POINTER, place_step=I64, row_step=I64, head_step=I64, columns=I32)
+NO_ROW_ARRAY = bytes(ROW_ARRAY.size)
+
+_KEY_ARRAY = Struct(data=POINTER, token_chunks=I64)
+_UNUSED_KEYS = Kernel(
+    "attention_hopper_unused_keys",
+    "kernels/attention/hopper/unused_keys.cu",
+    Struct(k=_KEY_ARRAY, v=_KEY_ARRAY, sequences=SEQUENCES, first_sequence=I64, sequence_blocks=I32),
+    [OnlyVariant()],
+)
+
+
+def inputs(call: Call, problem: Problem, sequences: Sequences) -> tuple[Array, Array, Array]:
+    q, k, v, *_ = problem
+    if call.masked and call.has_lengths:
+        _trace.note("k and v are copied with zeros past kv_lengths: with a mask or bias, blocks reach over a length")
+        k, v = copy(k), copy(v)
+        overwrite_unused_keys(call, sequences, k, v)
+    return addressable("q", q), addressable("k", k), addressable("v", v)
+
+
+def addressable(name: str, x: Array) -> Array:
+    if is_addressable(x):
+        return x
+    _trace.note(f"{name} is copied first: TMA needs contiguous heads, and other steps forward by multiples of 16 bytes")
+    return copy(x)
+
+
+def token_map(call: Call, x: Array, box_rows: int) -> bytes:
+    """For packed sequences the first axis steps by tokens too, so that rows before a sequence are out of bounds."""
+    shape, strides = x.shape, x.strides
+    if call.packed_sequences:
+        shape, strides = (shape[1], *shape[1:]), (strides[1], *strides[1:])
+    return encode(x.data.ptr, shape, strides, box_rows)
+
+
+def row_array(call: Call, x: Array) -> bytes:
+    batch, row, head, _ = x.strides
+    place = row if call.packed_sequences else batch
+    return ROW_ARRAY.pack(data=x.data.ptr, place_step=place, row_step=row, head_step=head, columns=x.shape[3])
+
+
+def overwrite_unused_keys(call: Call, sequences: Sequences, k: Array, v: Array) -> None:
+    """In contiguous arrays of 16 bits. Of packed sequences only the last, extra one has any such keys."""
+    count = 1 if call.packed_sequences else call.batches
+    sequence_blocks = ceil_div(4 * call.gpu.multiprocessors, count)
+    k_array, v_array = (_KEY_ARRAY.pack(data=x.data.ptr, token_chunks=x.shape[2] * x.shape[3] // 8) for x in (k, v))
+    params = _UNUSED_KEYS.params.pack(
+        k=k_array,
+        v=v_array,
+        sequences=sequences.packed,
+        first_sequence=max(call.packed_sequences - 1, 0),
+        sequence_blocks=sequence_blocks,
+    )
+    _UNUSED_KEYS.launch(OnlyVariant(), call.gpu, params, blocks=count * sequence_blocks, threads=256)

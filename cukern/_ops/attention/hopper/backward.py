@@ -1,0 +1,191 @@
+"""Launches the passes of hopper/backward.cu, and the small kernels before and after them."""
+
+import math
+from typing import NamedTuple
+
+from cukern._arrays import Array
+from cukern._cuda import runtime, structs
+from cukern._cuda.kernel import Kernel
+from cukern._cuda.structs import DIVISOR, F32, I32, POINTER, TENSOR_MAP, Struct, divisor
+from cukern._dtypes import FLOAT32
+from cukern._ops.attention import sequences
+from cukern._ops.attention.hopper import arrays, masks, passes, plan
+from cukern._ops.attention.hopper.arrays import NO_ROW_ARRAY, ROW_ARRAY
+from cukern._ops.attention.hopper.passes import TILE_ROWS, Pass
+from cukern._ops.attention.hopper.plan import WARPGROUP_ROWS, Call
+from cukern._ops.attention.problem import Gradients, Outputs, Problem
+from cukern._ops.elementwise import engine
+from cukern._ops.reduce.primitive import sum_to
+
+_SLOT_ROWS, _SLOT_THREADS = 128, 256
+
+
+class _Element(NamedTuple):
+    element: str
+
+
+_SCRATCH = Struct(lse=POINTER, delta=POINTER, dq=POINTER, rows=I32, batch_slots=DIVISOR)
+_SLOTS = Struct(scratch=_SCRATCH, sequences=sequences.SEQUENCES, heads=DIVISOR, from_start=I32, dq_dim=I32)
+_PREPARE = Kernel(
+    "attention_hopper_prepare",
+    "kernels/attention/hopper/backward/prepare.cu",
+    Struct(slots=_SLOTS, out=ROW_ARRAY, dout=ROW_ARRAY, lse=ROW_ARRAY, dlse=ROW_ARRAY, lse_scale=F32),
+    map(_Element, plan.ELEMENTS),
+)
+_FINISH = Kernel(
+    "attention_hopper_finish",
+    "kernels/attention/hopper/backward/finish.cu",
+    Struct(slots=_SLOTS, dq=ROW_ARRAY, scale=F32),
+    map(_Element, plan.ELEMENTS),
+)
+KERNEL = Kernel(
+    "attention_hopper_backward",
+    "kernels/attention/hopper/backward.cu",
+    Struct(
+        qk_rows=TENSOR_MAP,
+        qk_columns=TENSOR_MAP,
+        vo_rows=TENSOR_MAP,
+        vo_columns=TENSOR_MAP,
+        bias=masks.BIAS,
+        mask=masks.MASK,
+        qk_gradient=ROW_ARRAY,
+        v_gradient=ROW_ARRAY,
+        bias_gradient=masks.SCORE_ARRAY,
+        scratch=_SCRATCH,
+        counter=POINTER,
+        sequences=sequences.SEQUENCES,
+        plan=plan.PLAN,
+        job_heads=I32,
+        stores_float32=I32,
+        gradient_scale=F32,
+    ),
+    passes.VARIANTS,
+    dynamic_shared_bytes=plan.SHARED_BYTES,
+)
+
+
+def bias_obstacle(call: Call, bias: Array) -> str | None:
+    """Why these kernels cannot give a bias's gradient, or None if they can."""
+    if call.options.softcap:
+        return "there is a softcap"
+    if call.options.deterministic and bias.shape != (call.batches, call.heads, call.q_len, call.capacity):
+        return "a broadcast bias must be summed in a fixed order"
+    return None
+
+
+def run(call: Call, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
+    _Backward(call, problem, outputs, gradients).run()
+
+
+class _Backward:
+    """One call. It owns the scratch and the copies until the last launch is made."""
+
+    def __init__(self, call: Call, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
+        self.call, self.problem, self.outputs, self.gradients = call, problem, outputs, gradients
+        self.passes = passes.choose(call, separate_dq=call.options.deterministic or gradients.dbias is not None)
+        first = self.passes[0].variant
+        self.sequences = sequences.describe(call.gpu, problem)
+        self.q, self.k, self.v = arrays.inputs(call, problem, self.sequences)
+        self.dout = arrays.addressable("dout", outputs.dout)
+        self.bias = masks.readable_bias(call, problem.bias, staged=first.stages_bias)
+        self.masks: dict[bool, masks.PackedMask] = {}
+
+        batch_slots = call.slots(call.q_len, _SLOT_ROWS)
+        self.slot_blocks, rows = call.heads * call.batches * batch_slots, call.batches * batch_slots * _SLOT_ROWS
+        self.row_terms = runtime.empty((2, call.heads, rows), FLOAT32)
+        self.dq_sums = runtime.empty((call.heads, rows, first.dim), FLOAT32) if first.dq else None
+        self.scratch = _SCRATCH.pack(
+            lse=self.row_terms.data.ptr,
+            delta=self.row_terms.data.ptr + self.row_terms.nbytes // 2,
+            dq=structs.pointer(self.dq_sums),
+            rows=rows,
+            batch_slots=divisor(batch_slots),
+        )
+        self.slots = _SLOTS.pack(
+            scratch=self.scratch,
+            sequences=self.sequences.packed,
+            heads=divisor(call.heads),
+            from_start=call.masked,
+            dq_dim=first.dim,
+        )
+
+    def run(self) -> None:
+        call, (dq, dk, dv, dbias) = self.call, self.gradients
+        self._prepare()
+        if dbias is not None:
+            engine.write(dbias, 0.0)
+        for each in self.passes:
+            if each.variant.rows_are_keys:
+                self._run_key_pass(each)
+            else:
+                self._launch(each, dq, None, dbias)
+        if self.dq_sums is not None:
+            params = _FINISH.params.pack(slots=self.slots, dq=arrays.row_array(call, dq), scale=call.options.scale)
+            self._launch_on_slots(_FINISH, params)
+        if call.has_lengths or call.packed_sequences:
+            arrays.overwrite_unused_keys(call, self.sequences, dk, dv)
+
+    def _prepare(self) -> None:
+        call, outputs = self.call, self.outputs
+        out = arrays.addressable("out", outputs.out)
+        lse, dlse = (
+            NO_ROW_ARRAY if x is None else arrays.row_array(call, x.swapaxes(1, 2)[..., None])
+            for x in (outputs.lse, outputs.dlse)
+        )
+        params = _PREPARE.params.pack(
+            slots=self.slots,
+            out=arrays.row_array(call, out),
+            dout=arrays.row_array(call, self.dout),
+            lse=lse,
+            dlse=dlse,
+            lse_scale=1 if call.masked else math.log2(math.e),
+        )
+        self._launch_on_slots(_PREPARE, params)
+
+    def _launch_on_slots(self, kernel: Kernel, params: bytes) -> None:
+        variant = _Element(self.passes[0].variant.element)
+        kernel.launch(variant, self.call.gpu, params, blocks=self.slot_blocks, threads=_SLOT_THREADS)
+
+    def _run_key_pass(self, each: Pass) -> None:
+        wanted = [self.gradients.dk if each.variant.dk else None, self.gradients.dv if each.variant.dv else None]
+        if each.heads == self.call.kv_heads:
+            self._launch(each, wanted[0], wanted[1], None)
+            return
+        parts = [None if x is None else runtime.empty((*x.shape[:2], each.heads, x.shape[3]), FLOAT32) for x in wanted]
+        self._launch(each, parts[0], parts[1], None)
+        for gradient, part in zip(wanted, parts, strict=True):
+            if gradient is not None and part is not None:
+                total = gradient.reshape(-1, 1, gradient.shape[3])
+                engine.write(total, sum_to(part.reshape(len(total), -1, total.shape[2]), total.shape, total.dtype))
+
+    def _launch(self, each: Pass, qk_gradient: Array | None, v_gradient: Array | None, dbias: Array | None) -> None:
+        call, variant = self.call, each.variant
+        by_keys, columns = variant.rows_are_keys, variant.block_columns
+        queries, keys = (self.q, self.dout), (self.k, self.v)
+        (qk_rows, vo_rows), (qk_columns, vo_columns) = (keys, queries) if by_keys else (queries, keys)
+        if by_keys not in self.masks:
+            self.masks[by_keys] = masks.pack_mask(
+                call, self.problem.mask, rows_are_keys=by_keys, tile_rows=TILE_ROWS, block_columns=columns
+            )
+        bias_box_rows = columns if by_keys else WARPGROUP_ROWS
+        blocks = min(each.tiles, call.gpu.multiprocessors)
+        counter = runtime.zeroed_counter(call.gpu.index) if call.tiles_differ and each.tiles > blocks else None
+        params = KERNEL.params.pack(
+            qk_rows=arrays.token_map(call, qk_rows, TILE_ROWS),
+            qk_columns=arrays.token_map(call, qk_columns, columns),
+            vo_rows=arrays.token_map(call, vo_rows, TILE_ROWS),
+            vo_columns=arrays.token_map(call, vo_columns, columns),
+            bias=masks.pack_bias(call, self.bias, bias_box_rows if variant.stages_bias else None),
+            mask=self.masks[by_keys].packed,
+            qk_gradient=NO_ROW_ARRAY if qk_gradient is None else arrays.row_array(call, qk_gradient),
+            v_gradient=NO_ROW_ARRAY if v_gradient is None else arrays.row_array(call, v_gradient),
+            bias_gradient=masks.score_array(dbias),
+            scratch=self.scratch,
+            counter=structs.pointer(counter),
+            sequences=self.sequences.packed,
+            plan=each.plan,
+            job_heads=call.heads // each.heads,
+            stores_float32=each.heads != call.kv_heads,
+            gradient_scale=call.options.scale,
+        )
+        KERNEL.launch(variant, call.gpu, params, blocks=blocks, threads=384)

@@ -1,0 +1,130 @@
+"""Launches hopper/forward.cu, with the tiles that suit a call."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from cukern._arrays import Array
+from cukern._cuda import runtime, structs
+from cukern._cuda.kernel import Kernel
+from cukern._cuda.structs import POINTER, TENSOR_MAP, Struct
+from cukern._ops.attention import sequences
+from cukern._ops.attention.hopper import arrays, masks, plan
+from cukern._ops.attention.hopper.plan import WARPGROUP_ROWS, Call
+from cukern._ops.attention.problem import Problem
+
+_WARP_ROWS = 16
+
+
+class Variant(NamedTuple):
+    """See Config in hopper/forward/config.cuh."""
+
+    element: str
+    qk_dim: int
+    v_dim: int
+    consumers: int
+    block_keys: int
+    q_stages: int
+    kv_stages: int
+    out_columns: int
+    can_pair: bool
+    masked: bool
+
+
+# A call takes the first head sizes of its kind that cover its own. "masked" is with a mask or a bias.
+_TILES = {
+    # (qk_dim, v_dim, kind): (consumers, block_keys, q_stages, kv_stages, out_columns, can_pair)
+    (64, 64, "full"): (3, 128, 2, 8, 64, False),
+    (64, 64, "windowed"): (3, 128, 2, 8, 64, False),
+    (64, 64, "masked"): (2, 128, 2, 7, 64, False),
+    (96, 96, "full"): (3, 96, 1, 4, 128, False),
+    (96, 96, "windowed"): (3, 96, 1, 4, 128, False),
+    (128, 128, "full"): (2, 128, 2, 4, 128, True),
+    (128, 128, "windowed"): (2, 128, 2, 4, 128, False),
+    (128, 128, "masked"): (2, 128, 1, 4, 128, False),
+    (192, 128, "full"): (2, 96, 1, 4, 64, True),
+    (192, 128, "windowed"): (2, 128, 1, 3, 64, False),
+    (192, 192, "full"): (2, 96, 1, 4, 64, True),
+    (192, 192, "windowed"): (2, 128, 1, 3, 64, False),
+    (256, 256, "full"): (2, 64, 1, 4, 128, True),
+    (256, 256, "windowed"): (2, 64, 1, 4, 128, False),
+    (256, 256, "masked"): (2, 64, 1, 4, 64, False),
+}
+
+
+def _variant(element: str, qk_dim: int, v_dim: int, kind: str) -> Variant:
+    """Lengths have no say here, so that a new one never recompiles."""
+    key = next(key for key in _TILES if qk_dim <= key[0] and v_dim <= key[1] and kind == key[2])
+    return Variant(element, key[0], key[1], *_TILES[key], masked=kind == "masked")
+
+
+_PARAMS = Struct(
+    q=TENSOR_MAP,
+    k=TENSOR_MAP,
+    v=TENSOR_MAP,
+    out=TENSOR_MAP,
+    bias=masks.BIAS,
+    mask=masks.MASK,
+    out_rows=arrays.ROW_ARRAY,
+    lse=POINTER,
+    counter=POINTER,
+    sequences=sequences.SEQUENCES,
+    plan=plan.PLAN,
+)
+KERNEL = Kernel(
+    "attention_hopper",
+    "kernels/attention/hopper/forward.cu",
+    _PARAMS,
+    [_variant(element, *key) for element in plan.ELEMENTS for key in _TILES],
+    dynamic_shared_bytes=plan.SHARED_BYTES,
+)
+
+
+class _Launch(NamedTuple):
+    variant: Variant
+    blocks: int
+    cluster: int
+    needs_counter: bool
+    plan: bytes
+
+
+def run(call: Call, problem: Problem, out: Array, lse: Array | None) -> None:
+    variant, blocks, cluster, needs_counter, packed_plan = _launch(call)
+    described = sequences.describe(call.gpu, problem)
+    q, k, v = arrays.inputs(call, problem, described)
+    tile_rows, box_keys = WARPGROUP_ROWS * variant.consumers, variant.block_keys // cluster
+    mask = masks.pack_mask(call, problem.mask, rows_are_keys=False, tile_rows=tile_rows, block_columns=box_keys)
+    bias = masks.readable_bias(call, problem.bias, staged=True)
+    counter = runtime.zeroed_counter(call.gpu.index) if needs_counter else None
+    params = _PARAMS.pack(
+        q=arrays.token_map(call, q, WARPGROUP_ROWS),
+        k=arrays.token_map(call, k, box_keys),
+        v=arrays.token_map(call, v, box_keys),
+        out=arrays.token_map(call, out, _WARP_ROWS),
+        bias=masks.pack_bias(call, bias, WARPGROUP_ROWS),
+        mask=mask.packed,
+        out_rows=arrays.row_array(call, out),
+        lse=structs.pointer(lse),
+        counter=structs.pointer(counter),
+        sequences=described.packed,
+        plan=packed_plan,
+    )
+    KERNEL.launch(variant, call.gpu, params, blocks=blocks, threads=128 * (1 + variant.consumers), cluster=cluster)
+
+
+@lru_cache(maxsize=1024)
+def _launch(call: Call) -> _Launch:
+    kind = "masked" if call.masked else "windowed" if call.windowed else "full"
+    variant = _variant(call.dtype.name, call.qk_dim, call.v_dim, kind)
+    row_tiles = call.slots(call.q_len, WARPGROUP_ROWS * variant.consumers)
+    tiles = call.batches * call.heads * row_tiles
+    # Neighbouring tiles pair up, so both must be of one head and visit the same keys.
+    cluster = 2 if variant.can_pair and not call.tiles_differ and row_tiles % 2 == 0 else 1
+    blocks = min(tiles, call.gpu.multiprocessors // cluster * cluster)
+    packed = plan.pack(
+        call,
+        heads=call.heads,
+        row_tiles=row_tiles,
+        sharing_heads=call.heads // call.kv_heads,
+        column_bytes=call.capacity * (call.qk_dim + call.v_dim) * call.dtype.itemsize,
+    )
+    return _Launch(variant, blocks, cluster, call.tiles_differ and tiles > blocks, packed)

@@ -1,0 +1,143 @@
+"""Prepares a mask for hopper/mask.cuh, and a bias for hopper/bias.cuh."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cukern import _arrays, _trace
+from cukern._arrays import Array
+from cukern._cuda import runtime
+from cukern._cuda.kernel import Kernel, OnlyVariant
+from cukern._cuda.layout import ceil_div, layout_of
+from cukern._cuda.structs import DIVISOR, I32, I64, POINTER, TENSOR_MAP, Struct, divisor
+from cukern._cuda.tensor_map import encode, is_addressable
+from cukern._dtypes import FLOAT32
+from cukern._ops import memory
+from cukern._ops.attention.hopper.plan import Call
+from cukern._ops.elementwise import engine
+
+_CELL, _CELL_WORDS = 64, 128
+_WORD = np.dtype(np.uint32)
+
+_MASK_STEPS = Struct(batch=I64, head=I64, row=I64)
+MASK = Struct(bits=POINTER, occupied=POINTER, bit_steps=_MASK_STEPS, occupied_steps=_MASK_STEPS, column_step=I32)
+SCORE_ARRAY = Struct(data=POINTER, batch_step=I64, head_step=I64, query_step=I64, key_step=I64)
+BIAS = Struct(map=TENSOR_MAP, array=SCORE_ARRAY, is_staged=I32, is_float32=I32)
+_NO_BIAS, _NO_SCORE_ARRAY = bytes(BIAS.size), bytes(SCORE_ARRAY.size)
+
+_AXIS = Struct(step=I64, size=I32, cells=DIVISOR)
+PACK_MASK = Kernel(
+    "attention_hopper_pack_mask",
+    "kernels/attention/hopper/pack_mask.cu",
+    Struct(
+        mask=POINTER,
+        bits=POINTER,
+        occupied=POINTER,
+        batch_step=I64,
+        head_step=I64,
+        queries=_AXIS,
+        keys=_AXIS,
+        heads=DIVISOR,
+        rows_are_keys=I32,
+        tile_cells=DIVISOR,
+        block_cells=DIVISOR,
+        tiles=I32,
+        words=I32,
+    ),
+    [OnlyVariant()],
+)
+
+
+class PackedMask(NamedTuple):
+    """Keep it until the last launch that uses it, since it owns the tables."""
+
+    packed: bytes = bytes(MASK.size)
+    bits: Array = None
+    occupied: Array = None
+
+
+NO_MASK = PackedMask()
+
+
+def pack_mask(call: Call, mask: Array | None, *, rows_are_keys: bool, tile_rows: int, block_columns: int) -> PackedMask:
+    if mask is None:
+        return NO_MASK
+    batch_step, head_step, *steps = _steps(mask)
+    batches, heads, *sizes = (size if step else 1 for size, step in zip(mask.shape, _steps(mask), strict=True))
+    in_order = slice(None, None, -1 if rows_are_keys else 1)  # from (queries, keys) to (rows, columns), and back
+    (rows, columns), (row_step, column_step) = sizes[in_order], steps[in_order]
+    tiles, blocks = ceil_div(rows, tile_rows), ceil_div(columns, block_columns)
+    cells = [tiles * tile_rows // _CELL if row_step else 1, blocks * block_columns // _CELL if column_step else 1]
+
+    bits = runtime.empty((batches, heads, cells[0], cells[1] * _CELL_WORDS), _WORD)
+    occupied = memory.full((batches, heads, tiles, ceil_div(blocks, 32)), 0, _WORD, call.gpu.index)
+    queries, keys = (
+        _AXIS.pack(step=step, size=size if step else _CELL, cells=divisor(count))
+        for step, size, count in zip(steps, sizes, cells[in_order], strict=True)
+    )
+    params = PACK_MASK.params.pack(
+        mask=mask.data.ptr,
+        bits=bits.data.ptr,
+        occupied=occupied.data.ptr,
+        batch_step=batch_step,
+        head_step=head_step,
+        queries=queries,
+        keys=keys,
+        heads=divisor(heads),
+        rows_are_keys=rows_are_keys,
+        tile_cells=divisor(tile_rows // _CELL),
+        block_cells=divisor(block_columns // _CELL),
+        tiles=tiles,
+        words=occupied.shape[3],
+    )
+    PACK_MASK.launch(OnlyVariant(), call.gpu, params, blocks=bits.size // _CELL_WORDS, threads=_CELL_WORDS)
+    packed = MASK.pack(
+        bits=bits.data.ptr,
+        occupied=occupied.data.ptr,
+        bit_steps=_word_steps(bits),
+        occupied_steps=_word_steps(occupied),
+        column_step=bool(column_step),
+    )
+    return PackedMask(packed, bits, occupied)
+
+
+def _steps(x: Array) -> tuple[int, ...]:
+    return layout_of(x).strides_in(x.shape)
+
+
+def _word_steps(table: Array) -> bytes:
+    batch, head, row, _ = (step // _WORD.itemsize for step in _steps(table))
+    return _MASK_STEPS.pack(batch=batch, head=head, row=row)
+
+
+def readable_bias(call: Call, bias: Array | None, *, staged: bool) -> Array | None:
+    """The bias in float32 or, fit for TMA if it is to be `staged`, in the inputs' dtype."""
+    if bias is None:
+        return None
+    bias = bias[tuple(slice(None if step else 1) for step in _steps(bias))]  # so that no copy expands it
+    if bias.dtype != call.dtype or (staged and bias.shape[3] == 1):
+        return memory.in_dtype(bias, FLOAT32)
+    if not staged or is_addressable(bias):
+        return bias
+    _trace.note("bias is copied first: TMA needs contiguous keys, and other steps forward by multiples of 16 bytes")
+    *outer, keys = bias.shape
+    return engine.write(_arrays.empty((*outer, ceil_div(keys, 8) * 8), bias.dtype, call.gpu.index)[..., :keys], bias)
+
+
+def pack_bias(call: Call, bias: Array | None, box_rows: int | None) -> bytes:
+    """Takes the result of `readable_bias`. `box_rows` is None for a kernel that does not stage it."""
+    if bias is None:
+        return _NO_BIAS
+    is_float32, tensor_map = bias.dtype == FLOAT32, b""
+    if box_rows and not is_float32:
+        batch, head, query, key = _steps(bias)
+        shape = call.batches, call.q_len, call.heads, call.capacity
+        tensor_map = encode(bias.data.ptr, shape, (batch, query, head, key), box_rows)
+    return BIAS.pack(map=tensor_map, array=score_array(bias), is_staged=bool(tensor_map), is_float32=is_float32)
+
+
+def score_array(x: Array | None) -> bytes:
+    if x is None:
+        return _NO_SCORE_ARRAY
+    batch, head, query, key = _steps(x)
+    return SCORE_ARRAY.pack(data=x.data.ptr, batch_step=batch, head_step=head, query_step=query, key_step=key)

@@ -1,0 +1,137 @@
+"""Which calls the Hopper kernels take, and in what order they take their tiles. See hopper/schedule.cuh."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from cukern._cuda.layout import ceil_div
+from cukern._cuda.runtime import Gpu
+from cukern._cuda.structs import DIVISOR, F32, U32, Struct, divisor
+from cukern._dtypes import DType
+from cukern._ops.attention import sequences
+from cukern._ops.attention.options import Options
+from cukern._ops.attention.problem import Problem
+
+WARPGROUP_ROWS = 64
+SHARED_BYTES = 227 * 1024  # all there is: a block has its SM to itself
+ELEMENTS = ("float16", "bfloat16")
+
+_MAX_LENGTH = 2**29  # positions, a window added, must fit in int32
+_SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE = 0.3, 0.5  # for the columns; the rows pass through L2 too
+
+_SCHEDULE = Struct(
+    tiles=U32,
+    heads=DIVISOR,
+    section_heads=DIVISOR,
+    section_tiles=DIVISOR,
+    final_heads=DIVISOR,
+    final_first_tile=U32,
+    final_first_head=U32,
+)
+PLAN = Struct(
+    schedule=_SCHEDULE,
+    window=sequences.WINDOW_32,
+    group=DIVISOR,
+    cap_scale=F32,
+    bias_scale=F32,
+    natural_scale=F32,
+    log2_scale=F32,
+)
+
+
+class Call(NamedTuple):
+    """All that a plan depends on."""
+
+    gpu: Gpu
+    dtype: DType
+    batches: int
+    q_len: int
+    heads: int
+    qk_dim: int
+    capacity: int
+    kv_heads: int
+    v_dim: int
+    options: Options
+    packed_sequences: int  # 0 for a batch
+    has_lengths: bool
+    has_mask: bool
+    has_bias: bool
+
+    @property
+    def masked(self) -> bool:
+        return self.has_mask or self.has_bias
+
+    @property
+    def windowed(self) -> bool:
+        """Causal counts as a window."""
+        return self.options.left is not None or self.options.right is not None
+
+    @property
+    def tiles_differ(self) -> bool:
+        return self.windowed or self.has_lengths or self.has_mask or self.packed_sequences > 0
+
+    def slots(self, tokens: int, size: int) -> int:
+        """How many tiles of `size` there can be in one batch's `tokens`."""
+        return tokens // size + self.packed_sequences if self.packed_sequences else ceil_div(tokens, size)
+
+
+def call_of(gpu: Gpu, problem: Problem) -> Call:
+    q, _, v, options, kv_lengths, offsets, mask, bias = problem
+    packed = sequences.count(problem) if offsets else 0
+    extras = kv_lengths is not None, mask is not None, bias is not None
+    return Call(gpu, q.dtype, *q.shape, *v.shape[1:], options, packed, *extras)  # type: ignore[call-arg]
+
+
+@lru_cache(maxsize=1024)
+def obstacle(call: Call) -> str | None:
+    """Why these kernels cannot take a call, or None if they can."""
+    if call.gpu.capability != (9, 0):
+        return f"{call.gpu.name} is {call.gpu.arch}, not SM90"
+    if call.dtype.itemsize != 2:
+        return f"wgmma has no true {call.dtype}"
+    for size in (call.qk_dim, call.v_dim):
+        if size % 8 or not 8 <= size <= 256:
+            return f"head size {size} is not a multiple of 8 from 8 to 256"
+    if 0 in (call.capacity, call.batches, call.q_len, call.heads):
+        return "there are no keys" if call.capacity == 0 else "there are no queries"
+    slots = call.batches * call.slots(max(call.q_len, call.capacity), 128)
+    if max(128 * slots, call.heads * slots) >= _MAX_LENGTH:
+        return "its tokens or tiles are too many for 32-bit coordinates"
+    # The kernel compares scores before it scales them, and scales the -inf of hidden keys too.
+    if not all(1e-12 < x < 1e12 for x in (call.options.scale, call.options.softcap or 1)):
+        return "scale or softcap is not between 1e-12 and 1e12"
+    return None
+
+
+def pack(call: Call, *, heads: int, row_tiles: int, sharing_heads: int, column_bytes: int) -> bytes:
+    """Each batch has `heads` x `row_tiles` tiles. Runs of `sharing_heads` stream the same `column_bytes`."""
+    all_heads = call.batches * heads
+    section_heads = final_heads = 1
+    if call.windowed or call.masked:
+        section_heads, final_heads = (
+            min(max(int(share * call.gpu.l2_bytes) // column_bytes, 1) * sharing_heads, all_heads)
+            for share in (_SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE)
+        )
+    final_first_head = (all_heads - final_heads) // section_heads * section_heads
+    schedule = _SCHEDULE.pack(
+        tiles=all_heads * row_tiles,
+        heads=divisor(heads),
+        section_heads=divisor(section_heads),
+        section_tiles=divisor(section_heads * row_tiles),
+        final_heads=divisor(all_heads - final_first_head),
+        final_first_tile=final_first_head * row_tiles,
+        final_first_head=final_first_head,
+    )
+    options = call.options
+    left, right = options.window(open_side=2 * _MAX_LENGTH)
+    scale = options.softcap or options.scale
+    natural_scale = 1 if call.has_bias else scale
+    return PLAN.pack(
+        schedule=schedule,
+        window=sequences.WINDOW_32.pack(left=left, right=right),
+        group=divisor(heads // call.kv_heads),
+        cap_scale=options.scale / options.softcap if options.softcap else 0,
+        bias_scale=scale,
+        natural_scale=natural_scale,
+        log2_scale=natural_scale * math.log2(math.e),
+    )
