@@ -32,6 +32,17 @@ def interleaved_rope(x, positions):
     return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * torch.exp(1j * angles)).flatten(-2)
 
 
+def attention(q, k, v, bias, mask):
+    heads_first = (x.transpose(-3, -2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(*heads_first, torch.where(mask, bias, -torch.inf), enable_gqa=True)
+    return out.transpose(-3, -2)
+
+
+def attention_varlen(q, k, v, q_offsets, kv_offsets):
+    rows, keys = (torch.repeat_interleave(offsets.diff()) for offsets in (q_offsets, kv_offsets))
+    return attention(q, k, v, q.new_zeros(()), rows[:, None] == keys)
+
+
 def reduction(function):
     return lambda x: function(x, (0, -1), keepdim=True)
 
@@ -71,6 +82,8 @@ COUNTERPARTS = {
     "linear": F.linear,
     "rope": rope,
     "interleaved_rope": interleaved_rope,
+    "attention": attention,
+    "attention_varlen": attention_varlen,
 }
 
 

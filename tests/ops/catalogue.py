@@ -11,6 +11,9 @@ POSITIVE, OTHER = support.positive(3, F64, (2, 3, 4)), support.normal(4, F64, (2
 MATRIX, HEADS = support.normal(5, F64, (5, 4)), support.normal(6, F64, (2, 3, 2, 4))
 MASK, IDS = support.small(7, BOOL, (3, 4)), np.array([[0, 3, 3], [1, 0, 2]])
 PICKS, TARGETS = support.indices(8, np.int64, (2, 3, 4), 3), np.array([[0, -100, 3], [1, 1, 2]])
+QUERIES, KEYS, VALUES = (
+    support.normal(10 + i, F64, (2, *shape, 8)) for i, shape in enumerate([(3, 2), (4, 1), (4, 1)])
+)
 
 
 def _elementwise(name):
@@ -20,6 +23,14 @@ def _elementwise(name):
 
 def _reduction(name):
     return lambda x: getattr(ck, name)(x, (0, -1), keepdims=True), X
+
+
+def _attention(q, k, v, bias, mask):
+    return ck.attention(q, k, v, bias=bias, mask=mask, deterministic=True)
+
+
+def _attention_varlen(q, k, v, q_offsets, kv_offsets):
+    return ck.attention_varlen(q, k, v, q_offsets, kv_offsets, deterministic=True)
 
 
 # A function, then its arguments.
@@ -55,6 +66,8 @@ CALLS = {
     "linear": (ck.linear, X, MATRIX, MATRIX[:, 1]),
     "rope": (ck.rope, HEADS),
     "interleaved_rope": (lambda x, at: ck.rope(x, at, base=100.0, interleaved=True), HEADS, IDS),
+    "attention": (_attention, QUERIES, KEYS, VALUES, OTHER[:, None, :1], MASK),
+    "attention_varlen": (_attention_varlen, QUERIES[0], KEYS[0], VALUES[0], np.array([0, 1, 3]), np.array([0, 2, 4])),
 }
 
 

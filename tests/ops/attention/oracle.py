@@ -15,29 +15,98 @@ def visible(batches, q_len, capacity, causal, window, kv_lengths):
     return (key < lengths) & (-left <= ahead) & (ahead <= (0 if causal else right))
 
 
-def definition(q, k, v, real, *, store=None, causal=False, scale=None, window=None, softcap=None, kv_lengths=None):
-    """Computes in `real`. Given a dtype to `store` in, it is the naive version, which rounds every step to that."""
+class Definition:
+    """Computes in `real`. Given a dtype to `store` in, it is the naive version, which rounds every step to that.
 
-    def rounded(x):
-        return x if store is None else x.astype(store).astype(real)
+    Arrays here are (batch, head, token, column), with the KV heads repeated.
+    """
 
-    seen = visible(len(q), q.shape[1], k.shape[1], causal, window, kv_lengths)
-    group = q.shape[2] // k.shape[2]
-    q, k, v = (x.astype(real).transpose(0, 2, 1, 3) for x in (q, k.repeat(group, 2), v.repeat(group, 2)))
-    v = np.where(seen.any(2)[..., None], v, 0)
-    # The naive version adds term by term; a BLAS would pick a kinder order for small shapes.
-    product = term_by_term if store == real else np.matmul
-    with np.errstate(all="ignore"):
-        scale = real(max(q.shape[3], 1) ** -0.5 if scale is None else scale)
-        scores = rounded(product(q, k.swapaxes(2, 3)) * scale)
-        if softcap:
-            scores = rounded(real(softcap) * rounded(np.tanh(rounded(scores / real(softcap)))))
-        scores = np.where(seen, scores, -np.inf)
-        top = scores.max(3, keepdims=True, initial=-np.inf)
-        weights = np.exp(scores - np.where(top == -np.inf, 0, top))
-        total = weights.sum(3, keepdims=True)
-        out = rounded(product(rounded(np.where(total == 0, 0, weights / total)), v))
-        return out.transpose(0, 2, 1, 3), (top + np.log(total))[..., 0]
+    def __init__(
+        self,
+        q,
+        k,
+        v,
+        real,
+        *,
+        store=None,
+        tanh_error=0,
+        causal=False,
+        scale=None,
+        window=None,
+        softcap=None,
+        mask=None,
+        bias=None,
+        kv_lengths=None,
+    ):
+        self.real, self.store, self.kv_heads, self.bias = real, store, k.shape[2], bias
+        # The naive version adds term by term; a BLAS would pick a kinder order for small shapes.
+        self.product = term_by_term if store == real else np.matmul
+        self.scale = real(max(q.shape[3], 1) ** -0.5 if scale is None else scale)
+        seen = visible(len(q), q.shape[1], k.shape[1], causal, window, kv_lengths)
+        group = q.shape[2] // k.shape[2]
+        self.q, k, v = (x.astype(real).transpose(0, 2, 1, 3) for x in (q, k.repeat(group, 2), v.repeat(group, 2)))
+        self.k, self.v = (np.where(seen.any(2)[..., None], x, 0) for x in (k, v))
+        with np.errstate(all="ignore"):
+            scores, self.slope = self.rounded(self.product(self.q, self.k.swapaxes(2, 3)) * self.scale), real(1)
+            if softcap:
+                tanh = self.rounded(np.tanh(self.rounded(scores / real(softcap))))
+                if tanh_error:
+                    tanh *= 1 + tanh_error * np.random.default_rng(0).uniform(-1, 1, tanh.shape).astype(real)
+                scores, self.slope = self.rounded(real(softcap) * tanh), 1 - tanh**2
+            if bias is not None:
+                scores = self.rounded(scores + bias.astype(real))
+            self.scores = np.where(seen if mask is None else seen & mask, scores, -np.inf)
+            top = self.scores.max(3, keepdims=True, initial=-np.inf)
+            weights = np.exp(self.scores - np.where(top == -np.inf, 0, top))
+            total = weights.sum(3, keepdims=True)
+            self.weights = np.where(total == 0, 0, weights / total)
+            self.out = self.rounded(self.product(self.rounded(self.weights), self.v))
+            self.lse = top + np.log(total)
+
+    def rounded(self, x):
+        return x if self.store is None else x.astype(self.store).astype(self.real)
+
+    def results(self):
+        return self.out.transpose(0, 2, 1, 3), self.lse[..., 0]
+
+    def gradients(self, dout, dlse, out=None):
+        """Of q, k, v and any bias. Like every flash backward, the naive version starts from an output and its LSE."""
+        out = self.out if out is None else out.astype(self.real).transpose(0, 2, 1, 3)
+        dout = dout.astype(self.real).transpose(0, 2, 1, 3)
+        with np.errstate(all="ignore"):
+            weights = self.weights
+            if self.store is not None:
+                weights = np.where(self.lse == -np.inf, 0, np.exp(self.scores - self.lse))
+            delta = (dout * out).sum(3, keepdims=True) - (0 if dlse is None else dlse[..., None])
+            dscores = weights * (self.product(dout, self.v.swapaxes(2, 3)) - delta)
+            ddots = self.rounded(dscores * self.slope)
+            sums = self._sums(self.rounded(weights), self.rounded(dscores), ddots, self.q, self.k, dout)
+            return [self.rounded(x) for x in sums[:3]] + sums[3:]
+
+    def gradient_terms(self, dout, dlse):
+        """What each gradient would be if no terms cancelled. Rounding errors are in proportion to these."""
+        dout = abs(dout.astype(self.real)).transpose(0, 2, 1, 3)
+        delta = (dout * abs(self.out)).sum(3, keepdims=True) + (0 if dlse is None else abs(dlse[..., None]))
+        dscores = self.weights * (dout @ abs(self.v).swapaxes(2, 3) + delta)
+        return self._sums(self.weights, dscores, dscores, abs(self.q), abs(self.k), dout)
+
+    def _sums(self, weights, dscores, ddots, q, k, dout):
+        def over_groups(x):
+            batches, heads, keys, size = x.shape
+            return x.reshape(batches, self.kv_heads, heads // self.kv_heads, keys, size).sum(2)
+
+        dq = self.product(ddots, k) * self.scale
+        dk = over_groups(self.product(ddots.swapaxes(2, 3), q)) * self.scale
+        dv = over_groups(self.product(weights.swapaxes(2, 3), dout))
+        sums = [x.transpose(0, 2, 1, 3) for x in (dq, dk, dv)]
+        if self.bias is not None:
+            axes = [axis for axis, size in enumerate((1,) * (4 - self.bias.ndim) + self.bias.shape) if size == 1]
+            sums.append(dscores.sum(tuple(axes)).reshape(self.bias.shape))
+        return sums
+
+
+def definition(q, k, v, real, **options):
+    return Definition(q, k, v, real, **options).results()
 
 
 def term_by_term(a, b):
@@ -90,11 +159,110 @@ def check(out, lse, q, k, v, **options):
     ck.testing.assert_close(lse, exact_lse, rtol=0, atol=allowed_lse_error(q, k, exact_lse, options))
 
 
+def naive_gradient_errors(q, k, v, out, dout, dlse, real, options):
+    """The naive version's largest error in each gradient: first on this problem, then on 16 that are as hard.
+
+    A few rows often decide the largest error, and the naive version may be lucky in those. The other problems have
+    the head axis shuffled, q and v a little smaller, and the signs of dout drawn afresh.
+    """
+    compute = np.float64 if q.dtype == np.float64 else np.float32
+    tanh_error = 2**-11 if q.itemsize == 2 else 0  # the bound of the hardware's tanh
+    random = np.random.default_rng(0)
+    inputs = q, k, v
+    for _ in range(17):
+        exact = Definition(*inputs, real, **options).gradients(dout, dlse)
+        naive = Definition(*inputs, compute, store=q.dtype, tanh_error=tanh_error, **options)
+        yield np.array([largest(a - b) for a, b in zip(naive.gradients(dout, dlse, out), exact, strict=True)])
+        order = random.permutation(q.shape[3])
+        smaller_q, smaller_v = ((x.astype(compute) * random.uniform(0.9, 1)).astype(x.dtype) for x in (q, v))
+        inputs = smaller_q[..., order], k[..., order], smaller_v
+        out, dout = None, np.where(random.random(dout.shape) < 0.5, dout, -dout)
+
+
+def check_gradients(gradients, q, k, v, out, dout, dlse=None, **options):
+    """Holds (dq, dk, dv), and dbias if there is a bias, from any device, to the definition on these host inputs.
+
+    `out` is the output that the backward pass started from, which must have passed `check`.
+
+    The largest error may be twice the naive version's, or one unit in the last place of the largest element if that
+    is more. Where terms cancel, as they do if the true gradient is 0, their rounding in the compute dtype remains.
+    """
+    inputs = [q, k, v] if options.get("bias") is None else [q, k, v, options["bias"]]
+    gradients = [ck.asnumpy(x) for x in gradients]
+    assert [(x.shape, x.dtype) for x in gradients] == [(x.shape, x.dtype) for x in inputs]
+    real, compute = (np.longdouble, np.float64) if q.dtype == np.float64 else (np.float64, np.float32)
+    truth = Definition(q, k, v, real, **options)
+    exact = truth.gradients(dout, dlse)
+    errors = np.array([largest(a.astype(real) - b) for a, b in zip(gradients, exact, strict=True)])
+
+    allowed = np.array([unit_in_last_place(largest(x), like.dtype) for x, like in zip(exact, inputs, strict=True)])
+    if (errors > allowed).any():  # the bound only grows, so a pass need not wait for all of it
+        floor = 4 * float(np.finfo(compute).eps) * np.array([largest(x) for x in truth.gradient_terms(dout, dlse)])
+        naive_errors = naive_gradient_errors(q, k, v, ck.asnumpy(out), dout, dlse, real, options)
+        allowed += floor
+        while (errors > allowed).any() and (naive := next(naive_errors, None)) is not None:
+            allowed = np.maximum(allowed, 2 * naive + floor)
+    for name, got, expected, atol in zip(("dq", "dk", "dv", "dbias"), gradients, exact, allowed, strict=False):
+        try:
+            ck.testing.assert_close(got, expected, rtol=0, atol=float(atol))
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}") from None
+
+    # What no query sees, and a query that sees nothing, get exactly 0.
+    hidden = truth.scores == -np.inf
+    assert not gradients[0][hidden.all(3).transpose(0, 2, 1)].any()
+    unseen = hidden.all(2).reshape(len(k), k.shape[2], q.shape[2] // k.shape[2], k.shape[1]).all(2).transpose(0, 2, 1)
+    assert not gradients[1][unseen].any()
+    assert not gradients[2][unseen].any()
+
+
+def unit_in_last_place(x, dtype):
+    limits = ml_dtypes.finfo(dtype)
+    return max(float(limits.eps) * x, float(limits.smallest_subnormal)) if x else 0.0
+
+
+def placed(path, arguments):
+    return {name: path.put(x) if isinstance(x, np.ndarray) else x for name, x in arguments.items()}
+
+
 def run_and_check(path, q, k, v, **options):
-    placed = {name: path.put(x) if name == "kv_lengths" and x is not None else x for name, x in options.items()}
-    report = ck.explain(ck.attention, *map(path.put, (q, k, v)), **placed, return_lse=True)
+    report = ck.explain(ck.attention, *map(path.put, (q, k, v)), **placed(path, options), return_lse=True)
     check(*report.result, q, k, v, **options)
     return report
+
+
+def run_and_check_both(path, q, k, v, dout, dlse=None, *, deterministic=False, **options):
+    """Checks the forward and the backward pass, and that each ran on the path's own kernels."""
+    forward = run_and_check(path, q, k, v, **options)
+    bias = options.get("bias")
+    backward = ck.explain(
+        ck.attention_backward,
+        *map(path.put, (dout, q, k, v)),
+        *forward.result,
+        **placed(path, options | {"dlse": dlse}),
+        deterministic=deterministic,
+        return_dbias=bias is not None,
+    )
+    check_gradients(backward.result, q, k, v, forward.result[0], dout, dlse, **options)
+    if q.size and k.size:
+        is_broadcast = bias is not None and bias.size < len(q) * q.shape[2] * q.shape[1] * k.shape[1]
+        check_kernels(path, forward)
+        check_kernels(path, backward, sums_bias_in_order=deterministic and is_broadcast)
+
+
+def check_kernels(path, report, sums_bias_in_order=False):
+    """Hopper leaves only one job to a portable kernel: a deterministic sum over a bias's broadcast axes."""
+    ran = {name for name in ("portable", "hopper") if any(name in kernel for kernel in report.kernels)}
+    if sums_bias_in_order and path.name == "hopper":
+        ran -= {"portable"}
+    assert ran == {path.name} - {"numpy"}, report.kernels
+
+
+def cotangents(seed, q, v):
+    """A gradient for the output and one for the LSE."""
+    (dout,) = normal(seed, q.dtype, (*q.shape[:-1], v.shape[-1]))
+    lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3])
+    return dout, *normal(seed + 1, np.float64 if q.dtype == np.float64 else np.float32, lse_shape)
 
 
 def normal(seed, dtype, *shapes):

@@ -7,6 +7,7 @@ import pytest
 
 import cukern as ck
 from tests.ops.attention import oracle
+from tests.ops.attention.oracle import placed
 
 GOOD = {"q": np.ones((2, 3, 4, 8), np.float16), **dict.fromkeys("kv", np.ones((2, 5, 2, 8), np.float16))}
 BAD = [
@@ -41,11 +42,35 @@ BAD = [
     ({"kv_lengths": np.array([-1, 2], np.int8)}, ValueError, "kv_lengths[0] is -1"),
     ({"kv_lengths": np.array([1, 2**32 + 1])}, ValueError, "kv_lengths[1] is 4294967297"),
     ({"kv_lengths": 9}, ValueError, "kv_lengths is 9"),
+    ({"mask": np.ones((3, 5), np.float32)}, TypeError, "mask has dtype float32; it must be bool, True to attend"),
+    ({"mask": [1, 1, 0, 0, 0]}, TypeError, "mask has dtype int64"),
+    ({"mask": "causal"}, TypeError, "mask must be an array or a list of real numbers, got 'causal'"),
+    ({"mask": np.ones((2, 5), bool)}, ValueError, "mask has shape (2, 5); it must broadcast to (2, 4, 3, 5), which is"),
+    ({"mask": np.ones((1, 2, 4, 3, 5), bool)}, ValueError, "mask has shape (1, 2, 4, 3, 5)"),
+    ({"bias": np.ones((3, 5), bool)}, TypeError, "bias has dtype bool; it must be float16, bfloat16"),
+    ({"bias": np.ones((2, 2, 3, 5))}, ValueError, "it must broadcast to (2, 4, 3, 5), which is (batch, heads, queries"),
+    (
+        {name: x[0] for name, x in GOOD.items()} | {"bias": np.ones((1, 4, 3, 5))},
+        ValueError,
+        "bias has shape (1, 4, 3, 5); it must broadcast to (4, 3, 5), which is (heads, queries, keys)",
+    ),
 ]
-
-
-def placed(path, arguments):
-    return {name: path.put(x) if isinstance(x, np.ndarray) else x for name, x in arguments.items()}
+RESULTS = {"dout": GOOD["q"], "out": GOOD["q"], "lse": np.full((2, 4, 3), 8**0.5 + np.log(5), np.float32)}
+BAD_FOR_BACKWARD = [
+    *(case for case in BAD if "return_lse" not in case[0]),
+    (
+        {"dout": GOOD["k"]},
+        ValueError,
+        "dout has shape (2, 5, 2, 8); it must be (2, 3, 4, 8), that of attention's output",
+    ),
+    ({"dout": np.ones((2, 3, 4, 8), np.int8)}, TypeError, "dout has dtype int8"),
+    ({"out": GOOD["q"][0]}, ValueError, "out has shape (3, 4, 8); it must be (2, 3, 4, 8)"),
+    ({"lse": np.ones((2, 3, 4))}, ValueError, "lse has shape (2, 3, 4); it must be (2, 4, 3), that of attention's LSE"),
+    ({"lse": None}, TypeError, "lse must be an array or a list of real numbers, got None"),
+    ({"dlse": 1.0}, ValueError, "dlse has shape (); it must be (2, 4, 3)"),
+    ({"return_dbias": True}, ValueError, "return_dbias is True, but no bias was given"),
+    ({"return_dbias": None}, TypeError, "return_dbias must be True or False"),
+]
 
 
 @pytest.mark.parametrize(("change", "error", "message"), BAD, ids=[case[2] for case in BAD])
@@ -65,6 +90,38 @@ def test_without_checks_a_bad_length_gives_nan_in_its_own_rows(path, bad):
     assert np.isnan(out[0]).all()
     assert np.isnan(lse[0]).all()
     assert (out[1] == 1).all()
+
+
+@pytest.mark.parametrize(("change", "error", "message"), BAD_FOR_BACKWARD, ids=[case[2] for case in BAD_FOR_BACKWARD])
+def test_bad_input_to_the_backward_pass_is_named(path, change, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        ck.attention_backward(**placed(path, GOOD | RESULTS | change))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("bad", [6, -1, 2**32 + 1])
+def test_without_checks_a_bad_length_gives_nan_in_its_own_gradients(path, bad, deterministic):
+    arguments = placed(path, GOOD | {"kv_lengths": np.array([2, bad]), "bias": np.ones((2, 1, 3, 5), np.float32)})
+    with ck.checks(False):
+        out, lse = ck.attention(**arguments, return_lse=True)
+        gradients = ck.attention_backward(
+            arguments["q"], **arguments, out=out, lse=lse, deterministic=deterministic, return_dbias=True
+        )
+    for gradient in map(ck.asnumpy, gradients):
+        assert np.isfinite(gradient[0]).all()
+        assert np.isnan(gradient[1]).all()
+
+
+def test_gradients_have_the_shapes_and_dtypes_of_their_inputs(path):
+    dtypes, shapes = (np.float16, ck.bfloat16, np.float32, np.float64), ((3, 2, 8), (5, 1, 8), (5, 1, 4), (5,))
+    q, k, v, bias = (path.put(oracle.normal(0, *each)[0]) for each in zip(dtypes, shapes, strict=True))
+    out, lse = ck.attention(q, k, v, bias=bias, return_lse=True)
+    dout = ck.astype(out, np.float64)
+    by_name = ck.attention_backward(dout, q, k, v, out, lse, bias=bias, return_dbias=True)
+    assert [(x.dtype, x.shape) for x in by_name] == list(zip(dtypes, shapes, strict=True))
+    by_tape = ck.vjp(lambda *x: ck.attention(*x[:3], bias=x[3]), q, k, v, bias)[1](out)
+    assert list(map(oracle.bits, by_name)) == list(map(oracle.bits, by_tape))
+    assert len(ck.attention_backward(dout, q, k, v, out, lse, bias=bias)) == 3
 
 
 def test_checks_nest_and_come_back_after_an_error():
@@ -117,8 +174,8 @@ def test_numpy_scalars_serve_as_options(path):
     assert oracle.bits(typed) == oracle.bits(plain)
 
 
-@pytest.mark.parametrize("name", ["k", "kv_lengths"])
+@pytest.mark.parametrize("name", ["k", "kv_lengths", "mask", "bias"])
 def test_host_and_device_arrays_do_not_mix(device, name):
-    arguments = GOOD | {"kv_lengths": np.array([1, 2])}
+    arguments = GOOD | {"kv_lengths": np.array([1, 2]), "mask": np.ones(5, bool), "bias": np.ones(5)}
     with pytest.raises(TypeError, match=f"{name} is on the host but q is on GPU 0"):
         ck.attention(**placed(device, arguments) | {name: arguments[name]})

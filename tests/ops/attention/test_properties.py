@@ -8,39 +8,7 @@ from hypothesis import strategies as st
 import cukern as ck
 from cukern._ops.attention import hopper
 from tests.ops.attention import oracle
-
-HALVES = st.sampled_from([np.dtype(ck.bfloat16), np.dtype(np.float16)])
-NEAR_TILE_EDGES = st.builds(int.__add__, st.sampled_from([16, 64, 80, 96, 128, 176, 192, 256, 384]), st.integers(-1, 1))
-INTEGER_DTYPES = st.sampled_from([np.int32, np.int64, np.int16, np.uint16, np.uint32, np.uint64])
-
-
-@st.composite
-def problems(draw, for_hopper):
-    dtype = draw(HALVES if for_hopper else ck.testing.float_dtypes())
-    if for_hopper:
-        lengths, head_sizes = st.integers(1, 600) | NEAR_TILE_EDGES, st.integers(1, 32).map(lambda n: 8 * n)
-    else:
-        lengths, head_sizes = st.integers(0, 140), st.integers(0, 40) | st.sampled_from([64, 65, 129, 264])
-    batches, kv_heads, group = draw(st.integers(1, 2)), draw(st.integers(1, 2)), draw(st.integers(1, 3))
-    q_len, capacity, qk_dim = draw(lengths), draw(lengths), draw(head_sizes)
-    v_dim = draw(st.just(qk_dim) | head_sizes)
-    # Shifted keys put all of a row's scores far above or below zero.
-    q = draw(ck.testing.arrays(dtype, (batches, q_len, kv_heads * group, qk_dim), values="normal"))
-    k = draw(ck.testing.arrays(dtype, (batches, capacity, kv_heads, qk_dim), values=["normal", "normal", "shifted"]))
-    v = draw(ck.testing.arrays(dtype, (batches, capacity, kv_heads, v_dim), values=["normal", "very_negative"]))
-
-    side = st.none() | st.integers(0, 300)
-    options = {
-        "window": draw(st.none() | st.tuples(side, side)),
-        "scale": draw(st.none() | st.sampled_from([0.01, 0.5] if for_hopper else [0.5, 0.0, -0.3])),
-        "softcap": draw(st.sampled_from([None, None, None, 2.0, 30.0])),
-    }
-    if draw(st.booleans()):
-        used = draw(st.lists(st.integers(0, capacity), min_size=batches, max_size=batches))
-        options["kv_lengths"] = np.array(used, draw(INTEGER_DTYPES))
-        for batch, length in enumerate(used):
-            k[batch, length:] = v[batch, length:] = np.nan
-    return q, k, v, options
+from tests.ops.attention.strategies import problems
 
 
 @pytest.mark.parametrize("causal", [False, True])
