@@ -1,6 +1,7 @@
 """What the tests and the examples in docstrings share: options, skips and hypothesis settings."""
 
 import functools
+import importlib.util
 
 import hypothesis
 import numpy as np
@@ -15,6 +16,13 @@ REQUIRED_BY = {
     **dict.fromkeys(["gpu", "hopper", "huge"], "--require-gpu"),
     **dict.fromkeys(["compiler", "emulator"], "--require-compiler"),
 }
+
+# Optional packages, and the files that cannot be collected without them.
+NEEDED_BY = {
+    "torch": ["cukern/torch.py", "cukern/_torch", "docs/torch.md"],
+    "transformers": ["cukern/_torch/models.py", "cukern/_torch/patterns.py", "docs/torch.md"],
+}
+collect_ignore = [path for name, paths in NEEDED_BY.items() if not importlib.util.find_spec(name) for path in paths]
 
 
 def pytest_addoption(parser):

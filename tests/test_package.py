@@ -1,6 +1,7 @@
 """The package as a whole: what it exports, what it imports, and its command line."""
 
 import ast
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +21,7 @@ PYTHON_LAYERS = [
     {"_primitive"},
     {"_ops"},
     {"_autodiff", "_optim"},
-    {"_tools", "optim", "testing"},
+    {"_tools", "optim", "testing", "_torch", "torch"},
     {"__init__", "_demo", "__main__"},
 ]
 CUDA_LAYERS = ["core", "sm90", "blocks", "kernels"]
@@ -45,6 +46,7 @@ def test_imports_go_one_way():
         for name in imports(path):
             package, part = [*name.split("."), "__init__"][:2]
             assert package not in ("cupy", "cuda"), f"{path} must get {name} from _cuda.libraries"
+            assert package not in ("torch", "transformers") or "_torch" in path.parts[-2:], f"{path} imports {name}"
             assert package != "cukern" or level.get(part, level["__init__"]) <= own, f"{path} imports {name}"
 
 
@@ -60,9 +62,20 @@ def test_the_numpy_path_loads_nothing_heavy():
     assert not {"cupy", "cuda", "hypothesis", "torch", "ml_dtypes"} & set(python("-c", program).split())
 
 
-@pytest.mark.parametrize("module", [ck, ck.optim, ck.testing])
-def test_nothing_is_public_by_accident_and_functions_have_examples(module):
-    assert {name for name in dir(module) if not name.startswith("_")} == set(module.__all__) - {"__version__"}
+def test_without_torch_its_module_says_what_to_install():
+    program = "import sys; sys.modules['torch'] = None\ntry: import cukern.torch\nexcept ImportError as e: print(e)"
+    assert "pip install torch" in python("-c", program)
+
+
+@pytest.mark.parametrize("module_name", ["cukern", "cukern.optim", "cukern.testing", "cukern.torch"])
+def test_nothing_is_public_by_accident_and_functions_have_examples(module_name):
+    if module_name == "cukern.torch":
+        pytest.importorskip("torch")
+    module = importlib.import_module(module_name)
+    # Python binds a submodule to its package once anyone imports it. `from cukern import *` must not load this one.
+    optional = {"torch"} if module is ck and "cukern.torch" in sys.modules else set()
+    public = {name for name in dir(module) if name[0].isalpha()} - optional
+    assert public == set(module.__all__) - {"__version__"}
     for name in set(module.__all__) - {"__version__", "bfloat16", "optim", "testing"}:
         assert ">>>" in getattr(module, name).__doc__, name
 

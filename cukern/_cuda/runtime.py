@@ -1,8 +1,11 @@
 """Devices, streams and memory, by way of CuPy."""
 
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -118,6 +121,56 @@ def download(x: Any) -> Any:
         return x.get()
 
 
+def foreign_memory(owner: object, device: int, address: int, size: int) -> Any:
+    """Another library's memory, which keeps `owner` alive."""
+    cuda = libraries.cupy().cuda
+    return cuda.MemoryPointer(cuda.UnownedMemory(address, size, owner, device), 0)
+
+
+def array_over(memory: Any, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Any:
+    return libraries.cupy().ndarray(shape, dtype, memory, strides)
+
+
+_is_borrowing: ContextVar[bool] = ContextVar("is_borrowing", default=False)
+
+
+class borrowing(on_device):
+    """Inside a `with` block, this thread works on another library's stream, and takes all its memory from it.
+
+    `allocate` turns a size into `foreign_memory`. Once dropped, that may be reused only in the stream's order.
+    """
+
+    __slots__ = ("_allocator", "_previous_stream", "_stream", "_token")
+
+    def __init__(self, device: int, stream: int, allocate: Callable[[int], Any]) -> None:
+        self._index, self._stream = device, stream
+        self._allocator = libraries.cupy().cuda.using_allocator(allocate)
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._previous_stream = libraries.cupy().cuda.get_current_stream()
+        if self._previous_stream.ptr != self._stream:
+            _foreign_stream(self._index, self._stream).use()  # leaving a `with` would undo the caller's `use`
+        self._allocator.__enter__()
+        self._token = _is_borrowing.set(True)
+
+    def __exit__(self, *_: object) -> None:
+        _is_borrowing.reset(self._token)
+        self._allocator.__exit__(None, None, None)
+        if self._previous_stream.ptr != self._stream:
+            self._previous_stream.use()
+        super().__exit__()
+
+
+@cache
+def _foreign_stream(device: int, handle: int) -> Any:
+    """`device` must be the current one."""
+    stream_type = libraries.cupy().cuda.Stream
+    return (
+        stream_type.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))) if handle else stream_type.null
+    )
+
+
 # Kept for good: a graph writes to its counter at every replay, and nothing says when the graph is gone.
 _counters_of_graphs: list[Any] = []
 
@@ -126,8 +179,11 @@ def zeroed_counter(device: int) -> Any:
     """A uint32 that is 0 when the next kernel on the current stream starts. That kernel must leave it at 0.
 
     Kernels of one stream run one after the other, so they can share a counter and save clearing it. A graph
-    may be replayed on any stream, and gets one of its own.
+    may be replayed on any stream, and gets one of its own. Borrowed memory is never kept: it may be from a graph's
+    pool, even outside a capture, and torch refuses a pool that holds what it does not know of.
     """
+    if _is_borrowing.get():
+        return libraries.cupy().zeros((), np.uint32)
     if is_capturing(device):
         counter = libraries.cupy().zeros((), np.uint32)
         _counters_of_graphs.append(counter)

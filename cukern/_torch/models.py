@@ -1,0 +1,131 @@
+"""The attention function for transformers, and its registration."""
+
+from typing import Any
+
+import torch
+
+from cukern._torch.bridge import Tensor
+from cukern._torch.compact_mask import CompactMask, Rules, same_sequence
+from cukern._torch.sdpa import attend, mask_or_bias, top_left_causal
+
+# Models pass much that is no concern of attention, so an unknown argument cannot be an error. These would matter.
+_UNSUPPORTED = {
+    "s_aux": "attention sinks",
+    "sinks": "attention sinks",
+    "head_mask": "head masks",
+    "indices": "a sparse choice of keys",
+    "block_indices": "a sparse choice of keys",
+    "output_attentions": "attention weights to return",
+}
+
+
+def register() -> None:
+    """Makes `attn_implementation="cukern"` work in transformers, for attention and for its masks.
+
+    >>> import transformers
+    >>> register()
+    >>> config = transformers.LlamaConfig(vocab_size=8, hidden_size=64, num_hidden_layers=1)
+    >>> model = transformers.AutoModel.from_config(config, attn_implementation="cukern")
+    """
+    try:
+        from transformers import AttentionInterface, AttentionMaskInterface
+    except ImportError as error:
+        raise ImportError("cukern.torch.register needs transformers 4.53 or later: pip install transformers") from error
+    from cukern._torch.patterns import create_mask
+
+    AttentionInterface.register("cukern", attention_forward)
+    AttentionMaskInterface.register("cukern", create_mask)
+
+
+def attention_forward(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: CompactMask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    **call: Any,
+) -> tuple[Tensor, None]:
+    """From (batch, heads, tokens, size) to (batch, tokens, heads, size)."""
+    _check_supported(module, dropout, call)
+    batches, _, queries, _ = query.shape
+    rules, bias = _rules_and_bias(module, attention_mask, batches, queries, key.shape[2], call)
+    if position_bias is not None:
+        bias = position_bias if bias is None else bias + position_bias
+
+    keys, left, right, mask, offsets = rules
+    if offsets is None:
+        mask = _with_given_sequences(mask, batches, queries, key.shape[2], call)
+    elif bias is not None:  # the kernels take no bias with offsets
+        mask, offsets = same_sequence(offsets, batches, queries), None
+    else:
+        query, key, value = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, key, value))
+        keys = None
+    out = attend(
+        query,
+        key,
+        value,
+        mask,
+        bias,
+        scale=scaling,
+        softcap=softcap,
+        keys=keys,
+        left=left,
+        right=right,
+        offsets=offsets,
+    ).transpose(1, 2)
+    return out if offsets is None else out.view(batches, queries, *out.shape[2:]), None
+
+
+def _check_supported(module: Any, dropout: float, call: dict[str, Any]) -> None:
+    if dropout:
+        raise NotImplementedError(
+            f"{type(module).__name__} asks for an attention dropout of {dropout}, and cukern has none; set it to 0 in "
+            'the config, call model.eval(), or use attn_implementation="sdpa"'
+        )
+    for name, feature in _UNSUPPORTED.items():
+        if call.get(name) is not None and call[name] is not False:
+            raise NotImplementedError(
+                f"{type(module).__name__} passes {name}, but cukern's attention does not support {feature}; "
+                'use attn_implementation="eager"'
+            )
+
+
+def _rules_and_bias(
+    module: Any, mask: CompactMask | Tensor | None, batches: int, queries: int, keys: int, call: dict[str, Any]
+) -> tuple[Rules, Tensor | None]:
+    if mask is None:
+        return _rules_of_layer(module, queries, keys, call), None
+    if isinstance(mask, CompactMask):
+        if mask.made is None and mask.shape == (batches, 1, queries, keys):
+            return mask.rules, None
+        mask = mask.tensor()
+    if isinstance(mask, torch.Tensor) and mask.ndim == 4 and mask.shape[3] > keys:
+        mask = mask[..., :keys]  # transformers 4 leaves this to the attention function
+    allowed, bias = mask_or_bias(mask)
+    return Rules(allowed=allowed), bias
+
+
+def _rules_of_layer(module: Any, queries: int, keys: int, call: dict[str, Any]) -> Rules:
+    """With no mask. As for "sdpa", one query is the last token, and several are the first."""
+    is_causal, window = call.get("is_causal"), call.get("sliding_window")
+    if not (getattr(module, "is_causal", False) if is_causal is None else is_causal):
+        return Rules()
+    used, right = (keys, 0) if queries == 1 else top_left_causal(queries, keys)
+    return Rules(used, window - 1 if window and queries <= keys else None, right)
+
+
+def _with_given_sequences(
+    mask: Tensor | None, batches: int, queries: int, keys: int, call: dict[str, Any]
+) -> Tensor | None:
+    """Keeps apart packed sequences that the mask knows nothing of, because only FlashAttention's offsets give them."""
+    offsets = call.get("cu_seq_lens_q")
+    if offsets is None:
+        return mask
+    if queries != keys:
+        raise NotImplementedError("cukern's attention takes cu_seq_lens_q only with as many keys as queries")
+    together = same_sequence(offsets, batches, queries)
+    return together if mask is None else mask & together
