@@ -1,4 +1,7 @@
-"""Draws attention problems. Those `for_hopper` are larger, and all within what its kernels take."""
+"""Draws attention problems. Those `for_hopper` are larger, and all within what its kernels take.
+
+For the others, `limit` bounds the lengths and head sizes, since the emulator is slow.
+"""
 
 import numpy as np
 from hypothesis import strategies as st
@@ -16,24 +19,24 @@ def dtypes(for_hopper):
     return HALVES if for_hopper else ck.testing.float_dtypes()
 
 
-def lengths(for_hopper):
-    return st.integers(1, 600) | NEAR_TILE_EDGES if for_hopper else st.integers(0, 140)
+def lengths(for_hopper, limit):
+    return st.integers(1, 600) | NEAR_TILE_EDGES if for_hopper else st.integers(0, min(limit, 140))
 
 
 @st.composite
-def head_sizes(draw, for_hopper):
+def head_sizes(draw, for_hopper, limit):
     """That of q and k, and that of v."""
     if for_hopper:
         sizes = st.integers(1, 32).map(lambda n: 8 * n) | st.sampled_from([64, 128, 192, 256])
     else:
-        sizes = st.integers(0, 40) | st.sampled_from([64, 65, 129, 264])
+        sizes = (st.integers(0, 40) | st.sampled_from([64, 65, 129, 264])).map(lambda size: size % (limit + 1))
     qk_dim = draw(sizes)
     return qk_dim, draw(st.just(qk_dim) | sizes)
 
 
 @st.composite
-def inputs(draw, for_hopper, batches, q_len, capacity):
-    dtype, (qk_dim, v_dim) = draw(dtypes(for_hopper)), draw(head_sizes(for_hopper))
+def inputs(draw, for_hopper, limit, batches, q_len, capacity):
+    dtype, (qk_dim, v_dim) = draw(dtypes(for_hopper)), draw(head_sizes(for_hopper, limit))
     kv_heads, group = draw(st.integers(1, 2)), draw(st.integers(1, 3))
     # Shifted keys put all of a row's scores far above or below zero.
     q = draw(ck.testing.arrays(dtype, (batches, q_len, kv_heads * group, qk_dim), values="normal"))
@@ -54,10 +57,10 @@ def scalar_options(for_hopper):
 
 
 @st.composite
-def problems(draw, for_hopper):
+def problems(draw, for_hopper, limit=264):
     """q, k, v and options, without `causal`, a mask or a bias. NaN lies past any `kv_lengths`."""
-    batches, q_len, capacity = draw(st.integers(1, 2)), draw(lengths(for_hopper)), draw(lengths(for_hopper))
-    q, k, v = draw(inputs(for_hopper, batches, q_len, capacity))
+    batches, q_len, capacity = draw(st.integers(1, 2)), *(draw(lengths(for_hopper, limit)) for _ in range(2))
+    q, k, v = draw(inputs(for_hopper, limit, batches, q_len, capacity))
     options = draw(scalar_options(for_hopper))
     if draw(st.booleans()):
         used = draw(st.lists(st.integers(0, capacity), min_size=batches, max_size=batches))

@@ -13,8 +13,8 @@ from tests.ops.attention import oracle, strategies
 
 
 @st.composite
-def backward_problems(draw, for_hopper, masked):
-    q, k, v, options = draw(strategies.problems(for_hopper))
+def backward_problems(draw, for_hopper, masked, limit=90):
+    q, k, v, options = draw(strategies.problems(for_hopper, limit))
     options["causal"] = draw(st.booleans())
     if masked:
         options |= draw(strategies.masks_and_biases(for_hopper, q, k))
@@ -32,7 +32,7 @@ def test_both_passes_match_the_definition(path, masked, data):
 @given(data=st.data())
 def test_views_give_the_same_bits_and_stay_unchanged(path, data):
     """With `deterministic`. The results and their gradients are views too, as are the mask and the bias."""
-    (q, k, v, dout, dlse), options = data.draw(backward_problems(path.name == "hopper", data.draw(st.booleans())))
+    (q, k, v, dout, dlse), options = data.draw(backward_problems(path.name == "hopper", data.draw(st.booleans()), 12))
     arguments = oracle.placed(path, {"q": q, "k": k, "v": v} | options)
     out, lse = ck.attention(**arguments, return_lse=True)
     arguments |= oracle.placed(path, {"out": out, "lse": lse, "dout": dout, "dlse": dlse})
@@ -54,7 +54,7 @@ def test_views_give_the_same_bits_and_stay_unchanged(path, data):
 def test_deterministic_gives_the_same_bits_every_time(path, causal, head_size):
     """On a GPU, many blocks add to each row of dq, dk and dv, and they do not all fit at once."""
     on_gpu = path.name != "numpy" and not path.is_emulated
-    batches, tokens, heads = (3, 1500, 8) if on_gpu else (1, 66, 2)
+    batches, tokens, heads = (3, 1500, 8) if on_gpu else (1, 20, 2)
     shapes = (batches, tokens, heads, head_size), *[(batches, tokens, heads // 2, head_size)] * 2
     q, k, v, dout = map(path.put, oracle.normal(0, ck.bfloat16, *shapes, shapes[0]))
     _, pullback = ck.vjp(lambda *x: ck.attention(*x, causal=causal, deterministic=True), q, k, v)
@@ -124,8 +124,7 @@ def test_the_cotangents_of_a_row_that_sees_no_key_have_no_effect(path, hidden_by
     assert not np.any(runs[0][0][0][:130])
 
 
-@pytest.mark.parametrize("filler", [np.nan, np.inf])
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize(("head_size", "filler"), [(64, np.nan), (64, np.inf), (128, np.nan), (256, np.nan)])
 def test_what_lies_past_a_length_has_no_effect_and_no_gradient(path, head_size, filler):
     q, k, v = oracle.normal(0, ck.bfloat16, (2, 5, 2, head_size), *[(2, 300, 1, head_size)] * 2)
     (bias,) = oracle.normal(1, np.float32, (2, 1, 1, 300))

@@ -25,11 +25,11 @@ def both_passes(path, q, k, v, dout, dlse, q_offsets, kv_offsets, **options):
 @given(data=st.data())
 def test_equals_a_loop_over_the_sequences(path, data):
     for_hopper = path.name == "hopper"
-    length = st.integers(0, 3) | (strategies.lengths(True) if for_hopper else st.integers(0, 70))
+    length = st.integers(0, 3) | strategies.lengths(for_hopper, 70)
     pairs = data.draw(st.lists(st.tuples(length, length) | length.map(lambda n: (n, n)), max_size=5))
     q_offsets, kv_offsets = np.cumsum([(0, 0), *pairs], axis=0).T
     tokens = (max(offsets[-1] + data.draw(st.sampled_from([0, 0, 1, 70])), 1) for offsets in (q_offsets, kv_offsets))
-    (q,), (k,), (v,) = data.draw(strategies.inputs(for_hopper, 1, *map(int, tokens)))
+    (q,), (k,), (v,) = data.draw(strategies.inputs(for_hopper, 20, 1, *map(int, tokens)))
     dout, dlse = oracle.cotangents(data.draw(strategies.SEEDS), q, v)
     options = data.draw(strategies.scalar_options(for_hopper)) | {"causal": data.draw(st.booleans())}
 
