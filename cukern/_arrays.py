@@ -14,10 +14,11 @@ from cukern._tape import Traced
 Array: TypeAlias = Any  # a NumPy or CuPy array; CuPy is optional, so its type cannot be named
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
+_HOST_OR_TRACED = np.ndarray | Traced  # made once, because that takes longer than the test
 
 
 def is_array(x: object) -> bool:
-    return isinstance(x, np.ndarray | Traced) or runtime.is_device_array(x)
+    return isinstance(x, _HOST_OR_TRACED) or runtime.is_device_array(x)
 
 
 def device_of(x: Any) -> int | None:

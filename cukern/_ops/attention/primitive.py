@@ -11,6 +11,7 @@ from cukern._ops.attention.problem import Outputs, Problem
 from cukern._primitive import Primitive
 from cukern._tape import Pullback, Traced
 
+_untraced = Primitive("attention", reference.forward, cuda.forward)
 backward = Primitive("attention_backward", reference.backward, cuda.backward)
 
 
@@ -28,7 +29,7 @@ def _gradient(wanted: list[bool], result: tuple[Array, Array], *fields: Any) -> 
 
 
 # It takes a problem's fields, because the tape looks for traced arrays among the arguments themselves.
-_forward = Primitive(
+_traced = Primitive(
     "attention",
     lambda *fields: reference.forward(Problem(*fields)),
     lambda *fields: cuda.forward(Problem(*fields)),
@@ -39,10 +40,10 @@ _forward = Primitive(
 
 def forward(device: int | None, problem: Problem) -> tuple[Array, Array]:
     """The output, and the LSE if the options ask for it."""
-    if not problem.options.return_lse:
-        for field in problem:
-            if isinstance(field, Traced):  # the backward pass will need it
-                problem = problem._replace(options=problem.options._replace(return_lse=True))
-                break
-    out, lse = _forward(device, *problem)
+    q, k, v, options, _, _, _, bias = problem
+    if isinstance(q, Traced) or isinstance(k, Traced) or isinstance(v, Traced) or isinstance(bias, Traced):
+        # The backward pass needs the LSE.
+        out, lse = _traced(device, *problem._replace(options=options._replace(return_lse=True)))
+    else:
+        out, lse = _untraced(device, problem)
     return out, lse
