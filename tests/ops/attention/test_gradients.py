@@ -62,6 +62,32 @@ def test_deterministic_gives_the_same_bits_every_time(path, causal, head_size):
     assert len({tuple(map(oracle.bits, gradients)) for gradients in runs}) == 1
 
 
+@pytest.mark.parametrize("path", [pytest.param("hopper", marks=pytest.mark.hopper)], indirect=True)
+@pytest.mark.parametrize("kind", ["full", "causal", "ragged", "masked"])
+@pytest.mark.parametrize("head_size", [64, 96, 128, 192, 256])
+def test_many_jobs_for_each_block(path, head_size, kind):
+    """Small shapes give each block one job. Copies of each head make hundreds from what the oracle does quickly."""
+    q, k, v, dout = oracle.normal(
+        0, ck.bfloat16, *((3, n, h, head_size) for n, h in [(150, 2), (270, 1), (270, 1), (150, 2)])
+    )
+    options = {
+        "full": {},
+        "causal": {"causal": True},
+        "ragged": {"window": (40, 7), "kv_lengths": np.array([270, 0, 97])},
+        "masked": {"mask": strategies.make_mask(2, (3, 1, 150, 270), "blocks")},
+    }[kind]
+    copies = 50
+    many_dout, *many = (path.put(np.tile(x, (1, 1, copies, 1))) for x in (dout, q, k, v))
+    placed = oracle.placed(path, options)
+    out, lse = ck.attention(*many, **placed, return_lse=True)
+    for deterministic in (False, True):
+        gradients = ck.attention_backward(many_dout, *many, out, lse, **placed, deterministic=deterministic)
+        by_copy = [ck.asnumpy(x).reshape(*x.shape[:2], copies, -1, head_size).astype(np.float32) for x in gradients]
+        for extreme in (np.min, np.max):  # which bound all copies
+            bounds = [extreme(x, axis=2).astype(ck.bfloat16) for x in by_copy]
+            oracle.check_gradients(bounds, q, k, v, out[:, :, :2], dout, **options)
+
+
 @pytest.mark.parametrize("used", ["out", "lse", "both"])
 def test_the_tape_reaches_every_input_from_either_result(path, used):
     q, k, v, bias = oracle.normal(0, ck.bfloat16, (1, 40, 4, 64), (1, 70, 2, 64), (1, 70, 2, 32), (4, 1, 70))

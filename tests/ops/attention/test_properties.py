@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
-from cukern._ops.attention import hopper
+from cukern._ops.attention.hopper import forward as hopper_forward
 from tests.ops.attention import oracle
-from tests.ops.attention.strategies import problems
+from tests.ops.attention.strategies import make_bias, make_mask, problems
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -47,21 +47,23 @@ def test_scores_that_keep_rising_or_falling(path, dtype, head_size, slope):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("path", ["hopper"], indirect=True)
-@pytest.mark.parametrize("variant", hopper.KERNEL.variants, ids=lambda v: "-".join(map(str, v)))
+@pytest.mark.parametrize("variant", hopper_forward.KERNEL.variants, ids=lambda v: "-".join(map(str, v)))
 def test_every_variant_with_many_jobs_for_each_block(path, variant):
     """Small shapes give each block one job. Here the pipelines run across jobs of one block and of several."""
     dtype = np.float16 if variant.element == "float16" else ck.bfloat16
     lengths = np.array([330, 0, 1, 200, 97, 330])
     calls = [{}, {"kv_lengths": lengths}, {"causal": True}, {"window": (40, 7), "kv_lengths": lengths}]
+    if variant.masked:
+        mask, bias = make_mask(2, (6, 1, 250, 330), "blocks"), make_bias(3, (1, 1, 250, 330), dtype)
+        calls = [{"mask": mask}, {"bias": bias, "causal": True}, {"mask": mask, "bias": bias, "kv_lengths": lengths}]
     shapes = (6, 250, 3, variant.qk_dim), (6, 330, 1, variant.qk_dim), (6, 330, 1, variant.v_dim)
     q, k, v = oracle.normal(1, dtype, *shapes)
     copies = 17  # of each head, to make 612 tiles from what the definition computes quickly
     many = [path.put(np.tile(x, (1, 1, copies, 1))) for x in (q, k, v)]
     ran = 0
     for options in calls:
-        placed = {name: path.put(x) if name == "kv_lengths" else x for name, x in options.items()}
-        report = ck.explain(ck.attention, *many, **placed, return_lse=True)
-        if report.calls[0].launches[0].variant == variant._asdict():
+        report = ck.explain(ck.attention, *many, **oracle.placed(path, options), return_lse=True)
+        if report.calls[-1].launches[-1].variant == variant._asdict():
             out, lse = map(ck.asnumpy, report.result)
             oracle.check(out[:, :, :3], lse[:, :3], q, k, v, **options)
             assert oracle.bits(out) == oracle.bits(np.tile(out[:, :, :3], (1, 1, copies, 1)))
