@@ -13,6 +13,7 @@ from cukern._arrays import asnumpy
 from cukern._autodiff.api import grad, stop_gradient, value_and_grad, vjp
 from cukern._checks import checks
 from cukern._ops.attention import attention, attention_backward, attention_varlen
+from cukern._ops.decode import attention_decode, merge_attention
 from cukern._ops.elementwise.api import (
     abs,
     add,
@@ -73,6 +74,7 @@ __all__ = [
     "astype",
     "attention",
     "attention_backward",
+    "attention_decode",
     "attention_varlen",
     "bench",
     "bfloat16",
@@ -106,6 +108,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "merge_attention",
     "min",
     "minimum",
     "multiply",

@@ -54,12 +54,71 @@ CK_DEVICE void copy_async(void* shared, const void* global) {
                : "memory");
 }
 
+// The same for data that streams past. Unless `exists`, it reads nothing and writes zeros.
+CK_DEVICE void copy_async_or_zero(void* shared, const void* global, bool exists) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(shared))),
+      "l"(global), "r"(exists ? 16 : 0)
+      : "memory");
+}
+
 CK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for this thread's committed groups of copies, but for the PENDING latest.
 template <int PENDING>
 CK_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// A warp loads four 8 x 8 matrices of 16-bit elements. Lane i names row i % 8 of matrix i / 8. Of each
+// matrix, after any transposing, it gets row i / 4 at the two columns from i % 4 * 2 on.
+template <bool TRANSPOSE>
+CK_DEVICE Values<u32, 4> load_matrices(const void* shared_row) {
+  Values<u32, 4> m;
+#define CK_LOAD(suffix)                                                                     \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                             \
+               : "r"(u32(__cvta_generic_to_shared(shared_row)))                             \
+               : "memory")
+  if constexpr (TRANSPOSE) {
+    CK_LOAD(".trans");
+  } else {
+    CK_LOAD("");
+  }
+#undef CK_LOAD
+  return m;
+}
+
+// A warp adds a b^T to `sum`, for a of 16 x 16 and b of 8 x 16. All three are made of 8 x 8 matrices, spread
+// over the lanes as above and listed column by column.
+template <bool BFLOAT16>
+CK_DEVICE void multiply_matrices(Values<float, 4>& sum, const Values<u32, 4>& a, u32 b_left, u32 b_right) {
+#define CK_MULTIPLY(type)                                                        \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_left), "r"(b_right))
+  if constexpr (BFLOAT16) {
+    CK_MULTIPLY("bf16");
+  } else {
+    CK_MULTIPLY("f16");
+  }
+#undef CK_MULTIPLY
+}
+
+// From sm_90 on, a kernel launched with `early` may start once all blocks of the kernel before it have called
+// the first of these. The second waits until that kernel has finished and its writes are visible.
+CK_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+CK_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Clusters exist from sm_90 on. No launcher asks for one before that, so there these are never reached.

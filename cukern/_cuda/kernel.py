@@ -67,11 +67,13 @@ class Kernel:
         threads: int,
         cluster: int = 1,
         shared_bytes: int | None = None,
+        early: bool = False,
     ) -> Launcher:
         """A function of the packed Params that runs the kernel on the current stream. It may be kept and reused.
 
         `gpu` must be the current device, now and then. No blocks, no launch. `shared_bytes` is the dynamic
-        shared memory, if less than the kernel declares.
+        shared memory, if less than the kernel declares. An `early` kernel may start before the one ahead of it has
+        finished, and must call ptx::wait_for_previous_kernel.
         """
         if blocks == 0:
             return lambda params: None
@@ -81,11 +83,12 @@ class Kernel:
         loaded = self._loaded.get((variant, gpu)) or self._load(variant, gpu)
         function, size, start = loaded.function, self.params.size, libraries.driver().cuLaunchKernelEx
         current_stream, device = libraries.cupy().cuda.get_current_stream, gpu.index
+        early = early and gpu.capability >= (9, 0)
 
         def launch(params: bytes) -> None:
             if len(params) != size:
                 raise ValueError(f"{self.name} takes {size} bytes of arguments, not {len(params)}")
-            config = _launch_config(blocks, threads, cluster, dynamic_bytes, current_stream(device).ptr)
+            config = _launch_config(blocks, threads, cluster, dynamic_bytes, early, current_stream(device).ptr)
             arguments = ctypes.c_char_p(params)  # the driver takes an array of pointers; this is an array of one
             if (status := start(config, function, ctypes.addressof(arguments), 0))[0]:
                 checked(status)
@@ -149,17 +152,25 @@ def macros(variant: Variant) -> dict[str, int | str]:
 
 
 @lru_cache(maxsize=1024)
-def _launch_config(blocks: int, threads: int, cluster: int, shared_bytes: int, stream: int) -> Any:
+def _launch_config(blocks: int, threads: int, cluster: int, shared_bytes: int, early: bool, stream: int) -> Any:
     """The driver launches, not RawKernel, which could not choose the cluster size without a recompile."""
     driver = libraries.driver()
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared_bytes, stream
+    attributes = []
     if cluster > 1:
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
         size.x, size.y, size.z = cluster, 1, 1
-        config.attrs, config.numAttrs = [attribute], 1
+        attributes.append(attribute)
+    if early:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config

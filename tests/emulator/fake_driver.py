@@ -14,6 +14,7 @@ _SUCCESS = 0
 
 class CUlaunchAttributeID(enum.IntEnum):
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
+    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
 class CUfunction_attribute(enum.IntEnum):
@@ -90,8 +91,9 @@ def cuLaunchKernelEx(config, function, arguments, extra):
     kernel, blocks, threads, shared = function.kernel, config.gridDimX, config.blockDimX, config.sharedMemBytes
     cluster, other_axes = 1, {config.gridDimY, config.gridDimZ, config.blockDimY, config.blockDimZ}
     for attribute in config.attrs[: config.numAttrs]:
-        size = attribute.value.clusterDim
-        cluster, other_axes = size.x, other_axes | {size.y, size.z}
+        if attribute.id == CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
+            size = attribute.value.clusterDim
+            cluster, other_axes = size.x, other_axes | {size.y, size.z}
     max_threads, max_shared = min(kernel.max_threads, 1024), function.max_dynamic_shared_bytes
     for holds, problem in [
         (other_axes == {1}, "only the x axis is emulated"),

@@ -36,7 +36,7 @@ def run(body, x=None, y_dtype=np.int32, *, blocks=1, threads=32, cluster=1, shar
     function = fake_driver.CUfunction(fake_driver.load(kernel))
     for attribute, value in attributes:
         fake_driver.cuFuncSetAttribute(function, attribute, value)
-    clusters = fake_driver.CUlaunchAttribute()
+    clusters = fake_driver.CUlaunchAttribute(fake_driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
     vars(clusters.value.clusterDim).update(x=cluster, y=1, z=1)
     config = fake_driver.CUlaunchConfig(blocks, 1, 1, threads, 1, 1, shared, attrs=[clusters], numAttrs=1)
     params = ctypes.pointer((ctypes.c_uint64 * 2)(x.data.ptr, y.data.ptr))

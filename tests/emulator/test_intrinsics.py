@@ -60,6 +60,22 @@ def test_the_largest_cluster():
     assert (y.reshape(2, 16, 512) == np.roll(np.arange(y.size).reshape(2, 16, 512), -1, axis=1)).all()
 
 
+def test_a_product_of_matrices_that_come_by_a_copy_with_zeros():
+    """The left 8 columns of a b, of which each lane reports its four elements in base 64."""
+    a, b = np.random.default_rng(0).integers(0, 3, (2, 16, 16))
+    body = """for (int h = 0; h < 2; ++h) ptx::copy_async_or_zero(shared + 8 * t + 4 * h, x + 16 * t + 8 * h, t != 5);
+              ptx::commit_copies(), ptx::wait_for_copies<0>(), __syncwarp();
+              const int* const row = shared + t % 16 * 8 + t / 16 * 4;
+              const auto a = ptx::load_matrices<false>(row), b = ptx::load_matrices<true>(row + 128);
+              Values<float, 4> sum = {};
+              ptx::multiply_matrices<false>(sum, a, b[0], b[1]);
+              y[i] = sum[0] + 64 * (sum[1] + 64 * (sum[2] + 64 * sum[3]));"""
+    y = run(body, np.array([a, b], np.float16).view(np.uint16), shared=1024)
+    a[5] = 0
+    by_lane = (a @ b[:, :8]).reshape(2, 32, 2).transpose(1, 0, 2).reshape(32, 4)
+    assert (y == by_lane @ 64 ** np.arange(4)).all()
+
+
 def each(expression, x, dtype):
     return run(f"y[i] = {expression};", x, dtype, blocks=x.size // 64, threads=64)
 

@@ -13,7 +13,17 @@ struct KernelInfo {
   char *static_shared_begin, *static_shared_end;
 };
 
-enum class WarpOperation { sync, shuffle, shuffle_xor, shuffle_up, shuffle_down, ballot, match };
+enum class WarpOperation {
+  sync,
+  shuffle,
+  shuffle_xor,
+  shuffle_up,
+  shuffle_down,
+  ballot,
+  match,
+  load_matrices,
+  multiply_matrices
+};
 
 // Waits for the whole warp, and returns what each lane brought. A lane that does not exist brings all ones.
 const Word* meet_warp(WarpOperation operation, unsigned mask, Word value);
@@ -23,9 +33,12 @@ void cluster_barrier();
 
 unsigned char* dynamic_shared();
 void* in_block(const void* shared, unsigned rank);
-void copy_async(void* shared, const void* global);
+void copy_async(void* shared, const void* global, bool exists);
 void commit_copies();
 void wait_for_copies(unsigned pending);
+
+void load_matrices(unsigned (&matrices)[4], const void* shared_row, bool transpose);
+void multiply_matrices(float (&sum)[4], const unsigned (&a_then_b)[6], bool is_bfloat16);
 
 float float16_to_float(unsigned short bits);
 unsigned short to_float16(double x);

@@ -26,8 +26,8 @@ void* in_block(const void* shared, unsigned rank) {
 }
 
 // The target is poison until the wait, which shows both a read that is too early and a copy that is.
-void copy_async(void* shared, const void* global) {
-  const void* const ends[] = {shared, global};
+void copy_async(void* shared, const void* global, bool exists) {
+  const void* const ends[] = {shared, exists ? global : shared};
   for (const void* end : ends) {
     if (size_t(end) % 16) fault_at(CALLER, "misaligned copy_async at %s", describe_address(end));
     const bool is_static =
@@ -37,7 +37,7 @@ void copy_async(void* shared, const void* global) {
     }
   }
   Copy copy{shared, {}, running->committed_groups};
-  memcpy(copy.bytes, global, sizeof copy.bytes);
+  if (exists) memcpy(copy.bytes, global, sizeof copy.bytes);
   memset(shared, POISON, sizeof copy.bytes);
   running->copies.push_back(copy);
 }

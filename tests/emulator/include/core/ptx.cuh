@@ -24,13 +24,32 @@ CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
 }
 
 CK_DEVICE u8* dynamic_shared() { return emulator::dynamic_shared(); }
-CK_DEVICE void copy_async(void* shared, const void* global) { emulator::copy_async(shared, global); }
+CK_DEVICE void copy_async(void* shared, const void* global) { emulator::copy_async(shared, global, true); }
+CK_DEVICE void copy_async_or_zero(void* shared, const void* global, bool exists) {
+  emulator::copy_async(shared, global, exists);
+}
 CK_DEVICE void commit_copies() { emulator::commit_copies(); }
 
 template <int PENDING>
 CK_DEVICE void wait_for_copies() {
   emulator::wait_for_copies(PENDING);
 }
+
+template <bool TRANSPOSE>
+CK_DEVICE Values<u32, 4> load_matrices(const void* shared_row) {
+  Values<u32, 4> matrices;
+  emulator::load_matrices(matrices.items, shared_row, TRANSPOSE);
+  return matrices;
+}
+
+template <bool BFLOAT16>
+CK_DEVICE void multiply_matrices(Values<float, 4>& sum, const Values<u32, 4>& a, u32 b_left, u32 b_right) {
+  const u32 words[] = {a[0], a[1], a[2], a[3], b_left, b_right};
+  emulator::multiply_matrices(sum.items, words, BFLOAT16);
+}
+
+CK_DEVICE void let_next_kernel_start() {}
+CK_DEVICE void wait_for_previous_kernel() {}
 
 template <bool PUBLISH>
 CK_DEVICE void cluster_barrier() {

@@ -1,0 +1,79 @@
+// Joins the attention of the same rows over different keys. The order is fixed, and so are the bits.
+#pragma once
+#include "core/softmax.cuh"
+
+namespace ck::attention {
+
+constexpr int PARTIAL_COLUMNS = 4;
+
+// Neighbouring columns of one row, aligned so that they move as a vector.
+template <class T>
+struct alignas(sizeof(T) == 2 ? 8 : 16) Columns : Values<T, PARTIAL_COLUMNS> {};
+
+// A few columns of one row's attention over some keys. They are not yet divided by the sum of the weights.
+template <class Real>
+struct Partial {
+  SoftmaxState<Real> softmax;
+  Columns<Real> columns = {};
+
+  CK_DEVICE void raise(Real top) {
+    const Real factor = softmax.raise(top);
+    unrolled<PARTIAL_COLUMNS>([&](int c) { columns[c] *= factor; });
+  }
+
+  // The top of `other` must not be above this one's.
+  CK_DEVICE void add(const Partial& other) {
+    const Real weight = softmax.weight(other.softmax.top);
+    softmax.sum = fma(weight, other.softmax.sum, softmax.sum);
+    unrolled<PARTIAL_COLUMNS>([&](int c) { columns[c] = fma(weight, other.columns[c], columns[c]); });
+  }
+};
+
+// One thread merges load(first), load(first + step) and so on below `count`, with BATCH loads in flight. A
+// partial whose top is -inf has no effect, whatever its columns hold.
+template <int BATCH, class Load>
+CK_DEVICE auto merge_in_thread(int first, int step, int count, Load load) {
+  decltype(load(0)) total;
+#pragma unroll 1
+  for (int i = first; i < count; i += BATCH * step) {
+    // Past the end a load is repeated, because a branch would keep the loads from overlapping.
+    const auto batch = tabulate<BATCH>([&](int b) { return load(i + b * step < count ? i + b * step : i); });
+    auto top = batch[0].softmax.top;
+    unrolled<BATCH>([&](int b) { top = fmax(top, batch[b].softmax.top); });
+    total.raise(top);
+    unrolled<BATCH>([&](int b) {
+      if (i + b * step < count && batch[b].softmax.top != -infinity()) total.add(batch[b]);
+    });
+  }
+  return total;
+}
+
+// A warp makes 32 >> shift merges side by side, each shared by 1 << shift lanes.
+struct MergeLanes {
+  int shift;
+
+  CK_DEVICE int merges_per_warp() const { return 32 >> shift; }
+  CK_DEVICE int merge_of(int lane) const { return lane & (merges_per_warp() - 1); }
+  CK_DEVICE int share_of(int lane) const { return lane >> (5 - shift); }
+
+  // Merges load(0) to load(count - 1). Every lane of the warp must call it, and gets its merge's result.
+  template <int BATCH, class Load>
+  CK_DEVICE auto merge(int lane, int count, Load load) const {
+    auto total = merge_in_thread<BATCH>(share_of(lane), 1 << shift, count, load);
+    if (shift == 0) return total;
+    auto top = total.softmax.top;
+#pragma unroll 1
+    for (int step = merges_per_warp(); step < 32; step *= 2)
+      top = fmax(top, __shfl_xor_sync(ALL_LANES, top, step));
+    total.raise(top);
+#pragma unroll 1
+    for (int step = merges_per_warp(); step < 32; step *= 2) {
+      total.softmax.sum += __shfl_xor_sync(ALL_LANES, total.softmax.sum, step);
+      unrolled<PARTIAL_COLUMNS>(
+          [&](int c) { total.columns[c] += __shfl_xor_sync(ALL_LANES, total.columns[c], step); });
+    }
+    return total;
+  }
+};
+
+}  // namespace ck::attention

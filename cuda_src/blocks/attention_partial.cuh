@@ -1,0 +1,146 @@
+// The attention of a few queries over a stretch of a KV cache, which may be paged.
+//
+// The query heads that share a KV head are packed: row r is query r / group, and head r % group of the group.
+#pragma once
+#include "blocks/attention_merge.cuh"
+#include "blocks/attention_sequences.cuh"
+#include "core/divisor.cuh"
+
+namespace ck::attention {
+
+// Calls use(T{}) for the float type that `dtype` names, which must be no wider than Real.
+template <class Real, class Use>
+CK_DEVICE void with_float(DType dtype, Use use) {
+  if (dtype == DType::bfloat16) return use(bfloat16{});
+  if (dtype == DType::float16) return use(float16{});
+  if (dtype == DType::float32 || sizeof(Real) == 4) return use(float{});
+  use(Real{});
+}
+
+// Int is the type of all indices: int saves a good part of a short call's time, and i64 takes any size.
+template <class Int>
+CK_DEVICE Int divide(Int n, const WideDivisor& by) {
+  if constexpr (sizeof(Int) == 8) {
+    return by.quotient(n);
+  } else {
+    return Divisor{u32(by.value), u32(by.multiplier >> 32) + 1, by.shift}.quotient(n);
+  }
+}
+
+// An array of (sequences or pages, tokens, heads, size).
+struct Heads {
+  const u8* data;
+  i64 outer_stride, token_stride, head_stride, column_stride;  // in bytes
+  i64 size;
+  DType dtype;
+
+  CK_DEVICE const u8* at(u64 outer, u64 token, u64 head) const {
+    return data + (outer * outer_stride + token * token_stride + head * head_stride);
+  }
+};
+
+// A cache with no table has one page for each sequence.
+struct Pages {
+  const u8* table;                    // (sequences, entries) integers of 4 or 8 bytes, or null
+  i64 sequence_stride, entry_stride;  // in bytes
+  int entry_size;
+  u64 count;  // of pages in the pool. Read without its sign, a negative entry is not below it.
+  WideDivisor size;
+
+  // An entry as it is loaded. Any arithmetic on it would wait for the load, so that is left to `page`.
+  struct Entry {
+    u32 first_word, last_word;
+  };
+
+  template <class Int>
+  CK_DEVICE Entry entry(Int sequence, Int key) const {
+    if (!table) return {u32(sequence), u32(u64(sequence) >> 32)};
+    const u8* const at = table + sequence * sequence_stride + divide(key, size) * entry_stride;
+    return {*reinterpret_cast<const u32*>(at), *reinterpret_cast<const u32*>(at + entry_size - 4)};
+  }
+  CK_DEVICE u64 page(Entry entry) const {
+    return u64(entry_size == 4 ? 0 : entry.last_word) << 32 | entry.first_word;
+  }
+  CK_DEVICE bool has(u64 page) const { return page < count; }
+
+  template <class Int>
+  CK_DEVICE Int place_in_page(Int key) const {
+    return key - divide(key, size) * Int(size.value);
+  }
+};
+
+struct DecodeInputs {
+  Heads q, k, v;
+  Pages pages;
+  Window<i64> window;
+  i64 q_len;
+  WideDivisor group;
+  double scale, softcap;  // softcap is 0 for none
+};
+
+// A tile of one sequence's packed rows and output columns, over some of its keys.
+template <class Int>
+struct PartialTask {
+  const DecodeInputs& inputs;
+  Int sequence, kv_len, kv_head, first_row, first_column;
+  Range<Int> keys;
+
+  const Int q_len = inputs.q_len, group = inputs.group.value;
+
+  // These count rows from the tile's first.
+  CK_DEVICE bool has_row(int row) const { return first_row + row < q_len * group; }
+  CK_DEVICE Int query(int row) const { return divide(first_row + row, inputs.group); }
+  CK_DEVICE Int head(int row) const { return (kv_head - query(row)) * group + first_row + row; }
+  CK_DEVICE const u8* q_row(int row) const { return inputs.q.at(sequence, query(row), head(row)); }
+  CK_DEVICE Range<Int> keys_seen_by(int row) const {
+    const Window<Int> window = {Int(inputs.window.left), Int(inputs.window.right)};
+    const Range<Int> seen = window.keys(query(row), q_len, kv_len);
+    return {seen.begin, min(seen.end, keys.end)};
+  }
+};
+
+// A lane's place in its team. The warps take the keys in turns.
+struct WarpPlace {
+  int lane, warp, warps;
+};
+
+// What a warp leaves at the start of its scratch. The padding spreads the rows over the banks.
+template <class Real, int ROWS, int COLUMNS>
+struct WarpPartials {
+  Columns<Real> columns[ROWS][COLUMNS / PARTIAL_COLUMNS + 2];
+  SoftmaxState<Real> softmax[ROWS];
+};
+
+// Calls store(row, column, partial), with both counted within the tile, from some thread for each row and
+// each PARTIAL_COLUMNS columns. A bad length or page makes the sum of the weights NaN.
+//
+// Warp is one of attention_partial_*.cuh. The team is whole warps, and has `rank`, `size` and `sync()`.
+// `scratch` is shared memory, Warp::WARP_BYTES for each warp and then TEAM_BYTES, and is free again on
+// return.
+template <class Warp, class Team, class Store>
+CK_DEVICE void attend_partially(const Team& team, u8* scratch, const PartialTask<typename Warp::Int>& task,
+                                Store store) {
+  using Real = typename Warp::Real;
+  using Left = WarpPartials<Real, Warp::ROWS, Warp::COLUMNS>;
+  static_assert(sizeof(Left) <= Warp::WARP_BYTES);
+  // The shuffle tells the compiler that the lanes agree, which spares every later one a fallback.
+  const WarpPlace place = {team.rank % 32, __shfl_sync(ALL_LANES, team.rank / 32, 0), team.size / 32};
+  Warp{task, place, scratch + place.warp * Warp::WARP_BYTES}.run(team,
+                                                                 scratch + place.warps * Warp::WARP_BYTES);
+  team.sync();  // every warp has left its partials
+
+  constexpr int PER_ROW = Warp::COLUMNS / PARTIAL_COLUMNS;
+#pragma unroll 1
+  for (int i = team.rank; i < Warp::ROWS * PER_ROW && task.has_row(i / PER_ROW); i += team.size) {
+    const int row = i / PER_ROW, part = i % PER_ROW;
+    Partial<Real> total = merge_in_thread<4>(0, 1, place.warps, [&](int warp) {
+      const Left& left = *reinterpret_cast<const Left*>(scratch + warp * Warp::WARP_BYTES);
+      return Partial<Real>{left.softmax[row], left.columns[row][part]};
+    });
+    if (task.kv_len == BAD_LENGTH) total.softmax.sum = not_a_number();
+    store(row, part * PARTIAL_COLUMNS, total);
+  }
+  team.sync();  // and they are read
+}
+
+}  // namespace ck::attention

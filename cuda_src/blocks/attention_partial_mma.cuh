@@ -1,0 +1,186 @@
+// One warp's part of attend_partially, on the tensor cores.
+//
+// It takes one 16-bit dtype, sizes under 2^29, and heads of at most SIZE that are whole aligned chunks. Each
+// warp streams tiles of 16 keys through stages of its own, so no warp waits for another.
+#pragma once
+#include "blocks/attention_partial.cuh"
+#include "core/reduce.cuh"
+
+namespace ck::attention {
+
+template <class Element, int SIZE, int TILE_ROWS = 16>
+struct MmaWarp {
+  using Real = float;
+  using Int = int;
+  static constexpr int ROWS = TILE_ROWS, COLUMNS = SIZE, KEYS = 16, STAGES = 3;
+  static constexpr int BANDS = ROWS / 16, STEPS = SIZE / 16, ROW_BYTES = 2 * SIZE;
+  static constexpr int STAGE_BYTES =
+      2 * KEYS * ROW_BYTES;  // a row for each lane: the keys, then their values
+  static constexpr int WARP_BYTES = STAGES * STAGE_BYTES, TEAM_BYTES = ROWS * ROW_BYTES;
+  static constexpr bool IS_BFLOAT16 = is_same<Element, bfloat16>;
+
+  const PartialTask<int>& task;
+  const WarpPlace place;
+  u8* const scratch;
+
+  const DecodeInputs& inputs = task.inputs;
+  const u32 lane = place.lane;
+  const int key_step = place.warps * KEYS;
+  const int first_key = task.keys.begin + place.warp * KEYS;
+
+  int next_key = first_key + lane % KEYS;  // the one whose row this lane names in the next copy
+  Pages::Entry next_entry = look_up(next_key);
+  bool met_bad_page = false;
+
+  // As mma.sync has it, a lane holds every eighth row from lane / 4 on, at two of every eight columns. A
+  // fragment is its share of 8 columns of a band of 16 rows.
+  static constexpr int MY_ROWS = ROWS / 8;
+  template <int FRAGMENTS>
+  struct Matrix {
+    Values<float, 4> fragments[BANDS][FRAGMENTS] = {};
+
+    CK_DEVICE float& at(int my_row, int my_column) {
+      return fragments[my_row / 2][my_column / 2][my_row % 2 * 2 + my_column % 2];
+    }
+  };
+  using Scores = Matrix<KEYS / 8>;
+  using Weights = Values<Values<u32, 4>, BANDS>;
+
+  SoftmaxState<Element> softmax[MY_ROWS];  // each sum covers this lane's keys only, until the end
+  Matrix<SIZE / 8> out;
+
+  template <class Team>
+  CK_DEVICE void run(const Team& team, u8* queries) {
+#pragma unroll 1
+    for (int i = team.rank; i < ROWS * SIZE / 8; i += team.size) {
+      const int row = u32(i) / (SIZE / 8), chunk = u32(i) % (SIZE / 8);
+      ptx::copy_async_or_zero(chunk_at(queries, row, chunk), task.q_row(row) + 16 * chunk,
+                              task.has_row(row) && 8 * chunk < int(inputs.k.size));
+    }
+#pragma unroll 1
+    for (int i = 0; i < STAGES - 1; ++i) copy_next_tile(scratch + i * STAGE_BYTES);
+    const auto seen = tabulate<MY_ROWS>([&](int r) { return task.keys_seen_by(lane / 4 + 8 * r); });
+    ptx::wait_for_copies<STAGES - 2>();
+    team.sync();  // the queries have arrived
+
+    u8 *stage = scratch, *free_stage = scratch + WARP_BYTES - STAGE_BYTES;
+#pragma unroll 1
+    for (int key = first_key; key < task.keys.end; key += key_step) {
+      copy_next_tile(free_stage);
+      add_values(stage + KEYS * ROW_BYTES, weights(scores(queries, stage), key, seen));
+      free_stage = stage;
+      stage = stage + STAGE_BYTES == scratch + WARP_BYTES ? scratch : stage + STAGE_BYTES;
+      ptx::wait_for_copies<STAGES - 2>();
+      __syncwarp();  // all lanes' copies of the next tile have arrived, and all have read this one
+    }
+    leave_partials();
+  }
+
+  CK_DEVICE Pages::Entry look_up(int key) const {
+    if (key >= task.keys.end) return {};
+    return inputs.pages.entry(task.sequence, key);
+  }
+
+  // Keys past the end become zeros: a weight of 0 would not hide a NaN.
+  CK_DEVICE void copy_next_tile(u8* stage) {
+    const u64 page = inputs.pages.page(next_entry);
+    const bool is_used = next_key < task.keys.end, is_in_pool = inputs.pages.has(page);
+    if (__any_sync(ALL_LANES, is_used)) {
+      met_bad_page |= is_used && !is_in_pool;
+      const u32 outer = page, token = inputs.pages.place_in_page(next_key), head = task.kv_head;
+      const u8* const row = lane < KEYS ? inputs.k.at(outer, token, head) : inputs.v.at(outer, token, head);
+      // Loads return in order, so the page is looked up ahead of the copies that would hold it up.
+      next_entry = look_up(next_key += key_step);
+      copy_rows(stage, is_used && is_in_pool ? row : nullptr);
+    }
+    ptx::commit_copies();
+  }
+
+  // Lane i names row i, or null for zeros. Eight lanes copy each 128 bytes of it.
+  CK_DEVICE void copy_rows(u8* stage, const u8* my_row) const {
+    unrolled<8>([&](int i) {
+      const int row = 4 * i + lane / 8, size = 4 * i < KEYS ? inputs.k.size : inputs.v.size;
+      const u64 from = __shfl_sync(ALL_LANES, reinterpret_cast<u64>(my_row), row);
+      unrolled<SIZE / 64>([&](int line) {
+        ptx::copy_async_or_zero(chunk_at(stage, row % 8, lane % 8) + i / 2 * 8 * ROW_BYTES + 128 * line,
+                                reinterpret_cast<const u8*>(from) + lane % 8 * 16 + 128 * line,
+                                from && lane % 8 * 8 + 64 * line < size);
+      });
+    });
+  }
+
+  // Swizzled, so that the same chunk of eight rows covers all banks.
+  static CK_DEVICE u8* chunk_at(u8* tile, int row, int chunk) {
+    return tile + row * ROW_BYTES + (chunk ^ (row & 7)) * 16;
+  }
+
+  // A tile's 16 rows by the 16 columns of a step, as four matrices: the left two, then the right two.
+  template <bool TRANSPOSE>
+  CK_DEVICE Values<u32, 4> load_square(u8* tile, int step) const {
+    return ptx::load_matrices<TRANSPOSE>(chunk_at(tile, lane % 16, step % 4 * 2 + lane / 16) +
+                                         step / 4 * 128);
+  }
+
+  CK_DEVICE Scores scores(u8* queries, u8* keys) const {
+    Scores sums;
+    unrolled<STEPS>([&](int i) {
+      const Values<u32, 4> k = load_square<false>(keys, i);
+      unrolled<BANDS>([&](int band) {
+        const Values<u32, 4> q = load_square<false>(queries + band * 16 * ROW_BYTES, i);
+        unrolled<2>(
+            [&](int n) { ptx::multiply_matrices<IS_BFLOAT16>(sums.fragments[band][n], q, k[n], k[n + 2]); });
+      });
+    });
+    const auto change = [&](auto to) {
+      unrolled<4 * MY_ROWS>([&](int i) { sums.at(i / 4, i % 4) = to(sums.at(i / 4, i % 4)); });
+    };
+    const float scale = inputs.scale, softcap = inputs.softcap;
+    change([&](float x) { return x * scale; });
+    if (softcap != 0) change([&, inverse = 1 / softcap](float x) { return softcap * tanh(x * inverse); });
+    return sums;
+  }
+
+  // Takes a tile into the softmax, and returns its weights as operands.
+  CK_DEVICE Weights weights(Scores scores, int tile_key, const Values<Range<int>, MY_ROWS>& seen) {
+    Weights packed;
+    unrolled<MY_ROWS>([&](int r) {
+      auto mine = tabulate<4>([&](int c) {
+        const int key = tile_key + c / 2 * 8 + lane % 4 * 2 + c % 2;
+        return seen[r].begin <= key && key < seen[r].end ? scores.at(r, c) : -infinity();
+      });
+      const float factor =
+          softmax[r].raise(lanes_max<4>(fmax(fmax(mine[0], mine[1]), fmax(mine[2], mine[3]))));
+      unrolled<SIZE / 4>([&](int c) { out.at(r, c) *= factor; });
+      unrolled<4>([&](int c) { softmax[r].sum += mine[c] = softmax[r].weight(mine[c]); });
+      unrolled<2>(
+          [&](int n) { packed[r / 2][2 * n + r % 2] = narrow_pair<Element>(mine[2 * n], mine[2 * n + 1]); });
+    });
+    return packed;
+  }
+
+  CK_DEVICE void add_values(u8* values, const Weights& weights) {
+    unrolled<STEPS>([&](int i) {
+      const Values<u32, 4> v = load_square<true>(values, i);
+      unrolled<2 * BANDS>([&](int j) {
+        const int band = j / 2, n = j % 2;
+        ptx::multiply_matrices<IS_BFLOAT16>(out.fragments[band][2 * i + n], weights[band], v[2 * n],
+                                            v[2 * n + 1]);
+      });
+    });
+  }
+
+  CK_DEVICE void leave_partials() {
+    auto& left = *reinterpret_cast<WarpPartials<float, ROWS, COLUMNS>*>(scratch);
+    const bool is_bad = __any_sync(ALL_LANES, met_bad_page);
+    unrolled<MY_ROWS>([&](int r) {
+      const int row = lane / 4 + 8 * r;
+      const float sum = lanes_sum<4>(softmax[r].sum);
+      if (!task.has_row(row)) return;
+      if (lane % 4 == 0) left.softmax[row] = {softmax[r].top, is_bad ? not_a_number() : sum};
+      float2* const pairs = reinterpret_cast<float2*>(left.columns[row]) + lane % 4;
+      unrolled<SIZE / 8>([&](int i) { pairs[4 * i] = make_float2(out.at(r, 2 * i), out.at(r, 2 * i + 1)); });
+    });
+  }
+};
+
+}  // namespace ck::attention

@@ -1,0 +1,42 @@
+// ldmatrix and mma.sync.
+#include <string.h>
+
+#include "faults.h"
+#include "memory.h"
+#include "scheduler.h"
+
+namespace emulator {
+
+void load_matrices(unsigned (&matrices)[4], const void* shared_row, bool transpose) {
+  if (size_t(shared_row) % 16)
+    fault_at(CALLER, "misaligned load_matrices at %s", describe_address(shared_row));
+  const Word* const rows = meet_warp(WarpOperation::load_matrices, ~0u, Word(shared_row));
+  const unsigned lane = threadIdx.x % WARP_SIZE, row = lane / 4, column = lane % 4 * 2;
+  for (unsigned m = 0; m < 4; ++m) {
+    const auto element = [&](unsigned i, unsigned j) -> unsigned {
+      return reinterpret_cast<const unsigned short*>(rows[8 * m + (transpose ? j : i)])[transpose ? i : j];
+    };
+    matrices[m] = element(row, column + 1) << 16 | element(row, column);
+  }
+}
+
+void multiply_matrices(float (&sum)[4], const unsigned (&a_then_b)[6], bool is_bfloat16) {
+  static float a[16][16], b[8][16];
+  const unsigned lane = threadIdx.x % WARP_SIZE, row = lane / 4, column = lane % 4 * 2;
+  for (unsigned m = 0; m < 6; ++m) {
+    float* const pair = m < 4 ? &a[m % 2 * 8 + row][m / 2 * 8 + column] : &b[row][m % 2 * 8 + column];
+    for (unsigned i = 0; i < 2; ++i) {
+      const unsigned short bits = a_then_b[m] >> 16 * i;
+      pair[i] = is_bfloat16 ? __builtin_bit_cast(float, unsigned(bits) << 16) : float16_to_float(bits);
+    }
+  }
+  meet_warp(WarpOperation::multiply_matrices, ~0u, 0);  // the operands are whole
+  for (unsigned i = 0; i < 4; ++i) {
+    double total = sum[i];
+    for (unsigned k = 0; k < 16; ++k) total += double(a[i / 2 * 8 + row][k]) * b[column + i % 2][k];
+    sum[i] = total;
+  }
+  meet_warp(WarpOperation::multiply_matrices, ~0u, 0);  // and read
+}
+
+}  // namespace emulator
