@@ -19,9 +19,9 @@ def attend_with(device, monkeypatch):
 
     def attend(old, new):
         def run_changed(kernel, *arguments, real=native.CompiledKernel.run, **options):
-            source, text = next(iter(kernel.files.items()))
-            assert text.count(old) == 1
-            changed = native.CompiledKernel(kernel.name, kernel.files | {source: text.replace(old, new)}, kernel.macros)
+            assert sum(text.count(old) for text in kernel.files.values()) == 1
+            files = {name: text.replace(old, new) for name, text in kernel.files.items()}
+            changed = native.CompiledKernel(kernel.name, files, kernel.macros)
             real(changed, *arguments, **options)
 
         monkeypatch.setattr(native.CompiledKernel, "run", run_changed)
@@ -31,17 +31,17 @@ def attend_with(device, monkeypatch):
 
 
 def test_attention_passes_with_a_harmless_change(attend_with):
-    attend_with("column < params.v_dim) out_row", "params.v_dim > column) out_row")
+    attend_with("column < problem.v_dim", "problem.v_dim > column")
 
 
 @pytest.mark.parametrize(
     ("old", "new", "error", "message"),
     [
-        ("column < params.v_dim) out_row", "column <= params.v_dim) out_row", KernelFaultError, "write at byte 11480"),
-        ("first_row + row < visibility.q_len && ", "", KernelFaultError, r"(?s)out-of-bounds read.*portable\.cu:\d+"),
+        ("column < problem.v_dim", "column <= problem.v_dim", KernelFaultError, "write at byte 11480"),
+        ("token >= count || ", "", KernelFaultError, r"(?s)out-of-bounds read.*panels\.cuh:\d+"),
         ("__syncthreads();  // the panels are written", "", AssertionError, "elements differ"),
         ("__syncthreads();  // and read, so", "//", AssertionError, "elements differ"),
-        ("__syncthreads();  // the values,", "//", AssertionError, "elements differ"),
+        ("__syncthreads();  // the tokens,", "//", AssertionError, "elements differ"),
     ],
 )
 def test_a_mistake_planted_in_attention_is_caught(attend_with, old, new, error, message):
