@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch")
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
 
+from cukern import _trace  # noqa: E402
 from cukern._ops.attention import primitive  # noqa: E402
 from cukern._torch import ops  # noqa: E402
 from cukern.torch import scaled_dot_product_attention as sdpa  # noqa: E402
@@ -98,6 +99,26 @@ def test_the_gradient_of_a_mask_that_is_constant_along_the_keys(target, shape):
     dbias, terms = with_gradients(sdpa, q, k, v, bias)[-1], with_gradients(exact, q, k, v, bias.expand(2, 3, 5, 7))[-1]
     assert dbias.shape == shape
     assert (dbias.abs() <= 2 * torch.finfo(target.dtype).eps * terms.abs().sum_to_size(shape)).all()
+
+
+@everywhere
+@pytest.mark.parametrize(("queries", "op"), [(1, "attention_decode"), (4, "attention_decode"), (20, "attention")])
+def test_the_last_few_tokens_are_decoded(target, queries, op):
+    inputs = target.normal((2, 4, queries, 16), (2, 2, 300, 16), (2, 2, 300, 8))
+    mask = torch.ones(queries, 300, dtype=torch.bool, device=target.device).tril(300 - queries)
+    function = functools.partial(sdpa, attn_mask=causal_lower_right(queries, 300))
+    check(*inputs, function=function, reference=functools.partial(exact, attn_mask=mask), enable_gqa=True)
+    with _trace.recording() as calls:
+        function(*inputs, enable_gqa=True)
+    assert [call.op for call in calls] == [op]
+
+
+@everywhere
+@pytest.mark.parametrize("shape", [(7,), (2, 1, 1, 7), (6, 1, 7)])
+def test_one_masked_query_with_grouped_heads(target, shape):
+    q, k, v, bias = target.normal((2, 6, 1, 8), (2, 2, 7, 8), (2, 2, 7, 16), shape)
+    for mask in (bias, bools(target, shape)):
+        check(q, k, v, mask, enable_gqa=True)
 
 
 @everywhere

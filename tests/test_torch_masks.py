@@ -35,11 +35,13 @@ def arguments(function, queries=6, keys=6, first_query=0, first_key=0, is_padded
 
 @pytest.mark.parametrize("name", PATTERNS)
 @pytest.mark.parametrize("is_padded", [False, True])
-@pytest.mark.parametrize("sizes", [(6, 6, 0, 0), (2, 6, 4, 0), (3, 6, 1, 0), (1, 3, 5, 3), (2, 5, 3, 1), (4, 2, 0, 0)])
+@pytest.mark.parametrize(
+    "sizes", [(6, 6, 0, 0), (2, 6, 4, 0), (3, 6, 1, 0), (1, 3, 5, 3), (1, 6, 5, 0), (2, 5, 3, 1), (4, 2, 0, 0)]
+)
 def test_patterns(name, sizes, is_padded):
     call = arguments(PATTERNS[name][0], *sizes, is_padded)
     visible, mask = masks.sdpa_mask(**call, allow_is_causal_skip=False), create_mask(**call)
-    q, k, v, bias = CPU.normal((2, 1, sizes[0], 8), (2, 1, sizes[1], 8), (2, 1, sizes[1], 8), sizes[:2])
+    q, k, v, bias = CPU.normal((2, 2, sizes[0], 8), (2, 1, sizes[1], 8), (2, 1, sizes[1], 8), sizes[:2])
     for added in (None, bias):
         total = torch.where(visible, 0.0 if added is None else added, -torch.inf)
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, total).transpose(1, 2)

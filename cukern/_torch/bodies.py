@@ -12,12 +12,19 @@ from typing import Any
 import torch
 
 from cukern import _checks
+from cukern._arrays import Array
 from cukern._cuda.layout import contiguous_strides
 from cukern._dtypes import DType, compute_dtype, float_name
 from cukern._ops import memory
 from cukern._ops.attention import arguments, options, primitive
 from cukern._ops.attention.problem import Outputs, Problem
+from cukern._ops.decode import cuda, reference
+from cukern._ops.decode.problem import Decoding
+from cukern._primitive import Primitive
 from cukern._torch.bridge import Bridge, Shape, Tensor, bridge_for
+
+_decode = Primitive("attention_decode", reference.forward, cuda.forward)
+_DECODE_ROWS = 32  # for each KV head: as many as the decoding kernel takes in one pass over the keys
 
 
 def lse_dtype(q: Tensor) -> Any:
@@ -27,14 +34,14 @@ def lse_dtype(q: Tensor) -> Any:
 def attention(q: Tensor, *rest: Any) -> Tensor:
     bridge = bridge_for(q)
     with bridge.lend():
-        out, _ = primitive.forward(bridge.index, _problem(bridge, q, *rest))
+        out, _ = _forward(bridge.index, _problem(bridge, q, *rest))
         return bridge.head_major(out, q.dtype)
 
 
 def attention_forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     bridge = bridge_for(q)
     with bridge.lend():
-        out, lse = primitive.forward(bridge.index, _problem(bridge, q, *rest, return_lse=True))
+        out, lse = _forward(bridge.index, _problem(bridge, q, *rest, return_lse=True))
         lse = bridge.tensor(lse, lse_dtype(q), lse.shape, contiguous_strides(lse.shape, 1))
         return bridge.head_major(out, q.dtype), lse
 
@@ -62,6 +69,17 @@ def attention_backward(dout: Tensor, out: Tensor, lse: Tensor, wants_dbias: bool
             dbias = memory.in_dtype(dbias, bridge.array(bias).dtype)
             results.append(bridge.tensor(dbias, bias.dtype, bias.shape, contiguous_strides(bias.shape, 1)))
         return results
+
+
+def _forward(device: int | None, problem: Problem) -> tuple[Array, Array]:
+    """A few queries that are the last tokens fill a GPU only if the keys are split."""
+    q, k, v, parsed, _, offsets, mask, bias = problem
+    (_, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
+    is_step = queries == 1 or (parsed.right == 0 and queries * heads <= _DECODE_ROWS * kv_heads)
+    if is_step and queries < keys and offsets is None and mask is None and bias is None:
+        out, lse = _decode(device, Decoding(q, k, v, None, None, parsed._replace(right=0), None))
+        return out, lse
+    return primitive.forward(device, problem)
 
 
 def _problem(

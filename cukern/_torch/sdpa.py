@@ -107,6 +107,11 @@ def attend(
         mask, bias = (x if x is None or x.ndim == 0 else x[..., :keys] for x in (mask, bias))
 
     if len(leading) == 2 and q_shape[:-2] == leading and k_shape[:-2] == v_shape[:-2] == (leading[0], k_shape[1]):
+        if _is_masked_step_of_groups(q_shape, k.shape, mask, bias, left):
+            # With a group's heads as the rows of one tile, its keys are read once.
+            rows = q.reshape(*k_shape[:2], q_shape[1] // k_shape[1], q_shape[3])
+            out = ops.attention(rows, k, v, bias, mask, None, scale, softcap, None, None)
+            return out.reshape(*leading, 1, v_shape[3])
         return ops.attention(q, k, v, bias, mask, offsets, scale, softcap, left, right)
     batch, heads = leading[:-1], leading[-1] if leading else 1
     kv_heads = math.lcm(_heads(k_shape), _heads(v_shape)) if _heads(k_shape) != _heads(v_shape) else _heads(k_shape)
@@ -114,6 +119,13 @@ def attend(
     mask, bias = _at_most_four_axes(mask, batch), _at_most_four_axes(bias, batch)
     out = ops.attention(q, k, v, bias, mask, offsets, scale, softcap, left, right)
     return out.view(*leading, *out.shape[2:])
+
+
+def _is_masked_step_of_groups(q: Shape, k: Shape, mask: Tensor | None, bias: Tensor | None, left: int | None) -> bool:
+    """Whether one query's heads share keys and mask, with no window to tell rows apart. Unmasked, the op decodes it."""
+    if (mask is None and bias is None) or q[2] != 1 or q[1] == k[1] or (left is not None and left < k[2] - 1):
+        return False
+    return all(x is None or _heads(x.shape) == 1 for x in (mask, bias))
 
 
 def _heads(shape: Shape) -> int:
