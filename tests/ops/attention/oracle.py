@@ -192,8 +192,8 @@ def check_gradients(gradients, q, k, v, out, dout, dlse=None, **options):
     assert [(x.shape, x.dtype) for x in gradients] == [(x.shape, x.dtype) for x in inputs]
     real, compute = (np.longdouble, np.float64) if q.dtype == np.float64 else (np.float64, np.float32)
     truth = Definition(q, k, v, real, **options)
-    exact = truth.gradients(dout, dlse)
-    errors = np.array([largest(a.astype(real) - b) for a, b in zip(gradients, exact, strict=True)])
+    exact = [x.astype(np.float64) for x in truth.gradients(dout, dlse)]  # as assert_close compares
+    errors = np.array([largest(a.astype(np.float64) - b) for a, b in zip(gradients, exact, strict=True)])
 
     allowed = np.array([unit_in_last_place(largest(x), like.dtype) for x, like in zip(exact, inputs, strict=True)])
     if (errors > allowed).any():  # the bound only grows, so a pass need not wait for all of it

@@ -51,7 +51,12 @@ def test_equals_a_loop_over_the_sequences(path, data):
     out, lse, dq, dk, dv = report.result
     for rows, keys in sequences:
         alone = q[None, rows], k[None, keys], v[None, keys]
-        oracle.check(out[None, rows], lse[None, :, rows], *alone, **options)
+        results = out[None, rows], lse[None, :, rows]
+        if for_hopper:
+            oracle.check(*results, *alone, **options)
+        else:  # these paths tile a sequence alike, packed or not
+            looped = ck.attention(*map(path.put, alone), **options, return_lse=True)
+            assert list(map(oracle.bits, results)) == list(map(oracle.bits, looped))
         gradients = dq[None, rows], dk[None, keys], dv[None, keys]
         oracle.check_gradients(gradients, *alone, out[None, rows], dout[None, rows], dlse[None, :, rows], **options)
     assert (lse[:, spare_rows] == -np.inf).all()
