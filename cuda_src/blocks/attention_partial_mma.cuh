@@ -8,7 +8,7 @@
 
 namespace ck::attention {
 
-template <class Element, int SIZE, int TILE_ROWS = 16>
+template <class Element, int SIZE, int TILE_ROWS>
 struct MmaWarp {
   using Real = float;
   using Int = int;

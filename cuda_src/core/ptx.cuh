@@ -54,12 +54,13 @@ CK_DEVICE void copy_async(void* shared, const void* global) {
                : "memory");
 }
 
-// The same for data that streams past. Unless `exists`, it reads nothing and writes zeros.
+// The same, but unless `exists` it reads nothing and writes zeros. It has no evict-first hint: given one,
+// NVRTC 13.0 emits an instruction that faults wherever part of the shared address is the same for the whole
+// warp.
 CK_DEVICE void copy_async_or_zero(void* shared, const void* global, bool exists) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(shared))),
-      "l"(global), "r"(exists ? 16 : 0)
-      : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(exists ? 16 : 0)
+               : "memory");
 }
 
 CK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -19,8 +19,9 @@ from cukern._ops.decode import plan
 from cukern._ops.decode.problem import Decoding
 
 _WARPS, _STAGES, _REDUCE_THREADS = 4, 3, 128
+_ENOUGH_SHARED_BYTES = 96 * 1024  # of stages on each SM, to cover the latency of memory
 # For the tensor-core warp, by head size and rows.
-_BLOCKS_PER_SM = {(64, 16): 4, (64, 32): 2, (128, 16): 2, (128, 32): 2, (256, 16): 1}
+_BLOCKS_PER_SM = {(64, 16): 4, (64, 32): 3, (128, 16): 2, (128, 32): 2, (256, 16): 1}
 _LARGEST_HEAD = max(_BLOCKS_PER_SM)[0]
 
 
@@ -167,6 +168,7 @@ def forward(problem: Decoding) -> tuple[Array, Array | None]:
     return out, lse
 
 
+@lru_cache(maxsize=256)
 def _is_in_chunks(x: Layout) -> bool:
     """Whether each head is whole, aligned chunks."""
     *outer, step = x.strides_in(x.shape)
@@ -211,8 +213,8 @@ def _plan(call: _Call) -> _Plan:
     blocks_per_run = kv_heads * row_tiles * column_tiles
     warps = max(count for count in range(1, _WARPS + 1) if variant.shared_bytes(count) <= gpu.shared_bytes)
     shared_bytes = variant.shared_bytes(warps)
-    resident = gpu.multiprocessors * min(variant.blocks_per_sm, gpu.shared_bytes // shared_bytes)
-    split = plan.split(resident // blocks_per_run, sequences, call.reach, call.is_ragged, call.splits)
+    room = _room(gpu, variant, shared_bytes, blocks_per_run)
+    split = plan.split(room, sequences, call.reach, call.is_ragged, call.splits)
     cut = f"each sequence has {split.splits}" if split.splits else f"the batch is balanced over {split.runs}"
 
     window = WINDOW_64.pack(left=call.reach if options.left is None else min(options.left, call.reach), right=0)
@@ -249,6 +251,13 @@ def _plan(call: _Call) -> _Plan:
         (launch, PARTIAL.params.partial(**{name: structs.divisor(count) for name, count in tiles.items()})),
         _reduce(call, split, parts) if is_split else None,
     )
+
+
+def _room(gpu: Gpu, variant: Variant, shared_bytes: int, blocks_per_run: int) -> plan.Room:
+    blocks_per_sm = min(variant.blocks_per_sm, gpu.shared_bytes // shared_bytes)
+    resident = gpu.multiprocessors * blocks_per_sm // blocks_per_run
+    enough_blocks = gpu.multiprocessors * ceil_div(_ENOUGH_SHARED_BYTES, shared_bytes)
+    return plan.Room(resident, min(max((enough_blocks + blocks_per_run // 4) // blocks_per_run, 1), resident))
 
 
 def _heads(x: Layout) -> _Packer:
