@@ -68,6 +68,13 @@ CK_DEVICE void load_tile_in_pair(Tile& tile, const TensorMap& map, Origin from, 
 // memory through another proxy, which a barrier alone does not order.
 CK_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// A warp that has read what TMA loaded calls this before it releases the buffer. An arrival does not wait for
+// earlier reads, and behind wgmma's traffic those can take longer than TMA needs to overwrite them.
+CK_DEVICE void finish_reads_for_tma() {
+  fence_for_tma();
+  __syncwarp();
+}
+
 template <class Tile>
 CK_DEVICE void store_tile(const Tile& tile, const TensorMap& map, Origin to, int column) {
 #pragma unroll

@@ -52,8 +52,8 @@ def backward(problem: Problem, outputs: Outputs, wants_dbias: bool) -> Gradients
     gradients = Gradients(dq, dk, dv, dbias)
     if not (call := _hopper_call(gpu, problem)):
         portable.backward(gpu, problem, outputs, gradients)
-    elif dbias is not None and (obstacle := hopper_backward.bias_obstacle(call, dbias)):
-        _trace.note(f"the portable kernel for the bias's gradient, because {obstacle}")
+    elif dbias is not None and call.options.deterministic and dbias.size < outputs.lse.size * call.capacity:
+        _trace.note("the portable kernel for the bias's gradient, to sum over its broadcast axes in a fixed order")
         hopper_backward.run(call, problem, outputs, gradients._replace(dbias=None))
         portable.bias_gradient(gpu, problem, outputs, dbias)
     else:

@@ -87,16 +87,22 @@ class BiasReader {
         auto& pipeline = shared.bias_pipeline[warp / 4];
         pipeline.wait(next_);
         add_staged(scores, scale, shared.bias[warp / 4], warp % 4 * 16, lane);
-        pipeline.release(next_++, lane == 0);  // ldmatrix is one instruction for the warp, so all have read
+        sm90::finish_reads_for_tma();
+        pipeline.release(next_++, lane == 0);
         return;
       }
     }
     if (!bias.array.data) return;
-    const int row = job.first_row + 16 * warp + lane / 4;
+    const auto add_direct_as = [&]<class T>(T) {
+      const u8* const plane = bias.array.plane(job.sequence, head);
+      prefetch<T>(plane, bias.array, job, job.first_row + warp / 4 * 64, column - N, warp % 4 * 32 + lane);
+      add_direct<T>(scores, scale, plane, bias.array, job, job.first_row + 16 * warp + lane / 4,
+                    column + lane % 4 * 2);
+    };
     if (Config::STAGES_BIAS || bias.is_float32) {
-      add_direct<float>(scores, scale, bias.array, job, head, row, column + lane % 4 * 2);
+      add_direct_as(float{});
     } else {
-      add_direct<Element>(scores, scale, bias.array, job, head, row, column + lane % 4 * 2);
+      add_direct_as(Element{});
     }
   }
 
@@ -117,9 +123,25 @@ class BiasReader {
     }
   }
 
+  // Brings a warpgroup's part of a block into L2, 64 bytes at a time if the keys are contiguous.
   template <class T>
-  static CK_DEVICE void add_direct(sm90::Accumulator<N>& scores, float scale, const ScoreArray& array,
-                                   const Job& job, int head, int first_row, int first_column) {
+  static CK_DEVICE void prefetch(const u8* plane, const ScoreArray& array, const Job& job, int row,
+                                 int column, int thread) {
+    constexpr int STRIDE = 64 / sizeof(T), ACROSS = (Config::ROWS_ARE_KEYS ? 64 : N) / STRIDE;
+    const int key = (Config::ROWS_ARE_KEYS ? row : column) + thread % ACROSS * STRIDE;
+    const int first_query = (Config::ROWS_ARE_KEYS ? column : row) + thread / ACROSS;
+#pragma unroll 1
+    for (int i = 0; i < 64 * N / STRIDE; i += sm90::WARPGROUP_THREADS) {
+      const int query = first_query + i / ACROSS;
+      if (column >= 0 && query < job.q_len && key < job.kv_len)
+        asm volatile(
+            "prefetch.global.L2 [%0];" ::"l"(plane + query * array.query_step + key * array.key_step));
+    }
+  }
+
+  template <class T>
+  static CK_DEVICE void add_direct(sm90::Accumulator<N>& scores, float scale, const u8* plane,
+                                   const ScoreArray& array, const Job& job, int first_row, int first_column) {
     using Bits = Choose<sizeof(T) == 2, u16, u32>;
     constexpr bool BY_KEYS = Config::ROWS_ARE_KEYS;
     const int rows = BY_KEYS ? job.kv_len : job.q_len;
@@ -129,7 +151,7 @@ class BiasReader {
     for (int r = 0; r < 2; ++r) {
       const int row = first_row + 8 * r;
       const int columns = row < rows ? (BY_KEYS ? job.q_len : job.kv_len) - first_column : 0;
-      const u8* at = array.plane(job.sequence, head) + row * row_step + first_column * column_step;
+      const u8* at = plane + row * row_step + first_column * column_step;
 #pragma unroll
       for (int e = 0; e < N / 4; ++e) {
         const float value =

@@ -5,14 +5,14 @@
 
 namespace ck::attention {
 
-// A (place, row, head, column) array whose rows start on 16 bytes. Steps are in bytes.
+// A (place, row, head, column) array. Steps are in bytes.
 struct RowArray {
   u8* data;
   i64 place_step, row_step, head_step;
-  int columns;  // a multiple of 8
+  int columns;
 
   CK_DEVICE u8* at(sm90::Origin where) const {
-    return data + where.batch * place_step + where.row * row_step + where.head * head_step;
+    return data + u32(where.batch) * place_step + u32(where.row) * row_step + u32(where.head) * head_step;
   }
 };
 
@@ -31,7 +31,8 @@ CK_DEVICE void transpose_in_quad(u32 (&words)[4], int lane) {
   }
 }
 
-// Stores values * scale as T, in the rows from `first` that are from 0 up to `rows`.
+// Stores values * scale as T, in the rows from `first` that are from 0 up to `rows`. Rows must be whole
+// chunks of 16 bytes.
 template <class T, int N>
 CK_DEVICE void store_rows(const sm90::Accumulator<N>& values, float scale, const RowArray& to,
                           sm90::Origin first, int rows, int lane, int first_column = 0) {

@@ -11,11 +11,12 @@
 namespace ck::attention {
 
 // One tile of rows and the blocks of columns that it may see.
-struct Job {
+struct alignas(16) Job {
   static constexpr int EMPTY_SLOT = -1;
 
-  int sequence, head;
+  int head;
   int q_place, kv_place;  // the last TMA coordinate: the batch, or a packed sequence's first token
+  int sequence;
   int q_len, kv_len;
   int first_row;
   int column_end;  // blocks count down from here
@@ -97,7 +98,11 @@ struct Schedule {
     SequenceTile<int> at{int(heads.quotient(head)), int(width.quotient(inside))};
     if (sequences.packed) at = sequences.packed_tile<ROWS, Config::ROWS_ARE_KEYS>(at.tile);
     const Sequence<int> s = sequences.at(at.sequence);
-    Job job{at.sequence, int(heads.remainder(head)), s.batch + s.q_start, s.batch + s.kv_start, s.q_len,
+    Job job{int(heads.remainder(head)),
+            s.batch + s.q_start,
+            s.batch + s.kv_start,
+            at.sequence,
+            s.q_len,
             s.kv_len};
 
     const int rows = Config::ROWS_ARE_KEYS ? s.kv_len : s.q_len, row_tiles = tiles_of(rows, ROWS);

@@ -12,7 +12,7 @@ from cukern._ops.attention.sequences import SEQUENCES, Sequences
 from cukern._ops.memory import copy
 
 ROW_ARRAY = Struct(data=POINTER, place_step=I64, row_step=I64, head_step=I64, columns=I32)
-NO_ROW_ARRAY = bytes(ROW_ARRAY.size)
+_NO_ROW_ARRAY = bytes(ROW_ARRAY.size)
 
 _KEY_ARRAY = Struct(data=POINTER, token_chunks=I64)
 _UNUSED_KEYS = Kernel(
@@ -47,10 +47,16 @@ def token_map(call: Call, x: Array, box_rows: int) -> bytes:
     return encode(x.data.ptr, shape, strides, box_rows)
 
 
-def row_array(call: Call, x: Array) -> bytes:
-    batch, row, head, _ = x.strides
+def row_array(call: Call, x: Array | None) -> bytes:
+    """Also takes a (batch, head, token) array, like the LSE, as one column."""
+    if x is None:
+        return _NO_ROW_ARRAY
+    if x.ndim == 3:
+        (batch, head, row), columns = x.strides, 1
+    else:
+        (batch, row, head, _), columns = x.strides, x.shape[3]
     place = row if call.packed_sequences else batch
-    return ROW_ARRAY.pack(data=x.data.ptr, place_step=place, row_step=row, head_step=head, columns=x.shape[3])
+    return ROW_ARRAY.pack(data=x.data.ptr, place_step=place, row_step=row, head_step=head, columns=columns)
 
 
 def overwrite_unused_keys(call: Call, sequences: Sequences, k: Array, v: Array) -> None:

@@ -10,7 +10,7 @@ from cukern._cuda.structs import DIVISOR, F32, I32, POINTER, TENSOR_MAP, Struct,
 from cukern._dtypes import FLOAT32
 from cukern._ops.attention import sequences
 from cukern._ops.attention.hopper import arrays, masks, passes, plan
-from cukern._ops.attention.hopper.arrays import NO_ROW_ARRAY, ROW_ARRAY
+from cukern._ops.attention.hopper.arrays import ROW_ARRAY
 from cukern._ops.attention.hopper.passes import TILE_ROWS, Pass
 from cukern._ops.attention.hopper.plan import WARPGROUP_ROWS, Call
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
@@ -64,15 +64,6 @@ KERNEL = Kernel(
 )
 
 
-def bias_obstacle(call: Call, bias: Array) -> str | None:
-    """Why these kernels cannot give a bias's gradient, or None if they can."""
-    if call.options.softcap:
-        return "there is a softcap"
-    if call.options.deterministic and bias.shape != (call.batches, call.heads, call.q_len, call.capacity):
-        return "a broadcast bias must be summed in a fixed order"
-    return None
-
-
 def run(call: Call, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
     _Backward(call, problem, outputs, gradients).run()
 
@@ -87,7 +78,7 @@ class _Backward:
         self.sequences = sequences.describe(call.gpu, problem)
         self.q, self.k, self.v = arrays.inputs(call, problem, self.sequences)
         self.dout = arrays.addressable("dout", outputs.dout)
-        self.bias = masks.readable_bias(call, problem.bias, staged=first.stages_bias)
+        self.bias = masks.readable_bias(call, problem.bias)
         self.masks: dict[bool, masks.PackedMask] = {}
 
         batch_slots = call.slots(call.q_len, _SLOT_ROWS)
@@ -119,6 +110,8 @@ class _Backward:
                 self._run_key_pass(each)
             else:
                 self._launch(each, dq, None, dbias)
+                if dbias is not None and call.options.softcap:  # one launch cannot give both
+                    self._launch(each, dq, None, None)
         if self.dq_sums is not None:
             params = _FINISH.params.pack(slots=self.slots, dq=arrays.row_array(call, dq), scale=call.options.scale)
             self._launch_on_slots(_FINISH, params)
@@ -128,16 +121,12 @@ class _Backward:
     def _prepare(self) -> None:
         call, outputs = self.call, self.outputs
         out = arrays.addressable("out", outputs.out)
-        lse, dlse = (
-            NO_ROW_ARRAY if x is None else arrays.row_array(call, x.swapaxes(1, 2)[..., None])
-            for x in (outputs.lse, outputs.dlse)
-        )
         params = _PREPARE.params.pack(
             slots=self.slots,
             out=arrays.row_array(call, out),
             dout=arrays.row_array(call, self.dout),
-            lse=lse,
-            dlse=dlse,
+            lse=arrays.row_array(call, outputs.lse),
+            dlse=arrays.row_array(call, outputs.dlse),
             lse_scale=1 if call.masked else math.log2(math.e),
         )
         self._launch_on_slots(_PREPARE, params)
@@ -177,8 +166,8 @@ class _Backward:
             vo_columns=arrays.token_map(call, vo_columns, columns),
             bias=masks.pack_bias(call, self.bias, bias_box_rows if variant.stages_bias else None),
             mask=self.masks[by_keys].packed,
-            qk_gradient=NO_ROW_ARRAY if qk_gradient is None else arrays.row_array(call, qk_gradient),
-            v_gradient=NO_ROW_ARRAY if v_gradient is None else arrays.row_array(call, v_gradient),
+            qk_gradient=arrays.row_array(call, qk_gradient),
+            v_gradient=arrays.row_array(call, v_gradient),
             bias_gradient=masks.score_array(dbias),
             scratch=self.scratch,
             counter=structs.pointer(counter),

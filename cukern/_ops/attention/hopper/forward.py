@@ -65,7 +65,7 @@ _PARAMS = Struct(
     bias=masks.BIAS,
     mask=masks.MASK,
     out_rows=arrays.ROW_ARRAY,
-    lse=POINTER,
+    lse=arrays.ROW_ARRAY,
     counter=POINTER,
     sequences=sequences.SEQUENCES,
     plan=plan.PLAN,
@@ -93,7 +93,7 @@ def run(call: Call, problem: Problem, out: Array, lse: Array | None) -> None:
     q, k, v = arrays.inputs(call, problem, described)
     tile_rows, box_keys = WARPGROUP_ROWS * variant.consumers, variant.block_keys // cluster
     mask = masks.pack_mask(call, problem.mask, rows_are_keys=False, tile_rows=tile_rows, block_columns=box_keys)
-    bias = masks.readable_bias(call, problem.bias, staged=True)
+    bias = masks.readable_bias(call, problem.bias)
     counter = runtime.zeroed_counter(call.gpu.index) if needs_counter else None
     params = _PARAMS.pack(
         q=arrays.token_map(call, q, WARPGROUP_ROWS),
@@ -103,7 +103,7 @@ def run(call: Call, problem: Problem, out: Array, lse: Array | None) -> None:
         bias=masks.pack_bias(call, bias, WARPGROUP_ROWS),
         mask=mask.packed,
         out_rows=arrays.row_array(call, out),
-        lse=structs.pointer(lse),
+        lse=arrays.row_array(call, lse),
         counter=structs.pointer(counter),
         sequences=described.packed,
         plan=packed_plan,

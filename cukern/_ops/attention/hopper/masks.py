@@ -1,5 +1,6 @@
 """Prepares a mask for hopper/mask.cuh, and a bias for hopper/bias.cuh."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,13 @@ from cukern._cuda.kernel import Kernel, OnlyVariant
 from cukern._cuda.layout import ceil_div, layout_of
 from cukern._cuda.structs import DIVISOR, I32, I64, POINTER, TENSOR_MAP, Struct, divisor
 from cukern._cuda.tensor_map import encode, is_addressable
-from cukern._dtypes import FLOAT32
+from cukern._dtypes import FLOAT32, FLOAT64
 from cukern._ops import memory
 from cukern._ops.attention.hopper.plan import Call
 from cukern._ops.elementwise import engine
 
 _CELL, _CELL_WORDS = 64, 128
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _WORD = np.dtype(np.uint32)
 
 _MASK_STEPS = Struct(batch=I64, head=I64, row=I64)
@@ -110,14 +112,17 @@ def _word_steps(table: Array) -> bytes:
     return _MASK_STEPS.pack(batch=batch, head=head, row=row)
 
 
-def readable_bias(call: Call, bias: Array | None, *, staged: bool) -> Array | None:
-    """The bias in float32 or, fit for TMA if it is to be `staged`, in the inputs' dtype."""
+def readable_bias(call: Call, bias: Array | None) -> Array | None:
+    """The bias in the inputs' dtype and fit for TMA, or else in float32."""
     if bias is None:
         return None
     bias = bias[tuple(slice(None if step else 1) for step in _steps(bias))]  # so that no copy expands it
-    if bias.dtype != call.dtype or (staged and bias.shape[3] == 1):
+    if bias.dtype == FLOAT64:  # what is finite must stay so: only -inf hides a key
+        clipped = engine.apply("minimum", engine.apply("maximum", bias, -_FLOAT32_MAX), _FLOAT32_MAX)
+        bias = engine.apply("where", engine.apply("equal", engine.apply("abs", bias), math.inf), bias, clipped)
+    if bias.dtype != call.dtype or bias.shape[3] == 1:
         return memory.in_dtype(bias, FLOAT32)
-    if not staged or is_addressable(bias):
+    if is_addressable(bias):
         return bias
     _trace.note("bias is copied first: TMA needs contiguous keys, and other steps forward by multiples of 16 bytes")
     *outer, keys = bias.shape

@@ -1,5 +1,6 @@
 """Which passes of hopper/backward.cu make up a backward, and with which tiles."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from cukern._ops.attention.hopper import plan
 from cukern._ops.attention.hopper.plan import Call
 
 TILE_ROWS = 128
+# Rough costs: of one element of Q in one job, of the launches that add jobs' sums, and of their traffic.
+_MICROSECONDS_PER_ELEMENT, _LAUNCH_MICROSECONDS, _BYTES_PER_MICROSECOND = 2e-4, 20, 1.2e6
 
 
 class Variant(NamedTuple):
@@ -59,7 +62,7 @@ _TILES = {
 
 def _variant(element: str, dim: int, gradients: str, masked: bool) -> Variant:
     dq, dk, dv = (name in gradients for name in "qkv")
-    stages_bias = masked and dim <= 128  # wider tiles leave no room
+    stages_bias = masked and (dim <= 128 or gradients == "v")  # the others have no room
     return Variant(element, dim, dq, dk, dv, masked, stages_bias, *_TILES[dim, gradients, masked])
 
 
@@ -85,9 +88,7 @@ def _pass(call: Call, variant: Variant) -> Pass:
     group, token_bytes = call.heads // call.kv_heads, (call.qk_dim + call.v_dim) * call.dtype.itemsize
     if variant.rows_are_keys:
         row_tiles = call.slots(call.capacity, TILE_ROWS)
-        # A job sums over a whole GQA group, unless that leaves too few jobs to keep the GPU busy.
-        whole_jobs, enough = call.batches * call.kv_heads * row_tiles, 3 * call.gpu.multiprocessors // 2
-        parts = next((n for n in range(1, group) if group % n == 0 and n * whole_jobs >= enough), group)
+        parts = _group_parts(call, variant.dim, call.batches * call.kv_heads * row_tiles)
         heads, sharing_heads = call.kv_heads * parts, 1
         column_bytes = group // parts * call.q_len * (token_bytes + 4 * variant.dim * variant.dq)
     else:
@@ -95,3 +96,17 @@ def _pass(call: Call, variant: Variant) -> Pass:
         column_bytes = call.capacity * token_bytes
     packed = plan.pack(call, heads=heads, row_tiles=row_tiles, sharing_heads=sharing_heads, column_bytes=column_bytes)
     return Pass(variant, call.batches * heads * row_tiles, heads, packed)
+
+
+def _group_parts(call: Call, dim: int, key_tiles: int) -> int:
+    """Among how many jobs to share a GQA group. More jobs keep the GPU busy, but their sums must then be added."""
+    group = call.heads // call.kv_heads
+
+    def microseconds(parts: int) -> float:
+        waves = parts * key_tiles / call.gpu.multiprocessors
+        longest_job = group // parts * call.q_len * dim * _MICROSECONDS_PER_ELEMENT
+        passes = longest_job * (max(waves / 2, 1) if call.windowed else math.ceil(waves))
+        adding = _LAUNCH_MICROSECONDS + parts * key_tiles * TILE_ROWS * dim * 16 / _BYTES_PER_MICROSECOND
+        return passes + adding * (parts > 1)
+
+    return min((parts for parts in range(1, group + 1) if group % parts == 0), key=microseconds)

@@ -112,6 +112,8 @@ def pack(call: Call, *, heads: int, row_tiles: int, sharing_heads: int, column_b
             min(max(int(share * call.gpu.l2_bytes) // column_bytes, 1) * sharing_heads, all_heads)
             for share in (_SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE)
         )
+        # With fewer tiles than SMs, the final section's longest would start too late to end with the rest.
+        final_heads = min(max(final_heads, call.gpu.multiprocessors // row_tiles), all_heads)
     final_first_head = (all_heads - final_heads) // section_heads * section_heads
     schedule = _SCHEDULE.pack(
         tiles=all_heads * row_tiles,

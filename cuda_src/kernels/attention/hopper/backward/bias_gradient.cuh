@@ -40,4 +40,15 @@ CK_DEVICE void add_bias_gradient(const sm90::Accumulator<N>& dscores, const Scor
   }
 }
 
+// For a sequence with a bad length. Other sequences' adds cannot undo it.
+CK_DEVICE void spoil_bias_gradient(const ScoreArray& to, const Job& job, int warp_row, int keys, int lane) {
+  u8* const plane = to.plane(job.sequence, job.head);
+#pragma unroll 1
+  for (int row = warp_row; row < min(warp_row + 16, job.q_len); ++row) {
+#pragma unroll 1
+    for (int key = lane; key < keys; key += 32)
+      atomicAdd(reinterpret_cast<float*>(plane + row * to.query_step + key * to.key_step), not_a_number());
+  }
+}
+
 }  // namespace ck::attention

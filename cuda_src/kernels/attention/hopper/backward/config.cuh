@@ -40,7 +40,7 @@ struct Params {
   Bias bias;
   Mask mask;
   RowArray qk_gradient, v_gradient;  // of the rows
-  ScoreArray bias_gradient;          // float32, all 0 at the start
+  ScoreArray bias_gradient;          // float32, all 0 at the start. With it, dQ is wrong under a cap.
   Scratch scratch;
   u32* counter;  // see Schedule::after
   Sequences sequences;

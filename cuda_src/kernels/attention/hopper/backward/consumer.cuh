@@ -1,18 +1,11 @@
 // A warpgroup that computes the gradients of 64 rows of each job.
 //
 // A step starts two products that rebuild a block's scores and the weights' gradient, turns those into the
-// weights and the scores' gradient, and starts the products that consume these. The two warpgroups take turns
-// at starting, so that one's arithmetic runs under the other's products.
+// weights and the scores' gradient, and starts the products that add to the rows' gradients. The two
+// warpgroups take turns at starting, so that one's arithmetic runs under the other's products.
 #pragma once
 #include "kernels/attention/hopper/backward/bias_gradient.cuh"
-#include "kernels/attention/hopper/backward/config.cuh"
-
-#ifndef TURNS
-#define TURNS 3
-#endif
-#ifndef ORDER
-#define ORDER 0
-#endif
+#include "kernels/attention/hopper/backward/dq.cuh"
 
 namespace ck::attention {
 
@@ -22,12 +15,20 @@ class Consumer {
  public:
   // `warp` counts from the first consumer warp.
   CK_DEVICE Consumer(const Params& params, Shared& shared, int warp, int lane)
-      : params(params), shared(shared), warp(warp), lane(lane), turn(warp / 4) {}
+      : params(params),
+        shared(shared),
+        warp(warp),
+        lane(lane),
+        turn(warp / 4),
+        dq_adder(shared.dq, shared.dscores_stored, warp, lane) {}
 
   CK_DEVICE void run() {
     for (; open_job(); job_at++, qk_row_at++, vo_row_at++) {
-#pragma unroll 1
-      for (bool has_sums = false; !step(has_sums);) has_sums = true;
+      if constexpr (Config::ADDS_DQ) {
+        run_steps_apart();
+      } else {
+        run_steps_joined();
+      }
       close_job();
     }
     if (Config::ADDS_DQ) wait_for_stores_to_read();  // shared memory goes when the block does
@@ -36,27 +37,77 @@ class Consumer {
  private:
   using Element = typename Config::Element;
   static constexpr int N = Config::BLOCK_COLUMNS;
+  // With one buffer, a warpgroup would often spend its turn waiting for that.
+  static constexpr bool TAKES_TURNS = Config::VO_COLUMN_STAGES > 1;
+  // These passes would spill if they started dV first. The others are faster that way.
+  static constexpr bool DK_FIRST = !Config::ADDS_DQ && (N == 64 || Config::MASKED);
 
   const Params& params;
   Shared& shared;
   const int warp, lane;
   const PingPong<Config::CONSUMERS> turn;
+  DqAdder<decltype(Shared::dq)> dq_adder;
 
   JobQueue::Position job_at;
   Cursor<Config::QK_ROW_STAGES> qk_row_at;
   Cursor<Config::VO_ROW_STAGES> vo_row_at;
   Cursor<Config::QK_COLUMN_STAGES> qk_at;
   Cursor<Config::VO_COLUMN_STAGES> vo_at;
-  Cursor<2> dscores_at;
   BiasReader<Config> bias;
   Range<int> seen_by_all;          // blocks within these columns need no hiding in this warp
   float row_lse[2], row_delta[2];  // if the rows are queries
+  Values<u32, N / 64> mask_bits;
 
   Accumulator<Config::DIM> qk_gradient, v_gradient;
+
+  // The block that the gradients' products read.
+  Cursor<Config::QK_COLUMN_STAGES> qk_in_use;
+  Cursor<Config::VO_COLUMN_STAGES> vo_in_use;
 
   CK_DEVICE const Job& job() const { return shared.jobs[job_at]; }
   CK_DEVICE const HeadStep& block() const { return shared.steps[qk_at.stage()]; }
   CK_DEVICE int warp_row() const { return job().first_row + 16 * warp; }
+
+  CK_DEVICE bool gives_bias_gradient() const {
+    return Config::MASKED && !Config::ROWS_ARE_KEYS && params.bias_gradient.data;
+  }
+
+  // A turn starts one block's gradients and the next block's two products, with no wait for the tensor cores
+  // between.
+  CK_DEVICE void run_steps_joined() {
+    Accumulator<N> scores;
+    start_scores(scores);
+#pragma unroll 1
+    for (bool has_sums = false;; has_sums = true) {
+      Accumulator<N> dweights;
+      start_dweights(dweights);
+      if (TAKES_TURNS && has_sums) turn.pass();
+      if (start_gradients(scores, dweights, has_sums)) break;
+      start_scores(scores);
+      finish_gradients<1>();
+    }
+    if (TAKES_TURNS) turn.pass();
+    finish_gradients<0>();
+  }
+
+  // A turn that waits for the other warpgroup's part of dQ cannot be that long: it has only the gradients.
+  CK_DEVICE void run_steps_apart() {
+#pragma unroll 1
+    for (bool has_sums = false, is_last = false; !is_last; has_sums = true) {
+      Accumulator<N> scores, dweights;
+      start_scores(scores);
+      start_dweights(dweights);
+      is_last = start_gradients(scores, dweights, has_sums);
+      Accumulator<64> dq;
+      dq_adder.start(dq, shared.qk_rows[qk_row_at.stage()]);
+      turn.pass();
+      float* const dq_sums = dq_adder.target(params.scratch, shared.steps[qk_in_use.stage()]);
+      finish_gradients<1>();
+      wait_for_product<0>(dq);
+      shared.qk_row_pipeline.release(qk_row_at, is_last & (lane == 0));
+      dq_adder.add(dq, dq_sums);
+    }
+  }
 
   // Waits for the next job and its rows. False if there is none.
   CK_DEVICE bool open_job() {
@@ -79,6 +130,14 @@ class Consumer {
   CK_DEVICE void close_job() {
     const Origin rows{warp_row(), job().head, Config::ROWS_ARE_KEYS ? job().kv_place : job().q_place};
     const int count = Config::ROWS_ARE_KEYS ? job().kv_len : job().q_len;
+    if constexpr (!Config::ROWS_ARE_KEYS) {  // a query that sees no key may hold NaN, as padding does
+      const bool is_bad = job().kv_len == BAD_LENGTH;
+      unrolled<Config::DIM / 2>([&](int i) {
+        if (row_lse[qk_gradient.row_of(i)] == infinity() && !is_bad) qk_gradient[i] = 0;
+      });
+      if (gives_bias_gradient() && is_bad)
+        spoil_bias_gradient(params.bias_gradient, job(), warp_row(), params.sequences.keys, lane);
+    }
     __syncwarp();  // every lane has read the job
     shared.jobs.pipeline.release(job_at, lane == 0);
     const auto store_as = [&]<class T>(T) {
@@ -93,45 +152,39 @@ class Consumer {
     }
   }
 
-  // Returns whether this block was the job's last.
-  CK_DEVICE bool step(bool has_sums) {
+  CK_DEVICE void start_scores(Accumulator<N>& scores) {
     shared.qk_column_pipeline.wait(qk_at);
-    Values<u32, N / 64> mask_bits;
+    start_product_transposed<Element>(scores, shared.qk_rows[qk_row_at.stage()],
+                                      shared.qk_columns[qk_at.stage()], 64 * turn.group);
     if constexpr (Config::MASKED)
       mask_bits = params.mask.fetch<N>(job(), block().head, block().column, warp, lane);
+  }
 
-    Accumulator<N> scores, dweights;
-    start_rebuilding(scores, dweights);
+  CK_DEVICE void start_dweights(Accumulator<N>& dweights) {
+    if constexpr (Config::NEEDS_DSCORES) {
+      shared.vo_column_pipeline.wait(vo_at);
+      start_product_transposed<Element>(dweights, shared.vo_rows[vo_row_at.stage()],
+                                        shared.vo_columns[vo_at.stage()], 64 * turn.group);
+    }
+  }
+
+  // Goes from those two products to the start of the gradients', and takes a turn. Returns whether the block
+  // is the job's last.
+  CK_DEVICE bool start_gradients(Accumulator<N>& scores, Accumulator<N>& dweights, bool has_sums) {
     const bool is_last = warp_uniform(block().is_last);
     wait_for_product<Config::NEEDS_DSCORES>(scores);
     if (!Config::ADDS_DQ) shared.qk_row_pipeline.release(qk_row_at, is_last & (lane == 0));
 
-    to_weights(scores, dweights, mask_bits);
+    to_weights(scores, dweights);
     if constexpr (Config::NEEDS_DSCORES) {
       shared.vo_row_pipeline.release(vo_row_at, is_last & (lane == 0));
       unrolled<N / 2>([&](int i) { dweights[i] *= scores[i]; });
     }
-    if constexpr (Config::MASKED && !Config::ROWS_ARE_KEYS) {
-      if (params.bias_gradient.data)
-        add_bias_gradient(dweights, params.bias_gradient, job(), warp_row(), block().column, lane);
-    }
-    add_to_gradients(scores, dweights, has_sums);
-    if (Config::ADDS_DQ) shared.qk_row_pipeline.release(qk_row_at, is_last & (lane == 0));
-    qk_at++, vo_at++;
+    if (gives_bias_gradient())
+      add_bias_gradient(dweights, params.bias_gradient, job(), warp_row(), block().column, lane);
+    start_sums(scores, dweights, has_sums);
+    qk_in_use = qk_at++, vo_in_use = vo_at++;
     return is_last;
-  }
-
-  CK_DEVICE void start_rebuilding(Accumulator<N>& scores, Accumulator<N>& dweights) {
-    const int row = 64 * turn.group;
-    if (TURNS & 1) turn.take();
-    start_product_transposed<Element>(scores, shared.qk_rows[qk_row_at.stage()],
-                                      shared.qk_columns[qk_at.stage()], row);
-    if constexpr (Config::NEEDS_DSCORES) {
-      shared.vo_column_pipeline.wait(vo_at);
-      start_product_transposed<Element>(dweights, shared.vo_rows[vo_row_at.stage()],
-                                        shared.vo_columns[vo_at.stage()], row);
-    }
-    if (TURNS & 1) turn.pass();
   }
 
   // Calls use(i, the value for the query of accumulator i).
@@ -148,8 +201,7 @@ class Consumer {
   }
 
   // Turns `scores` into the weights, and `dweights` into the factor that takes those to the scores' gradient.
-  CK_DEVICE void to_weights(Accumulator<N>& scores, Accumulator<N>& dweights,
-                            const Values<u32, N / 64>& mask_bits) {
+  CK_DEVICE void to_weights(Accumulator<N>& scores, Accumulator<N>& dweights) {
     constexpr float LOG2_E = 1.4426950408889634f;
     const Plan& plan = params.plan;
     const int column = warp_uniform(block().column);
@@ -163,7 +215,9 @@ class Consumer {
     if (Config::MASKED | capped | at_edge) {
       if (capped) {
         cap_scores(scores, plan.cap_scale);
-        if constexpr (Config::NEEDS_DSCORES) {  // the cap's slope goes in now, while the tanh is at hand
+        // The cap's slope goes in now, while the tanh is at hand. A bias comes after the cap, and must not
+        // get it.
+        if (Config::NEEDS_DSCORES && !gives_bias_gradient()) {
           for_each_delta([&](int i, float delta) {
             dweights[i] = fmaf(dweights[i] - delta, fmaf(-scores[i], scores[i], 1), delta);
           });
@@ -182,108 +236,60 @@ class Consumer {
     });
     if constexpr (Config::NEEDS_DSCORES) {
       scores.pin();
-      // Long over. It ends the basic block, without which ptxas would wait for dweights before the
-      // exponentials.
-      shared.vo_column_pipeline.wait(vo_at);
+      // Long over. It ends the basic block, so that ptxas does not wait for dweights before the exponentials.
+      // With few of those it costs more than it gains.
+      if (N == 128) shared.vo_column_pipeline.wait(vo_at);
       for_each_delta([&](int i, float delta) { dweights[i] -= delta; });
-      if (!Config::DV) release_vo_columns();
+      if (!Config::DV) release_early(shared.vo_column_pipeline, vo_at);
     } else {
-      release_qk_columns();
+      release_early(shared.qk_column_pipeline, qk_at);
     }
   }
 
-  CK_DEVICE void add_to_gradients(const Accumulator<N>& weights, const Accumulator<N>& dscores,
-                                  bool has_sums) {
+  // For the column tile that no gradient's product reads.
+  template <int STAGES>
+  CK_DEVICE void release_early(Pipeline<STAGES>& columns, Cursor<STAGES> at) {
+    if (Config::ROWS_ARE_KEYS) finish_reads_for_tma();  // of the values that came with it
+    columns.release(at, lane == 0);
+  }
+
+  CK_DEVICE void start_sums(const Accumulator<N>& weights, const Accumulator<N>& dscores, bool has_sums) {
     Operand<Element, N> rounded_weights, rounded_dscores;
     if constexpr (Config::NEEDS_DSCORES) rounded_dscores.assign(dscores);
-    if constexpr (Config::ADDS_DQ) share_dscores(rounded_dscores);
+    if constexpr (Config::ADDS_DQ) dq_adder.share(rounded_dscores);
     if constexpr (Config::DV) rounded_weights.assign(weights);
     if constexpr (!Config::NEEDS_DSCORES) shared.vo_column_pipeline.wait(vo_at);
 
-    if (TURNS & 2) turn.take();
-    if constexpr (Config::DV)
-      start_product(v_gradient, rounded_weights, shared.vo_columns[vo_at.stage()], has_sums);
-    Accumulator<64> dq;
-    if constexpr (Config::ADDS_DQ && ORDER == 1) start_dq(dq);
-    if constexpr (Config::NEEDS_DSCORES)
-      start_product(qk_gradient, rounded_dscores, shared.qk_columns[qk_at.stage()], has_sums);
-    if constexpr (Config::ADDS_DQ && ORDER == 0) start_dq(dq);
-    if (TURNS & 2) turn.pass();
-    float* const dq_sums = Config::ADDS_DQ ? dq_piece() : nullptr;  // while the block is still ours
-
-    if constexpr (Config::ADDS_DQ && ORDER == 1) {
-      wait_for_product<1>(dq);
-      release_vo_columns();
-      add_dq(dq, dq_sums);
-      wait_for_product<0>(qk_gradient);
-      v_gradient.pin();
-      release_qk_columns();
-    } else {
-      if constexpr (Config::DV) {
-        wait_for_product<Config::NEEDS_DSCORES + Config::ADDS_DQ>(v_gradient);
-        release_vo_columns();
-      }
-      if constexpr (Config::NEEDS_DSCORES) {
-        wait_for_product<Config::ADDS_DQ>(qk_gradient);
-        release_qk_columns();
-      }
-      if constexpr (Config::ADDS_DQ) {
-        wait_for_product<0>(dq);
-        add_dq(dq, dq_sums);
-      }
-    }
-  }
-
-  // dQ sums over the keys of both warpgroups. Two buffers need no barrier that frees them: the other
-  // warpgroup stored the step before only after it had read the one before that.
-  CK_DEVICE void share_dscores(const Operand<Element, N>& dscores) {
-    unrolled<N / 16>([&](int k) {
-      shared.dq.dscores[dscores_at.stage()].store_fragment(16 * warp, 16 * k, lane, dscores.fragments[k]);
+    if (TAKES_TURNS) turn.take();
+    for_each_gradient([&](auto& sums, bool is_dv, auto) {
+      start_product(sums, is_dv ? rounded_weights : rounded_dscores,
+                    is_dv ? shared.vo_columns[vo_at.stage()] : shared.qk_columns[qk_at.stage()], has_sums);
     });
-    fence_for_tma();  // wgmma reads through the same proxy
-    __syncwarp();
-    shared.dscores_stored[dscores_at.stage()].arrive(lane == 0);
   }
 
-  // A block of 128 queries is shared out by queries, and one of 64 by columns.
-  CK_DEVICE int dq_query_slab() const { return N == 128 ? turn.group : 0; }
-  CK_DEVICE int dq_column_slab() const { return N == 128 ? 0 : turn.group; }
-
-  CK_DEVICE float* dq_piece() const {
-    const int row = warp_uniform(block().scratch_row) + 64 * dq_query_slab() + warp % 4 * 16;
-    return params.scratch.piece(params.scratch.index(warp_uniform(block().head), row), Config::DIM,
-                                dq_column_slab());
-  }
-
-  CK_DEVICE void start_dq(Accumulator<64>& dq) {
-    shared.dscores_stored[dscores_at.stage()].wait(dscores_at.phase());
-    start_product_of_slabs<Element>(dq, shared.dq.dscores[dscores_at.stage()], dq_query_slab(),
-                                    shared.qk_rows[qk_row_at.stage()], dq_column_slab());
-    dscores_at++;
-  }
-
-  CK_DEVICE void add_dq(const Accumulator<64>& dq, float* to) {
-    auto& piece = shared.dq.pieces[warp];
-    wait_for_stores_to_read();
-    __syncwarp();  // only the lane that issued the last add knows that the buffer is free
-    unrolled<8>([&](int i) {
-      piece[32 * i + lane] = make_float4(dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]);
+  // Waits for the gradients' products, which LATER others have followed. They needed all that was read of the
+  // block.
+  template <int LATER>
+  CK_DEVICE void finish_gradients() {
+    for_each_gradient([&]<int FOLLOWING>(auto& sums, bool is_dv, Count<FOLLOWING>) {
+      wait_for_product<LATER + FOLLOWING>(sums);
+      if (is_dv) {
+        shared.vo_column_pipeline.release(vo_in_use, lane == 0);
+      } else {
+        shared.qk_column_pipeline.release(qk_in_use, lane == 0);
+      }
     });
-    fence_for_tma();
-    __syncwarp();
-#ifndef NO_ADD
-    if (elect_one()) add_run(piece, to);
-#endif
   }
 
-  // Each __syncwarp lets all lanes finish reading the values that came with the tile.
-  CK_DEVICE void release_qk_columns() {
-    __syncwarp();
-    shared.qk_column_pipeline.release(qk_at, lane == 0);
-  }
-  CK_DEVICE void release_vo_columns() {
-    __syncwarp();
-    shared.vo_column_pipeline.release(vo_at, lane == 0);
+  template <int>
+  struct Count {};
+
+  // Calls use(its sums, whether it is dV, how many follow it) for each gradient of the rows, in order.
+  template <class Use>
+  CK_DEVICE void for_each_gradient(Use use) {
+    if constexpr (Config::DV && !DK_FIRST) use(v_gradient, true, Count<Config::NEEDS_DSCORES>{});
+    if constexpr (Config::NEEDS_DSCORES) use(qk_gradient, false, Count<(Config::DV && DK_FIRST)>{});
+    if constexpr (Config::DV && DK_FIRST) use(v_gradient, true, Count<0>{});
   }
 };
 

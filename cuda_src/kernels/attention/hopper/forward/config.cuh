@@ -34,7 +34,7 @@ struct Params {
   Bias bias;
   Mask mask;
   RowArray out_rows;
-  float* lse;    // (batch, head, row), or null
+  RowArray lse;  // of one float32 column, or null
   u32* counter;  // see Schedule::after
   Sequences sequences;
   Plan plan;

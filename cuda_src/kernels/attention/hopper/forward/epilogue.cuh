@@ -6,22 +6,23 @@
 namespace ck::attention {
 
 // Ends the softmax of the warp's rows: writes their LSE, and gives the factors that normalise the output.
-CK_DEVICE void finish_softmax(const Params& params, const LazySoftmax& softmax, const Job& job, int warp,
+CK_DEVICE void finish_softmax(const Params& params, const LazySoftmax& softmax, const Job job, int warp,
                               int lane, float (&normaliser)[2]) {
   constexpr float LN_2 = 0.693147180559945f;
-  const Plan& plan = params.plan;
+  float sums[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const float total = lanes_sum<4>(softmax.sum[r]);
-    const float sum = job.kv_len == BAD_LENGTH ? not_a_number() : total;
-    normaliser[r] = sum == 0 ? 0.f : __fdividef(1.f, sum);
-    const int row = job.first_row + 16 * warp + lane / 4 + 8 * r;
-    if (params.lse && lane % 4 == 0 && u32(row) < u32(job.q_len)) {
-      const bool packed = params.sequences.packed;
-      const u32 head = (packed ? 0 : job.q_place) * plan.schedule.heads.value + job.head;
-      params.lse[u64(head) * u32(params.sequences.rows) + u32((packed ? job.q_place : 0) + row)] =
-          fmaf(softmax.reference[r], plan.natural_scale, __log2f(sum) * LN_2);
-    }
+    sums[r] = job.kv_len == BAD_LENGTH ? not_a_number() : total;
+    normaliser[r] = sums[r] == 0 ? 0.f : ptx::reciprocal_approx(sums[r]);
+  }
+  // A quad has two rows, and two of its lanes write one each.
+  const bool is_lower = lane % 2;
+  const int row = job.first_row + 16 * warp + lane / 4 + 8 * is_lower;
+  if (params.lse.data && lane % 4 < 2 && u32(row) < u32(job.q_len)) {
+    const float reference = is_lower ? softmax.reference[1] : softmax.reference[0];
+    *reinterpret_cast<float*>(params.lse.at({row, job.head, job.q_place})) =
+        fmaf(reference, params.plan.natural_scale, __log2f(is_lower ? sums[1] : sums[0]) * LN_2);
   }
 }
 
