@@ -53,6 +53,7 @@ OFF_GRID = [
     Shape(128, False, 777, 16, 16, 16),
     Shape(128, True, 3000, 1, 32, 8),
     Shape(128, True, 8192, 2, 32, 8),
+    Shape(128, True, 131072, 1, 2, 2),
     Shape(128, True, 4096, 4, 16, 16, "float16"),
     Shape(192, False, 4096, 4, 8, 8),
     Shape(192, True, 4096, 4, 8, 8),

@@ -1,6 +1,8 @@
 """What surrounds the kernels: import, compilation and host time. Also the speed of portable attention.
 
 python -m benchmarks.overheads
+
+Needs a GPU, and torch with CUDA.
 """
 
 import os
@@ -13,9 +15,11 @@ from collections.abc import Callable
 from typing import Any
 
 import cupy
+import torch
 
 import cukern as ck
 from cukern._ops.attention.cuda import force_portable
+from cukern.torch import scaled_dot_product_attention
 
 IMPORT = "import numpy, time; t = time.perf_counter(); import cukern; print(time.perf_counter() - t)"
 FIRST_CALL = """
@@ -54,13 +58,17 @@ def main() -> None:
             print(f"first {call}: {cold:.2f} s, or {warm:.2f} s from the disk cache")
 
     q, k, v = normal((1, 128, 2, 64), ck.bfloat16)
-    x = cupy.ones((32, 32), cupy.float32)
+    last, x = q[:, -1:], cupy.ones((32, 32), cupy.float32)
+    tensors = [torch.from_dlpack(each).transpose(1, 2) for each in (q, k, v)]
     calls = {
         "cupy.add": lambda: cupy.add(x, x),
         "ck.add": lambda: ck.add(x, x),
         "ck.softmax": lambda: ck.softmax(x),
         "ck.matmul": lambda: ck.matmul(x, x),
         "ck.attention": lambda: ck.attention(q, k, v),
+        "ck.attention_decode": lambda: ck.attention_decode(last, k, v),
+        "cukern.torch attention": lambda: scaled_dot_product_attention(*tensors),
+        "torch attention": lambda: torch.nn.functional.scaled_dot_product_attention(*tensors),
     }
     rounds = [[host_seconds(call) for call in calls.values()] for _ in range(21)]
     for name, samples in zip(calls, zip(*rounds, strict=True), strict=True):
