@@ -7,25 +7,25 @@ namespace ck::attention {
 constexpr int PARTIAL_COLUMNS = 4;
 
 // Neighbouring columns of one row, aligned so that they move as a vector.
-template <class T>
-struct alignas(sizeof(T) == 2 ? 8 : 16) Columns : Values<T, PARTIAL_COLUMNS> {};
+template <class T, int N = PARTIAL_COLUMNS>
+struct alignas(16) Columns : Values<T, N> {};
 
 // A few columns of one row's attention over some keys. They are not yet divided by the sum of the weights.
-template <class Real>
+template <class Real, int N = PARTIAL_COLUMNS>
 struct Partial {
   SoftmaxState<Real> softmax;
-  Columns<Real> columns = {};
+  Columns<Real, N> columns = {};
 
   CK_DEVICE void raise(Real top) {
     const Real factor = softmax.raise(top);
-    unrolled<PARTIAL_COLUMNS>([&](int c) { columns[c] *= factor; });
+    unrolled<N>([&](int c) { columns[c] *= factor; });
   }
 
   // The top of `other` must not be above this one's.
   CK_DEVICE void add(const Partial& other) {
     const Real weight = softmax.weight(other.softmax.top);
     softmax.sum = fma(weight, other.softmax.sum, softmax.sum);
-    unrolled<PARTIAL_COLUMNS>([&](int c) { columns[c] = fma(weight, other.columns[c], columns[c]); });
+    unrolled<N>([&](int c) { columns[c] = fma(weight, other.columns[c], columns[c]); });
   }
 };
 
@@ -69,7 +69,7 @@ struct MergeLanes {
 #pragma unroll 1
     for (int step = merges_per_warp(); step < 32; step *= 2) {
       total.softmax.sum += __shfl_xor_sync(ALL_LANES, total.softmax.sum, step);
-      unrolled<PARTIAL_COLUMNS>(
+      unrolled<decltype(total.columns)::size>(
           [&](int c) { total.columns[c] += __shfl_xor_sync(ALL_LANES, total.columns[c], step); });
     }
     return total;

@@ -17,7 +17,8 @@ CK_DEVICE void with_float(DType dtype, Use use) {
   use(Real{});
 }
 
-// Int is the type of all indices: int saves a good part of a short call's time, and i64 takes any size.
+// Int is the type of all indices. With int there are fewer instructions before the first load; i64 takes any
+// size.
 template <class Int>
 CK_DEVICE Int divide(Int n, const WideDivisor& by) {
   if constexpr (sizeof(Int) == 8) {
@@ -123,10 +124,10 @@ CK_DEVICE void attend_partially(const Team& team, u8* scratch, const PartialTask
   using Real = typename Warp::Real;
   using Left = WarpPartials<Real, Warp::ROWS, Warp::COLUMNS>;
   static_assert(sizeof(Left) <= Warp::WARP_BYTES);
-  // The shuffle tells the compiler that the lanes agree, which spares every later one a fallback.
+  // The shuffle tells the compiler that the lanes agree on their warp.
   const WarpPlace place = {team.rank % 32, __shfl_sync(ALL_LANES, team.rank / 32, 0), team.size / 32};
-  Warp{task, place, scratch + place.warp * Warp::WARP_BYTES}.run(team,
-                                                                 scratch + place.warps * Warp::WARP_BYTES);
+  u8* const team_scratch = scratch + place.warps * Warp::WARP_BYTES;
+  Warp{task, place, scratch + place.warp * Warp::WARP_BYTES}.run(team, team_scratch);
   team.sync();  // every warp has left its partials
 
   constexpr int PER_ROW = Warp::COLUMNS / PARTIAL_COLUMNS;

@@ -14,8 +14,8 @@ struct MmaWarp {
   using Int = int;
   static constexpr int ROWS = TILE_ROWS, COLUMNS = SIZE, KEYS = 16, STAGES = 3;
   static constexpr int BANDS = ROWS / 16, STEPS = SIZE / 16, ROW_BYTES = 2 * SIZE;
-  static constexpr int STAGE_BYTES =
-      2 * KEYS * ROW_BYTES;  // a row for each lane: the keys, then their values
+  // A stage has a row for each lane: the keys, then their values.
+  static constexpr int STAGE_BYTES = 2 * KEYS * ROW_BYTES;
   static constexpr int WARP_BYTES = STAGES * STAGE_BYTES, TEAM_BYTES = ROWS * ROW_BYTES;
   static constexpr bool IS_BFLOAT16 = is_same<Element, bfloat16>;
 

@@ -9,6 +9,8 @@ using namespace ck::attention;
 using Element = CK_ELEMENT;
 using Real = Wide<Element>;
 
+constexpr int COLUMNS = 8;  // for each thread
+
 // Arrays that are listed one by one, or else evenly spaced from the first.
 template <class T>
 struct Arrays {
@@ -37,39 +39,40 @@ CK_DEVICE void merge_columns(const Params& params, int lane, i64 row, i64 column
   const i64 at = row * params.size + column,
             lse_at = (batch * params.heads.value + head) * params.queries.value + query;
 
-  const Partial<Real> total = params.lanes.merge<2>(lane, row < params.rows ? params.count : 0, [&](int i) {
-    Columns<Element> loaded = {};
-    if constexpr (IS_ALIGNED) {
-      loaded = *reinterpret_cast<const Columns<Element>*>(params.outs[i] + at);
-    } else {
-      unrolled<PARTIAL_COLUMNS>([&](int c) {
-        if (column + c < params.size) loaded[c] = params.outs[i][at + c];
+  const Partial<Real, COLUMNS> total =
+      params.lanes.merge<2>(lane, row < params.rows ? params.count : 0, [&](int i) {
+        Columns<Element, COLUMNS> loaded = {};
+        if constexpr (IS_ALIGNED) {
+          loaded = *reinterpret_cast<const Columns<Element, COLUMNS>*>(params.outs[i] + at);
+        } else {
+          unrolled<COLUMNS>([&](int c) {
+            if (column + c < params.size) loaded[c] = params.outs[i][at + c];
+          });
+        }
+        Partial<Real, COLUMNS> partial = {{params.lses[i][lse_at], 1}};
+        unrolled<COLUMNS>([&](int c) { partial.columns[c] = widen(loaded[c]); });
+        return partial;
       });
-    }
-    Partial<Real> partial = {{params.lses[i][lse_at], 1}};
-    unrolled<PARTIAL_COLUMNS>([&](int c) { partial.columns[c] = widen(loaded[c]); });
-    return partial;
-  });
   if (row >= params.rows || params.lanes.share_of(lane) != 0) return;
 
-  Columns<Element> merged;
-  unrolled<PARTIAL_COLUMNS>(
-      [&](int c) { merged[c] = narrow<Element>(total.softmax.normalise(total.columns[c])); });
+  Columns<Element, COLUMNS> merged;
+  unrolled<COLUMNS>([&](int c) { merged[c] = narrow<Element>(total.softmax.normalise(total.columns[c])); });
   if constexpr (IS_ALIGNED) {
-    *reinterpret_cast<Columns<Element>*>(params.out + at) = merged;
+    *reinterpret_cast<Columns<Element, COLUMNS>*>(params.out + at) = merged;
   } else {
-    unrolled<PARTIAL_COLUMNS>([&](int c) {
+    unrolled<COLUMNS>([&](int c) {
       if (column + c < params.size) params.out[at + c] = merged[c];
     });
   }
   if (column == 0) params.lse[lse_at] = total.softmax.log_sum_exp();
 }
 
-extern "C" __global__ void __launch_bounds__(128) merge_attention(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(128, sizeof(Real) == 4 ? 8 : 4)
+    merge_attention(const __grid_constant__ Params params) {
   const int lane = threadIdx.x % 32;
   const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
   const i64 merge = warp * params.lanes.merges_per_warp() + params.lanes.merge_of(lane);
-  const i64 row = params.parts.quotient(merge), column = (merge - row * params.parts.value) * PARTIAL_COLUMNS;
+  const i64 row = params.parts.quotient(merge), column = (merge - row * params.parts.value) * COLUMNS;
   if (params.is_aligned) {
     merge_columns<true>(params, lane, row, column);
   } else {

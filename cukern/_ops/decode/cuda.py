@@ -18,7 +18,7 @@ from cukern._ops.attention.sequences import WINDOW_64
 from cukern._ops.decode import plan
 from cukern._ops.decode.problem import Decoding
 
-_WARPS, _STAGES, _REDUCE_THREADS = 4, 3, 128
+_WARPS, _STAGES, _REDUCE_THREADS, _REDUCE_THREADS_PER_SM = 4, 3, 128, 512
 _ENOUGH_SHARED_BYTES = 96 * 1024  # of stages on each SM, to cover the latency of memory
 # For the tensor-core warp, by head size and rows.
 _BLOCKS_PER_SM = {(64, 16): 4, (64, 32): 3, (128, 16): 2, (128, 32): 2, (256, 16): 1}
@@ -283,8 +283,9 @@ def _pages(table: Layout | None, pool: int, page_size: int) -> _Packer:
 def _reduce(call: _Call, split: plan.Split, parts: int) -> tuple[Launcher, _Packer]:
     sequences, q_len, heads, _ = call.q.shape
     jobs, merges = min(sequences, split.runs - 1), q_len * heads * parts
+    threads = call.gpu.multiprocessors * _REDUCE_THREADS_PER_SM
     # The order of merging sets the bits, which with `splits` must not depend on the batch.
-    shift = plan.merge_shift(call.gpu, merges * (1 if call.splits else jobs), split.most_pieces)
+    shift = plan.merge_shift(threads, merges * (1 if call.splits else jobs), split.most_pieces)
     blocks_per_job = ceil_div(merges << shift, _REDUCE_THREADS)
     real = _Real(compute_dtype(call.q.dtype).name)
     launch = REDUCE.launcher(real, call.gpu, blocks=jobs * blocks_per_job, threads=_REDUCE_THREADS, early=True)

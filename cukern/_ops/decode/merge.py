@@ -23,7 +23,7 @@ from cukern._ops.rows.softmax import softmax
 from cukern._primitive import Primitive
 from cukern._tape import Pullback
 
-_THREADS = 128
+_THREADS, _THREADS_PER_SM, _COLUMNS = 128, 2048, 8
 
 
 class _Variant(NamedTuple):
@@ -142,8 +142,8 @@ def _cuda(out_count: int, *stacks: Array) -> tuple[Array, Array]:
         return out, lse
     outs, lses = (_addressable(each) for each in (stacks[:out_count], stacks[out_count:]))
     gpu, count, (queries, heads, size) = runtime.current_gpu(), sum(map(len, outs)), out.shape[-3:]
-    parts, vector_bytes = plan.parts_of(size), min(plan.PARTIAL_COLUMNS * out.itemsize, CHUNK_BYTES)
-    shift = plan.merge_shift(gpu, lse.size * parts, count)
+    parts = plan.parts_of(size, _COLUMNS)
+    shift = plan.merge_shift(gpu.multiprocessors * _THREADS_PER_SM, lse.size * parts, count)
     params = KERNEL.params.pack(
         out=out.data.ptr,
         lse=lse.data.ptr,
@@ -154,7 +154,7 @@ def _cuda(out_count: int, *stacks: Array) -> tuple[Array, Array]:
         queries=structs.wide_divisor(queries),
         lanes=MERGE_LANES.pack(shift=shift),
         count=count,
-        is_aligned=size == parts * plan.PARTIAL_COLUMNS and math.gcd(*map(structs.pointer, outs)) % vector_bytes == 0,
+        is_aligned=size == parts * _COLUMNS and math.gcd(*map(structs.pointer, outs)) % CHUNK_BYTES == 0,
         outs=_pack(outs),
         lses=_pack(lses),
     )

@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from cukern._cuda.layout import ceil_div, power_of_two
-from cukern._cuda.runtime import Gpu
 
 GRAIN_KEYS, GAP_GRAINS, PARTIAL_COLUMNS = 64, 2, 4
 _LEAST_RUN_GRAINS = 2  # a block has that much in flight at once, so it takes no longer than less would
 _UNSPLIT_GRAINS = 4  # up to here a second launch costs more than it saves
-_MERGING_THREADS_PER_SM, _PARTIALS_PER_LANE = 512, 4
+_PARTIALS_PER_LANE = 4
 
 
 class Split(NamedTuple):
@@ -35,20 +34,19 @@ def split(room: Room, sequences: int, keys: int, is_ragged: bool, asked: int | N
         return Split(splits, sequences * splits, 1, asked)
     if grains <= _UNSPLIT_GRAINS or room.resident == 0:
         return Split(1, sequences, 1, 1)
-    # Equal sequences need no search and few partials, if all their runs fit at once.
-    splits = ceil_div(room.enough, sequences)
-    if not is_ragged and sequences * splits <= room.resident:
-        splits = min(splits, ceil_div(grains, _LEAST_RUN_GRAINS))
-        return Split(splits, sequences * splits, _LEAST_RUN_GRAINS, splits)
+    # Equal sequences need no search and few partials, if their runs fit at once and load the SMs about evenly.
+    for runs in () if is_ragged else (room.enough, room.resident):
+        if 8 * sequences * (runs // sequences) >= 7 * room.enough:
+            splits = min(runs // sequences, ceil_div(grains, _LEAST_RUN_GRAINS))
+            return Split(splits, sequences * splits, _LEAST_RUN_GRAINS, splits)
     return Split(0, room.resident, _LEAST_RUN_GRAINS, room.resident)
 
 
-def parts_of(size: int) -> int:
+def parts_of(size: int, columns: int = PARTIAL_COLUMNS) -> int:
     """The Partials of a row. With no columns there is still one, for the LSE."""
-    return max(ceil_div(size, PARTIAL_COLUMNS), 1)
+    return max(ceil_div(size, columns), 1)
 
 
-def merge_shift(gpu: Gpu, merges: int, partials: int) -> int:
-    """For MergeLanes: lanes share a merge until each has a few partials, or the GPU is full."""
-    spare_lanes = gpu.multiprocessors * _MERGING_THREADS_PER_SM // merges
-    return power_of_two(min(ceil_div(partials, _PARTIALS_PER_LANE), spare_lanes), 32).bit_length() - 1
+def merge_shift(threads: int, merges: int, partials: int) -> int:
+    """For MergeLanes: lanes share a merge until each has a few partials, or there are about that many threads."""
+    return power_of_two(min(ceil_div(partials, _PARTIALS_PER_LANE), threads // merges), 32).bit_length() - 1
