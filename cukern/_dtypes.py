@@ -7,7 +7,8 @@ import numpy as np
 
 DType = np.dtype[Any]
 
-FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
+HALF_NAMES = ("float16", "bfloat16")
+FLOAT_NAMES = (*HALF_NAMES, "float32", "float64")
 INTEGER_NAMES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 BOOL, INT64, UINT64 = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.uint64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)

@@ -22,6 +22,12 @@ struct alignas(1024) Tile {
     return shared_address(this) + slab * SLAB_BYTES + row * SLAB_ROW_BYTES;
   }
 
+  CK_DEVICE u16 element(int row, int column) const {
+    const int byte = column % SLAB_COLUMNS * 2 ^ row % 8 * 16;
+    return *reinterpret_cast<const u16*>(bytes + column / SLAB_COLUMNS * SLAB_BYTES + row * SLAB_ROW_BYTES +
+                                         byte);
+  }
+
   // One warp writes the 16 x 16 from (row, column), given as a wgmma A fragment.
   CK_DEVICE void store_fragment(int row, int column, int lane, const u32 (&fragment)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(

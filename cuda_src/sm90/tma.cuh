@@ -49,8 +49,8 @@ CK_DEVICE void load_tile(Tile& tile, const TensorMap& map, Origin from, MBarrier
 // Both blocks of a cluster of two call this for the same tile. Each fetches half of the rows, the height of
 // the map's box, and delivers them to both.
 template <class Tile>
-CK_DEVICE void load_tile_in_pair(Tile& tile, const TensorMap& map, Origin from, MBarrier& done,
-                                 Evict policy) {
+CK_DEVICE void load_tile_in_pair(Tile& tile, const TensorMap& map, Origin from, MBarrier& done, Evict policy,
+                                 int column = 0) {
   static_assert(Tile::ROWS % 16 == 0, "each half must start a swizzle pattern");
   const int row = cluster_rank() * (Tile::ROWS / 2);
 #pragma unroll
@@ -58,7 +58,7 @@ CK_DEVICE void load_tile_in_pair(Tile& tile, const TensorMap& map, Origin from, 
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(tile.address(slab, row)),
-        "l"(&map), "r"(slab * SLAB_COLUMNS), "r"(from.row + row), "r"(from.head), "r"(from.batch),
+        "l"(&map), "r"(column + slab * SLAB_COLUMNS), "r"(from.row + row), "r"(from.head), "r"(from.batch),
         "r"(done.address()), "h"(u16(0b11)), "l"(u64(policy))
         : "memory");
   }

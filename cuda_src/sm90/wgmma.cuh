@@ -60,10 +60,16 @@ CK_DEVICE u32 descriptor(const Tile& tile) {
 CK_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 CK_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Returns once all but the latest PENDING products are complete. `result` is the one now free to use.
+// Returns once all but the latest PENDING products are complete.
+template <int PENDING>
+CK_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// The same, where `result` is the one now free to use.
 template <int PENDING, int N>
 CK_DEVICE void wait_for_product(Accumulator<N>& result) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  wait_for_products<PENDING>();
   result.pin();
 }
 
@@ -92,7 +98,21 @@ CK_DEVICE void start_product_of_slabs(Accumulator<64>& d, const Tile<K, M>& a, i
 #pragma unroll
   for (int k = 0; k < K; k += 16) {
     const int step = k * SLAB_ROW_BYTES / 16;
-    Wgmma<64>::template from_shared<T, 1>(d.values, a_start + step, b_start + step, k > 0);
+    Wgmma<64>::template from_shared<T, 1, 1>(d.values, a_start + step, b_start + step, k > 0);
+  }
+  wgmma_commit();
+}
+
+// Starts d = a b, or d += a b if `add`, over a depth of 64, from two descriptors. An operand's rows in shared
+// memory run along the depth or, if it is flipped, across it.
+template <class T, bool FLIP_A, bool FLIP_B, int N>
+CK_DEVICE void start_slab_product(Accumulator<N>& d, u32 a, u32 b, bool add) {
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < SLAB_COLUMNS; k += 16) {
+    const int along = k * 2 / 16, across = k * SLAB_ROW_BYTES / 16;
+    Wgmma<N>::template from_shared<T, FLIP_A, FLIP_B>(d.values, a + (FLIP_A ? across : along),
+                                                      b + (FLIP_B ? across : along), add || k > 0);
   }
   wgmma_commit();
 }

@@ -7,7 +7,7 @@ namespace ck::sm90 {
 // d = a b, or d += a b if `add`, for a 64 x 16 matrix a and a 16 x N matrix b. A matrix in shared memory is
 // given by the low word of its descriptor. The high word is always 0x40000040: 128-byte swizzle, and 1024
 // bytes from one group of 8 rows to the next.
-//   from_shared:    b is stored transposed, as N rows. If FLIPPED, both a and b are stored as 16 rows.
+//   from_shared:    b is stored transposed, as N rows. A flipped operand is stored as 16 rows.
 //   from_registers: b is stored as it stands, as 16 rows.
 template <int N>
 struct Wgmma;
@@ -62,10 +62,10 @@ struct Wgmma;
 #define CK_WGMMA(N, ADD, B, A0, A1, A2, A3)                                                               \
   template <>                                                                                             \
   struct Wgmma<N> {                                                                                       \
-    template <class T, int FLIPPED = 0>                                                                   \
+    template <class T, int FLIP_A = 0, int FLIP_B = 0>                                                    \
     static CK_DEVICE void from_shared(float (&d)[N / 2], u32 a, u32 b, bool add) {                        \
-      CK_ISSUE_FOR_T(N, ADD, B, " mov.b64 a, {" A0 ", 0x40000040};", "a, b, add, 1, 1, " A1 ", " A1,      \
-                     "r"(a), "n"(FLIPPED));                                                               \
+      CK_ISSUE_FOR_T(N, ADD, B, " mov.b64 a, {" A0 ", 0x40000040};", "a, b, add, 1, 1, " A1 ", " A2,      \
+                     "r"(a), "n"(FLIP_A), "n"(FLIP_B));                                                   \
     }                                                                                                     \
     template <class T>                                                                                    \
     static CK_DEVICE void from_registers(float (&d)[N / 2], const u32* a, u32 b, bool add) {              \

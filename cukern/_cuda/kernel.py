@@ -15,6 +15,7 @@ from cukern._cuda.libraries import CudaUnavailableError, checked
 from cukern._cuda.structs import Struct
 
 MAX_BLOCKS = 2**31 - 1
+HOPPER_SHARED_BYTES = 227 * 1024  # all there is, for a block that has its SM to itself
 Launcher = Callable[[bytes], None]
 
 

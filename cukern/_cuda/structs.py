@@ -76,6 +76,7 @@ DIVISOR = Struct(value=U32, multiplier=U32, shift=U32)
 WIDE_DIVISOR = Struct(value=I64, multiplier=U64, shift=U32)
 TEAM_SHAPE = Struct(lanes=I32, blocks=I32)
 INDEX_ARRAY = Struct(data=POINTER, stride=I64, item_size=I32, is_signed=I32)
+ROW_ARRAY = Struct(data=POINTER, place_step=I64, row_step=I64, head_step=I64, columns=I32)
 _NO_INDEX_ARRAY = bytes(INDEX_ARRAY.size)
 
 

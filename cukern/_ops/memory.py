@@ -6,6 +6,7 @@ import numpy as np
 
 from cukern import _arrays, _checks, _dtypes
 from cukern._arrays import Array
+from cukern._cuda.layout import CHUNK_BYTES, ceil_div
 from cukern._dtypes import DType
 from cukern._ops.elementwise import engine
 from cukern._primitive import Primitive
@@ -131,3 +132,10 @@ def copy(x: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = N
     """A new array in C order, broadcast to `shape`."""
     device = _arrays.location(x)
     return _copy(device, x.shape if shape is None else shape, x, dtype or x.dtype, device)
+
+
+def padded_copy(x: Array, shape: tuple[int, ...]) -> Array:
+    """`x` broadcast to `shape`, in new memory where each run along the last axis starts on 16 bytes."""
+    unit = CHUNK_BYTES // x.itemsize
+    room = _arrays.empty((*shape[:-1], ceil_div(shape[-1], unit) * unit), x.dtype, _arrays.location(x))
+    return engine.write(room[..., : shape[-1]], x)

@@ -9,6 +9,7 @@ from cukern._cuda import compiler, sources, timing
 from cukern._cuda.kernel import Kernel, macros
 from cukern._cuda.structs import ArrayOf, Struct
 from cukern._ops.attention.hopper import backward, forward
+from cukern._ops.products import hopper as gemm
 from tests import sass
 
 KERNELS = Kernel.declared
@@ -44,7 +45,7 @@ def test_compiles_cleanly(kernel, variant, arch):
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", cubin.log))) <= stack_limit
     # ptxas reports serialised wgmma and ignored setmaxnreg as mere notes, C7508 to C7520.
     assert not re.search(r"warning|C75\d\d|serialized", cubin.log), cubin.log
-    if kernel in (forward.KERNEL, backward.KERNEL):
+    if kernel in (forward.KERNEL, backward.KERNEL, gemm.KERNEL):
         code = sass.disassemble(cubin.image)
         for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"):
             assert instruction in code
@@ -54,6 +55,8 @@ def test_compiles_cleanly(kernel, variant, arch):
             assert "UTMASTG" in code
             assert ("MULTICAST" in code) == variant.can_pair
             assert any(stretch.count("MUFU.EX2") >= variant.block_keys // 2 for stretch in overlaps)
+        elif kernel is gemm.KERNEL:
+            assert all(instruction in code for instruction in ("UTMASTG", "MULTICAST", "DEPBAR.LE gsb0, 0x1"))
         else:
             assert ("UBLKRED" in code) == (variant.dq and variant.dk)
 

@@ -1,4 +1,4 @@
-"""Lays out batches of matrices for cuBLAS, or for kernels/integer_matmul.cu."""
+"""Chooses the kernel for a product, and lays out batches of matrices for cuBLAS or kernels/integer_matmul.cu."""
 
 import math
 from functools import lru_cache
@@ -15,6 +15,7 @@ from cukern._cuda.structs import I64, POINTER, Struct
 from cukern._dtypes import float_name, unsigned_name
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
+from cukern._ops.products import hopper
 
 _THREADS = 256
 _batch_shape = lru_cache(maxsize=1024)(np.broadcast_shapes)
@@ -41,11 +42,16 @@ def multiply(a: Array, b: Array, bias: Array | None) -> Array:
     if not float_name(a.dtype):
         _multiply_integers(result, a, b)
         return result if bias is None else engine.apply("add", result, bias, out=result)
+    gpu = runtime.gpu(a.data.device_id)
+    if not (obstacle := hopper.obstacle(gpu, a.dtype, math.prod(batch) * rows, columns, depth)):
+        _trace.note("the Hopper kernel, because the GPU is SM90 and the dtype has 16 bits")
+        hopper.multiply(gpu, a, b, bias, result)
+        return result
     if bias is not None:
         engine.write(result, bias)
     # A copy must outlive the launch, or the pool could hand its memory to the workspace.
     (a, left), (b, right) = _for_cublas(a, batch), _for_cublas(b, batch)
-    _trace.note("cuBLAS multiplies")
+    _trace.note(f"cuBLAS multiplies, because {obstacle}")
     blas.multiply(result, left, right, (math.prod(batch), rows, columns, depth), add=bias is not None)
     return result
 

@@ -4,14 +4,13 @@ from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda.kernel import Kernel, OnlyVariant
 from cukern._cuda.layout import ceil_div
-from cukern._cuda.structs import I32, I64, POINTER, Struct
+from cukern._cuda.structs import I32, I64, POINTER, ROW_ARRAY, Struct
 from cukern._cuda.tensor_map import encode, is_addressable
 from cukern._ops.attention.hopper.plan import Call
 from cukern._ops.attention.problem import Problem
 from cukern._ops.attention.sequences import SEQUENCES, Sequences
 from cukern._ops.memory import copy
 
-ROW_ARRAY = Struct(data=POINTER, place_step=I64, row_step=I64, head_step=I64, columns=I32)
 _NO_ROW_ARRAY = bytes(ROW_ARRAY.size)
 
 _KEY_ARRAY = Struct(data=POINTER, token_chunks=I64)

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
-from cukern._cuda.kernel import Kernel
-from cukern._cuda.structs import DIVISOR, F32, I32, POINTER, TENSOR_MAP, Struct, divisor
-from cukern._dtypes import FLOAT32
+from cukern._cuda.kernel import HOPPER_SHARED_BYTES, Kernel
+from cukern._cuda.structs import DIVISOR, F32, I32, POINTER, ROW_ARRAY, TENSOR_MAP, Struct, divisor
+from cukern._dtypes import FLOAT32, HALF_NAMES
 from cukern._ops.attention import sequences
 from cukern._ops.attention.hopper import arrays, masks, passes, plan
-from cukern._ops.attention.hopper.arrays import ROW_ARRAY
 from cukern._ops.attention.hopper.passes import TILE_ROWS, Pass
 from cukern._ops.attention.hopper.plan import WARPGROUP_ROWS, Call
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
@@ -30,13 +29,13 @@ _PREPARE = Kernel(
     "attention_hopper_prepare",
     "kernels/attention/hopper/backward/prepare.cu",
     Struct(slots=_SLOTS, out=ROW_ARRAY, dout=ROW_ARRAY, lse=ROW_ARRAY, dlse=ROW_ARRAY, lse_scale=F32),
-    map(_Element, plan.ELEMENTS),
+    map(_Element, HALF_NAMES),
 )
 _FINISH = Kernel(
     "attention_hopper_finish",
     "kernels/attention/hopper/backward/finish.cu",
     Struct(slots=_SLOTS, dq=ROW_ARRAY, scale=F32),
-    map(_Element, plan.ELEMENTS),
+    map(_Element, HALF_NAMES),
 )
 KERNEL = Kernel(
     "attention_hopper_backward",
@@ -60,7 +59,7 @@ KERNEL = Kernel(
         gradient_scale=F32,
     ),
     passes.VARIANTS,
-    dynamic_shared_bytes=plan.SHARED_BYTES,
+    dynamic_shared_bytes=HOPPER_SHARED_BYTES,
 )
 
 

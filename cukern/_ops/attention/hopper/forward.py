@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
-from cukern._cuda.kernel import Kernel
-from cukern._cuda.structs import POINTER, TENSOR_MAP, Struct
+from cukern._cuda.kernel import HOPPER_SHARED_BYTES, Kernel
+from cukern._cuda.structs import POINTER, ROW_ARRAY, TENSOR_MAP, Struct
+from cukern._dtypes import HALF_NAMES
 from cukern._ops.attention import sequences
 from cukern._ops.attention.hopper import arrays, masks, plan
 from cukern._ops.attention.hopper.plan import WARPGROUP_ROWS, Call
@@ -64,8 +65,8 @@ _PARAMS = Struct(
     out=TENSOR_MAP,
     bias=masks.BIAS,
     mask=masks.MASK,
-    out_rows=arrays.ROW_ARRAY,
-    lse=arrays.ROW_ARRAY,
+    out_rows=ROW_ARRAY,
+    lse=ROW_ARRAY,
     counter=POINTER,
     sequences=sequences.SEQUENCES,
     plan=plan.PLAN,
@@ -74,8 +75,8 @@ KERNEL = Kernel(
     "attention_hopper",
     "kernels/attention/hopper/forward.cu",
     _PARAMS,
-    [_variant(element, *key) for element in plan.ELEMENTS for key in _TILES],
-    dynamic_shared_bytes=plan.SHARED_BYTES,
+    [_variant(element, *key) for element in HALF_NAMES for key in _TILES],
+    dynamic_shared_bytes=HOPPER_SHARED_BYTES,
 )
 
 

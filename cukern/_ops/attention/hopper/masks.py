@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cukern import _arrays, _trace
+from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import runtime
 from cukern._cuda.kernel import Kernel, OnlyVariant
@@ -125,8 +125,7 @@ def readable_bias(call: Call, bias: Array | None) -> Array | None:
     if is_addressable(bias):
         return bias
     _trace.note("bias is copied first: TMA needs contiguous keys, and other steps forward by multiples of 16 bytes")
-    *outer, keys = bias.shape
-    return engine.write(_arrays.empty((*outer, ceil_div(keys, 8) * 8), bias.dtype, call.gpu.index)[..., :keys], bias)
+    return memory.padded_copy(bias, bias.shape)
 
 
 def pack_bias(call: Call, bias: Array | None, box_rows: int | None) -> bytes:

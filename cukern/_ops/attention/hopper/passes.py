@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from cukern._dtypes import HALF_NAMES
 from cukern._ops.attention.hopper import plan
 from cukern._ops.attention.hopper.plan import Call
 
@@ -66,7 +67,7 @@ def _variant(element: str, dim: int, gradients: str, masked: bool) -> Variant:
     return Variant(element, dim, dq, dk, dv, masked, stages_bias, *_TILES[dim, gradients, masked])
 
 
-VARIANTS = [_variant(element, *key) for element in plan.ELEMENTS for key in _TILES]
+VARIANTS = [_variant(element, *key) for element in HALF_NAMES for key in _TILES]
 
 
 class Pass(NamedTuple):

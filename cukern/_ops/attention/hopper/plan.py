@@ -13,8 +13,6 @@ from cukern._ops.attention.options import Options
 from cukern._ops.attention.problem import Problem
 
 WARPGROUP_ROWS = 64
-SHARED_BYTES = 227 * 1024  # all there is: a block has its SM to itself
-ELEMENTS = ("float16", "bfloat16")
 
 _MAX_LENGTH = 2**29  # positions, a window added, must fit in int32
 _SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE = 0.3, 0.5  # for the columns; the rows pass through L2 too

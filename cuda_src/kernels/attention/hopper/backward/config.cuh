@@ -11,7 +11,7 @@
 #include "core/floats.cuh"
 #include "kernels/attention/hopper/backward/scratch.cuh"
 #include "kernels/attention/hopper/bias.cuh"
-#include "kernels/attention/hopper/rows.cuh"
+#include "sm90/rows.cuh"
 
 namespace ck::attention {
 using namespace sm90;

@@ -1,9 +1,10 @@
 // Scales and rounds the dQ that a pass has summed in the scratch. A block takes one slot of one head.
 #include "kernels/attention/hopper/backward/scratch.cuh"
-#include "kernels/attention/hopper/rows.cuh"
+#include "sm90/rows.cuh"
 
 using namespace ck;
 using namespace ck::attention;
+using namespace ck::sm90;
 
 using Element = CK_ELEMENT;
 constexpr int THREADS = Scratch::SLOT_ROWS / 16 * 32;
@@ -23,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int column = 0; column < params.dq.columns; column += 64, piece += Scratch::PIECE_FLOATS) {
     const auto quads =
         tabulate<8>([&](int i) { return __ldcs(reinterpret_cast<const float4*>(piece) + 32 * i + lane); });
-    store_rows<Element>(bit_cast<sm90::Accumulator<64>>(quads), params.scale, params.dq,
+    store_rows<Element>(bit_cast<Accumulator<64>>(quads), params.scale, params.dq,
                         {slot.first_row + row, slot.head, slot.place()}, slot.sequence.q_len, lane, column);
   }
 }

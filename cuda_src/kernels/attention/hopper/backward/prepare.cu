@@ -1,10 +1,11 @@
 // Fills the scratch, before the passes. A block takes one slot of one head.
 #include "core/reduce.cuh"
 #include "kernels/attention/hopper/backward/scratch.cuh"
-#include "kernels/attention/hopper/rows.cuh"
+#include "sm90/rows.cuh"
 
 using namespace ck;
 using namespace ck::attention;
+using namespace ck::sm90;
 
 using Element = CK_ELEMENT;
 constexpr int THREADS = 256, ROW_LANES = 8, ROWS_AT_ONCE = THREADS / ROW_LANES;

@@ -2,7 +2,7 @@
 #pragma once
 #include "core/floats.cuh"
 #include "kernels/attention/hopper/bias.cuh"
-#include "kernels/attention/hopper/rows.cuh"
+#include "sm90/rows.cuh"
 
 namespace ck::attention {
 using namespace sm90;

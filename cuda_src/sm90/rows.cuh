@@ -3,7 +3,7 @@
 #include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
 
-namespace ck::attention {
+namespace ck::sm90 {
 
 // A (place, row, head, column) array. Steps are in bytes.
 struct RowArray {
@@ -11,7 +11,7 @@ struct RowArray {
   i64 place_step, row_step, head_step;
   int columns;
 
-  CK_DEVICE u8* at(sm90::Origin where) const {
+  CK_DEVICE u8* at(Origin where) const {
     return data + u32(where.batch) * place_step + u32(where.row) * row_step + u32(where.head) * head_step;
   }
 };
@@ -34,8 +34,8 @@ CK_DEVICE void transpose_in_quad(u32 (&words)[4], int lane) {
 // Stores values * scale as T, in the rows from `first` that are from 0 up to `rows`. Rows must be whole
 // chunks of 16 bytes.
 template <class T, int N>
-CK_DEVICE void store_rows(const sm90::Accumulator<N>& values, float scale, const RowArray& to,
-                          sm90::Origin first, int rows, int lane, int first_column = 0) {
+CK_DEVICE void store_rows(const Accumulator<N>& values, float scale, const RowArray& to, Origin first,
+                          int rows, int lane, int first_column = 0) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = first.row + lane / 4 + 8 * r;
@@ -61,4 +61,4 @@ CK_DEVICE void store_rows(const sm90::Accumulator<N>& values, float scale, const
   }
 }
 
-}  // namespace ck::attention
+}  // namespace ck::sm90

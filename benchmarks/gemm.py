@@ -1,0 +1,86 @@
+"""ck.linear beside cuBLAS through torch, in one process. Prints the tables of docs/performance.md.
+
+python -m benchmarks.gemm
+
+Needs a Hopper GPU, and torch with CUDA.
+"""
+
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cupy
+import torch
+
+import cukern as ck
+from benchmarks.attention_shapes import check_agreement, print_header, print_row
+from benchmarks.turns import median_seconds
+from cukern._cuda.timing import DeviceTimer
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    call: str = "linear"
+
+
+GRID = [
+    Shape(4096, 4096, 4096),
+    Shape(8192, 8192, 8192),
+    Shape(16384, 3072, 768),
+    Shape(16384, 768, 3072),
+    Shape(16384, 50304, 768),
+    Shape(64, 14336, 4096),
+]
+OFF_GRID = [
+    Shape(16384, 50257, 768),
+    Shape(16384, 3072, 768, "linear with bias"),
+    Shape(16384, 768, 3072, "a @ b"),
+    Shape(3072, 768, 16384, "a.T @ b"),
+    Shape(768, 768, 16384, "a.T @ b"),
+    Shape(4096, 4096, 4096, "a.T @ b.T"),
+    Shape(1024, 1024, 1024),
+    Shape(3000, 5000, 1000),
+    Shape(16, 4096, 14336),
+    Shape(512, 512, 64, "batch of 256"),
+]
+
+
+def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
+    def normal(*sizes: int, by_columns: bool = False) -> Any:
+        x = torch.randn(*(sizes[::-1] if by_columns else sizes), device="cuda", dtype=torch.bfloat16)
+        return x.T if by_columns else x
+
+    rows, columns, depth, call = shape
+    if call.startswith("linear"):
+        ours, theirs = ck.linear, torch.nn.functional.linear
+        tensors = [normal(rows, depth), normal(columns, depth), normal(columns)][: 3 if "bias" in call else 2]
+    else:
+        ours, theirs, batch = ck.matmul, torch.matmul, [256] * ("batch" in call)  # type: ignore[assignment]
+        tensors = [
+            normal(*batch, rows, depth, by_columns="a.T" in call),
+            normal(*batch, depth, columns, by_columns="b.T" in call),
+        ]
+    arrays = [cupy.from_dlpack(x) for x in tensors]
+    return {"cukern": lambda: [ours(*arrays)], "cuBLAS": lambda: [theirs(*tensors)]}
+
+
+def main() -> None:
+    timer = DeviceTimer()
+    for shapes in (GRID, OFF_GRID):
+        print_header(timer, "TFLOP/s", "M x N x K", "Call", "cukern", "cuBLAS", "Ratio")
+        ratios = []
+        for shape in shapes:
+            calls = contenders(shape)
+            check_agreement(calls, "cuBLAS")
+            flop = 2 * calls["cukern"]()[0].size * shape.depth
+            seconds = median_seconds(calls, timer)
+            ratios.append(seconds["cuBLAS"] / seconds["cukern"])
+            rates = (f"{flop / each / 1e12:.0f}" for each in seconds.values())
+            print_row(" x ".join(map(str, shape[:3])), shape.call, *rates, f"{ratios[-1]:.2f}")
+        print(f"\nAgainst cuBLAS: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+// The order in which the persistent blocks take the tiles of the result.
+#pragma once
+#include "core/divisor.cuh"
+#include "sm90/warp.cuh"
+
+namespace ck::gemm {
+
+constexpr int MAX_SHARES = 8;
+
+// A rectangle of the result that goes to an array of its own. An ordinary product has one.
+struct Share {
+  int first_row, first_column;
+  int strips;  // a strip is as high as a cluster's tiles
+  int column_tiles;
+  u32 first_job;
+};
+
+struct Job {
+  int share;
+  int row, column;   // in the share
+  int inner, outer;  // the two batch axes
+  int split;
+};
+
+// A job is one tile for each block of a cluster, over one split of the depth. Clusters take them in turn.
+struct Schedule {
+  Share shares[MAX_SHARES];
+  int share_count;
+  u32 jobs;
+  Divisor splits, inner_batches;
+  int steps;  // of each split. TMA fills what lies past the depth with zeros.
+
+  // Calls use(index) for each job of this block.
+  template <class Use>
+  CK_DEVICE void for_each(Use use) const {
+    const u32 shift = sm90::cluster_size() / 2;
+#pragma unroll 1
+    for (u32 index = blockIdx.x >> shift; index < jobs; index += gridDim.x >> shift) use(index);
+  }
+
+  // Jobs go down a band of strips before they go across, so that those under way share their operands in L2.
+  template <class Config>
+  CK_DEVICE Job job(u32 index) const {
+    Job job;
+    job.share = last_where(share_count, [&](int i) { return shares[i].first_job <= index; });
+    const Share& share = shares[job.share];
+    const u32 matrix_jobs = share.strips * share.column_tiles,
+              band = Config::BAND_TILES / sm90::cluster_size();
+    const u32 matrix = (index - share.first_job) / matrix_jobs,
+              inside = (index - share.first_job) % matrix_jobs;
+    const u32 first_strip = inside / share.column_tiles / band * band;
+    const u32 height = min(band, share.strips - first_strip),
+              in_band = inside - first_strip * share.column_tiles;
+
+    job.row =
+        ((first_strip + in_band % height) * sm90::cluster_size() + sm90::cluster_rank()) * Config::TILE_ROWS;
+    job.column = in_band / height * Config::TILE_COLUMNS;
+    const u32 batch = splits.quotient(matrix);
+    job.split = splits.remainder(matrix);
+    job.inner = inner_batches.remainder(batch), job.outer = inner_batches.quotient(batch);
+    return job;
+  }
+};
+
+}  // namespace ck::gemm
