@@ -10,11 +10,13 @@ import pytest
 import cukern as ck
 from cukern._cuda import libraries, runtime
 from tests import emulator, sass
+from tests.dist import launch
 
 # The option that turns each marker's skip into a failure.
 REQUIRED_BY = {
     **dict.fromkeys(["gpu", "hopper", "huge"], "--require-gpu"),
     **dict.fromkeys(["compiler", "emulator"], "--require-compiler"),
+    "mpi": "--require-mpi",
 }
 
 # Optional packages, and the files that cannot be collected without them.
@@ -28,6 +30,7 @@ collect_ignore = [path for name, paths in NEEDED_BY.items() if not importlib.uti
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, tests that lack their GPU")
     parser.addoption("--require-compiler", action="store_true", help="fail, not skip, without NVRTC, cuobjdump or g++")
+    parser.addoption("--require-mpi", action="store_true", help="fail, not skip, without mpi4py or mpirun")
     parser.addoption("--examples", type=int, default=100, help="hypothesis examples for each property")
     parser.addoption("--no-pool", action="store_true", help="allocate each array alone, for compute-sanitizer")
 
@@ -48,6 +51,8 @@ def lack(marker):
     """Why tests with this marker cannot run here, or None."""
     if marker == "emulator":
         return emulator.lack()
+    if marker == "mpi":
+        return launch.lack()
     try:
         if marker == "compiler":
             libraries.nvrtc()

@@ -8,7 +8,7 @@
 
 import typing as _typing
 
-from cukern import _dtypes, optim, testing
+from cukern import _dtypes, dist, optim, testing
 from cukern._arrays import asnumpy
 from cukern._autodiff.api import grad, stop_gradient, value_and_grad, vjp
 from cukern._checks import checks
@@ -83,6 +83,7 @@ __all__ = [
     "copyto",
     "cos",
     "cross_entropy",
+    "dist",
     "divide",
     "embedding",
     "equal",

@@ -20,8 +20,8 @@ PYTHON_LAYERS = [
     {"_arrays", "_checks"},
     {"_primitive"},
     {"_ops"},
-    {"_autodiff", "_optim"},
-    {"_tools", "optim", "testing", "_torch", "torch"},
+    {"_autodiff", "_optim", "_dist"},
+    {"_tools", "dist", "optim", "testing", "_torch", "torch"},
     {"__init__", "_demo", "__main__"},
 ]
 CUDA_LAYERS = ["core", "sm90", "blocks", "kernels"]
@@ -59,7 +59,7 @@ def test_includes_go_one_way():
 
 def test_the_numpy_path_loads_nothing_heavy():
     program = "import sys, cukern; cukern.attention([[[1]]], [[[1]]], [[[1]]]); print(*sys.modules)"
-    assert not {"cupy", "cuda", "hypothesis", "torch", "ml_dtypes"} & set(python("-c", program).split())
+    assert not {"cupy", "cuda", "hypothesis", "torch", "ml_dtypes", "mpi4py"} & set(python("-c", program).split())
 
 
 def test_without_torch_its_module_says_what_to_install():
@@ -67,7 +67,7 @@ def test_without_torch_its_module_says_what_to_install():
     assert "pip install torch" in python("-c", program)
 
 
-@pytest.mark.parametrize("module_name", ["cukern", "cukern.optim", "cukern.testing", "cukern.torch"])
+@pytest.mark.parametrize("module_name", ["cukern", "cukern.dist", "cukern.optim", "cukern.testing", "cukern.torch"])
 def test_nothing_is_public_by_accident_and_functions_have_examples(module_name):
     if module_name == "cukern.torch":
         pytest.importorskip("torch")
@@ -76,7 +76,7 @@ def test_nothing_is_public_by_accident_and_functions_have_examples(module_name):
     optional = {"torch"} if module is ck and "cukern.torch" in sys.modules else set()
     public = {name for name in dir(module) if name[0].isalpha()} - optional
     assert public == set(module.__all__) - {"__version__"}
-    for name in set(module.__all__) - {"__version__", "bfloat16", "optim", "testing"}:
+    for name in set(module.__all__) - {"__version__", "bfloat16", "dist", "optim", "testing"}:
         assert ">>>" in getattr(module, name).__doc__, name
 
 

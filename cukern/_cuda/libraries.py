@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -100,6 +101,17 @@ def cublas() -> Any:
         *(size, enum, enum),
     )
     return library
+
+
+@cache
+def nccl() -> Any:
+    major = cupy().cuda.driver.get_build_version() // 1000
+    with suppress(RuntimeError, OSError):  # CuPy may find a copy that this does not
+        _import("cuda.pathfinder", "cuda-pathfinder").load_nvidia_dynamic_lib("nccl")
+    module = importlib.import_module("cupy.cuda.nccl")
+    if not module.available:
+        raise CudaUnavailableError(f"NCCL is not installed or does not load. Try pip install nvidia-nccl-cu{major}")
+    return module
 
 
 def checked(result: tuple[Any, ...]) -> Any:

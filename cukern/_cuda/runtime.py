@@ -1,7 +1,7 @@
 """Devices, streams and memory, by way of CuPy."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -83,8 +83,39 @@ def claim_if_current(index: int) -> bool:
     return True
 
 
+def make_current(index: int) -> None:
+    libraries.cupy().cuda.runtime.setDevice(index)
+
+
 def current_stream() -> int:
     return libraries.cupy().cuda.get_current_stream().ptr  # type: ignore[no-any-return]
+
+
+def new_stream() -> Any:
+    """A stream of the current GPU that does not wait for the default one."""
+    return libraries.cupy().cuda.Stream(non_blocking=True)
+
+
+def mark(device: int) -> Any:
+    """An event that follows the work queued so far on that GPU's current stream."""
+    with on_device(device):
+        return libraries.cupy().cuda.get_current_stream().record()
+
+
+def wait_for(marks: Iterable[Any]) -> None:
+    """Makes the current stream wait for events, of any GPU. The host goes on."""
+    stream = libraries.cupy().cuda.get_current_stream()
+    for event in marks:
+        stream.wait_event(event)
+
+
+def synchronize(device: int) -> None:
+    with on_device(device):
+        libraries.cupy().cuda.runtime.deviceSynchronize()
+
+
+def synchronize_stream(handle: int) -> None:
+    libraries.cupy().cuda.runtime.streamSynchronize(handle)
 
 
 def is_capturing(device: int) -> bool:
@@ -119,6 +150,13 @@ def upload(x: Any, device: int) -> Any:
 def download(x: Any) -> Any:
     with on_device(x.data.device_id):
         return x.get()
+
+
+def copy_from_peer(x: Any) -> Any:
+    """A copy on the current GPU, made on its current stream, of a contiguous array on any GPU."""
+    copy = empty(x.shape, x.dtype)
+    copy.data.copy_from_device_async(x.data, x.nbytes, libraries.cupy().cuda.get_current_stream())
+    return copy
 
 
 def foreign_memory(owner: object, device: int, address: int, size: int) -> Any:

@@ -1,5 +1,6 @@
 """Stands in for the module cupy: what cukern calls, and a little more for the tests."""
 
+import contextlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,7 +34,28 @@ def _check_device(index):
         raise RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
 
 
-_STREAM = SimpleNamespace(ptr=0, is_capturing=lambda: False, synchronize=lambda: None)
+class _Stream(contextlib.nullcontext):
+    """Every launch is over when it returns, so streams and events have nothing to do."""
+
+    ptr = 0
+
+    def __init__(self, non_blocking=False):
+        super().__init__(self)
+
+    def is_capturing(self):
+        return False
+
+    def record(self):
+        return SimpleNamespace(done=True, synchronize=lambda: None)
+
+    def wait_event(self, event):
+        assert event.done
+
+    def synchronize(self):
+        pass
+
+
+_STREAM = _Stream()
 cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         getDevice=lambda: 0,
@@ -41,7 +63,9 @@ cuda = SimpleNamespace(
         getDeviceCount=lambda: 1,
         getDeviceProperties=lambda index: _check_device(index) or dict(_PROPERTIES),
         deviceSynchronize=lambda: None,
+        streamSynchronize=lambda stream: None,
     ),
+    Stream=_Stream,
     get_current_stream=lambda device_id=-1: _STREAM,
 )
 

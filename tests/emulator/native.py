@@ -1,6 +1,7 @@
 """The C++ runtime as Python sees it: guarded memory, and kernels that run on it."""
 
 import ctypes
+import threading
 import weakref
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
@@ -16,8 +17,16 @@ class KernelFaultError(Exception):
     """A kernel, or its launch, did what a GPU would refuse or get wrong."""
 
 
-@cache
+_loading = threading.Lock()
+
+
 def _runtime():
+    with _loading:  # two threads would each load a copy
+        return _load_runtime()
+
+
+@cache
+def _load_runtime():
     library = ctypes.PyDLL(toolchain.build_runtime())  # keeps the GIL, which is the runtime's only lock
     launch_arguments = [c_void_p, c_void_p, *[c_uint] * 4, c_bool, c_double, POINTER(c_size_t)]
     for function, result, arguments in [

@@ -1,0 +1,1 @@
+"""Groups of ranks, and the operations that they do together."""

@@ -1,0 +1,181 @@
+"""Ranks that are threads of this process."""
+
+import contextvars
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+from cukern import _arrays, _checks
+from cukern._arrays import Array
+from cukern._cuda import libraries, runtime
+from cukern._dist.group import Group, GroupError, checked_gpu, checked_timeout, failure_of, lateness
+from cukern._dist.transport import Shape, Transport
+from cukern._dtypes import DType
+from cukern._ops import memory
+
+T = TypeVar("T")
+
+# By device and rank. CuPy's pool keeps freed memory for the stream that used it, so new streams would strand it.
+_idle_streams: dict[tuple[int, int], Any] = {}
+
+
+def run_local(
+    fn: Callable[[Group], T], size: int, devices: Sequence[int] | None = None, *, timeout: float = 60.0
+) -> list[T]:
+    """Runs `fn(group)` on `size` ranks, each a thread with its own stream, and returns their results in rank order.
+
+    `devices` names each rank's GPU; by default all share the current one. NumPy arrays need none. A rank waits at
+    most `timeout` seconds for another. If ranks raise, the error that came first is raised here.
+
+    >>> ck.dist.run_local(lambda group: ck.dist.all_reduce(np.full(2, group.rank), group), 3)
+    [array([3, 3]), array([3, 3]), array([3, 3])]
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of the group, got a {type(fn).__name__}")
+    if (size := _checks.integer("size", size)) < 1:
+        raise ValueError(f"size must be at least 1, got {size}")
+    timeout = checked_timeout(timeout)
+    world = _World(_devices(devices, size), timeout)
+    try:
+        for group in world.groups:
+            arguments = group._run, fn, None if group._device is None else runtime.mark(group._device)
+            # A daemon, so that a rank that never returns cannot keep the interpreter from exiting.
+            name = f"cukern rank {group.rank}"
+            threading.Thread(target=contextvars.copy_context().run, args=arguments, name=name, daemon=True).start()
+        with world.finished:
+            world.finished.wait_for(lambda: world.errors or len(world.results) == size)
+            all_ended = world.finished.wait_for(lambda: len(world.results) == size, timeout)
+    except BaseException as error:
+        world.fail(f"run_local was interrupted by {type(error).__name__}")
+        raise
+    if all_ended:  # otherwise a rank may still be using any workspace
+        for group in world.groups:
+            group._end()
+    results, errors = world.results, world.errors
+    if all_ended:  # the world is part of a cycle, and must not keep arrays until that is collected
+        world.results, world.errors, world.round = {}, [], {}
+    if errors:
+        raise next((error for error in errors if not isinstance(error, GroupError)), errors[0])
+    return [results[rank] for rank in range(size)]
+
+
+def _devices(devices: Any, size: int) -> Sequence[int | None]:
+    if devices is None:
+        with suppress(libraries.CudaUnavailableError):
+            if runtime.array_type():
+                return [runtime.current_gpu().index] * size
+        return [None] * size
+    indices = _checks.integers("devices", devices)
+    if len(indices) != size:
+        raise ValueError(f"devices is {devices}; it must name a GPU for each of the {size} ranks")
+    return [checked_gpu(f"devices[{rank}]", index) for rank, index in enumerate(indices)]
+
+
+class _World:
+    """What the threads share. One lock guards it all."""
+
+    def __init__(self, devices: Sequence[int | None], timeout: float) -> None:
+        lock = threading.RLock()
+        self.changed, self.finished = threading.Condition(lock), threading.Condition(lock)
+        self.round: dict[int, Any] = {}  # the values of the exchange that is filling up
+        self.failure: str | None = None
+        self.results: dict[int, Any] = {}  # of the ranks that have ended; None for one that raised
+        self.errors: list[BaseException] = []
+        self.groups = [LocalGroup(self, rank, len(devices), timeout, device) for rank, device in enumerate(devices)]
+
+    def fail(self, reason: str) -> None:
+        with self.changed:
+            self.failure = self.failure or reason
+            self.changed.notify_all()
+
+
+class LocalGroup(Group):
+    _is_local = True
+
+    def __init__(self, world: _World, rank: int, size: int, timeout: float, device: int | None) -> None:
+        super().__init__(rank, size, timeout, device)
+        self._world = world
+
+    def _run(self, fn: Callable[[Group], Any], callers_work: Any) -> None:
+        world, result = self._world, None
+        try:
+            with nullcontext() if self._device is None else self._own_stream(self._device, callers_work):
+                try:
+                    result = fn(self)
+                except BaseException as error:
+                    self._break(failure_of(self.rank, error))  # now, since the stream may take long to finish
+                    raise
+        except BaseException as error:
+            self._break(failure_of(self.rank, error))
+            world.errors.append(error)
+        with world.changed:
+            world.results[self.rank] = result
+            world.changed.notify_all()
+            world.finished.notify()
+
+    @contextmanager
+    def _own_stream(self, device: int, callers_work: Any) -> Iterator[None]:
+        with runtime.on_device(device):
+            stream = _idle_streams.pop((device, self.rank), None) or runtime.new_stream()
+            try:
+                with stream:
+                    runtime.wait_for([callers_work])
+                    yield
+            finally:
+                stream.synchronize()
+                _idle_streams[device, self.rank] = stream
+
+    def _gather_values(self, value: Any) -> list[Any]:
+        world = self._world
+        with world.changed:
+            if world.failure:
+                raise GroupError(world.failure)
+            values = world.round
+            values[self.rank] = value
+            if len(values) == self.size:
+                world.round = {}
+                world.changed.notify_all()
+            world.changed.wait_for(lambda: len(values) == self.size or world.failure or world.results, self._timeout)
+            if len(values) == self.size:
+                return [values[rank] for rank in range(self.size)]
+            if world.failure:
+                raise GroupError(world.failure)
+            # Under the lock, so that a late rank cannot complete an exchange that this one has given up.
+            if world.results:
+                raise self._break(f"rank {min(world.results)} has returned, and the others still need it")
+            raise self._break(lateness([rank for rank in range(self.size) if rank not in values], self._timeout))
+
+    def _announce(self, reason: str) -> None:
+        self._world.fail(reason)
+
+    def _transport(self, device: int | None) -> Transport:
+        return _SharedMemory(self, device)
+
+
+class _SharedMemory(Transport):
+    """Ranks read one another's arrays where they lie. Events order their streams, so no host waits for a GPU."""
+
+    def __init__(self, group: LocalGroup, device: int | None) -> None:
+        super().__init__(group.rank, group.size, device)
+        self._group = group
+
+    @contextmanager
+    def deliver(
+        self, outgoing: Mapping[int, Array], incoming: Mapping[int, Shape], dtype: DType
+    ) -> Iterator[list[Array]]:
+        groups = self._group._world.groups
+        if self.device is not None and any(groups[rank]._device != self.device for rank in outgoing):
+            outgoing = {rank: memory.contiguous(x) for rank, x in outgoing.items()}
+        offers = self._meet(outgoing, after=list(incoming))
+        parts = [offers[rank][self.rank] for rank in incoming]
+        yield [x if _arrays.location(x) == self.device else runtime.copy_from_peer(x) for x in parts]
+        self._meet(None, after=list(outgoing))  # an array may be changed or freed only once its readers are done
+
+    def _meet(self, value: Any, after: Sequence[int]) -> Sequence[Any]:
+        """Every rank's value. This rank's stream then waits for what the ranks in `after` have queued so far."""
+        mark = None if self.device is None else runtime.mark(self.device)
+        values, marks = zip(*self._group._exchange("a transfer", (value, mark)), strict=True)
+        if self.device is not None:
+            runtime.wait_for(marks[rank] for rank in after if rank != self.rank)
+        return values

@@ -1,0 +1,220 @@
+"""Ranks that are processes. MPI carries their small values and host arrays, and NCCL their device arrays.
+
+No blocking call of MPI is used, since none has a timeout.
+"""
+
+import atexit
+import importlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cukern._arrays import Array
+from cukern._cuda import libraries, runtime
+from cukern._dist.group import Group, GroupError, checked_gpu, checked_timeout, lateness
+from cukern._dist.nccl import Nccl
+from cukern._dist.transport import Shape, Transport
+from cukern._dtypes import DType
+
+_VALUE, _ARRAY, _NOTICE, _EXIT = range(4)  # tags
+MESSAGE_BYTES = 2**30  # before version 4, MPI counts in 32 bits
+_SPIN_SECONDS, _NAP_SECONDS = 0.05, 0.0002
+_give_way = getattr(os, "sched_yield", lambda: None)
+_LAUNCHED_SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
+
+# MPI may touch the buffers of an unfinished request at any time, so they are kept for good.
+_unfinished: list[Any] = []
+
+
+def init(*, timeout: float = 300.0, device: int | None = None) -> Group:
+    """Joins the ranks that `mpirun` or `srun` started, and returns this one's group. It needs the extra `dist`.
+
+    It makes the GPU `device` current; by default the ranks of a machine take its GPUs in turn, if it has any.
+    A rank waits at most `timeout` seconds for another.
+
+    >>> group = ck.dist.init()  # doctest: +SKIP
+    >>> ck.dist.all_reduce(np.ones(2), group)  # under mpirun -n 4  # doctest: +SKIP
+    array([4., 4.])
+    """
+    group = MpiGroup(_mpi(), checked_timeout(timeout))
+    atexit.register(group._exit)
+    with group._validating("init"):
+        device = None if device is None else checked_gpu("device", device)
+    machines = group._agree("init", {}, group._mpi.Get_processor_name())
+    if device is None:
+        with suppress(libraries.CudaUnavailableError):
+            device = machines[: group.rank].count(machines[group.rank]) % len(runtime.gpus())
+    if device is not None:
+        runtime.make_current(device)
+    return group
+
+
+def _mpi() -> Any:
+    try:
+        mpi = importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            f"ck.dist.init needs mpi4py and an MPI library ({str(error).splitlines()[0]}). Install cukern with its "
+            "dist extra, in a checkout: pip install '.[dist]'; and an MPI, such as by apt install openmpi-bin"
+        ) from error
+    # Each process would take its own array for the sum.
+    if mpi.COMM_WORLD.size == 1 and any(os.environ.get(name, "1") != "1" for name in _LAUNCHED_SIZES):
+        raise GroupError(f"several ranks were started, but not by the launcher of {mpi.get_vendor()[0]}, mpi4py's MPI")
+    return mpi
+
+
+class _Notice(NamedTuple):
+    """From a rank that takes no further part. It has done its share of the first `steps` steps."""
+
+    steps: int
+    reason: str
+
+
+class MpiGroup(Group):
+    _is_local = False
+
+    def __init__(self, mpi: Any, timeout: float) -> None:
+        super().__init__(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size, timeout, None)
+        self._mpi, self._peers = mpi, [rank for rank in range(self.size) if rank != self.rank]
+        self._steps = 0  # every rank makes the same calls of `_wait`
+        self._notices: list[_Notice] = []
+        self._nccl: Nccl | None = None
+        self._comm, request = mpi.COMM_WORLD.Idup()  # keeps our messages apart from the program's own
+        if not _poll(request.Test, timeout):
+            _abort_at_exit()
+            raise GroupError(f"not all ranks called ck.dist.init within {timeout:g} s")
+
+    def _wait(self, awaited: Callable[[], Sequence[int]], kept: Any) -> None:
+        """One step: polls until no rank is awaited. `kept` holds the memory that the step uses."""
+
+        def is_done() -> bool:
+            if not awaited():
+                return True
+            while message := self._comm.improbe(tag=_NOTICE):
+                self._notices.append(message.recv())
+            for notice in self._notices:
+                if notice.steps <= self._steps:
+                    raise GroupError(notice.reason)
+            return False
+
+        try:
+            if not _poll(is_done, self._timeout) and (late := awaited()):
+                raise GroupError(lateness(late, self._timeout))
+        except BaseException as error:
+            _unfinished.append(kept)
+            if isinstance(error, self._mpi.Exception):
+                raise GroupError(f"MPI failed on rank {self.rank}: {error}") from error
+            raise
+        self._steps += 1
+
+    def _gather_values(self, value: Any) -> list[Any]:
+        sends = {peer: self._comm.isend(value, peer, _VALUE) for peer in self._peers}
+        receives, values = {}, {self.rank: value}
+
+        def has_answered(peer: int) -> bool:
+            if peer not in receives and (message := self._comm.improbe(peer, _VALUE)):
+                receives[peer] = message.irecv()
+            if peer in receives and peer not in values and (outcome := receives[peer].test())[0]:
+                values[peer] = outcome[1]
+            return peer in values and sends[peer].Test()
+
+        self._wait(lambda: [peer for peer in self._peers if not has_answered(peer)], (sends, receives))
+        return [values[rank] for rank in range(self.size)]
+
+    def _announce(self, reason: str) -> None:
+        self._tell_all(_Notice(self._steps, reason[:500]), _NOTICE)  # short, so that MPI sends it at once
+        if self._nccl:
+            self._nccl.close(abort=True)
+
+    def _tell_all(self, value: Any, tag: int) -> None:
+        for peer in self._peers:
+            with suppress(self._mpi.Exception):  # the peer may be dead
+                _unfinished.append(self._comm.isend(value, peer, tag))
+
+    def _transport(self, device: int | None) -> Transport:
+        if device is None:
+            return _Messages(self)
+        if not self._nccl:
+            self._nccl = Nccl(self, device, self._wait)
+        return self._nccl
+
+    def _exit(self) -> None:
+        """MPI_Finalize waits for every rank without a limit. After a failure, it runs only if all are on their way."""
+        if self._mpi.Is_finalized():
+            return
+        if (error := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
+            self._break(f"rank {self.rank} raised {type(error).__name__}: {error}")
+        if not self._failure:
+            self._tell_all(_Notice(self._steps, f"rank {self.rank} has exited, and the others still need it"), _NOTICE)
+            if self._workspaces and self._device is not None:
+                runtime.synchronize(self._device)
+        self._tell_all(None, _EXIT)
+        exits = [self._comm.irecv(source=peer, tag=_EXIT) for peer in self._peers]
+        limit = self._timeout if self._failure else float("inf")  # a healthy rank may have much left to do alone
+        try:
+            all_exit = _poll(lambda: self._mpi.Request.Testall(exits), limit)
+        except self._mpi.Exception:
+            all_exit = False
+        if not all_exit:
+            print(f"cukern: rank {self.rank} ends the job: {self._failure or 'a rank was lost'}", file=sys.stderr)
+            _abort_at_exit()
+            return
+        while message := self._comm.improbe(tag=_NOTICE):  # some MPIs complain of unread messages
+            message.recv()
+        if self._nccl:
+            self._nccl.close(abort=False)
+        self._end()
+
+
+def _poll(is_done: Callable[[], bool], timeout: float) -> bool:
+    start = time.monotonic()
+    while not is_done():
+        waited = time.monotonic() - start
+        if waited > timeout:
+            return False
+        if waited < _SPIN_SECONDS:
+            _give_way()
+        else:
+            time.sleep(_NAP_SECONDS)
+    return True
+
+
+def _abort_at_exit() -> None:
+    importlib.import_module("mpi4py.run").set_abort_status(1)
+
+
+class _Messages(Transport):
+    """Host arrays travel as bytes and are summed by their receiver, since MPI has no 16-bit floats."""
+
+    def __init__(self, group: MpiGroup) -> None:
+        super().__init__(group.rank, group.size, None)
+        self._group = group
+
+    @contextmanager
+    def deliver(
+        self, outgoing: Mapping[int, Array], incoming: Mapping[int, Shape], dtype: DType
+    ) -> Iterator[list[Array]]:
+        group, comm = self._group, self._group._comm
+        # Copies, because after a timeout the caller may change an array that a late rank has yet to fetch.
+        distinct = {id(x): x for rank, x in outgoing.items() if rank != self.rank}
+        copies = {key: x.copy(order="C") for key, x in distinct.items()}
+        parts = {rank: outgoing[rank] if rank == self.rank else np.empty(incoming[rank], dtype) for rank in incoming}
+        requests: dict[int, list[Any]] = {peer: [] for peer in group._peers}
+        for peer, own in requests.items():
+            if peer in incoming:
+                own += [comm.Irecv(piece, peer, _ARRAY) for piece in _pieces(parts[peer])]
+            if peer in outgoing:
+                own += [comm.Isend(piece, peer, _ARRAY) for piece in _pieces(copies[id(outgoing[peer])])]
+        are_done = group._mpi.Request.Testall
+        group._wait(lambda: [peer for peer, own in requests.items() if not are_done(own)], (requests, copies, parts))
+        yield list(parts.values())
+
+
+def _pieces(x: Array) -> list[Array]:
+    flat = x.reshape(-1).view(np.uint8)
+    return [flat[start : start + MESSAGE_BYTES] for start in range(0, flat.size, MESSAGE_BYTES)]

@@ -1,0 +1,158 @@
+"""Device arrays between processes, by NCCL on the current stream.
+
+A call returns once its result is complete: an aborted collective leaves garbage, which no caller may see.
+"""
+
+import math
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from cukern import _arrays, _trace
+from cukern._arrays import Array
+from cukern._cuda import libraries, runtime
+from cukern._dist.group import Group, GroupError
+from cukern._dist.transport import Shape, Transport, resized
+from cukern._dtypes import DType, device_name
+from cukern._ops import memory
+from cukern._ops.join import join
+
+# The values of ncclDataType_t and ncclRedOp_t. NCCL cannot sum bool or 16-bit integers.
+_NAMES = "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16"
+_TYPES: dict[str | None, int] = {name: code for code, name in enumerate(_NAMES)}
+_BYTE, _SUM = _TYPES["uint8"], 0
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_POLL_SECONDS, _CLOSE_SECONDS = 0.005, 10.0
+
+
+class Nccl(Transport):
+    """Any call of NCCL may block for ever if a rank is lost, so a thread makes them while the caller keeps watch."""
+
+    def __init__(self, group: Group, device: int, wait: Callable[[Callable[[], Sequence[int]], Any], None]) -> None:
+        super().__init__(group.rank, group.size, device)
+        self._library, self._wait, self._gpu = libraries.nccl(), wait, device
+        self._comm: Any = None
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="cukern NCCL", daemon=True).start()
+        key = group._exchange("starting NCCL", None if self.rank else self._library.get_unique_id())[0]
+
+        def connect(_: int) -> None:
+            self._comm = self._library.NcclCommunicator(group.size, key, self.rank)
+
+        self._run(connect)
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
+
+    def _run(self, enqueue: Callable[[int], None]) -> None:
+        """Calls `enqueue` with the current stream, and waits until the GPU has done that work."""
+        stream, done, errors = runtime.current_stream(), threading.Event(), []
+        if stream == _PER_THREAD_STREAM:  # this handle would mean another stream in the other thread
+            stream = _LEGACY_STREAM
+
+        def job() -> None:
+            try:
+                with runtime.on_device(self._gpu):
+                    enqueue(stream)
+                    runtime.synchronize_stream(stream)
+            except Exception as error:
+                errors.append(error)
+            done.set()
+
+        def awaited() -> list[int]:
+            is_done = done.wait(_POLL_SECONDS)
+            try:
+                if errors:
+                    raise errors[0]
+                if self._comm:
+                    self._comm.check_async_error()
+            except self._library.NcclError as error:
+                raise GroupError(f"NCCL failed on rank {self.rank} ({error}); NCCL_DEBUG=WARN shows why") from error
+            return [] if is_done else [rank for rank in self.ranks if rank != self.rank] or [self.rank]
+
+        _trace.note("the ranks are processes, so NCCL moves the arrays")
+        self._jobs.put(job)
+        self._wait(awaited, enqueue)
+
+    def close(self, *, abort: bool) -> None:
+        """Aborting stops the kernels that wait for a lost rank, which frees their stream."""
+        comm, self._comm = self._comm, None
+
+        def job() -> None:
+            with runtime.on_device(self._gpu):
+                (comm.abort if abort else comm.destroy)()
+
+        if comm:
+            try:
+                thread = threading.Thread(target=job, name="cukern NCCL closing", daemon=True)
+                thread.start()
+            except RuntimeError:  # Python 3.12 starts no thread at exit, when the serving one is idle
+                done = threading.Event()
+                self._jobs.put(job)
+                self._jobs.put(done.set)
+                done.wait(_CLOSE_SECONDS)
+            else:
+                thread.join(_CLOSE_SECONDS)
+
+    @contextmanager
+    def deliver(
+        self, outgoing: Mapping[int, Array], incoming: Mapping[int, Shape], dtype: DType
+    ) -> Iterator[list[Array]]:
+        distinct = {id(x): x for rank, x in outgoing.items() if rank != self.rank}
+        packed = {key: memory.contiguous(x) for key, x in distinct.items()}
+        parts = {rank: outgoing[rank] if rank == self.rank else self._empty(incoming[rank], dtype) for rank in incoming}
+
+        def enqueue(stream: int) -> None:
+            self._library.groupStart()
+            for peer in (rank for rank in self.ranks if rank != self.rank):
+                if peer in outgoing and (x := packed[id(outgoing[peer])]).size:
+                    self._comm.send(x.data.ptr, x.nbytes, _BYTE, peer, stream)
+                if peer in incoming and (x := parts[peer]).size:
+                    self._comm.recv(x.data.ptr, x.nbytes, _BYTE, peer, stream)
+            self._library.groupEnd()
+
+        self._run(enqueue)
+        yield list(parts.values())
+
+    def broadcast(self, x: Array, shape: Shape, dtype: DType, root: int) -> Array:
+        out = self._empty(shape, dtype)
+        return self._call("broadcast", x if self.rank == root else out, out, out.nbytes, _BYTE, root)
+
+    def all_gather(self, x: Array, axis: int, sizes: Sequence[int]) -> Array:
+        if len(set(sizes)) > 1:
+            return super().all_gather(x, axis, sizes)
+        stacked = self._call("allGather", x, self._empty((len(sizes), *x.shape), x.dtype), x.nbytes, _BYTE)
+        if math.prod(x.shape[:axis]) == 1:
+            return stacked.reshape(resized(x.shape, axis, sum(sizes)))
+        return join(self.device, axis, *stacked)
+
+    def reduce(self, x: Array, root: int) -> Array:
+        if (code := _TYPES.get(device_name(x.dtype))) is None:
+            return super().reduce(x, root)
+        out = self._empty(x.shape if self.rank == root else (), x.dtype)  # NCCL writes only on the root
+        self._call("reduce", x, out, x.size, code, _SUM, root)
+        return out if self.rank == root else None
+
+    def all_reduce(self, x: Array) -> Array:
+        if (code := _TYPES.get(device_name(x.dtype))) is None:
+            return super().all_reduce(x)
+        return self._call("allReduce", x, self._empty(x.shape, x.dtype), x.size, code, _SUM)
+
+    def reduce_scatter(self, x: Array, axis: int, sizes: Sequence[int]) -> Array:
+        if (code := _TYPES.get(device_name(x.dtype))) is None or len(set(sizes)) > 1 or not x.size:
+            return super().reduce_scatter(x, axis, sizes)
+        out = self._empty(resized(x.shape, axis, sizes[0]), x.dtype)
+        by_rank = memory.contiguous(x).reshape(math.prod(x.shape[:axis]), len(sizes), -1).transpose(1, 0, 2)
+        return self._call("reduceScatter", by_rank, out, out.size, code, _SUM)
+
+    def _empty(self, shape: Shape, dtype: DType) -> Array:
+        return _arrays.empty(shape, dtype, self.device)
+
+    def _call(self, name: str, x: Array, out: Array, count: int, *options: int) -> Array:
+        if count:
+            x = memory.contiguous(x)
+            self._run(lambda stream: getattr(self._comm, name)(x.data.ptr, out.data.ptr, count, *options, stream))
+        return out
