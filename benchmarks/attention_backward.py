@@ -16,7 +16,8 @@ import cupy
 import torch
 
 import cukern as ck
-from benchmarks.attention_shapes import COLUMNS, GRID, OFF_GRID, Shape, check_agreement, print_header, print_row, sdpa
+from benchmarks.attention_shapes import COLUMNS, GRID, OFF_GRID, Shape, sdpa
+from benchmarks.tables import check_agreement, print_header, print_row
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 

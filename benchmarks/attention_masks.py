@@ -13,7 +13,8 @@ import cupy
 import torch
 
 import cukern as ck
-from benchmarks.attention_shapes import BACKENDS, Shape, check_agreement, print_header, print_row, sdpa
+from benchmarks.attention_shapes import BACKENDS, Shape, sdpa
+from benchmarks.tables import check_agreement, print_header, print_row
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 

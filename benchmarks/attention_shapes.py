@@ -1,12 +1,9 @@
-"""What the attention benchmarks share: their shapes, torch's backends, and the form of their tables."""
+"""What the attention benchmarks share: their shapes, and torch's backends."""
 
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-from cukern._cuda.timing import DeviceTimer
 
 COLUMNS = "Head size", "Mask", "Tokens", "Batch", "Heads", "Dtype"
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "Efficient": SDPBackend.EFFICIENT_ATTENTION}
@@ -66,23 +63,3 @@ def sdpa(backend: str, q: Any, k: Any, v: Any, **options: Any) -> Any:
         return torch.nn.functional.scaled_dot_product_attention(
             *(x.transpose(1, 2) for x in (q, k, v)), enable_gqa=q.shape[2] != k.shape[2], **options
         ).transpose(1, 2)
-
-
-def check_agreement(calls: Mapping[str, Callable[[], Any]], judge: str) -> None:
-    """Each call gives a sequence of arrays."""
-    expected = [x.detach().float() for x in calls[judge]()]
-    for name, call in calls.items():
-        for x, wanted in zip(call(), expected, strict=True):
-            got = (x.detach() if torch.is_tensor(x) else torch.from_dlpack(x)).float()
-            if not (difference := float((got - wanted).norm() / wanted.norm())) < 6e-3:
-                raise SystemExit(f"{name} differs from {judge} by {difference:.1e}")
-
-
-def print_header(timer: DeviceTimer, unit: str, *columns: str) -> None:
-    print(f"{timer.gpu.name}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}; {unit}\n")
-    print_row(*columns)
-    print("|---" * len(columns) + "|")
-
-
-def print_row(*cells: Any) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)

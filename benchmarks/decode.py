@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import cupy
 import torch
 from fa3_fwd_interface import flash_attn_with_kvcache
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cukern as ck
+from benchmarks.attention_shapes import sdpa
+from benchmarks.tables import check_agreement, print_header, print_row
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -57,7 +58,7 @@ OFF_GRID = [
 
 
 def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
-    """Each gives its output as (batch, queries, heads, head size), from the same random inputs."""
+    """Each gives its output, in a list, from the same random inputs."""
     q, k, v = (
         torch.randn(shape.batches, tokens, heads, shape.head_size, device="cuda", dtype=torch.bfloat16)
         for tokens, heads in [(shape.queries, shape.heads), *[(shape.keys, shape.kv_heads)] * 2]
@@ -68,41 +69,28 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
     lengths = torch.tensor(shape.lengths, device="cuda", dtype=torch.int32)
     contiguous, paged = ([cupy.from_dlpack(x) for x in (q, *caches, lengths)] for caches in ((k, v), pools))
 
-    def cudnn() -> Any:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            heads_first = (x.transpose(1, 2) for x in (q, k, v))
-            return torch.nn.functional.scaled_dot_product_attention(*heads_first, enable_gqa=True).transpose(1, 2)
-
     # As in a server, the paged call always gets lengths. The others do only if they differ.
     calls = {
-        "cukern": lambda: ck.attention_decode(*contiguous[: 4 if shape.is_ragged else 3]),
-        "paged": lambda: ck.attention_decode(*paged, page_table=table),
-        "FA3": lambda: flash_attn_with_kvcache(
-            q, k, v, cache_seqlens=lengths if shape.is_ragged else None, causal=shape.queries > 1
-        ),
+        "cukern": lambda: [ck.attention_decode(*contiguous[: 4 if shape.is_ragged else 3])],
+        "paged": lambda: [ck.attention_decode(*paged, page_table=table)],
+        "FA3": lambda: [
+            flash_attn_with_kvcache(
+                q, k, v, cache_seqlens=lengths if shape.is_ragged else None, causal=shape.queries > 1
+            )
+        ],
     }
     if shape.queries == 1 and not shape.is_ragged:  # torch gives cuDNN no lengths, and aligns its mask to the top left
-        calls["cuDNN"] = cudnn
+        calls["cuDNN"] = lambda: [sdpa("cuDNN", q, k, v)]
     return calls
 
 
-def check_agreement(calls: dict[str, Callable[[], Any]]) -> None:
-    expected = calls["FA3"]().float()
-    for name, call in calls.items():
-        difference = float((torch.from_dlpack(call()).float() - expected).norm() / expected.norm())
-        if not difference < 6e-3:
-            raise SystemExit(f"{name} differs from FA3 by {difference:.1e}")
-
-
 def print_table(shapes: list[Shape], timer: DeviceTimer) -> None:
-    print(
-        "| Batch x keys | Queries | Heads | Head size | cukern | FA3 | cuDNN | Ratio | Page size | Paged | Of cukern |"
-    )
-    print("|---" * 11 + "|")
+    sizes, speeds = ("Batch x keys", "Queries", "Heads", "Head size"), ("cukern", "FA3", "cuDNN", "Ratio")
+    print_header(timer, "GB/s of K and V", *sizes, *speeds, "Page size", "Paged", "Of cukern")
     ratios = []
     for shape in shapes:
         calls = contenders(shape)
-        check_agreement(calls)
+        check_agreement(calls, "FA3")
         rates = {name: shape.bytes / each / 1e9 for name, each in median_seconds(calls, timer).items()}
         ratios.append(rates["cukern"] / max(rates["FA3"], rates.get("cuDNN", 0)))
         cells = (
@@ -111,7 +99,7 @@ def print_table(shapes: list[Shape], timer: DeviceTimer) -> None:
             *(f"{rates[name]:.0f}" if name in rates else "-" for name in ("cukern", "FA3", "cuDNN")),
             *(f"{ratios[-1]:.2f}", shape.page_size, f"{rates['paged']:.0f}", f"{rates['paged'] / rates['cukern']:.2f}"),
         )
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        print_row(*cells)
     print(f"\nAgainst the faster peer: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
 
 
@@ -119,10 +107,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--off-grid", action="store_true")
     shapes = OFF_GRID if parser.parse_args().off_grid else GRID
-    timer = DeviceTimer()
-    print(f"{timer.gpu.name}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}; GB/s of K and V\n")
     with ck.checks(False):
-        print_table(shapes, timer)
+        print_table(shapes, DeviceTimer())
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import cupy
 import torch
 
 import cukern as ck
-from benchmarks.attention_shapes import check_agreement, print_header, print_row
+from benchmarks.tables import check_agreement, print_header, print_row
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
