@@ -8,15 +8,6 @@
 
 namespace ck::attention {
 
-// Calls use(T{}) for the float type that `dtype` names, which must be no wider than Real.
-template <class Real, class Use>
-CK_DEVICE void with_float(DType dtype, Use use) {
-  if (dtype == DType::bfloat16) return use(bfloat16{});
-  if (dtype == DType::float16) return use(float16{});
-  if (dtype == DType::float32 || sizeof(Real) == 4) return use(float{});
-  use(Real{});
-}
-
 // Int is the type of all indices. With int there are fewer instructions before the first load; i64 takes any
 // size.
 template <class Int>

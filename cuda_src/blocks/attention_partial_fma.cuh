@@ -7,6 +7,13 @@
 
 namespace ck::attention {
 
+// A cache may be of any float type that is no wider than Real.
+template <class Real, class Use>
+CK_DEVICE void with_float_up_to(DType dtype, Use use) {
+  if (is_same<Real, double> && dtype == DType::float64) return use(Real{});
+  with_float<float>(dtype, use);
+}
+
 template <class RealType>
 struct FmaWarp {
   using Real = RealType;
@@ -53,7 +60,7 @@ struct FmaWarp {
   // This lane's share of COLUMNS columns, with zeros past the end.
   CK_DEVICE Tile load(const Heads& array, const Rows& rows, i64 first_column) const {
     Tile tile;
-    with_float<Real>(array.dtype, [&]<class T>(T) {
+    with_float_up_to<Real>(array.dtype, [&]<class T>(T) {
       unrolled<ROWS * MY_COLUMNS>([&](int i) {
         const int row = i / MY_COLUMNS, c = i % MY_COLUMNS;
         const i64 column = first_column + 32 * c + place.lane;

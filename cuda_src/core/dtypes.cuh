@@ -96,6 +96,16 @@ CK_DEVICE void with_type(DType dtype, Use use) {
 #undef CK_CASE
 }
 
+// The same for a float type, which must be one that computes in Real.
+template <class Real, class Use>
+CK_DEVICE void with_float(DType dtype, Use use) {
+  if constexpr (is_same<Real, float>) {
+    if (dtype == DType::bfloat16) return use(bfloat16{});
+    if (dtype == DType::float16) return use(float16{});
+  }
+  use(Real{});
+}
+
 // The same for the unsigned type of that many bytes.
 template <int MAX_BYTES = 8, class Use>
 CK_DEVICE void with_size(int bytes, Use use) {

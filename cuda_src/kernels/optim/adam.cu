@@ -55,7 +55,7 @@ CK_DEVICE void update(const Params& params, const Tensor& tensor, Piece<WHOLE> p
 extern "C" __global__ void __launch_bounds__(THREADS) adam(const __grid_constant__ Params params) {
   params.table.with_my_piece([&](const Tensor& tensor, i64 first) {
     const bool aligned = misalignment(tensor.parameter) == 0 && misalignment(tensor.gradient) == 0;
-    with_float(tensor.dtype, [&]<class T>(T) {
+    with_float<Real>(tensor.dtype, [&]<class T>(T) {
       with_piece(first, tensor.size, aligned, [&](auto piece) {
         if (is_half<T> && tensor.wide_gradient) return update<T, Real>(params, tensor, piece);
         update<T, T>(params, tensor, piece);

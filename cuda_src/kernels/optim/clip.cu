@@ -21,7 +21,7 @@ struct Params {
 template <class Use>
 CK_DEVICE void with_values(const Params& params, Use use) {
   params.table.with_my_piece([&](const Tensor& tensor, i64 first) {
-    with_float(tensor.dtype, [&]<class T>(T) {
+    with_float<Real>(tensor.dtype, [&]<class T>(T) {
       T* const data = static_cast<T*>(tensor.data);
       with_piece(first, tensor.size, misalignment(data) == 0, [&](auto piece) {
         use(data, piece, tabulate<UNROLL>([&](int u) { return piece.load(data, u); }));

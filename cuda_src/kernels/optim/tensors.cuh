@@ -23,16 +23,6 @@ struct Table {
   }
 };
 
-// Calls use(T{}) for the float type that `dtype` names, which must compute in Real.
-template <class Use>
-CK_DEVICE void with_float(DType dtype, Use use) {
-  if constexpr (is_same<Real, float>) {
-    if (dtype == DType::float16) return use(float16{});
-    if (dtype == DType::bfloat16) return use(bfloat16{});
-  }
-  use(Real{});
-}
-
 // This thread's vectors of one tensor. With WHOLE they all exist and are aligned, so there are no branches
 // between the loads.
 template <bool WHOLE>

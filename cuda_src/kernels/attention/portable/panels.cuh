@@ -78,7 +78,7 @@ struct DotProducts {
   CK_DEVICE Fragment<STEP> compute(const Tokens& tile, const Tokens& step, i64 columns) {
     Fragment<STEP> dots;
     for (i64 start = 0; start < columns; start += DEPTH) {
-      with_element(tile.view.dtype, [&]<class T>(T) {
+      with_float<Real>(tile.view.dtype, [&]<class T>(T) {
         for_each_element<TILE, DEPTH>(
             [&](int token, int d) { tile_panel.values[d][token] = tile.at<T>(token, start + d, columns); });
         for_each_element<STEP, DEPTH>(
@@ -104,7 +104,7 @@ struct WeightedSums {
         [&](int r, int c) { weight_panel.values[weights.column(c)][weights.row(r)] = weights[r][c]; });
 #pragma unroll 1
     for (int start = 0; start < STEP; start += DEPTH) {
-      with_element(step.view.dtype, [&]<class T>(T) {
+      with_float<Real>(step.view.dtype, [&]<class T>(T) {
         for_each_element<DEPTH, WIDTH>([&](int d, int column) {
           step_panel.values[d][column] = step.at<T>(start + d, first_column + column, columns);
         });

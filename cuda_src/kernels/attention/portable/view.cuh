@@ -7,16 +7,6 @@ namespace ck::attention {
 
 using Real = CK_REAL;
 
-// Calls use(T{}) for the type that `dtype` names, which must be one that computes in Real.
-template <class Use>
-CK_DEVICE void with_element(DType dtype, Use use) {
-  if constexpr (is_same<Real, float>) {
-    if (dtype == DType::bfloat16) return use(bfloat16{});
-    if (dtype == DType::float16) return use(float16{});
-  }
-  use(Real{});
-}
-
 struct View {
   u8* data;                                                  // null if the argument was left out
   i64 batch_stride, head_stride, row_stride, column_stride;  // in bytes, and 0 along a broadcast axis
@@ -38,8 +28,8 @@ struct View {
   }
 
   CK_DEVICE void store(i64 batch, i64 head, i64 row, i64 column, Real x) const {
-    with_element(dtype,
-                 [&]<class T>(T) { *reinterpret_cast<T*>(at(batch, head, row, column)) = narrow<T>(x); });
+    with_float<Real>(dtype,
+                     [&]<class T>(T) { *reinterpret_cast<T*>(at(batch, head, row, column)) = narrow<T>(x); });
   }
 };
 
