@@ -3,7 +3,7 @@
     with emulator.activate() as cupy:
         ck.asnumpy(ck.attention(*map(cupy.asarray, (q, k, v))))
 
-g++ builds each kernel against include/, and runtime/ gives each thread a fiber. Fakes of CuPy, the driver and
+g++ builds each kernel against include/, and runtime/ gives each thread a fiber. Fakes of CuPy, the driver, NCCL and
 cuBLAS go in where cukern._cuda.libraries would load the real ones. cukern caches what it learns of a GPU, so a
 process may use the emulator or a real GPU, never both.
 """
@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import pytest
 
 from cukern._cuda import compiler, libraries
-from tests.emulator import fake_cublas, fake_cupy, fake_driver
+from tests.emulator import fake_cublas, fake_cupy, fake_driver, fake_nccl
 from tests.emulator.native import KernelFaultError
 from tests.emulator.toolchain import lack
 
@@ -34,6 +34,7 @@ def activate():
         patch.setattr(libraries, "cupy", lambda: fake_cupy)
         patch.setattr(libraries, "driver", lambda: fake_driver)
         patch.setattr(libraries, "cublas", lambda: fake_cublas, raising=False)
+        patch.setattr(libraries, "nccl", lambda: fake_nccl)
         patch.setattr(compiler, "build", build)
         fake_driver.restart_schedule()
         yield fake_cupy

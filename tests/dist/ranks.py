@@ -1,0 +1,82 @@
+"""What the processes of test_mpi.py run. `place` is "numpy", "emulator" or "gpu"."""
+
+import os
+import signal
+import time
+
+import numpy as np
+
+from cukern import dist
+from cukern._cuda import libraries
+from cukern._dist import mpi, nccl, transport
+
+_emulator = []  # stays active until the process exits
+
+
+def _start(place):
+    """The group, and a function that puts a host array in its place."""
+    if place == "emulator":
+        from tests import emulator
+
+        _emulator.append(emulator.activate())
+        _emulator[0].__enter__()
+    group = dist.init(timeout=40)
+    return group, np.asarray if place == "numpy" else libraries.cupy().asarray
+
+
+def everything(place):
+    from tests.dist import checks
+    from tests.ops.support import BF16, DTYPES, F32, normal, small
+
+    group, put = _start(place)
+    if place == "gpu":
+        libraries.cupy().cuda.Stream(non_blocking=True).use()
+    mpi.MESSAGE_BYTES, transport.SPLIT_FROM_BYTES = 2**16, 2**10
+    # NCCL chooses the order of its sums, so its terms are ones whose sums are exact.
+    values = normal if place == "numpy" else small
+    layouts = [((), None), ((8, 4), 0), ((3, 8, 2), 1), ((5, 3), -1), ((1, 7), 0), ((0, 4), 1), ((2, 0), 1)]
+    cases = [(dtype, *layouts[(i + j) % 7]) for i, dtype in enumerate(DTYPES) for j in (0, 2, 4)]
+    cases += [(BF16, *layout) for layout in layouts] + [(F32, (301, 400), 1)]
+    for i, (dtype, shape, axis) in enumerate(cases):
+        make = values if dtype in (F32, BF16) else small
+        terms = [make(100 * i + rank, dtype, shape) for rank in range(group.size)]
+        x = terms[group.rank]
+        checks.collectives(group, put(x.T.copy()).T if i % 2 else put(x), terms, i % group.size, axis)
+    for check in (checks.lists, checks.tensor_parallel_mlp, checks.bad_calls):
+        check(group, put)
+    assert group._exchange("a large value", bytes([group.rank]) * 10**5)[1] == b"\1" * 10**5
+    group._workspace("key", lambda: "released", print)
+    print(group)
+
+
+def fault(place, kind, moment):
+    """The last rank goes wrong, "before" an all-reduce or "inside" it, once the ranks have agreed on it."""
+    group, put = _start(place)
+    x = put(np.ones(2**16, np.float32))
+    dist.all_reduce(x, group)
+    if kind in ("is late", "is stuck", "dies"):
+        group._timeout = 0.5  # only now, since starting can take longer
+
+    def go_wrong():
+        if kind == "raises":
+            raise KeyError("lost")
+        if kind == "exits":
+            raise SystemExit(0)
+        if kind == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(1.5 if kind == "is late" else 100)
+
+    if group.rank == group.size - 1 and moment == "before":
+        go_wrong()
+    elif group.rank == group.size - 1:
+        owner, name = (mpi._Messages, "deliver") if place == "numpy" else (nccl.Nccl, "_run")
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *arguments: go_wrong() or original(*arguments))
+    for _ in range(2):
+        try:
+            print("sums:", np.unique(dist.all_reduce(x, group).tolist()))
+        except dist.GroupError as error:
+            print(error)
+    print("the stream runs:", x.tolist() == [1] * x.size, flush=True)
+    if kind == "is late":
+        group._timeout = 40

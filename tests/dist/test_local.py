@@ -1,0 +1,190 @@
+"""Ranks that are threads: results against NumPy, gradients, and streams."""
+
+import gc
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cukern as ck
+from cukern import _checks, dist
+from cukern._dist import transport
+from tests.dist import checks
+from tests.ops.support import BF16, F16, F32, arrays, axes, dtypes, each, put, same, shapes, share, small
+
+SIZES = [1, 2, 3, 4, 8]
+
+
+@each("size", SIZES)
+@share(0.08)
+@given(data=st.data(), dtype=dtypes, shape=shapes(max_rank=4, limit=200), in_two_rounds=st.booleans())
+def test_collectives_match_numpy_bit_for_bit(place, size, data, dtype, shape, in_two_rounds):
+    terms = [data.draw(arrays(dtype, shape)) for _ in range(size)]
+    placed = [put(place, x, data) for x in terms]
+    root, axis = data.draw(st.integers(0, size - 1)), data.draw(axes(len(shape))) if shape else None
+    with mock.patch.object(transport, "SPLIT_FROM_BYTES", 0 if in_two_rounds else 2**30):
+        dist.run_local(lambda group: checks.collectives(group, placed[group.rank], terms, root, axis), size)
+
+
+@each("size", [1, 3, 8])
+@each("check", [checks.lists, checks.tensor_parallel_mlp])
+def test_lists_and_gradients(place, check, size):
+    dist.run_local(lambda group: check(group, place.put), size)
+
+
+@each(("dtype", "large"), [(BF16, 256), (F16, 2048)])
+def test_sums_of_16_bit_floats_round_once(place, dtype, large):
+    terms = [place.put(np.array([1 if rank else large], dtype)) for rank in range(5)]
+    for total in dist.run_local(lambda group: dist.all_reduce(terms[group.rank], group), 5):
+        same(total, [large + 4], dtype)
+
+
+def test_a_list_takes_one_transfer_for_each_dtype():
+    terms = [np.ones(i, F32 if i % 3 else BF16) for i in range(20)]
+    with mock.patch.object(transport, "sum_in_order", side_effect=transport.sum_in_order) as spy:
+        dist.run_local(lambda group: dist.reduce(terms, group), 2)
+    assert spy.call_count == 2
+
+
+def test_gradients_pass_through_a_list_that_is_partly_constant(place):
+    def rank(group):
+        def loss(x, unused):
+            first, constant, _ = dist.all_reduce([x, place.put(np.ones(2, F32)), unused], group)
+            return ck.sum(first * constant)
+
+        return ck.grad(loss, (0, 1))(place.put(np.ones(2, F32)), place.put(np.ones(3, F32)))
+
+    for dx, dunused in dist.run_local(rank, 3):
+        same(dx, [3, 3], F32)
+        same(dunused, [0, 0, 0], F32)
+
+
+def test_the_gradient_of_all_gather_follows_the_lengths_that_were_given(place):
+    lengths, dy = [1, 0, 4], small(0, BF16, (2, 5))
+
+    def rank(group):
+        x = place.put(np.ones((2, lengths[group.rank]), BF16))
+        return ck.vjp(lambda x: dist.all_gather(x, group, axis=-1), x)[1](place.put(dy))[0]
+
+    for dx, part in zip(dist.run_local(rank, 3), np.split(dy, [1, 1], 1), strict=True):
+        same(dx, 3 * part, BF16)
+
+
+def test_ranks_have_the_callers_context():
+    with ck.checks(False):
+        assert dist.run_local(lambda _: _checks.can_read_back(None), 2) == [False, False]
+
+
+def test_explain_names_the_collective(place):
+    x = place.put(np.ones(4, F32))
+    assert "reduce_scatter" in str(dist.run_local(lambda group: ck.explain(dist.reduce_scatter, x, group), 2)[0])
+
+
+def test_a_workspace_is_made_once_and_released_after_every_rank_has_ended():
+    events = []
+
+    def rank(group):
+        first = group._workspace("key", object, lambda _: events.append("released"))
+        assert group._workspace("key", object) is first
+        events.append("returned")
+
+    dist.run_local(rank, 3)
+    assert events == ["returned"] * 3 + ["released"] * 3
+
+
+def test_a_group_that_has_ended_keeps_no_arrays():
+    gc.disable()
+    try:
+        group, result = dist.run_local(lambda group: (group, dist.all_reduce(np.ones(2), group)), 2)[0]
+        reference = weakref.ref(result)
+        del result
+        assert reference() is None
+    finally:
+        gc.enable()
+    checks.refuses(group)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"fn": None}, TypeError, "fn must be a function"),
+        ({"size": 0}, ValueError, "size must be at least 1"),
+        ({"size": 2.0}, TypeError, "size must be an integer"),
+        ({"timeout": 0}, ValueError, "timeout must be a positive"),
+        ({"devices": [0]}, ValueError, "a GPU for each of the 2 ranks"),
+    ],
+)
+def test_bad_arguments_of_run_local(arguments, error, message):
+    with pytest.raises(error, match=message):
+        dist.run_local(**{"fn": print, "size": 2, **arguments})
+
+
+def test_devices_must_exist(device):
+    assert dist.run_local(lambda group: group.rank, 2, [0, 0]) == [0, 1]
+    with pytest.raises(ValueError, match=r"devices\[1\] is 99"):
+        dist.run_local(print, 2, [0, 99])
+
+
+def test_a_group_is_needed():
+    with pytest.raises(TypeError, match="group must come from"):
+        dist.all_reduce(np.ones(2), None)
+
+
+def keep_busy(x):
+    """Queues milliseconds of work on the current stream."""
+    for _ in range(40):
+        ck.copyto(x[1:], x[:-1])
+
+
+@pytest.mark.gpu
+def test_streams_wait_for_a_slow_caller_writer_and_reader(cupy):
+    ballast, inputs = cupy.zeros(2**26, F32), cupy.zeros((3, 1000), F32)
+
+    def rank(group):
+        x, results = inputs[group.rank], []
+        for step in range(6):
+            if group.rank == step % 3:
+                keep_busy(ballast)
+            ck.add(x, 1, out=x)
+            results.append(dist.broadcast(x, group, root=step // 2) if step % 2 else dist.all_reduce(x, group))
+        return cupy.cuda.get_current_stream().ptr, results
+
+    for start in (0, 10):  # the first round loads the kernels, which would hide a race
+        with cupy.cuda.Stream(non_blocking=True) as callers:
+            keep_busy(ballast)
+            ck.fill(inputs, start)
+            streams, results = zip(*dist.run_local(rank, 3), strict=True)
+        assert len({*streams, callers.ptr, 0}) == 5
+        for own in results:
+            for step, result in enumerate(own):
+                same(result, np.full(1000, (start + step + 1) * (1 if step % 2 else 3)), F32)
+
+
+@pytest.mark.gpu
+def test_large_arrays(cupy):
+    terms = [small(rank, BF16, (1031, 1027)) for rank in range(3)]
+    dist.run_local(lambda group: checks.collectives(group, cupy.asarray(terms[group.rank]), terms, 1, 0), 3)
+
+
+@pytest.mark.gpu
+def test_the_copy_between_gpus_on_one_gpu(cupy):
+    x = small(0, BF16, (5, 7))
+    for part in (x, x[:0]):
+        same(ck._cuda.runtime.copy_from_peer(cupy.asarray(part)), part)
+
+
+@pytest.mark.gpu
+def test_a_capture_is_refused(cupy):
+    x = cupy.ones(4, F32)
+
+    def rank(group):
+        stream = cupy.cuda.get_current_stream()
+        stream.begin_capture()
+        with pytest.raises(ValueError, match="a CUDA graph is being captured"):
+            dist.all_reduce(x, group)
+        stream.end_capture()
+
+    dist.run_local(rank, 1)
