@@ -5,6 +5,7 @@ No blocking call of MPI is used, since none has a timeout.
 
 import atexit
 import importlib
+import math
 import os
 import sys
 import time
@@ -16,7 +17,7 @@ import numpy as np
 
 from cukern._arrays import Array
 from cukern._cuda import libraries, runtime
-from cukern._dist.group import Group, GroupError, checked_gpu, checked_timeout, lateness
+from cukern._dist.group import Group, GroupError, checked_gpu, checked_timeout, failure_of, lateness
 from cukern._dist.nccl import Nccl
 from cukern._dist.transport import Shape, Transport
 from cukern._dtypes import DType
@@ -29,6 +30,7 @@ _LAUNCHED_SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
 
 # MPI may touch the buffers of an unfinished request at any time, so they are kept for good.
 _unfinished: list[Any] = []
+_groups: list["MpiGroup"] = []
 
 
 def init(*, timeout: float = 300.0, device: int | None = None) -> Group:
@@ -42,7 +44,9 @@ def init(*, timeout: float = 300.0, device: int | None = None) -> Group:
     array([4., 4.])
     """
     group = MpiGroup(_mpi(), checked_timeout(timeout))
-    atexit.register(group._exit)
+    if not _groups:
+        atexit.register(_exit)
+    _groups.append(group)
     with group._validating("init"):
         device = None if device is None else checked_gpu("device", device)
     machines = group._agree("init", {}, group._mpi.Get_processor_name())
@@ -143,32 +147,41 @@ class MpiGroup(Group):
             self._nccl = Nccl(self, device, self._wait)
         return self._nccl
 
-    def _exit(self) -> None:
-        """MPI_Finalize waits for every rank without a limit. After a failure, it runs only if all are on their way."""
-        if self._mpi.Is_finalized():
-            return
+    def _leave(self) -> list[Any]:
+        """Tells the other ranks that this process is exiting. Returns requests that end once they are too."""
         if (error := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
-            self._break(f"rank {self.rank} raised {type(error).__name__}: {error}")
+            self._break(failure_of(self.rank, error))
         if not self._failure:
             self._tell_all(_Notice(self._steps, f"rank {self.rank} has exited, and the others still need it"), _NOTICE)
             if self._workspaces and self._device is not None:
                 runtime.synchronize(self._device)
         self._tell_all(None, _EXIT)
-        exits = [self._comm.irecv(source=peer, tag=_EXIT) for peer in self._peers]
-        limit = self._timeout if self._failure else float("inf")  # a healthy rank may have much left to do alone
-        try:
-            all_exit = _poll(lambda: self._mpi.Request.Testall(exits), limit)
-        except self._mpi.Exception:
-            all_exit = False
-        if not all_exit:
-            print(f"cukern: rank {self.rank} ends the job: {self._failure or 'a rank was lost'}", file=sys.stderr)
-            _abort_at_exit()
-            return
+        return [self._comm.irecv(source=peer, tag=_EXIT) for peer in self._peers]
+
+    def _end(self) -> None:
         while message := self._comm.improbe(tag=_NOTICE):  # some MPIs complain of unread messages
             message.recv()
         if self._nccl:
-            self._nccl.close(abort=False)
-        self._end()
+            self._nccl.close(abort=bool(self._failure))
+        super()._end()
+
+
+def _exit() -> None:
+    """MPI_Finalize waits for every rank without a limit, so it may run only once all are known to be exiting."""
+    mpi = _groups[0]._mpi
+    if mpi.Is_finalized():
+        return
+    try:
+        exits = [request for group in _groups for request in group._leave()]
+        broken = next((group for group in _groups if group._failure), None)
+        # While nothing has failed, another rank may have much left to do alone.
+        if not _poll(lambda: mpi.Request.Testall(exits), broken._timeout if broken else math.inf):
+            raise GroupError(broken and broken._failure)
+        for group in _groups:
+            group._end()
+    except BaseException as error:
+        print(f"cukern: rank {_groups[0].rank} ends the job: {error}", file=sys.stderr)
+        _abort_at_exit()
 
 
 def _poll(is_done: Callable[[], bool], timeout: float) -> bool:

@@ -5,13 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from cukern import _arrays
 from cukern._arrays import Array
-from cukern._dtypes import DType, compute_dtype
+from cukern._cuda.layout import CHUNK_BYTES
+from cukern._dist.sums import sum_in_order
+from cukern._dtypes import DType
 from cukern._ops import memory, views
-from cukern._ops.elementwise.cuda import Signature
-from cukern._ops.elementwise.primitive import run
-from cukern._ops.elementwise.table import OPS
 from cukern._ops.join import join
 
 Shape = tuple[int, ...]
@@ -57,7 +55,9 @@ class Transport(ABC):
     def all_reduce(self, x: Array) -> Array:
         if len(self.ranks) <= 2 or x.nbytes < SPLIT_FROM_BYTES:
             return self._sum(dict.fromkeys(self.ranks, x), x.dtype)
-        sizes = shares(x.size, len(self.ranks))
+        unit = CHUNK_BYTES // x.itemsize  # aligned shares get the faster kernels
+        sizes = [unit * chunks for chunks in shares(x.size // unit, len(self.ranks))]
+        sizes[-1] += x.size % unit
         return self.all_gather(self.reduce_scatter(views.reshape(x, -1), 0, sizes), 0, sizes).reshape(x.shape)
 
     def _gather(self, x: Array, receivers: Sequence[int], axis: int, sizes: Sequence[int]) -> Array:
@@ -69,20 +69,6 @@ class Transport(ABC):
         incoming = dict.fromkeys(self.ranks, terms[self.rank].shape) if self.rank in terms else {}
         with self.deliver(terms, incoming, dtype) as parts:
             return sum_in_order(parts) if parts else None
-
-
-def sum_in_order(parts: Sequence[Array]) -> Array:
-    """The sum from left to right, in the parts' dtype. 16-bit floats add up in float32 and round once."""
-    total, *others = parts
-    if not others:
-        return memory.copy(total)
-    shape, dtype, device = total.shape, total.dtype, _arrays.location(total)
-    wide, result = compute_dtype(dtype), _arrays.empty(shape, dtype, device)
-    running = result if wide == dtype or len(others) == 1 else _arrays.empty(shape, wide, device)
-    for count, part in enumerate(others, 1):
-        out = result if count == len(others) else running
-        total = run(Signature(OPS["add"], shape, wide, out.dtype), device, total, part, out=out)
-    return result
 
 
 def shares(length: int, count: int) -> list[int]:

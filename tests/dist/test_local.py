@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
-from cukern import _checks, dist
+from cukern import _checks, _trace, dist
 from cukern._dist import transport
 from tests.dist import checks
-from tests.ops.support import BF16, F16, F32, arrays, axes, dtypes, each, put, same, shapes, share, small
+from tests.ops.support import BF16, F16, F32, arrays, axes, dtypes, each, normal, put, same, shapes, share, small
 
 SIZES = [1, 2, 3, 4, 8]
 
@@ -40,6 +40,17 @@ def test_sums_of_16_bit_floats_round_once(place, dtype, large):
     terms = [place.put(np.array([1 if rank else large], dtype)) for rank in range(5)]
     for total in dist.run_local(lambda group: dist.all_reduce(terms[group.rank], group), 5):
         same(total, [large + 4], dtype)
+
+
+@each("dtype", [BF16, F16, F32])
+def test_aligned_terms_are_summed_in_one_launch(device, dtype):
+    terms = [normal(rank, dtype, (5, 3, 272)) for rank in range(7)]
+    placed = [device.put(x[::-1].copy())[::-1] if rank % 2 else device.put(x) for rank, x in enumerate(terms)]
+    for key in (np.s_[:], np.s_[1], np.s_[:, 1:], np.s_[2, :, 8:]):
+        with _trace.recording() as calls, _trace.call("sum", 0):
+            total = transport.sum_in_order([x[key] for x in placed])
+        assert [launch.kernel for launch in calls[0].launches] == ["sum_terms"]
+        same(total, checks.sum_of(terms)[key])
 
 
 def test_a_list_takes_one_transfer_for_each_dtype():

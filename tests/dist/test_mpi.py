@@ -1,5 +1,6 @@
 """Ranks that are processes: MPI for host arrays, and NCCL between two ranks that share a GPU, or its stand-in."""
 
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -49,7 +50,10 @@ def test_faults_on_the_host(kind, moment, reason, job_fails):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize(("kind", "reason"), [("raises", "rank 1 raised KeyError"), ("is stuck", "rank 1 did not")])
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("is stuck", "rank 1 did not answer"), pytest.param("raises", "rank 1 raised KeyError", marks=pytest.mark.gpu)],
+)
 def test_faults_inside_nccl_abort_it(device, kind, reason):
     place = "emulator" if device.is_emulated else "gpu"
     job = mpirun(ranks.fault, 2, place, kind, "inside", timeout=LIMIT, check=False)
@@ -59,10 +63,15 @@ def test_faults_inside_nccl_abort_it(device, kind, reason):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("place", ["numpy", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_a_rank_that_dies_ends_the_job(place):
+def test_a_rank_that_dies(place, monkeypatch):
+    """mpirun kills the others, unless it is Open MPI 4's and has been told not to. Then they have to notice."""
+    monkeypatch.setenv("OMPI_MCA_orte_enable_recovery", "1")
     job = mpirun(ranks.fault, 2, place, "dies", "inside", timeout=LIMIT, check=False)
-    assert job.status
-    assert "sums" not in job.printed[0]
+    if "(Open MPI) 4." in subprocess.check_output(["mpirun", "--version"], text=True):
+        assert_survived(job.printed[0], "rank 1 did not answer")
+    else:
+        assert job.status
+        assert "sums" not in job.printed[0]
 
 
 def test_without_mpi4py_init_says_what_to_install(monkeypatch):

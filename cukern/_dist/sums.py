@@ -1,0 +1,70 @@
+"""The sum of the ranks' terms, with the same bits on the host and on a GPU."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cukern import _arrays
+from cukern._arrays import Array
+from cukern._cuda import layout, runtime, structs
+from cukern._cuda.kernel import Kernel
+from cukern._cuda.layout import CHUNK_BYTES, Axis, ceil_div
+from cukern._cuda.structs import I32, I64, POINTER, WIDE_DIVISOR, ArrayOf, Struct
+from cukern._dtypes import compute_dtype, float_name
+from cukern._ops import memory
+from cukern._ops.elementwise.cuda import Signature
+from cukern._ops.elementwise.primitive import run
+from cukern._ops.elementwise.table import OPS
+
+
+class Variant(NamedTuple):
+    element: str | None
+
+
+_THREADS = 128
+_TERM = Struct(data=POINTER, row_step=I64)
+_TERMS = ArrayOf(_TERM, 64)
+KERNEL = Kernel(
+    "sum_terms",
+    "kernels/sum_terms.cu",
+    Struct(result=POINTER, chunks=I64, width=WIDE_DIVISOR, count=I32, terms=_TERMS),
+    map(Variant, ("float16", "bfloat16", "float32")),
+)
+
+
+def sum_in_order(terms: Sequence[Array]) -> Array:
+    """From left to right, in the terms' dtype. 16-bit floats add up in float32 and round once."""
+    total, *others = terms
+    if not others:
+        return memory.copy(total)
+    shape, dtype, device = total.shape, total.dtype, _arrays.location(total)
+    wide, result = compute_dtype(dtype), _arrays.empty(shape, dtype, device)
+    if device is not None and _in_one_pass(terms, result, device):
+        return result
+    running = result if wide == dtype or len(others) == 1 else _arrays.empty(shape, wide, device)
+    for count, term in enumerate(others, 1):
+        out = result if count == len(others) else running
+        total = run(Signature(OPS["add"], shape, wide, out.dtype), device, total, term, out=out)
+    return result
+
+
+def _in_one_pass(terms: Sequence[Array], result: Array, device: int) -> bool:
+    """Runs the kernel if it takes these terms. `device` must be current."""
+    variant, count = Variant(float_name(result.dtype)), len(terms)
+    axes = layout.merged(layout.axes_of(result.shape, *(x.strides for x in terms)))
+    if variant not in KERNEL.variants or count > _TERMS.length or not result.size or len(axes) not in (1, 2):
+        return False
+    *_, rows, row = Axis(1, (0,) * count), *axes
+    row_bytes, pointers = row.size * result.itemsize, [x.data.ptr for x in terms]
+    if set(row.strides) != {result.itemsize} or math.gcd(row_bytes, *rows.strides, *pointers) % CHUNK_BYTES:
+        return False
+    packed = [
+        _TERM.pack(data=pointer, row_step=stride // CHUNK_BYTES)
+        for pointer, stride in zip(pointers, rows.strides, strict=True)
+    ]
+    chunks, width = result.nbytes // CHUNK_BYTES, structs.wide_divisor(row_bytes // CHUNK_BYTES)
+    params = KERNEL.params.pack(
+        result=result.data.ptr, chunks=chunks, width=width, count=count, terms=_TERMS.pack(packed)
+    )
+    KERNEL.launch(variant, runtime.gpu(device), params, blocks=ceil_div(chunks, _THREADS), threads=_THREADS)
+    return True
