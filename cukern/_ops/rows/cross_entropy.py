@@ -1,6 +1,5 @@
-"""ck.cross_entropy."""
+"""ck.cross_entropy, and its pieces for logits that are one shard of the classes."""
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +7,9 @@ import numpy as np
 from cukern import _arrays, _checks
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
-from cukern._cuda.structs import F64, I64, INDEX_ARRAY, POINTER
+from cukern._cuda.kernel import Kernel
+from cukern._cuda.layout import ceil_div
+from cukern._cuda.structs import F64, I64, INDEX_ARRAY, POINTER, Struct
 from cukern._dtypes import INT64, compute_dtype
 from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
@@ -19,23 +20,38 @@ from cukern._primitive import Primitive
 from cukern._tape import Pullback
 
 _REDUCTIONS = ("mean", "sum", "none")
+_SUMMARY_SIZE, _MERGE_THREADS = 5, 128
+
+
+class _MergeVariant(NamedTuple):
+    element: str
+
+
+_PROBLEM = Struct(targets=INDEX_ARRAY, statistics=POINTER, rows=I64, classes=I64, ignore_index=I64, smoothing=F64)
 KERNEL = skeleton.declare(
     "cross_entropy",
     {"forward": 1, "backward": 1},
     rereads=False,
-    targets=INDEX_ARRAY,
-    statistics=POINTER,
+    problem=_PROBLEM,
+    first_class=I64,
+    summaries=POINTER,
     scales=POINTER,
     scale_stride=I64,
-    ignore_index=I64,
-    smoothing=F64,
+)
+MERGE = Kernel(
+    "merge_losses",
+    "kernels/rows/merge_losses.cu",
+    Struct(problem=_PROBLEM, summaries=POINTER, shards=I64),
+    map(_MergeVariant, ("float32", "float64")),
 )
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     ignore_index: int
     smoothing: float
     reduction: str
+    classes: int
+    first_class: int = 0  # that of the logits' first column. Columns past the last class are padding.
 
 
 def cross_entropy(
@@ -56,6 +72,14 @@ def cross_entropy(
     >>> ck.cross_entropy(np.zeros((2, 8), ck.bfloat16), [3, -100], reduction="none")
     array([2.0794415, 0.       ], dtype=float32)
     """
+    device, logits, targets, options = arguments(logits, targets, ignore_index, label_smoothing, reduction)
+    return _forward(device, logits, views.reshape(valid_targets(targets, device, options), -1), options)[0]
+
+
+def arguments(
+    logits: Any, targets: Any, ignore_index: Any, label_smoothing: Any, reduction: Any
+) -> tuple[int | None, Array, Array, Options]:
+    """Checks all but the targets' values."""
     device, (logits, targets) = _arrays.place(logits=logits, targets=targets)
     (logits,) = memory.float_operands(device, logits=logits)
     if logits.ndim == 0:
@@ -67,10 +91,13 @@ def cross_entropy(
     _checks.fits("ignore_index", ignore_index, INT64)
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ValueError(f"reduction must be one of {_REDUCTIONS}, got {reduction!r}")
-    options = _Options(ignore_index, _checks.number_in("label_smoothing", label_smoothing, 0, 1), reduction)
-    why = f"a class of logits, or ignore_index, {ignore_index}"
-    targets = _checks.indices("targets", targets, device, 0, logits.shape[-1] - 1, why, exempt=ignore_index)
-    return _forward(device, logits, views.reshape(targets, -1), options)[0]
+    smoothing = _checks.number_in("label_smoothing", label_smoothing, 0, 1)
+    return device, logits, targets, Options(ignore_index, smoothing, reduction, logits.shape[-1])
+
+
+def valid_targets(targets: Array, device: int | None, options: Options) -> Array:
+    why = f"a class of logits, or ignore_index, {options.ignore_index}"
+    return _checks.indices("targets", targets, device, 0, options.classes - 1, why, exempt=options.ignore_index)
 
 
 def _reduced(statistics: Array, shape: tuple[int, ...], reduction: str) -> tuple[Array, Array, Array | None]:
@@ -84,66 +111,124 @@ def _reduced(statistics: Array, shape: tuple[int, ...], reduction: str) -> tuple
     )
 
 
-def _one_hot(logits: Array, targets: Array) -> tuple[Array, Array]:
+def _without_padding(logits: Array, options: Options) -> Array:
+    return logits[..., : max(options.classes - options.first_class, 0)]
+
+
+def _one_hot(logits: Array, targets: Array, options: Options) -> tuple[Array, Array]:
     """The logits as a matrix in the dtype of the arithmetic, and where the targets are in it."""
     x = logits.astype(compute_dtype(logits.dtype), copy=False).reshape(len(targets), logits.shape[-1])
-    return x, np.arange(x.shape[1]) == targets[:, None]
+    return x, options.first_class + np.arange(x.shape[1]) == targets[:, None]
 
 
-def _numpy(logits: Array, targets: Array, options: _Options) -> tuple[Array, Array, Array | None]:
-    x, is_target = _one_hot(logits, targets)
-    counts, top = targets[:, None] != options.ignore_index, x.max(-1, keepdims=True, initial=-np.inf)
-    total = np.where(is_target.any(-1, keepdims=True), row_sum(np.exp(x - top)), np.nan)
+def numpy_summaries(logits: Array, targets: Array, options: Options) -> Array:
+    """For each row, the numbers of a Summary in kernels/rows/losses.cuh."""
+    x, is_target = _one_hot(_without_padding(logits, options), targets, options)
+    top = x.max(-1, keepdims=True, initial=np.finfo(x.dtype).min)  # finite, so that a shard of -inf sums to 0
+    seen = np.full_like(top, x.shape[1] / max(options.classes, 1))
+    gap = row_sum((top - x) / options.classes) if options.smoothing else np.zeros_like(top)
+    return np.concatenate([top, row_sum(np.exp(x - top)), seen, gap, row_sum(np.where(is_target, x, 0))], -1)
+
+
+def numpy_merge(summaries: Array, targets: Array, shape: tuple[int, ...], options: Options) -> tuple[Array, ...]:
+    """From the summaries of all shards, (shards, rows, 5), to what `_reduced` gives."""
+    tops, sums, seen, gaps, chosen = np.moveaxis(summaries, -1, 0)
+    top, counts = tops.max(0), targets != options.ignore_index
+    total = (sums * np.exp(tops - top)).sum(0)
+    total = np.where((targets >= 0) & (targets < options.classes) & (total != 0), total, np.nan)
     loss = np.log(total)
     if options.smoothing < 1:
-        loss += (1 - options.smoothing) * row_sum(np.where(is_target, top - x, 0))
+        loss += (1 - options.smoothing) * (top - chosen.sum(0))
     if options.smoothing > 0:
-        loss += options.smoothing * row_sum((top - x) / x.shape[1])
-    statistics = np.stack([np.where(counts, loss, 0), counts, top, total])[..., 0]
-    return _reduced(statistics, logits.shape[:-1], options.reduction)
+        loss += options.smoothing * np.where(seen == 0, 0, gaps + seen * (top - tops)).sum(0)
+    return _reduced(np.stack([np.where(counts, loss, 0), counts, top, total]), shape, options.reduction)
 
 
-def _numpy_backward(scales: Array, logits: Array, targets: Array, statistics: Array, options: _Options) -> Array:
-    (x, is_target), (_, counts, top, total) = _one_hot(logits, targets), statistics[..., None]
-    gradient = np.exp(x - top) / total - options.smoothing / max(x.shape[1], 1)
+def _numpy(logits: Array, targets: Array, options: Options) -> tuple[Array, ...]:
+    return numpy_merge(numpy_summaries(logits, targets, options)[None], targets, logits.shape[:-1], options)
+
+
+def _numpy_backward(scales: Array, logits: Array, targets: Array, statistics: Array, options: Options) -> Array:
+    (x, is_target), (_, counts, top, total) = _one_hot(logits, targets, options), statistics[..., None]
+    gradient = np.exp(x - top) / total - options.smoothing / max(options.classes, 1)
     gradient[is_target] -= 1 - options.smoothing
-    return np.where(counts != 0, gradient * scales[:, None], 0).astype(logits.dtype).reshape(logits.shape)
+    matters = (counts != 0) & (options.first_class + np.arange(x.shape[1]) < options.classes)
+    return np.where(matters, gradient * scales[:, None], 0).astype(logits.dtype).reshape(logits.shape)
 
 
-def _launch(
-    op: str, scales: Array | None, logits: Array, targets: Array, statistics: Array, options: _Options
-) -> Array:
-    return skeleton.run(
-        KERNEL,
-        op,
-        [logits],
-        writes=scales is not None,
+def _problem(targets: Array, statistics: Array | None, options: Options) -> bytes:
+    return _PROBLEM.pack(
         targets=structs.index_array(targets),
-        statistics=statistics.data.ptr,
-        scales=structs.pointer(scales),
-        scale_stride=0 if scales is None or len(scales) == 1 else scales.strides[0] // scales.itemsize,
+        statistics=structs.pointer(statistics),
+        rows=len(targets),
+        classes=options.classes,
         ignore_index=options.ignore_index,
         smoothing=options.smoothing,
     )
 
 
-def _cuda(logits: Array, targets: Array, options: _Options) -> tuple[Array, Array, Array | None]:
+def _launch(
+    logits: Array,
+    targets: Array,
+    statistics: Array | None,
+    options: Options,
+    *,
+    summaries: Array | None = None,
+    scales: Array | None = None,
+) -> Array:
+    return skeleton.run(
+        KERNEL,
+        "forward" if scales is None else "backward",
+        [logits],
+        writes=scales is not None,
+        problem=_problem(targets, statistics, options),
+        first_class=options.first_class,
+        summaries=structs.pointer(summaries),
+        scales=structs.pointer(scales),
+        scale_stride=0 if scales is None or len(scales) == 1 else scales.strides[0] // scales.itemsize,
+    )
+
+
+def cuda_summaries(logits: Array, targets: Array, options: Options) -> Array:
+    summaries = runtime.empty((len(targets), _SUMMARY_SIZE), compute_dtype(logits.dtype))
+    _launch(_without_padding(logits, options), targets, None, options, summaries=summaries)
+    return summaries
+
+
+def cuda_merge(summaries: Array, targets: Array, shape: tuple[int, ...], options: Options) -> tuple[Array, ...]:
+    statistics = runtime.empty((4, len(targets)), summaries.dtype)
+    problem = _problem(targets, statistics, options)
+    params = MERGE.params.pack(problem=problem, summaries=summaries.data.ptr, shards=len(summaries))
+    variant, blocks = _MergeVariant(summaries.dtype.name), ceil_div(len(targets), _MERGE_THREADS)
+    MERGE.launch(variant, runtime.current_gpu(), params, blocks=blocks, threads=_MERGE_THREADS)
+    return _reduced(statistics, shape, options.reduction)
+
+
+def _cuda(logits: Array, targets: Array, options: Options) -> tuple[Array, ...]:
     statistics = runtime.empty((4, len(targets)), compute_dtype(logits.dtype))
-    _launch("forward", None, logits, targets, statistics, options)
+    _launch(logits, targets, statistics, options)
     return _reduced(statistics, logits.shape[:-1], options.reduction)
 
 
-def _gradient(
-    wanted: list[bool], result: tuple[Array, ...], logits: Array, targets: Array, options: _Options
-) -> Pullback:
-    _, statistics, count = result
+def _cuda_backward(scales: Array, logits: Array, targets: Array, statistics: Array, options: Options) -> Array:
+    return _launch(logits, targets, statistics, options, scales=scales)
 
-    def pullback(dy: Array) -> tuple[Array, None, None]:
+
+def gradient(
+    wanted: list[bool], result: tuple[Array, ...], logits: Array, targets: Array, options: Options, *_: Any
+) -> Pullback:
+    """Serves a shard too, which needs nothing more from the others."""
+    statistics, count = result[1:]
+
+    def pullback(dy: Array) -> list[Array | None]:
         scales = views.reshape(dy if count is None else engine.apply("average", dy, count), -1)
-        return _backward(_arrays.location(dy), scales, logits, targets, statistics, options), None, None
+        return [
+            _backward(_arrays.location(dy), scales, logits, targets, statistics, options),
+            *[None] * len(wanted[1:]),
+        ]
 
     return pullback
 
 
-_forward = Primitive("cross_entropy", _numpy, _cuda, _gradient)
-_backward = Primitive("cross_entropy_grad", _numpy_backward, functools.partial(_launch, "backward"))
+_forward = Primitive("cross_entropy", _numpy, _cuda, gradient)
+_backward = Primitive("cross_entropy_grad", _numpy_backward, _cuda_backward)
