@@ -1,0 +1,132 @@
+"""matmul_reduce_scatter beside the ranks' GEMMs alone, and two ways to the same result without fusing.
+
+python -m benchmarks.reduce_scatter                    # 4 and 8 ranks that share one GPU
+mpirun -n 8 python -m benchmarks.reduce_scatter --mpi  # a GPU for each rank
+
+The time is the GPU's, from the first rank's start to the last one's end, with checks off. Needs Hopper GPUs.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+
+import cukern as ck
+from benchmarks.turns import PAUSE_PER_BUSY_SECOND, ROUNDS
+from cukern._cuda import runtime
+from cukern._cuda.timing import DeviceTimer
+from cukern._dist.transport import shares, split
+from cukern.dist import Group
+
+ALONE, FUSED, SCATTERED, SLICED = "GEMMs alone", "Fused", "GEMM, then reduce_scatter", "GEMM, all_reduce, slice"
+Call = Callable[[], Any]
+
+
+def contenders(group: Group, rows: int, columns: int, depth: int, axis: int) -> dict[str, Call]:
+    random = np.random.default_rng(group.rank)
+    a, weight = (
+        cupy.asarray(random.standard_normal((n, depth), np.float32).astype(ck.bfloat16)) for n in (rows, columns)
+    )
+    b, sizes = weight.T, shares((rows, columns)[axis], group.size)
+    return {
+        ALONE: lambda: ck.matmul(a, b),
+        FUSED: lambda: ck.dist.matmul_reduce_scatter(a, b, group, axis=axis),
+        SCATTERED: lambda: ck.dist.reduce_scatter(ck.matmul(a, b), group, axis=axis),
+        SLICED: lambda: ck.ascontiguousarray(
+            split(ck.dist.all_reduce(ck.matmul(a, b), group), axis, sizes)[group.rank]
+        ),
+    }
+
+
+def check_agreement(calls: dict[str, Call], ranks: int) -> None:
+    """NCCL rounds after each rank's term."""
+    fused = calls[FUSED]()
+    for name in (SCATTERED, SLICED):
+        error, size = (
+            float(ck.astype(ck.max(ck.abs(x)), np.float32)) for x in (ck.subtract(calls[name](), fused), fused)
+        )
+        if not error <= size * ranks * 2**-8:
+            raise AssertionError(f"{name} differs from the fused result by {error}, in values up to {size}")
+
+
+def seconds_on_one_gpu(group: Group, timer: DeviceTimer, call: Call) -> float:
+    """Rank 0 holds all streams back until every host has queued its work, and tries again if one had not."""
+    device, head_start, in_time = timer.gpu.index, 0.004 * group.size, [False]
+
+    def all_ranks() -> None:
+        start = group._exchange("the start", runtime.mark(device))[0]
+        runtime.wait_for([start])
+        call()
+        runtime.wait_for(group._exchange("the end", runtime.mark(device)))
+        in_time[0] = not start.done
+
+    while True:
+        seconds = 0.0
+        if group.rank:
+            all_ranks()
+        else:
+            seconds = timer.seconds(all_ranks, head_start)
+        seconds, is_valid = group._exchange("the time", (seconds, in_time[0]))[0]
+        if is_valid:
+            return float(seconds)
+        if (head_start := 2 * head_start) > 2:
+            raise RuntimeError("the call waits for the GPU, so the host's time cannot be kept out")
+
+
+def seconds_on_own_gpus(group: Group, timer: DeviceTimer, call: Call) -> float:
+    """Hosts start the GPUs, and wait for NCCL, so some tens of microseconds of theirs are in this figure."""
+    group._exchange("the start", None)
+    return float(max(group._exchange("the time", timer.seconds(call))))
+
+
+def measure(group: Group, options: argparse.Namespace) -> None:
+    (rows, columns, depth), ranks, timer = options.shape, group.size, DeviceTimer()
+    calls = contenders(group, rows, columns, depth, options.axis)
+    reason = ck.explain(calls[FUSED]).calls[-1].reasons[0]
+    check_agreement(calls, ranks)
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    with ck.checks(False):
+        for _ in range(ROUNDS):
+            for name, call in calls.items():
+                samples[name].append((seconds_on_own_gpus if options.mpi else seconds_on_one_gpu)(group, timer, call))
+                time.sleep(PAUSE_PER_BUSY_SECOND * samples[name][-1])
+    if group.rank:
+        return
+
+    # For each rank, in units of the product: what it sends, and the least that it must write and read besides a and b.
+    others, own = (ranks - 1) / ranks, 1 / ranks
+    traffic = {ALONE: (0, 1), FUSED: (others, 2 + own), SCATTERED: (others, 2 + own), SLICED: (2 * others, 4 + own)}
+    mebibytes, alone = rows * columns * 2 / 2**20, statistics.median(samples[ALONE])
+    print(f"\n{timer.gpu.name}, {ranks} ranks, {rows} x {columns} x {depth} each, axis {options.axis}; {reason}\n")
+    print(
+        "| Way | ms | Times the GEMMs | MiB sent by a rank | Least MiB of its memory traffic |",
+        "|---" * 5 + "|",
+        sep="\n",
+    )
+    for name, each in samples.items():
+        seconds, (sent, touched) = statistics.median(each), traffic[name]
+        cells = f"{seconds * 1e3:.3f}", f"{seconds / alone:.3f}", round(sent * mebibytes), round(touched * mebibytes)
+        print("|", " | ".join(map(str, (name, *cells))), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--mpi", action="store_true", help="the ranks are those of mpirun")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[4, 8], help="how many share the GPU, without --mpi")
+    parser.add_argument("--shape", type=int, nargs=3, default=[8192, 8192, 4096], metavar=("M", "N", "K"))
+    parser.add_argument("--axis", type=int, choices=(0, 1), default=0)
+    options = parser.parse_args()
+    if options.mpi:
+        measure(ck.dist.init(), options)
+    else:
+        for ranks in options.ranks:
+            ck.dist.run_local(partial(measure, options=options), ranks)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,164 @@
+"""Memory of each rank that all others write, and the flags by which they take turns at it.
+
+kernels/dist/flags.cu has the protocol.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cukern._arrays import Array
+from cukern._cuda import peers, runtime
+from cukern._cuda.kernel import Kernel
+from cukern._cuda.layout import ceil_div
+from cukern._cuda.structs import I32, I64, POINTER, U64, ArrayOf, Struct
+from cukern._dist.group import Group
+from cukern._dtypes import DType
+
+MAX_RANKS = 32
+FLAGS_BYTES = 1024
+_STEPS = "await_free", "publish", "await_ready", "release"
+_GROWING = "the growth of a workspace"
+_POINTERS = ArrayOf(POINTER, MAX_RANKS)
+
+
+class _Variant(NamedTuple):
+    step: str
+
+
+FLAGS = Kernel(
+    "slot_flags",
+    "kernels/dist/flags.cu",
+    Struct(
+        flags=_POINTERS,
+        rank=I32,
+        size=I32,
+        epoch=U64,
+        timeout_nanoseconds=U64,
+        lost_on_host=POINTER,
+        result=POINTER,
+        result_size=I64,
+    ),
+    map(_Variant, _STEPS),
+)
+
+
+class Workspace:
+    """One rank's part. `reserve` and `exchange` are collective, and need the rank's GPU to be current."""
+
+    def __init__(self, group: Group, device: int) -> None:
+        self._group, self._device, self._timeout = group, device, group._timeout
+        self._memories: list[Any] = []  # of all ranks, as this GPU addresses them
+        self.capacity = 0  # the bytes of each, after its flags
+        self._refused_from, self._refusal = math.inf, ""
+        self._epoch = 0
+        self._last_use: Any = None
+        self._lost: Any = None
+        self._steps: dict[str, Callable[[bytes], None]] = {}
+
+    def reserve(self, size: int) -> str | None:
+        """Makes room for `size` bytes on every rank, or says on every rank why it cannot."""
+        if size <= self.capacity:
+            return None
+        if size < self._refused_from:
+            if not (refusal := self._grow(ceil_div(FLAGS_BYTES + size, peers.PAGE_BYTES) * peers.PAGE_BYTES)):
+                return None
+            self._refused_from, self._refusal = size, refusal
+        return self._refusal
+
+    def view(self, owner: int, offset: int, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Array:
+        return runtime.array_over(self._memories[owner] + (FLAGS_BYTES + offset), shape, dtype, strides)
+
+    def exchange(self, op: str, write: Callable[[], None], read: Callable[[], None], result: Array) -> None:
+        """Queues `write`, to any rank's memory, and then `read`, from this one's into a 16-bit `result`.
+
+        If a wait times out, `result` becomes NaN and `check` raises.
+        """
+        group = self._group
+        self._epoch += 1
+        params = FLAGS.params.pack(
+            flags=_POINTERS.pack([memory.ptr for memory in self._memories]),
+            rank=group.rank,
+            size=group.size,
+            epoch=self._epoch,
+            timeout_nanoseconds=int(self._timeout * 1e9),
+            lost_on_host=self._lost.ctypes.data,
+            result=result.data.ptr,
+            result_size=result.size,
+        )
+        self._steps["await_free"](params)
+        write()
+        self._steps["publish"](params)
+        # No wait is queued before all that it waits for. Streams that share a hardware queue would deadlock otherwise.
+        marks = group._exchange(op, (self._device, runtime.mark(self._device) if group._is_local else None))
+        self._leave_gpu_to([mark for device, mark in marks if mark is not None and device == self._device])
+        self._steps["await_ready"](params)
+        read()
+        self._steps["release"](params)
+        self._last_use = runtime.mark(self._device)
+
+    def check(self, *, wait: bool) -> None:
+        """Breaks the group if a wait has timed out on any rank's GPU. With `wait`, all so far have first ended."""
+        if wait and self._last_use is not None:
+            self._last_use.synchronize()
+        if self._lost is not None and (lost := int(self._lost[0])):
+            raise self._group._break(f"the GPU of rank {lost - 1} did not answer within {self._timeout:g} s")
+
+    def close(self) -> None:
+        self._memories, self.capacity = [], 0
+
+    def _leave_gpu_to(self, marks: Sequence[Any]) -> None:
+        """A spinning warp would keep an SM from another rank's persistent GEMM, which would then take two rounds."""
+        runtime.wait_for(marks)
+
+    def _grow(self, size: int) -> str | None:
+        group = self._group
+        self.check(wait=True)
+        old = self._memories[group.rank : group.rank + 1]
+        self.close()
+        hosts = group._exchange(_GROWING, peers.host())
+        old.clear()  # only now has every rank finished with it, and unmapped it
+        if len(set(hosts)) > 1:
+            return "the ranks are on several hosts"
+
+        own, refusal = self._attempt("allocate its workspace", lambda: self._allocate(size))
+        if refusal:
+            return refusal
+        memory, offer = own
+        offers = group._exchange(_GROWING, offer)
+        memories, refusal = self._attempt(
+            "reach the others' memory",
+            lambda: [memory if rank == group.rank else self._open(each, size) for rank, each in enumerate(offers)],
+        )
+        if refusal:
+            del memories
+            group._exchange(_GROWING, None)  # all have unmapped this rank's memory before it is freed
+            return refusal
+        self._memories, self.capacity, self._epoch = memories, size - FLAGS_BYTES, 0
+        gpu = runtime.gpu(self._device)
+        self._steps = {step: FLAGS.launcher(_Variant(step), gpu, blocks=1, threads=MAX_RANKS) for step in _STEPS}
+        return None
+
+    def _attempt(self, what: str, action: Callable[[], Any]) -> tuple[Any, str | None]:
+        """The action's result, and the first rank's failure at it."""
+        result = failure = None
+        try:
+            result = action()
+        except (RuntimeError, MemoryError) as error:
+            failure = f"rank {self._group.rank} cannot {what} ({error})"
+        return result, next(filter(None, self._group._exchange(_GROWING, failure)), None)
+
+    def _allocate(self, size: int) -> tuple[Any, Any]:
+        """The memory, with its flags at 0, and what the other ranks need to reach it."""
+        self._lost = peers.host_word()
+        memory = peers.allocate(size)
+        runtime.array_over(memory, (FLAGS_BYTES,), np.dtype(np.uint8), (1,)).fill(0)
+        runtime.mark(self._device).synchronize()
+        return memory, memory if self._group._is_local else peers.export(memory)
+
+    def _open(self, offer: Any, size: int) -> Any:
+        if self._group._is_local:
+            return peers.reach(offer, self._device)
+        return peers.open_exported(offer, size, self._device)
