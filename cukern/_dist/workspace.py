@@ -107,6 +107,8 @@ class Workspace:
             raise self._group._break(f"the GPU of rank {lost - 1} did not answer within {self._timeout:g} s")
 
     def close(self) -> None:
+        if self._memories:  # in a broken group, a GEMM may still be writing to them
+            runtime.synchronize(self._device)
         self._memories, self.capacity = [], 0
 
     def _leave_gpu_to(self, marks: Sequence[Any]) -> None:
