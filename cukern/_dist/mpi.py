@@ -53,7 +53,7 @@ def init(*, timeout: float = 300.0, device: int | None = None) -> Group:
     if device is None:
         with suppress(libraries.CudaUnavailableError):
             device = machines[: group.rank].count(machines[group.rank]) % len(runtime.gpus())
-    if device is not None:
+    if device is not None and device != runtime.current_gpu().index:  # this makes a context, which takes memory
         runtime.make_current(device)
     return group
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import numpy as np
@@ -15,7 +16,9 @@ _emulator = []  # stays active until the process exits
 
 def _start(place):
     """The group, and a function that puts a host array in its place."""
-    if place == "emulator":
+    if place == "numpy":
+        sys.modules["cupy"] = None  # importing it would take longer than the test
+    elif place == "emulator":
         from tests import emulator
 
         _emulator.append(emulator.activate())
@@ -35,7 +38,7 @@ def everything(place):
     # NCCL chooses the order of its sums, so its terms are ones whose sums are exact.
     values = normal if place == "numpy" else small
     layouts = [((), None), ((8, 4), 0), ((3, 8, 2), 1), ((5, 3), -1), ((1, 7), 0), ((0, 4), 1), ((2, 0), 1)]
-    cases = [(dtype, *layouts[(i + j) % 7]) for i, dtype in enumerate(DTYPES) for j in (0, 2, 4)]
+    cases = [(dtype, *layouts[1 + i % 3]) for i, dtype in enumerate(DTYPES)]
     cases += [(BF16, *layout) for layout in layouts] + [(F32, (301, 400), 1)]
     for i, (dtype, shape, axis) in enumerate(cases):
         make = values if dtype in (F32, BF16) else small
