@@ -40,6 +40,7 @@ def test_a_tiling_covers_the_depth_with_no_idle_split(batches, sizes, may_split)
     rows, columns, depth = sizes
     chosen = tiling.choose(132, batches, ((rows, columns),), depth, may_split=may_split)
     assert (chosen.splits - 1) * chosen.steps * 64 < depth <= chosen.splits * chosen.steps * 64
+    assert chosen.cluster == 1 or columns >= chosen.tile_columns
     assert chosen.steps >= chosen.tile_columns // 128
     assert chosen.splits == 1 or (may_split and 4 * chosen.splits * batches * rows * columns < 2**26)
 
@@ -80,7 +81,8 @@ def test_products_around_tile_edges(cupy, data, dtype, sides):
         (4000, 4088, 200, 256, 2, False),
         (2100, 5001, 100, 256, 2, False),
         (380, 22000, 328, 256, 1, False),
-        (40000, 104, 520, 128, 2, False),
+        (40000, 128, 520, 128, 2, False),
+        (40000, 13, 520, 128, 1, False),
         (70, 46001, 8, 128, 1, False),
         (250, 263, 9000, 128, 2, True),
         (1, 1000, 20000, 256, 1, True),

@@ -5,9 +5,6 @@
 #include "sm90/pipeline.cuh"
 #include "sm90/rows.cuh"
 
-#ifndef BAND
-#define BAND 16
-#endif
 namespace ck::gemm {
 using namespace sm90;
 
@@ -19,7 +16,7 @@ struct Config {
 
   static constexpr int TILE_ROWS = 128, STEP_DEPTH = SLAB_COLUMNS;
   static constexpr int STAGES = 192 * 1024 / ((TILE_ROWS + TILE_COLUMNS) * SLAB_ROW_BYTES);
-  static constexpr int BAND_TILES = BAND;
+  static constexpr int BAND_TILES = 16;
   static constexpr int PIECE_COLUMNS = 128, PIECES = TILE_COLUMNS / PIECE_COLUMNS;  // a tile leaves in these
   static constexpr int CONSUMER_WARPS = TILE_ROWS / 16, THREADS = WARPGROUP_THREADS + 32 * CONSUMER_WARPS;
 };
@@ -38,6 +35,7 @@ struct Params {
   Config::Epilogue epilogue;
   Destination destination;
   int rows, columns;
+  u32 stage_bytes;  // less than a Stage if a box is lower than its panel, whose other rows reach no result
   int a_is_flipped, b_is_flipped;  // whether its contiguous axis is the other one than the depth
 };
 

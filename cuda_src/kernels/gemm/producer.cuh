@@ -19,7 +19,7 @@ CK_DEVICE void produce(const Params& params, Shared& shared) {
       Stage& stage = shared.stages[next.stage()];
       shared.pipeline.acquire(next);
       if (step == schedule.steps - 1) shared.jobs[next.stage()] = job;
-      MBarrier& done = shared.pipeline.expect(next++, sizeof(Stage));
+      MBarrier& done = shared.pipeline.expect(next++, params.stage_bytes);
       const auto load = [&](auto& panel, const TensorMap& map, bool is_flipped, int start, bool in_pair) {
         const Origin from{is_flipped ? depth : start, job.inner, job.outer};
         const auto load_as = [&](auto& tile, int first) {

@@ -49,6 +49,7 @@ KERNEL = Kernel(
         destination=ENUM,
         rows=I32,
         columns=I32,
+        stage_bytes=U32,
         a_is_flipped=I32,
         b_is_flipped=I32,
     ),
@@ -187,6 +188,7 @@ def _plan(gpu: Gpu, dtype: DType, left: Operand, right: Operand, shares: tuple[_
         schedule=schedule,
         rows=shares[0].rows,
         columns=shares[0].columns,
+        stage_bytes=(left.loaded(TILE_ROWS) + right.loaded(chosen.tile_columns)) * tiling.STEP_DEPTH * dtype.itemsize,
         a_is_flipped=left.is_flipped,
         b_is_flipped=right.is_flipped,
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import layout
-from cukern._cuda.layout import Layout, layout_of
+from cukern._cuda.layout import Layout, ceil_div, layout_of
 from cukern._cuda.tensor_map import encode, has_addressable_strides
 from cukern._ops import memory
 from cukern._ops.products.tiling import STEP_DEPTH
@@ -21,9 +21,14 @@ class Operand(NamedTuple):
     strides: Shape
     is_flipped: bool  # its lines run across the depth, not along it
 
+    def loaded(self, tile_size: int) -> int:
+        """Of a tile's rows or columns. TMA is slow to fill lines that do not exist, so a short operand stops early."""
+        return tile_size if self.is_flipped else min(ceil_div(self.shape[1], 8) * 8, tile_size)
+
     def tensor_map(self, x: Array, tile_size: int, cluster: int = 1) -> bytes:
         """A cluster's blocks each fetch their part of a tile's lines."""
-        return encode(x.data.ptr, self.shape, self.strides, (STEP_DEPTH if self.is_flipped else tile_size) // cluster)
+        lines = STEP_DEPTH if self.is_flipped else self.loaded(tile_size)
+        return encode(x.data.ptr, self.shape, self.strides, lines // cluster)
 
 
 def readable(a: Array, b: Array, batch: Shape) -> tuple[Array, Array, Operand, Operand]:

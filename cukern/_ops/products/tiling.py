@@ -28,16 +28,18 @@ def choose(
 ) -> Tiling:
     """For a result that is made of `shares`, each of some rows and columns."""
     row_tiles = [ceil_div(rows, TILE_ROWS) for rows, _ in shares]
-    cluster = 2 if all(count % 2 == 0 or count >= _LEAST_PADDED_TILES for count in row_tiles) else 1
+    rows_pair_up = all(count % 2 == 0 or count >= _LEAST_PADDED_TILES for count in row_tiles)
+    widest = max(columns for _, columns in shares)
     all_steps, elements = ceil_div(depth, STEP_DEPTH), batches * sum(rows * columns for rows, columns in shares)
 
     def tiling(tile_columns: int, splits: int) -> Tiling:
         steps = max(ceil_div(all_steps, splits), tile_columns // PIECE_COLUMNS)
+        cluster = 2 if rows_pair_up and widest >= tile_columns else 1  # each block of a pair fetches half a tile of b
         return Tiling(tile_columns, cluster, ceil_div(all_steps, steps), steps)
 
     def clocks(each: Tiling) -> float:
         jobs = batches * each.splits * sum(down * across for down, across in (each.jobs(*share) for share in shares))
-        waves = ceil_div(jobs, multiprocessors // cluster)
+        waves = ceil_div(jobs, multiprocessors // each.cluster)
         adding = _SECOND_LAUNCH_CLOCKS + 8 * each.splits * elements / _BYTES_PER_CLOCK
         return waves * (each.steps * STEP_CLOCKS[each.tile_columns] + _JOB_CLOCKS) + adding * (each.splits > 1)
 

@@ -273,6 +273,7 @@ class Consumer {
   CK_DEVICE void finish_gradients() {
     for_each_gradient([&]<int FOLLOWING>(auto& sums, bool is_dv, Count<FOLLOWING>) {
       wait_for_product<LATER + FOLLOWING>(sums);
+      __syncwarp();  // one lane releases what all have read
       if (is_dv) {
         shared.vo_column_pipeline.release(vo_in_use, lane == 0);
       } else {

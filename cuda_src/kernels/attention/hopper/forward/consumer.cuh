@@ -130,6 +130,7 @@ class Consumer {
       const Job& job = shared.jobs[job_at];
       first_key = warp_uniform(step.column), blocks_left = !warp_uniform(step.is_last);
       mask_bits = params.mask.fetch<N>(job, job.head, first_key, warp, lane);
+      __syncwarp();  // every lane has read the step, which one will release
     }
     return keys;
   }
