@@ -20,6 +20,14 @@ struct Cursor {
   }
 };
 
+// One lane releases for its warp, after a __syncwarp if the others have read. racecheck does not follow that
+// order, so for it every lane can be made to arrive.
+#ifdef CK_EVERY_LANE_RELEASES
+constexpr u32 RELEASING_LANES = 32;
+#else
+constexpr u32 RELEASING_LANES = 1;
+#endif
+
 template <int STAGES>
 struct Pipeline {
   using Position = Cursor<STAGES>;
@@ -27,7 +35,8 @@ struct Pipeline {
 
   CK_DEVICE void init(u32 reader_warps) {
 #pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage) full[stage].init(1), empty[stage].init(reader_warps);
+    for (int stage = 0; stage < STAGES; ++stage)
+      full[stage].init(1), empty[stage].init(reader_warps * RELEASING_LANES);
   }
 
   // The writer's side.
@@ -52,11 +61,24 @@ struct Pipeline {
     for (int stage = 0; stage < STAGES; ++stage) acquire(at++);
   }
 
-  // The readers' side. One lane, the speaker, releases for its warp, once all lanes are done with the stage.
+  // The readers' side.
   CK_DEVICE void wait(Position at) { full[at.stage()].wait(at.phase()); }
-  CK_DEVICE void release(Position at, bool speaker) { empty[at.stage()].arrive(speaker); }
-  CK_DEVICE void release_to(Position at, u32 block, bool speaker) {
-    empty[at.stage()].arrive_at(block, speaker);
+  CK_DEVICE void release(Position at, u32 lane, bool is_due = true) {
+    empty[at.stage()].arrive(is_due & (RELEASING_LANES > 1 || lane == 0));
+  }
+
+  // For a stage that the `blocks` of a cluster, one or two, fill together.
+  CK_DEVICE void release_to_all(Position at, u32 blocks, u32 lane, bool is_due = true) {
+    if constexpr (RELEASING_LANES == 1) {
+      empty[at.stage()].arrive_at(lane % 2, is_due & (lane < blocks));
+    } else {
+      for (u32 block = 0; block < blocks; ++block) empty[at.stage()].arrive_at(block, is_due);
+    }
+  }
+
+  // For a reader that is a lone thread.
+  CK_DEVICE void release_alone(Position at) {
+    unrolled<RELEASING_LANES>([&](int) { empty[at.stage()].arrive(); });
   }
 };
 

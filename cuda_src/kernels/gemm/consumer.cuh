@@ -76,7 +76,7 @@ class Consumer {
 
   // A stage is free only once the consumers of both blocks have said so to both producers.
   CK_DEVICE void release(Position at, bool is_due) {
-    shared.pipeline.release_to(at, lane % 2 & cluster_size() - 1, is_due & (lane < cluster_size()));
+    shared.pipeline.release_to_all(at, cluster_size(), lane, is_due);
   }
 
   CK_DEVICE Origin array_origin() const {

@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
     shared.vo_row_pipeline.init(Config::CONSUMER_WARPS),
         shared.vo_column_pipeline.init(Config::CONSUMER_WARPS);
     for (auto& pipeline : shared.bias_pipeline) pipeline.init(4);
-    for (auto& barrier : shared.dscores_stored) barrier.init(Config::CONSUMER_WARPS);
+    for (auto& barrier : shared.dscores_stored) barrier.init(Config::CONSUMER_WARPS * RELEASING_LANES);
     // The threads that load the rows and the bias read jobs too.
     shared.jobs.pipeline.init(Config::CONSUMER_WARPS + 1 + stages<Config>(params.bias));
     fence_barrier_init();

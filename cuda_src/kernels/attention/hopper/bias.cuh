@@ -88,7 +88,7 @@ class BiasReader {
         pipeline.wait(next_);
         add_staged(scores, scale, shared.bias[warp / 4], warp % 4 * 16, lane);
         sm90::finish_reads_for_tma();
-        pipeline.release(next_++, lane == 0);
+        pipeline.release(next_++, lane);
         return;
       }
     }

@@ -50,7 +50,7 @@ struct JobQueue {
     for (Position at;; at++) {
       pipeline.wait(at);
       const Job job = (*this)[at];
-      pipeline.release(at, true);
+      pipeline.release_alone(at);
       if (job.blocks == 0) return;
       use(job);
     }

@@ -104,7 +104,7 @@ class Consumer {
       float* const dq_sums = dq_adder.target(params.scratch, shared.steps[qk_in_use.stage()]);
       finish_gradients<1>();
       wait_for_product<0>(dq);
-      shared.qk_row_pipeline.release(qk_row_at, is_last & (lane == 0));
+      shared.qk_row_pipeline.release(qk_row_at, lane, is_last);
       dq_adder.add(dq, dq_sums);
     }
   }
@@ -139,7 +139,7 @@ class Consumer {
         spoil_bias_gradient(params.bias_gradient, job(), warp_row(), params.sequences.keys, lane);
     }
     __syncwarp();  // every lane has read the job
-    shared.jobs.pipeline.release(job_at, lane == 0);
+    shared.jobs.pipeline.release(job_at, lane);
     const auto store_as = [&]<class T>(T) {
       if (Config::DV) store_rows<T>(v_gradient, 1, params.v_gradient, rows, count, lane);
       if (Config::NEEDS_DSCORES)
@@ -173,11 +173,11 @@ class Consumer {
   CK_DEVICE bool start_gradients(Accumulator<N>& scores, Accumulator<N>& dweights, bool has_sums) {
     const bool is_last = warp_uniform(block().is_last);
     wait_for_product<Config::NEEDS_DSCORES>(scores);
-    if (!Config::ADDS_DQ) shared.qk_row_pipeline.release(qk_row_at, is_last & (lane == 0));
+    if (!Config::ADDS_DQ) shared.qk_row_pipeline.release(qk_row_at, lane, is_last);
 
     to_weights(scores, dweights);
     if constexpr (Config::NEEDS_DSCORES) {
-      shared.vo_row_pipeline.release(vo_row_at, is_last & (lane == 0));
+      shared.vo_row_pipeline.release(vo_row_at, lane, is_last);
       unrolled<N / 2>([&](int i) { dweights[i] *= scores[i]; });
     }
     if (gives_bias_gradient())
@@ -250,7 +250,7 @@ class Consumer {
   template <int STAGES>
   CK_DEVICE void release_early(Pipeline<STAGES>& columns, Cursor<STAGES> at) {
     if (Config::ROWS_ARE_KEYS) finish_reads_for_tma();  // of the values that came with it
-    columns.release(at, lane == 0);
+    columns.release(at, lane);
   }
 
   CK_DEVICE void start_sums(const Accumulator<N>& weights, const Accumulator<N>& dscores, bool has_sums) {
@@ -275,9 +275,9 @@ class Consumer {
       wait_for_product<LATER + FOLLOWING>(sums);
       __syncwarp();  // one lane releases what all have read
       if (is_dv) {
-        shared.vo_column_pipeline.release(vo_in_use, lane == 0);
+        shared.vo_column_pipeline.release(vo_in_use, lane);
       } else {
-        shared.qk_column_pipeline.release(qk_in_use, lane == 0);
+        shared.qk_column_pipeline.release(qk_in_use, lane);
       }
     });
   }

@@ -22,7 +22,7 @@ class DqAdder {
     });
     fence_for_tma();  // wgmma reads through the same proxy
     __syncwarp();
-    stored[at.stage()].arrive(lane == 0);
+    stored[at.stage()].arrive(RELEASING_LANES > 1 || lane == 0);
   }
 
   CK_DEVICE void start(Accumulator<64>& dq, const RowTile& keys) {

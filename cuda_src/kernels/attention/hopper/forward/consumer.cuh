@@ -115,7 +115,7 @@ class Consumer {
                       warp_uniform(job.q_place)};
     store_output(params, out, shared.out[warp], rows, warp_uniform(job.q_len), lane);
     __syncwarp();  // every lane has read the job
-    shared.jobs.pipeline.release(finished, lane == 0);
+    shared.jobs.pipeline.release(finished, lane);
   }
 
   CK_DEVICE KvPosition wait_for_block() {
@@ -138,9 +138,9 @@ class Consumer {
   // A shared stage is free only once the consumers of both blocks have said so to both producers.
   CK_DEVICE void release_block(KvPosition at) {
     if constexpr (Config::CAN_PAIR) {
-      shared.kv_pipeline.release_to(at, lane % 2, lane < sharing_blocks());
+      shared.kv_pipeline.release_to_all(at, sharing_blocks(), lane);
     } else {
-      shared.kv_pipeline.release(at, lane == 0);
+      shared.kv_pipeline.release(at, lane);
     }
   }
 
@@ -174,7 +174,7 @@ class Consumer {
     const Plan& plan = params.plan;
     release_block(keys);
     if constexpr (!Config::MASKED) --blocks_left, first_key -= N;
-    shared.q_pipeline[turn.group].release(q_at, (blocks_left == 0) & (lane == 0));
+    shared.q_pipeline[turn.group].release(q_at, lane, blocks_left == 0);
 
     const bool capped = plan.cap_scale != 0;
     const bool at_edge = (first_key < seen_by_all.begin) | (first_key + N > seen_by_all.end);
