@@ -59,12 +59,14 @@ def main() -> None:
 
     q, k, v = normal((1, 128, 2, 64), ck.bfloat16)
     last, x = q[:, -1:], cupy.ones((32, 32), cupy.float32)
+    half = ck.astype(x, ck.bfloat16)
     tensors = [torch.from_dlpack(each).transpose(1, 2) for each in (q, k, v)]
     calls = {
         "cupy.add": lambda: cupy.add(x, x),
         "ck.add": lambda: ck.add(x, x),
         "ck.softmax": lambda: ck.softmax(x),
         "ck.matmul": lambda: ck.matmul(x, x),
+        "ck.linear in bfloat16": lambda: ck.linear(half, half),
         "ck.attention": lambda: ck.attention(q, k, v),
         "ck.attention_decode": lambda: ck.attention_decode(last, k, v),
         "cukern.torch attention": lambda: scaled_dot_product_attention(*tensors),
