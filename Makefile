@@ -19,8 +19,9 @@ CUDA_SOURCES := $(shell find cuda_src tests/emulator -name '*.cu' -o -name '*.cu
 demo: $(DEMO)/ready
 	@$(DEMO)/bin/python -m cukern demo
 
+# The workers fill the cores, so threads within NumPy or torch would only spin against each other.
 test: $(TEST)/ready
-	$(TEST)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(TEST)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
 lint: $(LINT)/ready
 	$(LINT)/bin/ruff check .
