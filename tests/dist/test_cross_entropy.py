@@ -42,7 +42,7 @@ def sharded(place, dy, logits, targets, widths, data=None, **options):
     return losses[0], gradient[..., :classes]
 
 
-@share(0.6)
+@share(0.4)
 @given(data=st.data(), dtype=support.floats, target_dtype=support.integers, seed=support.seeds)
 def test_any_shards(place, data, dtype, target_dtype, seed):
     widths = data.draw(st.lists(st.sampled_from([0, 1, 8, 33]) | st.integers(0, 70), min_size=1, max_size=5).filter(sum))
