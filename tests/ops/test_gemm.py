@@ -41,7 +41,7 @@ def test_a_tiling_covers_the_depth_with_no_idle_split(batches, sizes, may_split)
     chosen = tiling.choose(132, batches, ((rows, columns),), depth, may_split=may_split)
     assert (chosen.splits - 1) * chosen.steps * 64 < depth <= chosen.splits * chosen.steps * 64
     assert chosen.cluster == 1 or columns >= chosen.tile_columns
-    assert chosen.steps >= chosen.tile_columns // 128
+    assert chosen.steps >= chosen.tile_columns // tiling.PIECE_COLUMNS[chosen.tile_columns]
     assert chosen.splits == 1 or (may_split and 4 * chosen.splits * batches * rows * columns < 2**26)
 
 

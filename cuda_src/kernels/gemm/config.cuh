@@ -15,9 +15,11 @@ struct Config {
   static constexpr int TILE_COLUMNS = CK_TILE_COLUMNS;
 
   static constexpr int TILE_ROWS = 128, STEP_DEPTH = SLAB_COLUMNS;
-  static constexpr int STAGES = 192 * 1024 / ((TILE_ROWS + TILE_COLUMNS) * SLAB_ROW_BYTES);
   static constexpr int BAND_TILES = 16;
-  static constexpr int PIECE_COLUMNS = 128, PIECES = TILE_COLUMNS / PIECE_COLUMNS;  // a tile leaves in these
+  static constexpr int PIECE_COLUMNS = CK_PIECE_COLUMNS,
+                       PIECES = TILE_COLUMNS / PIECE_COLUMNS;  // a tile leaves in these
+  static constexpr int STAGES =
+      (224 * 1024 - 2 * TILE_ROWS * PIECE_COLUMNS) / (2 * STEP_DEPTH * (TILE_ROWS + TILE_COLUMNS));
   static constexpr int CONSUMER_WARPS = TILE_ROWS / 16, THREADS = WARPGROUP_THREADS + 32 * CONSUMER_WARPS;
 };
 

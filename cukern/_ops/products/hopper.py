@@ -25,6 +25,7 @@ class Variant(NamedTuple):
 
     element: str
     tile_columns: int
+    piece_columns: int
     epilogue: str = "AddBias"
 
 
@@ -53,7 +54,7 @@ KERNEL = Kernel(
         a_is_flipped=I32,
         b_is_flipped=I32,
     ),
-    [Variant(element, columns) for element in HALF_NAMES for columns in tiling.STEP_CLOCKS],
+    [Variant(element, *columns) for element in HALF_NAMES for columns in tiling.PIECE_COLUMNS.items()],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
 )
 _SUM_SPLITS = Kernel(
@@ -70,7 +71,7 @@ def obstacle(gpu: Gpu, dtype: DType, rows: int, columns: int, depth: int) -> str
         return f"{gpu.name} is {gpu.arch}, not SM90"
     if dtype.itemsize != 2:
         return f"wgmma has no true {dtype}"
-    if max(rows, columns, depth, rows * ceil_div(columns, tiling.PIECE_COLUMNS)) >= 2**30:
+    if max(rows, columns, depth, rows * ceil_div(columns, min(tiling.PIECE_COLUMNS))) >= 2**30:
         return "its sizes or tiles are too many for 32-bit coordinates"
     return None
 
@@ -181,7 +182,7 @@ def _plan(gpu: Gpu, dtype: DType, left: Operand, right: Operand, shares: tuple[_
         steps=chosen.steps,
     )
     blocks = min(jobs, gpu.multiprocessors // chosen.cluster) * chosen.cluster
-    variant = Variant(dtype.name, chosen.tile_columns)
+    variant = Variant(dtype.name, chosen.tile_columns, tiling.PIECE_COLUMNS[chosen.tile_columns])
     launch = KERNEL.launcher(variant, gpu, blocks=blocks, threads=_THREADS, cluster=chosen.cluster)
     # Only the bias and the destinations that have one share read the sizes.
     pack = KERNEL.params.partial(

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 from cukern._cuda.layout import ceil_div
 
-TILE_ROWS, STEP_DEPTH, PIECE_COLUMNS = 128, 64, 128
+TILE_ROWS, STEP_DEPTH = 128, 64
+PIECE_COLUMNS = {256: 128, 192: 64, 128: 128, 64: 64}  # for each width of tile
 
-# Rough costs in clocks. A narrow tile loads more for each product.
-STEP_CLOCKS = {256: 1024, 128: 600}
-_JOB_CLOCKS, _SECOND_LAUNCH_CLOCKS, _BYTES_PER_CLOCK = 600, 6000, 1500
+# Rough costs in clocks. A narrow tile loads more for each product, and the float32 parts of a split leave in no shadow.
+_STEP_CLOCKS = {256: 1024, 192: 790, 128: 560, 64: 400}
+_JOB_CLOCKS, _PART_CLOCKS_PER_COLUMN, _SECOND_LAUNCH_CLOCKS, _BYTES_PER_CLOCK = 600, 20, 6000, 1500
+_MOST_SPLIT_ELEMENTS = 2**23  # of all parts. Only a result of less than a few tiles for each SM can gain by splitting.
 _LEAST_PADDED_TILES = 15  # from here on, pairing up gains more than an empty tile costs
 
 
@@ -33,17 +35,19 @@ def choose(
     all_steps, elements = ceil_div(depth, STEP_DEPTH), batches * sum(rows * columns for rows, columns in shares)
 
     def tiling(tile_columns: int, splits: int) -> Tiling:
-        steps = max(ceil_div(all_steps, splits), tile_columns // PIECE_COLUMNS)
+        steps = max(ceil_div(all_steps, splits), tile_columns // PIECE_COLUMNS[tile_columns])
         cluster = 2 if rows_pair_up and widest >= tile_columns else 1  # each block of a pair fetches half a tile of b
         return Tiling(tile_columns, cluster, ceil_div(all_steps, steps), steps)
 
     def clocks(each: Tiling) -> float:
         jobs = batches * each.splits * sum(down * across for down, across in (each.jobs(*share) for share in shares))
         waves = ceil_div(jobs, multiprocessors // each.cluster)
-        adding = _SECOND_LAUNCH_CLOCKS + 8 * each.splits * elements / _BYTES_PER_CLOCK
-        return waves * (each.steps * STEP_CLOCKS[each.tile_columns] + _JOB_CLOCKS) + adding * (each.splits > 1)
+        job = each.steps * _STEP_CLOCKS[each.tile_columns] + _JOB_CLOCKS
+        if each.splits == 1:
+            return waves * job
+        adding = _SECOND_LAUNCH_CLOCKS + 4 * each.splits * elements / _BYTES_PER_CLOCK
+        return waves * (job + _PART_CLOCKS_PER_COLUMN * each.tile_columns) + adding
 
-    # Only a result of less than a few tiles for each SM can gain by splitting.
-    most_splits = min(all_steps, multiprocessors, 4 * multiprocessors * TILE_ROWS * PIECE_COLUMNS // elements)
+    most_splits = min(all_steps, multiprocessors, _MOST_SPLIT_ELEMENTS // elements)
     counts = range(1, max(most_splits if may_split else 1, 1) + 1)
-    return min((tiling(columns, splits) for columns in STEP_CLOCKS for splits in counts), key=clocks)
+    return min((tiling(columns, splits) for columns in PIECE_COLUMNS for splits in counts), key=clocks)
