@@ -1,4 +1,4 @@
-"""matmul_reduce_scatter beside the ranks' GEMMs alone, and two ways to the same result without fusing.
+"""matmul_reduce_scatter beside the ranks' GEMMs alone, and three ways to the same result without fusing.
 
 python -m benchmarks.reduce_scatter                    # 4 and 8 ranks that share one GPU
 mpirun -n 8 python -m benchmarks.reduce_scatter --mpi  # a GPU for each rank
@@ -20,11 +20,22 @@ import cukern as ck
 from benchmarks.turns import PAUSE_PER_BUSY_SECOND, ROUNDS
 from cukern._cuda import runtime
 from cukern._cuda.timing import DeviceTimer
+from cukern._dist.sums import sum_in_order
 from cukern._dist.transport import shares, split
+from cukern._ops.memory import copy
 from cukern.dist import Group
 
 ALONE, FUSED, SCATTERED, SLICED = "GEMMs alone", "Fused", "GEMM, then reduce_scatter", "GEMM, all_reduce, slice"
+COPIED = "GEMM, copies to the owners, sum"
 Call = Callable[[], Any]
+
+
+def reduce_scatter_by_copies(product: Any, group: Group, axis: int, sizes: list[int]) -> Any:
+    """What ranks that cannot read each other's memory must do. On one GPU, `reduce_scatter` reads it in place."""
+    own = split(product, axis, sizes)
+    incoming = dict.fromkeys(range(group.size), own[group.rank].shape)
+    with group._transport(product.device.id).deliver(dict(enumerate(own)), incoming, product.dtype) as terms:
+        return sum_in_order([x if rank == group.rank else copy(x) for rank, x in enumerate(terms)])
 
 
 def contenders(group: Group, rows: int, columns: int, depth: int, axis: int) -> dict[str, Call]:
@@ -33,7 +44,7 @@ def contenders(group: Group, rows: int, columns: int, depth: int, axis: int) -> 
         cupy.asarray(random.standard_normal((n, depth), np.float32).astype(ck.bfloat16)) for n in (rows, columns)
     )
     b, sizes = weight.T, shares((rows, columns)[axis], group.size)
-    return {
+    calls: dict[str, Call] = {
         ALONE: lambda: ck.matmul(a, b),
         FUSED: lambda: ck.dist.matmul_reduce_scatter(a, b, group, axis=axis),
         SCATTERED: lambda: ck.dist.reduce_scatter(ck.matmul(a, b), group, axis=axis),
@@ -41,12 +52,15 @@ def contenders(group: Group, rows: int, columns: int, depth: int, axis: int) -> 
             split(ck.dist.all_reduce(ck.matmul(a, b), group), axis, sizes)[group.rank]
         ),
     }
+    if group._is_local:
+        calls[COPIED] = lambda: reduce_scatter_by_copies(ck.matmul(a, b), group, axis, sizes)
+    return calls
 
 
 def check_agreement(calls: dict[str, Call], ranks: int) -> None:
     """NCCL rounds after each rank's term."""
     fused = calls[FUSED]()
-    for name in (SCATTERED, SLICED):
+    for name in list(calls)[2:]:
         error, size = (
             float(ck.astype(ck.max(ck.abs(x)), np.float32)) for x in (ck.subtract(calls[name](), fused), fused)
         )
@@ -101,6 +115,7 @@ def measure(group: Group, options: argparse.Namespace) -> None:
     # For each rank, in units of the product: what it sends, and the least that it must write and read besides a and b.
     others, own = (ranks - 1) / ranks, 1 / ranks
     traffic = {ALONE: (0, 1), FUSED: (others, 2 + own), SCATTERED: (others, 2 + own), SLICED: (2 * others, 4 + own)}
+    traffic[COPIED] = others, 2 + own + 2 * others
     mebibytes, alone = rows * columns * 2 / 2**20, statistics.median(samples[ALONE])
     print(f"\n{timer.gpu.name}, {ranks} ranks, {rows} x {columns} x {depth} each, axis {options.axis}; {reason}\n")
     print(

@@ -11,7 +11,7 @@ from cukern._cuda.layout import CHUNK_BYTES, ceil_div
 from cukern._cuda.runtime import Gpu
 from cukern._cuda.structs import DIVISOR, ENUM, I32, POINTER, ROW_ARRAY, TENSOR_MAP, U32, ArrayOf, Struct, divisor
 from cukern._cuda.tensor_map import encode
-from cukern._dtypes import FLOAT32, HALF_NAMES, DType
+from cukern._dtypes import FLOAT32, HALF_NAMES, DType, float_name
 from cukern._ops import memory
 from cukern._ops.products import operands, tiling
 from cukern._ops.products.operands import Operand
@@ -69,7 +69,7 @@ def obstacle(gpu: Gpu, dtype: DType, rows: int, columns: int, depth: int) -> str
     """Why this kernel cannot take a product, or None if it can. `rows` counts those of all batches."""
     if gpu.capability != (9, 0):
         return f"{gpu.name} is {gpu.arch}, not SM90"
-    if dtype.itemsize != 2:
+    if float_name(dtype) not in HALF_NAMES:
         return f"wgmma has no true {dtype}"
     if max(rows, columns, depth, rows * ceil_div(columns, min(tiling.PIECE_COLUMNS))) >= 2**30:
         return "its sizes or tiles are too many for 32-bit coordinates"
