@@ -29,6 +29,12 @@ class OnlyVariant(NamedTuple):
     """For a kernel with no choices."""
 
 
+class ElementVariant(NamedTuple):
+    """For a kernel whose only choice is its element type."""
+
+    element: str
+
+
 class Kernel:
     """An `extern "C"` entry point whose one argument is a struct named Params, and all variants of it.
 

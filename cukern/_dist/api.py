@@ -97,7 +97,7 @@ def replicate(x: Any, group: Group) -> Array:
         device, x = _checks.alone("x", x)
         facts = _facts(x, group, device)
     group._agree("replicate", facts)
-    return _linked(x, untraced(x), _pullback("replicate", group, device, lambda via, dy: via.all_reduce(dy)))
+    return _linked(x, untraced(x), collective_pullback("replicate", group, device, lambda via, dy: via.all_reduce(dy)))
 
 
 def all_gather(x: Any, group: Group, *, axis: int = 0) -> Array:
@@ -114,7 +114,7 @@ def all_gather(x: Any, group: Group, *, axis: int = 0) -> Array:
     with group._in_step("all_gather", device):
         whole = group._transport(device).all_gather(untraced(x), axis, sizes)
     return _linked(
-        x, whole, _pullback("all_gather", group, device, lambda via, dy: via.reduce_scatter(dy, axis, sizes))
+        x, whole, collective_pullback("all_gather", group, device, lambda via, dy: via.reduce_scatter(dy, axis, sizes))
     )
 
 
@@ -130,7 +130,9 @@ def reduce_scatter(x: Any, group: Group, *, axis: int = 0) -> Array:
     sizes = shares(x.shape[axis], group.size)
     with group._in_step("reduce_scatter", device):
         own = group._transport(device).reduce_scatter(untraced(x), axis, sizes)
-    return _linked(x, own, _pullback("reduce_scatter", group, device, lambda via, dy: via.all_gather(dy, axis, sizes)))
+    return _linked(
+        x, own, collective_pullback("reduce_scatter", group, device, lambda via, dy: via.all_gather(dy, axis, sizes))
+    )
 
 
 def _facts(x: Array, group: Group, device: int | None) -> dict[str, Any]:
@@ -204,7 +206,7 @@ def _coalesced(terms: Sequence[Array], device: int | None, total_of: Callable[[A
     return results
 
 
-def _pullback(
+def collective_pullback(
     op: str, group: Group, device: int | None, collective: Callable[[Transport, Array], Array]
 ) -> Callable[[Array], Array]:
     name = group._gradient_name(op)

@@ -29,7 +29,7 @@ def matmul_reduce_scatter(a: Any, b: Any, group: Group, *, axis: int = 0) -> Arr
     """
     with checked(group)._validating(_NAME):
         device, (a, b) = _arrays.place(a=a, b=b)
-        a, b = products._promoted(device, a=a, b=b)
+        a, b = products.promoted(device, a=a, b=b)
         if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
             raise ValueError(f"a has shape {a.shape} and b {b.shape}; they must be (rows, depth) and (depth, columns)")
         axis = _checks.axis("axis", axis, 2)
@@ -94,8 +94,10 @@ def _cuda(a: Array, b: Array, group: Group, axis: int, obstacle: str | None) -> 
 
 def _gradient(wanted: list[bool], result: Array, a: Array, b: Array, group: Group, axis: int, _: Any) -> Pullback:
     sizes = shares((len(a), b.shape[1])[axis], group.size)
-    gathered = api._pullback(_NAME, group, _arrays.location(a), lambda via, dy: via.all_gather(dy, axis, sizes))
-    of_product = products._gradient(wanted, result, a, b, None)
+    gathered = api.collective_pullback(
+        _NAME, group, _arrays.location(a), lambda via, dy: via.all_gather(dy, axis, sizes)
+    )
+    of_product = products.gradient(wanted, result, a, b, None)
     return lambda dy: (*of_product(gathered(dy))[:2], None, None, None)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
-from cukern._cuda.kernel import Kernel
+from cukern._cuda.kernel import ElementVariant, Kernel
 from cukern._cuda.layout import CHUNK_BYTES, ceil_div
 from cukern._cuda.structs import I32, I64, POINTER, WIDE_DIVISOR, Struct
 from cukern._dist.transport import resized, shares
@@ -18,10 +18,6 @@ _ITEM_BYTES = 2
 _PER_CHUNK = CHUNK_BYTES // _ITEM_BYTES
 _SLOT_ALIGNMENT = 128  # a cache line
 _THREADS = 256
-
-
-class _Variant(NamedTuple):
-    element: str
 
 
 SUM = Kernel(
@@ -37,7 +33,7 @@ SUM = Kernel(
         skipped_columns=I32,
         sources=I32,
     ),
-    map(_Variant, HALF_NAMES),
+    map(ElementVariant, HALF_NAMES),
 )
 
 
@@ -84,7 +80,7 @@ class Slots(NamedTuple):
             sources=sources,
         )
         gpu, blocks = runtime.gpu(result.data.device_id), ceil_div(rows * row_chunks, _THREADS)
-        launch = SUM.launcher(_Variant(result.dtype.name), gpu, blocks=blocks, threads=_THREADS)
+        launch = SUM.launcher(ElementVariant(result.dtype.name), gpu, blocks=blocks, threads=_THREADS)
         return lambda: launch(params)
 
 

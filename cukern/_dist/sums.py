@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from cukern import _arrays
 from cukern._arrays import Array
 from cukern._cuda import layout, runtime, structs
-from cukern._cuda.kernel import Kernel
+from cukern._cuda.kernel import ElementVariant, Kernel
 from cukern._cuda.layout import CHUNK_BYTES, Axis, ceil_div
 from cukern._cuda.structs import I32, I64, POINTER, WIDE_DIVISOR, ArrayOf, Struct
 from cukern._dtypes import compute_dtype, float_name
@@ -16,11 +15,6 @@ from cukern._ops.elementwise.cuda import Signature
 from cukern._ops.elementwise.primitive import run
 from cukern._ops.elementwise.table import OPS
 
-
-class Variant(NamedTuple):
-    element: str | None
-
-
 _THREADS = 128
 _TERM = Struct(data=POINTER, row_step=I64)
 _TERMS = ArrayOf(_TERM, 64)
@@ -28,7 +22,7 @@ KERNEL = Kernel(
     "sum_terms",
     "kernels/sum_terms.cu",
     Struct(result=POINTER, chunks=I64, width=WIDE_DIVISOR, count=I32, terms=_TERMS),
-    map(Variant, ("float16", "bfloat16", "float32")),
+    map(ElementVariant, ("float16", "bfloat16", "float32")),
 )
 
 
@@ -50,7 +44,7 @@ def sum_in_order(terms: Sequence[Array]) -> Array:
 
 def _in_one_pass(terms: Sequence[Array], result: Array, device: int) -> bool:
     """Runs the kernel if it takes these terms. `device` must be current."""
-    variant, count = Variant(float_name(result.dtype)), len(terms)
+    variant, count = ElementVariant(str(float_name(result.dtype))), len(terms)
     axes = layout.merged(layout.axes_of(result.shape, *(x.strides for x in terms)))
     if variant not in KERNEL.variants or count > _TERMS.length or not result.size or len(axes) not in (1, 2):
         return False

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cukern import _arrays
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
-from cukern._cuda.kernel import Kernel
+from cukern._cuda.kernel import ElementVariant, Kernel
 from cukern._cuda.layout import CHUNK_BYTES, ceil_div
 from cukern._cuda.structs import I32, I64, POINTER, WIDE_DIVISOR, ArrayOf, Struct
 from cukern._dtypes import FLOAT_NAMES, compute_dtype
@@ -24,10 +24,6 @@ from cukern._primitive import Primitive
 from cukern._tape import Pullback
 
 _THREADS, _THREADS_PER_SM, _COLUMNS = 128, 2048, 8
-
-
-class _Variant(NamedTuple):
-    element: str
 
 
 _LISTED = ArrayOf(POINTER, 224)  # two of these fit the 4 KiB that every driver allows for arguments
@@ -47,7 +43,7 @@ KERNEL = Kernel(
         outs=_ARRAYS,
         lses=_ARRAYS,
     ),
-    map(_Variant, FLOAT_NAMES),
+    map(ElementVariant, FLOAT_NAMES),
 )
 
 
@@ -159,7 +155,7 @@ def _cuda(out_count: int, *stacks: Array) -> tuple[Array, Array]:
         lses=_pack(lses),
     )
     blocks = ceil_div(lse.size * parts << shift, _THREADS)
-    KERNEL.launch(_Variant(out.dtype.name), gpu, params, blocks=blocks, threads=_THREADS)
+    KERNEL.launch(ElementVariant(out.dtype.name), gpu, params, blocks=blocks, threads=_THREADS)
     return out, lse
 
 

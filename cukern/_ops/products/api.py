@@ -22,7 +22,7 @@ def matmul(a: Any, b: Any) -> Array:
     array([12, 34])
     """
     device, (a, b) = _arrays.place(a=a, b=b)
-    a, b = _promoted(device, a=a, b=b)
+    a, b = promoted(device, a=a, b=b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2:][0]:
         raise ValueError(f"a has shape {a.shape} and b {b.shape}; a must have as many columns as b has rows")
     if b.ndim <= 2:
@@ -42,7 +42,7 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Array:
     array([13., 19.])
     """
     device, (x, weight, bias) = _arrays.place(x=x, weight=weight, bias=bias)
-    x, weight, *biases = _promoted(device, x=x, weight=weight, **({} if bias is None else {"bias": bias}))
+    x, weight, *biases = promoted(device, x=x, weight=weight, **({} if bias is None else {"bias": bias}))
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"x has shape {x.shape} and weight {weight.shape}; they must be (..., inputs) and (outputs, inputs)"
@@ -65,7 +65,7 @@ def outer(a: Any, b: Any) -> Array:
     return engine.apply("multiply", views.reshape(a, (a.size, 1)), views.reshape(b, (1, b.size)))
 
 
-def _promoted(device: int | None, **operands: Any) -> list[Array]:
+def promoted(device: int | None, **operands: Any) -> list[Array]:
     arrays = [_checks.array(name, x, device) for name, x in operands.items()]
     dtype = _dtypes.promote(*(x.dtype for x in arrays))
     return [memory.in_dtype(x, dtype) for x in arrays]
@@ -92,7 +92,7 @@ def _is_by_columns(x: Array) -> bool:
     return bool(x.strides[-2] == x.itemsize != x.strides[-1])
 
 
-def _gradient(wanted: list[bool], result: Array, a: Array, b: Array, bias: Array | None) -> Pullback:
+def gradient(wanted: list[bool], result: Array, a: Array, b: Array, bias: Array | None) -> Pullback:
     device, a_by_columns, b_by_columns = _arrays.location(a), _is_by_columns(a), _is_by_columns(b)
     for_a, for_b = _transposed(b) if wanted[0] else None, _transposed(a) if wanted[1] else None
 
@@ -109,4 +109,4 @@ def _gradient(wanted: list[bool], result: Array, a: Array, b: Array, bias: Array
     )
 
 
-_product = Primitive("matmul", _numpy, cuda.multiply, _gradient)
+_product = Primitive("matmul", _numpy, cuda.multiply, gradient)

@@ -2,14 +2,13 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import blas, layout, runtime
-from cukern._cuda.kernel import Kernel
+from cukern._cuda.kernel import ElementVariant, Kernel
 from cukern._cuda.layout import AXES, ceil_div, layout_of
 from cukern._cuda.structs import I64, POINTER, Struct
 from cukern._dtypes import float_name, unsigned_name
@@ -21,15 +20,11 @@ _THREADS = 256
 _batch_shape = lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
-class _Variant(NamedTuple):
-    element: str
-
-
 INTEGERS = Kernel(
     "integer_matmul",
     "kernels/integer_matmul.cu",
     Struct(result=POINTER, a=POINTER, b=POINTER, results=I64, depth=I64, a_step=I64, b_step=I64, axes=AXES[2]),
-    map(_Variant, ("boolean", "uint8", "uint16", "uint32", "uint64")),
+    map(ElementVariant, ("boolean", "uint8", "uint16", "uint32", "uint64")),
 )
 
 
@@ -92,6 +87,6 @@ def _multiply_integers(result: Array, a: Array, b: Array) -> None:
         b_step=b_step,
         axes=AXES[2].of(layout.merged(layout.axes_of(result.shape, (*a_strides, 0), (*b_strides, 0, b_across)))),
     )
-    variant = _Variant(unsigned_name(a.dtype))
+    variant = ElementVariant(unsigned_name(a.dtype))
     blocks = ceil_div(result.size, _THREADS)
     INTEGERS.launch(variant, runtime.gpu(a.data.device_id), params, blocks=blocks, threads=_THREADS)

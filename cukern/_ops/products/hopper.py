@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cukern._arrays import Array
 from cukern._cuda import runtime, sources, structs
-from cukern._cuda.kernel import HOPPER_SHARED_BYTES, Kernel, Launcher
+from cukern._cuda.kernel import HOPPER_SHARED_BYTES, ElementVariant, Kernel, Launcher
 from cukern._cuda.layout import CHUNK_BYTES, ceil_div
 from cukern._cuda.runtime import Gpu
 from cukern._cuda.structs import DIVISOR, ENUM, I32, POINTER, ROW_ARRAY, TENSOR_MAP, U32, ArrayOf, Struct, divisor
@@ -27,10 +27,6 @@ class Variant(NamedTuple):
     tile_columns: int
     piece_columns: int
     epilogue: str = "AddBias"
-
-
-class _Element(NamedTuple):
-    element: str
 
 
 _SHARE = Struct(first_row=I32, first_column=I32, strips=I32, column_tiles=I32, first_job=U32)
@@ -61,7 +57,7 @@ _SUM_SPLITS = Kernel(
     "gemm_sum_splits",
     "kernels/gemm/sum_splits.cu",
     Struct(result=POINTER, parts=POINTER, bias=POINTER, row_quads=DIVISOR, quads=U32, splits=I32, columns=I32),
-    map(_Element, HALF_NAMES),
+    map(ElementVariant, HALF_NAMES),
 )
 
 
@@ -208,4 +204,6 @@ def _sum_splits(gpu: Gpu, parts: Array, bias: Array | None, result: Array) -> No
         columns=result.shape[-1],
     )
     blocks = ceil_div(quads, _SUM_THREADS)
-    _SUM_SPLITS.launcher(_Element(result.dtype.name), gpu, blocks=blocks, threads=_SUM_THREADS, early=True)(params)
+    _SUM_SPLITS.launcher(ElementVariant(result.dtype.name), gpu, blocks=blocks, threads=_SUM_THREADS, early=True)(
+        params
+    )

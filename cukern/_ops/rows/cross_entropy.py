@@ -7,7 +7,7 @@ import numpy as np
 from cukern import _arrays, _checks
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
-from cukern._cuda.kernel import Kernel
+from cukern._cuda.kernel import ElementVariant, Kernel
 from cukern._cuda.layout import ceil_div
 from cukern._cuda.structs import F64, I64, INDEX_ARRAY, POINTER, Struct
 from cukern._dtypes import INT64, compute_dtype
@@ -21,10 +21,6 @@ from cukern._tape import Pullback
 
 _REDUCTIONS = ("mean", "sum", "none")
 _SUMMARY_SIZE, _MERGE_THREADS = 5, 128
-
-
-class _MergeVariant(NamedTuple):
-    element: str
 
 
 _PROBLEM = Struct(targets=INDEX_ARRAY, statistics=POINTER, rows=I64, classes=I64, ignore_index=I64, smoothing=F64)
@@ -42,7 +38,7 @@ MERGE = Kernel(
     "merge_losses",
     "kernels/rows/merge_losses.cu",
     Struct(problem=_PROBLEM, summaries=POINTER, shards=I64),
-    map(_MergeVariant, ("float32", "float64")),
+    map(ElementVariant, ("float32", "float64")),
 )
 
 
@@ -199,7 +195,7 @@ def cuda_merge(summaries: Array, targets: Array, shape: tuple[int, ...], options
     statistics = runtime.empty((4, len(targets)), summaries.dtype)
     problem = _problem(targets, statistics, options)
     params = MERGE.params.pack(problem=problem, summaries=summaries.data.ptr, shards=len(summaries))
-    variant, blocks = _MergeVariant(summaries.dtype.name), ceil_div(len(targets), _MERGE_THREADS)
+    variant, blocks = ElementVariant(summaries.dtype.name), ceil_div(len(targets), _MERGE_THREADS)
     MERGE.launch(variant, runtime.current_gpu(), params, blocks=blocks, threads=_MERGE_THREADS)
     return _reduced(statistics, shape, options.reduction)
 

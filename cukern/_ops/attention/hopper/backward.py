@@ -1,11 +1,10 @@
 """Launches the passes of hopper/backward.cu, and the small kernels before and after them."""
 
 import math
-from typing import NamedTuple
 
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
-from cukern._cuda.kernel import HOPPER_SHARED_BYTES, Kernel
+from cukern._cuda.kernel import HOPPER_SHARED_BYTES, ElementVariant, Kernel
 from cukern._cuda.structs import DIVISOR, F32, I32, POINTER, ROW_ARRAY, TENSOR_MAP, Struct, divisor
 from cukern._dtypes import FLOAT32, HALF_NAMES
 from cukern._ops.attention import sequences
@@ -19,23 +18,19 @@ from cukern._ops.reduce.primitive import sum_to
 _SLOT_ROWS, _SLOT_THREADS = 128, 256
 
 
-class _Element(NamedTuple):
-    element: str
-
-
 _SCRATCH = Struct(lse=POINTER, delta=POINTER, dq=POINTER, rows=I32, batch_slots=DIVISOR)
 _SLOTS = Struct(scratch=_SCRATCH, sequences=sequences.SEQUENCES, heads=DIVISOR, from_start=I32, dq_dim=I32)
 _PREPARE = Kernel(
     "attention_hopper_prepare",
     "kernels/attention/hopper/backward/prepare.cu",
     Struct(slots=_SLOTS, out=ROW_ARRAY, dout=ROW_ARRAY, lse=ROW_ARRAY, dlse=ROW_ARRAY, lse_scale=F32),
-    map(_Element, HALF_NAMES),
+    map(ElementVariant, HALF_NAMES),
 )
 _FINISH = Kernel(
     "attention_hopper_finish",
     "kernels/attention/hopper/backward/finish.cu",
     Struct(slots=_SLOTS, dq=ROW_ARRAY, scale=F32),
-    map(_Element, HALF_NAMES),
+    map(ElementVariant, HALF_NAMES),
 )
 KERNEL = Kernel(
     "attention_hopper_backward",
@@ -131,7 +126,7 @@ class _Backward:
         self._launch_on_slots(_PREPARE, params)
 
     def _launch_on_slots(self, kernel: Kernel, params: bytes) -> None:
-        variant = _Element(self.passes[0].variant.element)
+        variant = ElementVariant(self.passes[0].variant.element)
         kernel.launch(variant, self.call.gpu, params, blocks=self.slot_blocks, threads=_SLOT_THREADS)
 
     def _run_key_pass(self, each: Pass) -> None:
