@@ -11,7 +11,7 @@ DEMO := .venv/demo$(CUDA:%=-%)
 TEST := .venv/test$(CUDA:%=-%)
 LINT := .venv/lint
 # The pinned NVRTC is CUDA 13's, which a CUDA 12 driver cannot use.
-COMPILER := $(if $(filter cuda12,$(CUDA)),nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm,-r requirements-test.txt)
+COMPILER := $(if $(filter cuda12,$(CUDA)),nvidia-cuda-nvdisasm,-r requirements-test.txt)
 CUDA_SOURCES := $(shell find cuda_src tests/emulator -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test lint format

@@ -29,7 +29,7 @@ collect_ignore = [path for name, paths in NEEDED_BY.items() if not importlib.uti
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, tests that lack their GPU")
-    parser.addoption("--require-compiler", action="store_true", help="fail, not skip, without NVRTC, cuobjdump or g++")
+    parser.addoption("--require-compiler", action="store_true", help="fail, not skip, without NVRTC, nvdisasm or g++")
     parser.addoption("--require-mpi", action="store_true", help="fail, not skip, without mpi4py or mpirun")
     parser.addoption("--examples", type=int, default=100, help="hypothesis examples for each property")
     parser.addoption("--no-pool", action="store_true", help="allocate each array alone, for compute-sanitizer")
@@ -56,7 +56,7 @@ def lack(marker):
     try:
         if marker == "compiler":
             libraries.nvrtc()
-            return None if sass.find_tools() else "cuobjdump or nvdisasm is missing; `make test` installs them"
+            return None if sass.find_nvdisasm() else "nvdisasm is missing; `make test` installs it"
         gpu = runtime.current_gpu()
     except libraries.CudaUnavailableError as error:
         return str(error)

@@ -1,5 +1,7 @@
 """Attention from its definition, with whole score matrices. It shares no code with the package."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 
@@ -120,21 +122,21 @@ def largest(x):
     return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
-def allowed_error(q, k, v, exact, real, options):
+def allowed_errors(q, k, v, exact, real, options):
     """Twice the naive version's largest error, or one unit in the last place of the output if that is more.
 
     With few rows the naive version can be nearly exact by luck. So it also gets problems that are as hard: the
-    same with the head axis shuffled and the values' signs drawn afresh.
+    same with the head axis shuffled and the values' signs drawn afresh. The bound is the largest of those yielded.
     """
     compute = np.float64 if q.dtype == np.float64 else np.float32
-    worst = largest(definition(q, k, v, compute, store=q.dtype, **options)[0] - exact)
+    yield float(ml_dtypes.finfo(q.dtype).eps) * largest(exact)
+    yield 2 * largest(definition(q, k, v, compute, store=q.dtype, **options)[0] - exact)
     random = np.random.default_rng(0)
     for _ in range(min(512 // max(exact[..., :1].size, 1), 16)):
         order = random.permutation(q.shape[3])
         twin = q[..., order], k[..., order], np.where(random.random(v.shape) < 0.5, v, -v)
         naive = definition(*twin, compute, store=q.dtype, **options)[0]
-        worst = max(worst, largest(naive - definition(*twin, real, **options)[0]))
-    return max(2 * worst, float(ml_dtypes.finfo(q.dtype).eps) * largest(exact))
+        yield 2 * largest(naive - definition(*twin, real, **options)[0])
 
 
 def allowed_lse_error(q, k, exact, options):
@@ -155,7 +157,14 @@ def check(out, lse, q, k, v, **options):
     exact, exact_lse = definition(q, k, v, real, **options)
     assert out.dtype == q.dtype
     assert lse.dtype == (np.float64 if q.dtype == np.float64 else np.float32)
-    ck.testing.assert_close(out, exact, rtol=0, atol=allowed_error(q, k, v, exact, real, options))
+    out, allowed = ck.asnumpy(out), 0.0
+    for bound in allowed_errors(q, k, v, exact, real, options):
+        allowed = max(allowed, bound)
+        with contextlib.suppress(AssertionError):
+            ck.testing.assert_close(out, exact, rtol=0, atol=allowed)
+            break  # the bound only grows, so a pass need not wait for all of it
+    else:
+        ck.testing.assert_close(out, exact, rtol=0, atol=allowed)
     ck.testing.assert_close(lse, exact_lse, rtol=0, atol=allowed_lse_error(q, k, exact_lse, options))
 
 
