@@ -1,9 +1,10 @@
-// The instructions for flags that other GPUs, other processes or the host read and write.
+// The instructions for flags and counters that others read and write while a kernel runs.
 #pragma once
 #include "core/types.cuh"
 
 namespace ck::ptx {
 
+// These three are for other GPUs, other processes and the host.
 CK_DEVICE u64 acquire(const u64* flag) {
   u64 value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
@@ -15,6 +16,17 @@ CK_DEVICE void release(u64* flag, u64 value) {
 }
 
 CK_DEVICE void fence_system() { asm volatile("fence.sc.sys;" ::: "memory"); }
+
+// These two are for the other blocks of a cooperative launch.
+CK_DEVICE u32 acquire_count(const u32* counter) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
+CK_DEVICE void release_add(u32* counter, u32 amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
 
 // Wall-clock time, which also passes while another process has the GPU.
 CK_DEVICE u64 nanoseconds() {

@@ -108,6 +108,11 @@ CK_DEVICE void multiply_matrices(Values<float, 4>& sum, const Values<u32, 4>& a,
 #undef CK_MULTIPLY
 }
 
+// A barrier for some whole warps of a block. Number 0 is that of __syncthreads.
+CK_DEVICE void named_barrier(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 // From sm_90 on, a kernel launched with `early` may start once all blocks of the kernel before it have called
 // the first of these. The second waits until that kernel has finished and its writes are visible.
 CK_DEVICE void let_next_kernel_start() {

@@ -36,16 +36,21 @@ struct MBarrier {
                  : "memory");
   }
 
-  // Returns once the phase of this parity is over. On a new barrier, parity 1 counts as over.
+  // Whether the phase of this parity is over, after a short wait. On a new barrier, parity 1 counts as over.
+  CK_DEVICE bool try_wait(u32 parity) const {
+    u32 is_over;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(is_over)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return is_over;
+  }
+
   CK_DEVICE void wait(u32 parity) const {
 #ifdef CK_WAIT_LIMIT_CLOCKS  // for work on a kernel: a protocol error traps, and does not hang the GPU
     const i64 start = clock64();
-    for (u32 over = 0; !over;) {
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-          : "=r"(over)
-          : "r"(address()), "r"(parity)
-          : "memory");
+    while (!try_wait(parity)) {
       if (clock64() - start > CK_WAIT_LIMIT_CLOCKS) __trap();
     }
 #else

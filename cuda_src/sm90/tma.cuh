@@ -1,7 +1,7 @@
 // Bulk copies between a four-dimensional array in global memory and a Tile. One thread issues each.
 // Loads fill what is out of bounds with zeros, at negative rows too. Stores are clipped, but only at the end.
 #pragma once
-#include "sm90/mbarrier.cuh"
+#include "sm90/bulk.cuh"
 #include "sm90/tile.cuh"
 
 namespace ck::sm90 {
@@ -14,9 +14,6 @@ struct alignas(64) TensorMap {
 struct Origin {
   int row, head, batch;
 };
-
-// The L2 policies as createpolicy encodes them.
-enum class Evict : u64 { NORMAL = 0x1000000000000000, FIRST = 0x12F0000000000000, LAST = 0x14F0000000000000 };
 
 CK_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -64,17 +61,6 @@ CK_DEVICE void load_tile_in_pair(Tile& tile, const TensorMap& map, Origin from, 
   }
 }
 
-// Each thread that wrote a tile calls this before the barrier that precedes store_tile: TMA reads shared
-// memory through another proxy, which a barrier alone does not order.
-CK_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// A warp that has read what TMA loaded calls this before it releases the buffer. An arrival does not wait for
-// earlier reads, and behind wgmma's traffic those can take longer than TMA needs to overwrite them.
-CK_DEVICE void finish_reads_for_tma() {
-  fence_for_tma();
-  __syncwarp();
-}
-
 template <class Tile>
 CK_DEVICE void store_tile(const Tile& tile, const TensorMap& map, Origin to, int column) {
 #pragma unroll
@@ -84,27 +70,6 @@ CK_DEVICE void store_tile(const Tile& tile, const TensorMap& map, Origin to, int
         "r"(column + slab * SLAB_COLUMNS), "r"(to.row), "r"(to.head), "r"(to.batch), "r"(tile.address(slab))
         : "memory");
   }
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-// These two take plain runs of memory, which start on 16 bytes and are multiples of that.
-template <class T>
-CK_DEVICE void load_run(T& to, const void* from, MBarrier& done) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(&to)),
-      "l"(from), "n"(u32(sizeof(T))), "r"(done.address())
-      : "memory");
-}
-
-// Adds floats to global memory, each atomically. It counts as a store.
-template <class T>
-CK_DEVICE void add_run(const T& from, float* to) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.L2::cache_hint.add.f32 [%0], [%1], %2, %3;" ::"l"(
-          to),
-      "r"(shared_address(&from)), "n"(u32(sizeof(T))), "l"(u64(Evict::LAST))
-      : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 

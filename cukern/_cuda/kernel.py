@@ -75,12 +75,14 @@ class Kernel:
         cluster: int = 1,
         shared_bytes: int | None = None,
         early: bool = False,
+        cooperative: bool = False,
     ) -> Launcher:
         """A function of the packed Params that runs the kernel on the current stream. It may be kept and reused.
 
         `gpu` must be the current device, now and then. No blocks, no launch. `shared_bytes` is the dynamic
         shared memory, if less than the kernel declares. An `early` kernel may start before the one ahead of it has
-        finished, and must call ptx::wait_for_previous_kernel.
+        finished, and must call ptx::wait_for_previous_kernel. The blocks of a `cooperative` one all run at once,
+        and so may wait for each other; the driver refuses more than fit.
         """
         if blocks == 0:
             return lambda params: None
@@ -95,7 +97,8 @@ class Kernel:
         def launch(params: bytes) -> None:
             if len(params) != size:
                 raise ValueError(f"{self.name} takes {size} bytes of arguments, not {len(params)}")
-            config = _launch_config(blocks, threads, cluster, dynamic_bytes, early, current_stream(device).ptr)
+            stream = current_stream(device).ptr
+            config = _launch_config(blocks, threads, cluster, dynamic_bytes, early, cooperative, stream)
             arguments = ctypes.c_char_p(params)  # the driver takes an array of pointers; this is an array of one
             if (status := start(config, function, ctypes.addressof(arguments), 0))[0]:
                 checked(status)
@@ -159,7 +162,9 @@ def macros(variant: Variant) -> dict[str, int | str]:
 
 
 @lru_cache(maxsize=1024)
-def _launch_config(blocks: int, threads: int, cluster: int, shared_bytes: int, early: bool, stream: int) -> Any:
+def _launch_config(
+    blocks: int, threads: int, cluster: int, shared_bytes: int, early: bool, cooperative: bool, stream: int
+) -> Any:
     """The driver launches, not RawKernel, which could not choose the cluster size without a recompile."""
     driver = libraries.driver()
     config = driver.CUlaunchConfig()
@@ -177,6 +182,11 @@ def _launch_config(blocks: int, threads: int, cluster: int, shared_bytes: int, e
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    if cooperative:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = 1
         attributes.append(attribute)
     if attributes:
         config.attrs, config.numAttrs = attributes, len(attributes)

@@ -1,0 +1,54 @@
+// Bulk copies of plain runs of memory, which start on 16 bytes and are multiples of that.
+#pragma once
+#include "sm90/mbarrier.cuh"
+
+namespace ck::sm90 {
+
+// The L2 policies as createpolicy encodes them.
+enum class Evict : u64 { NORMAL = 0x1000000000000000, FIRST = 0x12F0000000000000, LAST = 0x14F0000000000000 };
+
+// Each thread that wrote a tile calls this before the barrier that precedes store_tile: TMA reads shared
+// memory through another proxy, which a barrier alone does not order.
+CK_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A warp that has read what TMA loaded calls this before it releases the buffer. An arrival does not wait for
+// earlier reads, and behind wgmma's traffic those can take longer than TMA needs to overwrite them.
+CK_DEVICE void finish_reads_for_tma() {
+  fence_for_tma();
+  __syncwarp();
+}
+
+CK_DEVICE void load_bytes(void* to, const void* from, u32 bytes, MBarrier& done, Evict policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(done.address()), "l"(u64(policy))
+      : "memory");
+}
+
+// Into L2.
+CK_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+template <class T>
+CK_DEVICE void load_run(T& to, const void* from, MBarrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(&to)),
+      "l"(from), "n"(u32(sizeof(T))), "r"(done.address())
+      : "memory");
+}
+
+// Adds floats to global memory, each atomically. It counts as a store.
+template <class T>
+CK_DEVICE void add_run(const T& from, float* to) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.L2::cache_hint.add.f32 [%0], [%1], %2, %3;" ::"l"(
+          to),
+      "r"(shared_address(&from)), "n"(u32(sizeof(T))), "l"(u64(Evict::LAST))
+      : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+}  // namespace ck::sm90
