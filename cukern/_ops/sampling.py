@@ -1,0 +1,81 @@
+"""Scores whose argmax is a sampled token. The NumPy body is the twin of blocks/sampling.cuh."""
+
+import numpy as np
+
+from cukern import _arrays
+from cukern._arrays import Array
+from cukern._cuda import runtime, structs
+from cukern._cuda.kernel import Kernel, OnlyVariant
+from cukern._cuda.layout import ceil_div
+from cukern._cuda.structs import ENUM, F32, I64, POINTER, U32, U64, Struct
+from cukern._dtypes import FLOAT32
+from cukern._primitive import Primitive
+
+_THREADS = 256
+
+KERNEL = Kernel(
+    "sampling_scores",
+    "kernels/sampling.cu",
+    Struct(
+        scores=POINTER,
+        logits=POINTER,
+        stride=I64,
+        count=I64,
+        seed=U64,
+        position=U32,
+        first_token=U32,
+        temperature=F32,
+        dtype=ENUM,
+    ),
+    [OnlyVariant()],
+)
+
+
+def scores(logits: Array, temperature: float, seed: int, position: int, first_token: int = 0) -> Array:
+    """float32 scores for the 1-D logits of the tokens from `first_token` on, after feeding the one at `position`.
+
+    The first largest of a whole vocabulary's is a draw from softmax(logits / temperature).
+    """
+    return _scores(_arrays.location(logits), logits, temperature, seed, position, first_token)
+
+
+def split_mix(state: Array | int, steps: Array) -> Array:
+    x = state + (steps + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+    x = (x ^ x >> 27) * 0x94D049BB133111EB
+    return x ^ x >> 31
+
+
+def gumbel_noise(bits: Array) -> Array:
+    uniform = np.minimum((bits | 1).astype(np.float32) * 2.0**-64, 1 - 2.0**-24)
+    return -np.log(-np.log1p(-uniform))
+
+
+def _numpy(logits: Array, temperature: float, seed: int, position: int, first_token: int) -> Array:
+    logits, heat = logits.astype(np.float32), np.float32(temperature)
+    if heat == 0:
+        return logits
+    tokens = np.arange(first_token, first_token + len(logits), dtype=np.uint64)
+    noise = gumbel_noise(split_mix(split_mix(int(seed), np.zeros(1, np.uint64)), int(position) << 32 | tokens))
+    return logits + heat * noise if heat < 1 else logits / heat + noise
+
+
+def _cuda(logits: Array, temperature: float, seed: int, position: int, first_token: int) -> Array:
+    result = runtime.empty(logits.shape, FLOAT32)
+    params = KERNEL.params.pack(
+        scores=result.data.ptr,
+        logits=logits.data.ptr,
+        stride=logits.strides[0],
+        count=len(logits),
+        seed=seed,
+        position=position,
+        first_token=first_token,
+        temperature=temperature,
+        dtype=structs.dtype_code(logits.dtype),
+    )
+    blocks = ceil_div(len(logits), _THREADS)
+    KERNEL.launch(OnlyVariant(), runtime.gpu(logits.data.device_id), params, blocks=blocks, threads=_THREADS)
+    return result
+
+
+_scores = Primitive("sampling_scores", _numpy, _cuda)
