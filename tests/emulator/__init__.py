@@ -10,15 +10,16 @@ process may use the emulator or a real GPU, never both.
 
 import sys
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 
-from cukern._cuda import compiler, libraries
+from cukern._cuda import compiler, libraries, runtime
 from tests.emulator import fake_cublas, fake_cupy, fake_driver, fake_nccl
 from tests.emulator.native import KernelFaultError
 from tests.emulator.toolchain import lack
 
-__all__ = ["KernelFaultError", "activate", "lack"]
+__all__ = ["KernelFaultError", "activate", "lack", "multiprocessors"]
 
 
 @contextmanager
@@ -38,3 +39,13 @@ def activate():
         patch.setattr(compiler, "build", build)
         fake_driver.restart_schedule()
         yield fake_cupy
+
+
+@contextmanager
+def multiprocessors(count):
+    """Within `activate`, gives the GPU this many SMs. It is then another `Gpu`, with cached plans of its own."""
+    assert 0 < count <= fake_driver.MAX_MULTIPROCESSORS
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fake_driver, "multiprocessors", count)
+        patch.setattr(runtime, "gpu", cache(runtime.gpu.__wrapped__))
+        yield

@@ -19,7 +19,6 @@ _PROPERTIES = {
     "name": b"the emulator",
     "major": 10,  # it has clusters, and is not Hopper
     "minor": 0,
-    "multiProcessorCount": 2,
     "maxThreadsPerMultiProcessor": 2048,
     "l2CacheSize": 2**20,
     "totalGlobalMem": 2**32,
@@ -32,6 +31,11 @@ _PROPERTIES = {
 def _check_device(index):
     if index != 0:
         raise RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+
+
+def _device_properties(index):
+    _check_device(index)
+    return _PROPERTIES | {"multiProcessorCount": fake_driver.multiprocessors}
 
 
 class _Stream(contextlib.nullcontext):
@@ -61,7 +65,7 @@ cuda = SimpleNamespace(
         getDevice=lambda: 0,
         setDevice=_check_device,
         getDeviceCount=lambda: 1,
-        getDeviceProperties=lambda index: _check_device(index) or dict(_PROPERTIES),
+        getDeviceProperties=_device_properties,
         deviceSynchronize=lambda: None,
         streamSynchronize=lambda stream: None,
     ),

@@ -9,10 +9,13 @@ from types import SimpleNamespace
 from tests.emulator.native import CompiledKernel, KernelFaultError
 
 DEFAULT_SHARED_BYTES, OPT_IN_SHARED_BYTES = 48 * 1024, 227 * 1024
+MAX_MULTIPROCESSORS = 16  # the runtime has room for so many resident blocks
+multiprocessors = 2
 _SUCCESS = 0
 
 
 class CUlaunchAttributeID(enum.IntEnum):
+    CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
     CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
@@ -90,10 +93,13 @@ def cuStreamGetId(stream):
 def cuLaunchKernelEx(config, function, arguments, extra):
     kernel, blocks, threads, shared = function.kernel, config.gridDimX, config.blockDimX, config.sharedMemBytes
     cluster, other_axes = 1, {config.gridDimY, config.gridDimZ, config.blockDimY, config.blockDimZ}
+    cooperative = False
     for attribute in config.attrs[: config.numAttrs]:
         if attribute.id == CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
             size = attribute.value.clusterDim
             cluster, other_axes = size.x, other_axes | {size.y, size.z}
+        elif attribute.id == CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE:
+            cooperative = bool(attribute.value.cooperative)
     max_threads, max_shared = min(kernel.max_threads, 1024), function.max_dynamic_shared_bytes
     for holds, problem in [
         (other_axes == {1}, "only the x axis is emulated"),
@@ -103,10 +109,13 @@ def cuLaunchKernelEx(config, function, arguments, extra):
         (0 < cluster <= function.max_cluster, f"clusters of {cluster}; it has opted in to {function.max_cluster}"),
         (blocks % max(cluster, 1) == 0, f"{blocks} blocks do not make whole clusters of {cluster}"),
         (cluster == 1 or not kernel.static_shared_bytes, "static shared memory is not emulated in clusters"),
+        (not cooperative or blocks <= multiprocessors, f"{blocks} cooperative blocks on {multiprocessors} SMs"),
+        (not cooperative or cluster == 1, "clusters are not emulated in a cooperative launch"),
+        (not cooperative or not kernel.static_shared_bytes, "static shared memory is not emulated if cooperative"),
     ]:
         _require(kernel, holds, problem)
     params = ctypes.c_void_p.from_address(arguments).value
-    kernel.run(params, blocks, threads, cluster, shared, backwards=next(_launches) % 2)
+    kernel.run(params, blocks, threads, cluster, shared, cooperative, backwards=next(_launches) % 2)
     return (_SUCCESS,)
 
 

@@ -28,7 +28,7 @@ def _runtime():
 @cache
 def _load_runtime():
     library = ctypes.PyDLL(toolchain.build_runtime())  # keeps the GIL, which is the runtime's only lock
-    launch_arguments = [c_void_p, c_void_p, *[c_uint] * 4, c_bool, c_double, POINTER(c_size_t)]
+    launch_arguments = [c_void_p, c_void_p, *[c_uint] * 4, c_bool, c_bool, c_double, POINTER(c_size_t)]
     for function, result, arguments in [
         (library.emulator_allocate, c_void_p, [c_size_t]),
         (library.emulator_release, None, [c_void_p]),
@@ -77,11 +77,17 @@ class CompiledKernel:
         self.params_bytes, self.max_threads = self._info.params_bytes, self._info.max_threads
         self.static_shared_bytes = self._info.static_shared_end - self._info.static_shared_begin
 
-    def run(self, params_address, blocks, threads, cluster, shared_bytes, backwards):
+    def run(self, params_address, blocks, threads, cluster, shared_bytes, cooperative, backwards):
         code_offset = c_size_t()
         shape = blocks, threads, cluster, shared_bytes
         message = _runtime().emulator_launch(
-            ctypes.byref(self._info), params_address, *shape, backwards, CPU_SECONDS_PER_LAUNCH, code_offset
+            ctypes.byref(self._info),
+            params_address,
+            *shape,
+            cooperative,
+            backwards,
+            CPU_SECONDS_PER_LAUNCH,
+            code_offset,
         )
         if message:
             lines = [f"at {line}" for line in toolchain.source_lines(self._path, code_offset.value)]

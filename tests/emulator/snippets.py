@@ -9,7 +9,7 @@ from cukern._cuda import sources
 from tests.emulator import fake_cupy, fake_driver
 from tests.emulator.native import CompiledKernel
 
-_TEMPLATE = """#include "core/ptx.cuh"
+_TEMPLATE = """#include "headers.cuh"
 using namespace ck;
 struct Params {{ {0}* x; {1}* y; }};
 extern "C" __global__ void {2} snippet(const __grid_constant__ Params params) {{
@@ -20,15 +20,31 @@ extern "C" __global__ void {2} snippet(const __grid_constant__ Params params) {{
 }}
 """
 BODY_LINE = 8
+_HEADERS = "core/ptx.cuh", "core/flags.cuh", "sm90/bulk.cuh", "sm90/pipeline.cuh"
 _C_NAMES = {"int32": "int", "uint16": "u16", "uint32": "u32", "uint64": "u64", "float32": "float", "float64": "double"}
 
 
 @cache
 def _compile(text):
-    return CompiledKernel("snippet", {"snippet.cu": text} | sources.read_with_headers("core/ptx.cuh"), {})
+    files = {"snippet.cu": text, "headers.cuh": "".join(f'#include "{name}"\n' for name in _HEADERS)}
+    for name in _HEADERS:
+        files |= sources.read_with_headers(name)
+    return CompiledKernel("snippet", files, {})
 
 
-def run(body, x=None, y_dtype=np.int32, *, blocks=1, threads=32, cluster=1, shared=0, bounds="", attributes=()):
+def run(
+    body,
+    x=None,
+    y_dtype=np.int32,
+    *,
+    blocks=1,
+    threads=32,
+    cluster=1,
+    shared=0,
+    bounds="",
+    attributes=(),
+    cooperative=False,
+):
     """`body` sees the input `x`, the output `y` with an element for each thread, `shared`, and `t` and `i`."""
     x = fake_cupy.asarray(np.arange(blocks * threads, dtype=np.int32) if x is None else x)
     y = fake_cupy.empty(blocks * threads, y_dtype)
@@ -38,7 +54,9 @@ def run(body, x=None, y_dtype=np.int32, *, blocks=1, threads=32, cluster=1, shar
         fake_driver.cuFuncSetAttribute(function, attribute, value)
     clusters = fake_driver.CUlaunchAttribute(fake_driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
     vars(clusters.value.clusterDim).update(x=cluster, y=1, z=1)
-    config = fake_driver.CUlaunchConfig(blocks, 1, 1, threads, 1, 1, shared, attrs=[clusters], numAttrs=1)
+    together = fake_driver.CUlaunchAttribute(fake_driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE)
+    together.value.cooperative = cooperative
+    config = fake_driver.CUlaunchConfig(blocks, 1, 1, threads, 1, 1, shared, attrs=[clusters, together], numAttrs=2)
     params = ctypes.pointer((ctypes.c_uint64 * 2)(x.data.ptr, y.data.ptr))
     fake_driver.cuLaunchKernelEx(config, function, ctypes.addressof(params), 0)
     return y.get()

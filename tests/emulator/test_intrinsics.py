@@ -15,11 +15,10 @@ pytestmark = pytest.mark.emulator
 T = np.arange(64)
 
 
-def test_the_stand_in_for_ptx_has_every_function():
+@pytest.mark.parametrize("header", ["core/ptx.cuh", "core/flags.cuh"])
+def test_the_stand_in_has_every_function(header):
     roots = sources.ROOT, Path(__file__).parent / "include"
-    real, stand_in = (
-        set(re.findall(r"CK_DEVICE [^(]*?(\w+)\(", (root / "core/ptx.cuh").read_text())) for root in roots
-    )
+    real, stand_in = (set(re.findall(r"CK_DEVICE [^(]*?(\w+)\(", (root / header).read_text())) for root in roots)
     assert real == stand_in
 
 
@@ -35,6 +34,7 @@ def test_the_stand_in_for_ptx_has_every_function():
         ("__match_any_sync(~0u, t / 4)", 15 << T % 32 // 4 * 4),
         ("__byte_perm(0x33221100, 0x77665544, 0x1742)", 0x11774422),
         ("__funnelshift_r(0x33221100, 0x77665544, 40)", 0x44332211),
+        ("(y[i] = 5, atomicCAS(y + i, 4, 1), atomicCAS_system(y + i, 5, 7), atomicAdd_system(y + i, 1))", 7),
         ("__clz(0) + 100 * __ffs(8) + 1000 * __popc(7)", 3432),
         ("__umul64hi(3ull << 62, 8) + __umulhi(1u << 31, 200)", 106),
         ("__float_as_uint(fmax(-0.f, 0.f)) | __float_as_uint(min(not_a_number(), 2.f))", 0x40000000),

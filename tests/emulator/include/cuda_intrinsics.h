@@ -21,6 +21,8 @@ inline void __syncthreads() { emulator::block_barrier(); }
 inline void __syncwarp(unsigned mask = ~0u) { emulator::meet_warp(emulator::WarpOperation::sync, mask, 0); }
 inline void __threadfence() {}
 inline void __threadfence_block() {}
+inline void __threadfence_system() {}
+inline void __nanosleep(unsigned) { emulator::yield(); }
 [[noreturn]] inline void __trap() { emulator::fault("the kernel trapped"); }
 
 template <class T>
@@ -80,7 +82,7 @@ EMULATOR_LOAD(__ldcg)
 EMULATOR_STORE(__stcs)
 EMULATOR_STORE(__stcg)
 
-// Threads only take turns at barriers, so every access is atomic.
+// Threads only take turns where they wait, so every access is atomic.
 #define EMULATOR_ATOMIC(name, result) \
   template <class T>                  \
   T name(T* at, decltype(T()) x) {    \
@@ -94,6 +96,17 @@ EMULATOR_ATOMIC(atomicMin, x < old ? x : old)
 EMULATOR_ATOMIC(atomicMax, x > old ? x : old)
 EMULATOR_ATOMIC(atomicExch, x)
 EMULATOR_ATOMIC(atomicInc, old >= x ? 0 : old + 1)
+
+template <class T>
+T atomicCAS(T* at, decltype(T()) expected, decltype(T()) x) {
+  const T old = *at;
+  if (old == expected) *at = x;
+  return old;
+}
+
+#define atomicAdd_system atomicAdd
+#define atomicMax_system atomicMax
+#define atomicCAS_system atomicCAS
 
 #define EMULATOR_BIT_CAST(name, From, To) \
   inline To name(From x) { return __builtin_bit_cast(To, x); }

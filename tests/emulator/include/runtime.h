@@ -30,6 +30,19 @@ const Word* meet_warp(WarpOperation operation, unsigned mask, Word value);
 unsigned lanes_that_brought(WarpOperation operation, unsigned mask, Word value, Word wanted);
 void block_barrier();
 void cluster_barrier();
+void named_barrier(unsigned number, unsigned threads);
+
+// Lets every other resident thread run.
+void yield();
+unsigned acquire_count(const unsigned* counter);
+// Spinning counts as a hang only if this is not called for very long.
+void note_progress();
+
+void init_mbarrier(void* barrier, unsigned arrivals);
+void arrive(void* barrier, unsigned expected_bytes);
+bool wait_for_phase(const void* barrier, unsigned parity, bool may_give_up);
+void load_bytes(void* shared, const void* global, unsigned bytes, void* barrier);
+void prefetch_bytes(const void* global, unsigned bytes);
 
 unsigned char* dynamic_shared();
 void* in_block(const void* shared, unsigned rank);

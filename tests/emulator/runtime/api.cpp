@@ -18,18 +18,19 @@ bool emulator_is_allocated(const char* begin, size_t bytes) { return is_allocate
 
 // Returns null, or what went wrong. Then `code_offset` is where in the kernel's library, or 0 if unknown.
 const char* emulator_launch(const KernelInfo* kernel, const void* params, unsigned blocks, unsigned threads,
-                            unsigned cluster, unsigned shared_bytes, bool backwards, double cpu_seconds,
-                            size_t* code_offset) {
+                            unsigned cluster, unsigned shared_bytes, bool cooperative, bool backwards,
+                            double cpu_seconds, size_t* code_offset) {
   alignas(64) static char aligned_params[32 << 10];
   memcpy(aligned_params, params, kernel->params_bytes);
-  launch = {kernel, aligned_params, blocks, threads, cluster, shared_bytes, backwards, {}};
+  const unsigned together = cooperative ? blocks : cluster;
+  launch = {kernel, aligned_params, blocks, threads, cluster, shared_bytes, together, backwards, {}};
   running = nullptr;
 
   Fault fault, later_fault;
   const auto body = [] {
-    for (unsigned rank = 0; rank < launch.cluster; ++rank) {
-      launch.shared[rank] = allocate(launch.shared_bytes, Space::shared);
-      if (!launch.shared[rank]) emulator::fault("no room for shared memory");
+    for (unsigned place = 0; place < launch.together; ++place) {
+      launch.shared[place] = allocate(launch.shared_bytes, Space::shared);
+      if (!launch.shared[place]) emulator::fault("no room for shared memory");
     }
     run_grid();
     check_canaries();

@@ -21,7 +21,9 @@ void load_matrices(unsigned (&matrices)[4], const void* shared_row, bool transpo
 }
 
 void multiply_matrices(float (&sum)[4], const unsigned (&a_then_b)[6], bool is_bfloat16) {
-  static float a[16][16], b[8][16];
+  Warp& warp = resident->warps[threadIdx.x / WARP_SIZE];
+  auto& a = warp.a;
+  auto& b = warp.b;
   const unsigned lane = threadIdx.x % WARP_SIZE, row = lane / 4, column = lane % 4 * 2;
   for (unsigned m = 0; m < 6; ++m) {
     float* const pair = m < 4 ? &a[m % 2 * 8 + row][m / 2 * 8 + column] : &b[row][m % 2 * 8 + column];

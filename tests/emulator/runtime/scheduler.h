@@ -1,7 +1,8 @@
-// Runs a grid, one cluster at a time.
+// Runs a grid: one cluster at a time, or all blocks of a cooperative launch together.
 //
 // The order is as unfair as CUDA allows, so that a missing barrier gives a wrong answer: each lane, warp and
-// block runs as far as it can before the next one moves. The direction alternates between clusters.
+// block runs as far as it can before the next one moves. The direction alternates between clusters. Resident
+// blocks have a turn each in a round, and a thread that spins goes on in the next round.
 #pragma once
 #include <vector>
 
@@ -10,17 +11,29 @@
 
 namespace emulator {
 
-constexpr unsigned MAX_CLUSTER = 16;
+constexpr unsigned MAX_RESIDENT = 16, MAX_THREADS = 1024, NAMED_BARRIERS = 16;
 
 struct Launch {
   const KernelInfo* kernel;
   const void* params;
   unsigned blocks, threads, cluster, shared_bytes;
-  bool backwards;             // the direction of the grid, and within the first cluster to run
-  char* shared[MAX_CLUSTER];  // by rank
+  unsigned together;           // how many blocks are resident at once
+  bool backwards;              // the direction of the grid, and within the first cluster to run
+  char* shared[MAX_RESIDENT];  // by place among those
 };
 
-enum class State { ready, at_warp_operation, at_block_barrier, at_cluster_barrier, exited };
+// In the first four, a lane may yet join its warp at an operation or a barrier.
+enum class State {
+  ready,
+  spinning,
+  trying_mbarrier,
+  at_mbarrier,
+  at_warp_operation,
+  at_named_barrier,
+  at_block_barrier,
+  at_cluster_barrier,
+  exited
+};
 
 struct Copy {
   void* to;
@@ -28,19 +41,48 @@ struct Copy {
   unsigned group;
 };
 
+struct BulkLoad {
+  void* to;
+  std::vector<char> bytes;
+  const void *barrier, *issued_at;
+};
+
 struct Thread {
   Context context;
   State state;
   WarpOperation operation;
-  const void* waits_at;
-  std::vector<Copy> copies;  // under way, the oldest first
+  const void *waits_at, *mbarrier;
+  unsigned barrier_number, barrier_threads;
   unsigned committed_groups;
+  std::vector<Copy> copies;                                  // under way, the oldest first
+  std::vector<std::pair<const unsigned*, unsigned>> polled;  // counters and counts, since it last spun
+};
+
+struct Warp {
+  // Lanes that go on from one operation fill one half while the others still read the other.
+  Word brought[2][WARP_SIZE];
+  unsigned filling;
+  float a[16][16], b[8][16];  // the operands of mma.sync
+};
+
+struct Block {
+  Thread threads[MAX_THREADS];
+  Warp warps[MAX_THREADS / WARP_SIZE];
+  unsigned ready, woken, at_named_barrier[NAMED_BARRIERS];  // a bit for each warp
+  char* shared;
+  std::vector<BulkLoad> bulk_loads;  // under way, the oldest first
 };
 
 extern Launch launch;
+extern Block* resident;  // whose turn it is
 extern Thread* running;  // null between threads
 
 void run_grid();
+void suspend(State state, const void* instruction);
+
+// These two are about the current block. The first returns whether any thread was waiting.
+bool wake_all_at(const void* mbarrier);
+const std::vector<const void*>& awaited_mbarriers();
 
 }  // namespace emulator
 

@@ -6,23 +6,18 @@
 #include "scheduler.h"
 
 namespace emulator {
-namespace {
 
-char* own_shared() { return launch.shared[blockIdx.x % launch.cluster]; }
-
-}  // namespace
-
-unsigned char* dynamic_shared() { return reinterpret_cast<unsigned char*>(own_shared()); }
+unsigned char* dynamic_shared() { return reinterpret_cast<unsigned char*>(resident->shared); }
 
 void* in_block(const void* shared, unsigned rank) {
-  const size_t offset = static_cast<const char*>(shared) - own_shared();
+  const size_t offset = static_cast<const char*>(shared) - resident->shared;
   if (rank >= launch.cluster)
     fault_at(CALLER, "in_block asks for rank %u in a cluster of %u", rank, launch.cluster);
   if (offset > launch.shared_bytes) {
     fault_at(CALLER, "in_block needs this block's dynamic shared memory, and got %s",
              describe_address(shared));
   }
-  return launch.shared[rank] + offset;
+  return (launch.cluster == 1 ? resident->shared : launch.shared[rank]) + offset;
 }
 
 // The target is poison until the wait, which shows both a read that is too early and a copy that is.

@@ -48,6 +48,8 @@ CK_DEVICE void multiply_matrices(Values<float, 4>& sum, const Values<u32, 4>& a,
   emulator::multiply_matrices(sum.items, words, BFLOAT16);
 }
 
+CK_DEVICE void named_barrier(int number, int threads) { emulator::named_barrier(number, threads); }
+
 CK_DEVICE void let_next_kernel_start() {}
 CK_DEVICE void wait_for_previous_kernel() {}
 

@@ -1,0 +1,12 @@
+// Stands in for the parts of cuda_src/sm90/warp.cuh that have nothing to do with wgmma or clusters.
+#pragma once
+#include "core/types.cuh"
+
+namespace ck::sm90 {
+
+constexpr int MAX_SHARED_BYTES = 227 * 1024;
+
+CK_DEVICE int warp_uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+CK_DEVICE bool elect_one() { return __shfl_sync(ALL_LANES, threadIdx.x, 0) == threadIdx.x; }
+
+}  // namespace ck::sm90
