@@ -35,7 +35,7 @@ format: $(LINT)/ready
 	$(LINT)/bin/clang-format -i $(CUDA_SOURCES)
 
 $(DEMO)/ready: PACKAGES = -e '.$(CUDA:%=[%])'
-$(TEST)/ready: PACKAGES = -e '.[test,dist$(CUDA:%=$(comma)%)]' $(COMPILER)
+$(TEST)/ready: PACKAGES = -e '.[test,dist,models$(CUDA:%=$(comma)%)]' $(COMPILER)
 $(LINT)/ready: PACKAGES = -e '.[test]' -r requirements-lint.txt
 
 .venv/%/ready: setup.cfg requirements-test.txt requirements-lint.txt

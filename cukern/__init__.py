@@ -6,6 +6,7 @@
 (1, 4, 2, 8)
 """
 
+import importlib as _importlib
 import typing as _typing
 
 from cukern import _dtypes, dist, optim, testing
@@ -112,6 +113,7 @@ __all__ = [
     "merge_attention",
     "min",
     "minimum",
+    "models",
     "multiply",
     "negative",
     "not_equal",
@@ -148,17 +150,23 @@ __all__ = [
     "triu",
     "value_and_grad",
     "vjp",
+    "vm",
     "where",
 ]
 
 if _typing.TYPE_CHECKING:
     from ml_dtypes import bfloat16
-else:
 
-    def __getattr__(name: str) -> type:
+    from cukern import models, vm
+else:
+    _LAZY_MODULES = ("models", "vm")  # imported on first use, to keep `import cukern` quick
+
+    def __getattr__(name: str) -> object:
         if name == "bfloat16":
             return _dtypes.ml_dtypes().bfloat16
+        if name in _LAZY_MODULES:
+            return _importlib.import_module(f"cukern.{name}")
         raise AttributeError(f"module 'cukern' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*globals(), "bfloat16"]
+        return list({*globals(), "bfloat16", *_LAZY_MODULES})

@@ -20,11 +20,13 @@ PYTHON_LAYERS = [
     {"_arrays", "_checks"},
     {"_primitive"},
     {"_ops"},
-    {"_autodiff", "_optim", "_dist"},
-    {"_tools", "dist", "optim", "testing", "_torch", "torch"},
+    {"_autodiff", "_optim", "_dist", "_vm"},
+    {"_models"},
+    {"_tools", "dist", "models", "vm", "optim", "testing", "_torch", "torch"},
     {"__init__", "_demo", "__main__"},
 ]
-CUDA_LAYERS = ["core", "sm90", "blocks", "kernels"]
+CUDA_LAYERS = ["core", "sm90", "blocks", "kernels", "vm"]
+SUBMODULES = ["dist", "models", "optim", "testing", "vm"]
 
 
 def python(*arguments):
@@ -44,6 +46,8 @@ def test_imports_go_one_way():
     for path in (ROOT / "cukern").rglob("*.py"):
         own = level[path.relative_to(ROOT).parts[1].removesuffix(".py")]
         for name in imports(path):
+            if name == "cukern" and path.parent.name == "_models":
+                continue  # a model is written over the public API, which has loaded by then
             package, part = [*name.split("."), "__init__"][:2]
             assert package not in ("cupy", "cuda"), f"{path} must get {name} from _cuda.libraries"
             assert package not in ("torch", "transformers") or "_torch" in path.parts[-2:], f"{path} imports {name}"
@@ -59,7 +63,8 @@ def test_includes_go_one_way():
 
 def test_the_numpy_path_loads_nothing_heavy():
     program = "import sys, cukern; cukern.attention([[[1]]], [[[1]]], [[[1]]]); print(*sys.modules)"
-    assert not {"cupy", "cuda", "hypothesis", "torch", "ml_dtypes", "mpi4py"} & set(python("-c", program).split())
+    heavy = {"cupy", "cuda", "hypothesis", "torch", "ml_dtypes", "mpi4py", "cukern._models", "cukern._vm"}
+    assert not heavy & set(python("-c", program).split())
 
 
 def test_without_torch_its_module_says_what_to_install():
@@ -67,7 +72,7 @@ def test_without_torch_its_module_says_what_to_install():
     assert "pip install torch" in python("-c", program)
 
 
-@pytest.mark.parametrize("module_name", ["cukern", "cukern.dist", "cukern.optim", "cukern.testing", "cukern.torch"])
+@pytest.mark.parametrize("module_name", ["cukern", "cukern.torch", *(f"cukern.{name}" for name in SUBMODULES)])
 def test_nothing_is_public_by_accident_and_functions_have_examples(module_name):
     if module_name == "cukern.torch":
         pytest.importorskip("torch")
@@ -76,7 +81,7 @@ def test_nothing_is_public_by_accident_and_functions_have_examples(module_name):
     optional = {"torch"} if module is ck and "cukern.torch" in sys.modules else set()
     public = {name for name in dir(module) if name[0].isalpha()} - optional
     assert public == set(module.__all__) - {"__version__"}
-    for name in set(module.__all__) - {"__version__", "bfloat16", "dist", "optim", "testing"}:
+    for name in set(module.__all__) - {"__version__", "bfloat16", *SUBMODULES}:
         assert ">>>" in getattr(module, name).__doc__, name
 
 

@@ -1,10 +1,12 @@
 """Every declared variant, compiled to machine code and inspected. Needs no GPU."""
 
+import pkgutil
 import re
 from struct import calcsize
 
 import pytest
 
+import cukern as ck
 from cukern._cuda import compiler, sources, timing
 from cukern._cuda.kernel import Kernel, macros
 from cukern._cuda.structs import ArrayOf, Struct
@@ -12,6 +14,9 @@ from cukern._ops.attention.hopper import backward, forward
 from cukern._ops.products import hopper as gemm
 from tests import sass
 
+for module in pkgutil.iter_modules(ck.__path__):
+    if module.name in ck.__all__:
+        getattr(ck, module.name)  # a lazy module declares its kernels as it loads
 KERNELS = Kernel.declared
 # Machine code for older GPUs differs in what ptx.cuh guards, and not by variant. So a few variants do for sm_80.
 BUILDS = [

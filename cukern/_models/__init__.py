@@ -1,0 +1,1 @@
+"""Language models: their configs, weights and generation."""

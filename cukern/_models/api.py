@@ -1,0 +1,75 @@
+"""ck.models.load and ck.models.from_config."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cukern import _dtypes
+from cukern._cuda import libraries, runtime
+from cukern._dtypes import DType
+from cukern._models import checkpoint, generation, random_weights
+from cukern._models.config import parse
+from cukern._models.files import Files
+from cukern._models.model import Llama
+
+
+def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, device: str | None = None) -> Llama:
+    """Reads a Hugging Face Llama checkpoint. It needs the `models` extra.
+
+    Args:
+        name_or_folder: a folder with config.json and safetensors files, or else a name on the hub, such as
+            "HuggingFaceTB/SmolLM2-135M-Instruct".
+        dtype: a float dtype, by default that of the checkpoint's embedding.
+        device: "cpu" for NumPy arrays or "cuda" for the current GPU. None takes the GPU if there is one.
+
+    >>> import json, pathlib, safetensors.numpy, tempfile
+    >>> config = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2, vocab_size=50)
+    >>> params = ck.models.from_config(config, dtype="bfloat16", device="cpu").params
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "config.json").write_text(json.dumps(config))
+    ...     safetensors.numpy.save_file(params, f"{folder}/model.safetensors")
+    ...     ck.models.load(folder, device="cpu")
+    <Llama: 2 layers, 6,800 bfloat16 weights on the host>
+    """
+    return checkpoint.read(Files(name_or_folder), None if dtype is None else _dtype(dtype), _device(device))
+
+
+def from_config(config: Mapping[str, Any], *, dtype: Any, device: str | None, seed: int = 0) -> Llama:
+    """A Llama with random weights, from a dict like Hugging Face's config.json.
+
+    `dtype` and `device` are as for `load`. A seed gives the same weights in both places, and in every dtype up to
+    rounding.
+
+    >>> config = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2, vocab_size=50)
+    >>> model = ck.models.from_config(config, dtype=np.float32, device="cpu")
+    >>> model([1, 2, 3]).shape
+    (3, 50)
+    """
+    seed = generation.checked_seed(seed)
+    model = Llama(parse(config), _dtype(dtype), _device(device))
+    random_weights.fill(model.params, seed)
+    return model
+
+
+def _dtype(dtype: Any) -> DType:
+    complaint = f"dtype must be float16, bfloat16, float32 or float64, got {dtype!r}"
+    try:
+        parsed: DType = np.dtype(_dtypes.ml_dtypes().bfloat16 if str(dtype) == "bfloat16" else dtype)
+    except TypeError:
+        raise TypeError(complaint) from None
+    if dtype is None or not (_dtypes.float_name(parsed) and parsed.isnative):
+        raise TypeError(complaint)
+    return parsed
+
+
+def _device(device: Any) -> int | None:
+    if device not in ("cpu", "cuda", None):
+        raise ValueError(f"device must be 'cpu', 'cuda' or None, got {device!r}")
+    try:
+        return None if device == "cpu" else runtime.current_gpu().index
+    except libraries.CudaUnavailableError:
+        if device is None:
+            return None
+        raise

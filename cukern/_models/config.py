@@ -1,0 +1,135 @@
+"""A Llama's sizes, read from a config in Hugging Face's form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cukern import _checks
+from cukern._arrays import Array
+
+# Keys that would change the arithmetic, and the values that llama.py computes. A key may also be left out.
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "model_type": ("llama",),
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+}
+
+
+@dataclass(frozen=True)
+class _Rope:
+    base: float
+    slowdown: float = 1.0
+    # llama3 slows only long waves: fully those of fewer turns than the first of these for each token, and not at all
+    # those of more than the second.
+    ramp: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """The sizes and constants of a Llama."""
+
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab: int
+    norm_eps: float
+    tied: bool
+    eos_ids: tuple[int, ...]
+    _rope: _Rope
+
+    def rope_frequencies(self) -> Array:
+        """For `ck.rope`: (head_size / 2,) in float64 on the host, in radians for each position."""
+        rope = self._rope
+        plain = rope.base ** (-np.arange(0, self.head_size, 2) / self.head_size)
+        kept = 0.0 if rope.ramp is None else np.interp(plain / (2 * np.pi), rope.ramp, (0.0, 1.0))
+        return plain * (kept + (1 - kept) / rope.slowdown)
+
+
+def parse(source: Any) -> Config:
+    """Keys that are left out or null get the defaults of transformers, except for the sizes and the end of text."""
+    entries = _entries("config", source)
+    _refuse_unsupported(entries)
+    hidden, heads, vocab = (_size(entries, key) for key in ("hidden_size", "num_attention_heads", "vocab_size"))
+    if "head_dim" not in entries and hidden % heads:
+        raise ValueError(f"with no head_dim, num_attention_heads ({heads}) must divide hidden_size ({hidden})")
+    entries = {"num_key_value_heads": heads, "head_dim": hidden // heads} | entries
+    kv_heads, head_size = _size(entries, "num_key_value_heads"), _size(entries, "head_dim")
+    if heads % kv_heads:
+        raise ValueError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
+    if head_size % 2:
+        raise ValueError(f"head_dim is {head_size}; it must be even, since rope turns pairs")
+    eos_ids = _checks.integers("eos_token_id", entries.get("eos_token_id", ()))
+    return Config(
+        layers=_size(entries, "num_hidden_layers"),
+        hidden=hidden,
+        intermediate=_size(entries, "intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        vocab=vocab,
+        norm_eps=_checks.number_in("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0),
+        tied=_checks.flag("tie_word_embeddings", entries.get("tie_word_embeddings", False)),
+        eos_ids=tuple(each for each in eos_ids if 0 <= each < vocab),  # no other can come up
+        _rope=_parse_rope(entries),
+    )
+
+
+def _parse_rope(config: dict[str, Any]) -> _Rope:
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    inherited = {"rope_theta": config.get("rope_theta", 10000.0)}
+    if "max_position_embeddings" in config:
+        inherited["original_max_position_embeddings"] = config["max_position_embeddings"]
+    entries = inherited | _entries(key, config.get(key, {}))
+    _refuse_unsupported(entries)
+    kind, base = entries.get("rope_type", entries.get("type", "default")), _positive(entries, "rope_theta")
+    if kind == "default":
+        return _Rope(base)
+    if kind == "linear":
+        return _Rope(base, _positive(entries, "factor"))
+    if kind != "llama3":
+        raise ValueError(f"unsupported config: the rope type is {kind!r}; it must be 'default', 'linear' or 'llama3'")
+    low, high = _positive(entries, "low_freq_factor"), _positive(entries, "high_freq_factor")
+    if low > high:
+        raise ValueError(f"low_freq_factor ({low}) must not exceed high_freq_factor ({high})")
+    context = _size(entries, "original_max_position_embeddings")
+    return _Rope(base, _positive(entries, "factor"), (low / context, high / context))
+
+
+def _refuse_unsupported(entries: dict[str, Any]) -> None:
+    for key, values in _SUPPORTED.items():
+        if entries.get(key, values[0]) not in values:
+            raise ValueError(f"unsupported config: {key} is {entries[key]!r}; it must be {values[0]!r}")
+    if "quantization_config" in entries:
+        raise ValueError("unsupported config: it has a quantization_config; the weights must be plain floats")
+
+
+def _entries(name: str, source: Any) -> dict[str, Any]:
+    if not isinstance(source, Mapping):
+        raise TypeError(f"{name} must be a dict, got a {type(source).__name__}")
+    return {key: value for key, value in source.items() if value is not None}
+
+
+def _required(entries: dict[str, Any], key: str) -> Any:
+    if key not in entries:
+        raise ValueError(f"the config has no {key}")
+    return entries[key]
+
+
+def _size(entries: dict[str, Any], key: str) -> int:
+    if (size := _checks.integer(key, _required(entries, key))) < 1:
+        raise ValueError(f"{key} must be at least 1, got {size}")
+    return size
+
+
+def _positive(entries: dict[str, Any], key: str) -> float:
+    if (number := _checks.finite_number(key, _required(entries, key))) <= 0:
+        raise ValueError(f"{key} must be positive, got {number}")
+    return number

@@ -1,0 +1,85 @@
+"""Generation: its arguments, the choice of an engine, and the prompt's pass through the cache."""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cukern import _arrays, _checks
+from cukern._arrays import Array
+from cukern._models import engine, llama
+from cukern._models.engine import Engine, Sampling
+from cukern._models.ops_engine import OpsEngine
+from cukern._ops.attention import attention
+
+if TYPE_CHECKING:
+    from cukern._models.model import Llama
+
+MakeEngine = Callable[["Llama", int], Engine]
+ENGINES: dict[str, MakeEngine] = {"ops": OpsEngine}
+
+_PREFILL_TOKENS = 2048  # at a time, which bounds the memory for activations
+_MOST_TOKENS = 2**31 - 1
+_ROW_SEED_STEP = 0xD1B54A32D192ED03  # large, so that no row repeats the first row of a nearby seed
+
+
+def choose_engine(name: Any, model: "Llama") -> MakeEngine:
+    if name not in ("auto", *ENGINES):
+        raise ValueError(f"engine must be one of {['auto', *ENGINES]}, got {name!r}")
+    return ENGINES["ops" if name == "auto" else name]
+
+
+def generate(
+    model: "Llama", ids: Array, max_new_tokens: Any, engine_name: Any, temperature: Any, seed: Any, eos_id: Any
+) -> Array:
+    """`ids` are 1-D or 2-D integers, in either place."""
+    model._checked_params()
+    ids, vocab = _arrays.asnumpy(ids), model.config.vocab
+    if culprit := _checks.first_outside("ids", ids, 0, vocab - 1):
+        raise IndexError(f"{culprit}; it must be from 0 to {vocab - 1}, a token of the model")
+    if (length := ids.shape[-1]) == 0:
+        raise ValueError(f"ids has shape {ids.shape}; a prompt must have at least one token")
+    if not 0 <= (count := _checks.integer("max_new_tokens", max_new_tokens)) <= _MOST_TOKENS - length:
+        raise ValueError(f"max_new_tokens must be from 0 to {_MOST_TOKENS - length}, got {count}")
+    temperature = _checks.number_in("temperature", temperature, 0, float(np.finfo(np.float32).max))
+    seed = secrets.randbits(64) if seed is None else checked_seed(seed)
+    end_ids = model.config.eos_ids if eos_id is None else _checks.integers("eos_id", eos_id)
+    if not all(0 <= each < vocab for each in end_ids):
+        raise ValueError(f"eos_id is {eos_id}; it must hold only tokens of the model, from 0 to {vocab - 1}")
+    make_engine = choose_engine(engine_name, model)
+
+    prompts = ids.astype(np.int64).reshape(-1, length)
+    if count == 0 or len(prompts) == 0:
+        return _arrays.move(prompts.reshape(ids.shape), model._device)
+    decoder, rows = make_engine(model, length + count - 1), []
+    for row, prompt in enumerate(prompts):
+        prefill(model, decoder.cache, prompt[:-1])
+        sampling = Sampling(temperature, (seed + row * _ROW_SEED_STEP) % 2**64)
+        rows.append(np.concatenate([prompt, decoder.decode(int(prompt[-1]), length - 1, count, sampling, end_ids)]))
+    longest = max(map(len, rows))
+    padded = np.stack([np.pad(each, (0, longest - len(each)), mode="edge") for each in rows])
+    return _arrays.move(padded.reshape(*ids.shape[:-1], longest), model._device)
+
+
+def checked_seed(seed: Any) -> int:
+    if not 0 <= (number := _checks.integer("seed", seed)) < 2**64:
+        raise ValueError(f"seed must be from 0 to 2**64 - 1, got {number}")
+    return number
+
+
+def prefill(model: "Llama", cache: Array, ids: Array) -> None:
+    """Fills the start of an engine's cache from valid 1-D ids on the host."""
+    params, layers = model._checked_params(), engine.by_layer(cache)
+
+    def attend(first: int, layer: int, q: Array, k: Array, v: Array) -> Array:
+        engine.store(layers[layer], first, k, v)
+        keys, values = (each[:, : first + q.shape[1]] for each in layers[layer])
+        return attention(q, keys, values, causal=True)
+
+    with _checks.checks(False):
+        for first in range(0, len(ids), _PREFILL_TOKENS):
+            stop = min(first + _PREFILL_TOKENS, len(ids))
+            piece, positions = (_arrays.move(x, model._device) for x in (ids[None, first:stop], np.arange(first, stop)))
+            llama.hidden_states(params, model.config, model._frequencies, piece, positions, partial(attend, first))

@@ -1,0 +1,51 @@
+"""Random weights, drawn on the host so that a seed gives the same ones in every place."""
+
+import math
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from cukern._arrays import Array
+from cukern._models import weights
+from cukern._models.llama import Params
+from cukern._models.weights import Shape
+
+_MOST_THREADS = 16
+
+
+def fill(params: Params, seed: int) -> None:
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    pending: deque[tuple[Array, Future[Array]]] = deque()
+
+    def write_down_to(length: int) -> None:
+        """In the caller's thread, which has the current stream. A short queue keeps few pieces in memory."""
+        while len(pending) > length:
+            piece, values = pending.popleft()
+            weights.write(piece, values.result())
+
+    with ThreadPoolExecutor(threads) as pool:
+        for number, (name, weight) in enumerate(params.items()):
+            for rows in weights.pieces(weight.shape):
+                piece, entropy = weight[rows], np.random.SeedSequence(seed, spawn_key=(number, rows.start))
+                pending.append((piece, pool.submit(_draw, entropy, piece.shape, *_moments(name, weight.shape))))
+                write_down_to(2 * threads)
+        write_down_to(0)
+
+
+def _moments(name: str, shape: Shape) -> tuple[float, float]:
+    """The mean and deviation that give activations a deviation of about 1, and logits one of 2."""
+    if name in (weights.EMBEDDING, weights.HEAD):
+        return 0.0, 1.0
+    if name == weights.FINAL_NORM:
+        return 0.0, 2 / math.sqrt(shape[0])  # of both signs, or a tied head would give back the token that was fed
+    return (1.0, 0.2) if len(shape) == 1 else (0.0, 1 / math.sqrt(shape[1]))
+
+
+def _draw(entropy: np.random.SeedSequence, shape: Shape, mean: float, deviation: float) -> Array:
+    """Uniform values, which come several times faster than normal ones."""
+    values, width = np.random.default_rng(entropy).random(shape, np.float32), math.sqrt(12) * deviation
+    values *= width
+    values += mean - width / 2
+    return values
