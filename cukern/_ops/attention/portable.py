@@ -113,24 +113,27 @@ def backward(gpu: Gpu, problem: Problem, outputs: Outputs, gradients: Gradients)
         tiles, grid = _grid(problem, gradient, ceil_div(gradient.shape[3], tiling.columns))
         _launch(_BACKWARD, tiling, gpu, pack(grid=grid, gradient=_tokens(gradient), input=inputs[name]), tiles)
     if gradients.dbias is not None:
-        bias_gradient(gpu, problem, outputs, gradients.dbias)
+        _bias_gradient(gpu, problem, described, outputs.dout, row_terms, gradients.dbias)
 
 
 def bias_gradient(gpu: Gpu, problem: Problem, outputs: Outputs, dbias: Array) -> None:
-    """Writes all of `dbias`, with the same bits on every run.
+    """Writes all of `dbias`, with the same bits on every run."""
+    _bias_gradient(gpu, problem, sequences.describe(gpu, problem), outputs.dout, _row_terms(gpu, outputs), dbias)
 
-    The kernel folds each broadcast axis down to a few tiles, and a reduction sums those.
-    """
+
+def _bias_gradient(
+    gpu: Gpu, problem: Problem, described: Sequences, dout: Array, row_terms: Array, dbias: Array
+) -> None:
+    """The kernel folds each broadcast axis down to a few tiles, and a reduction sums those."""
     (batches, q_len, heads, _), capacity = problem.q.shape, problem.k.shape[1]
     step = _STEP_BYTES // dbias.itemsize
     shape = _folded_shape((batches, heads, q_len, capacity), dbias.shape, (1, 1, _TILE, step))
     folded = dbias if shape == dbias.shape else runtime.empty(shape, dbias.dtype)
     row_tiles, key_tiles = ceil_div(shape[2], _TILE), ceil_div(shape[3], step)
     tiles = shape[0] * shape[1] * row_tiles * key_tiles
-    described, row_terms = sequences.describe(gpu, problem), _row_terms(gpu, outputs)
     params = _BIAS.params.pack(
         problem=_problem(problem, described),
-        dout=_tokens(outputs.dout),
+        dout=_tokens(dout),
         row_terms=_view(row_terms),
         folded=_view(folded),
         heads=heads,
