@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cukern._arrays import Array
 from cukern._cuda import runtime, sources, structs
 from cukern._cuda.kernel import MAX_BLOCKS, Kernel, Variant
-from cukern._cuda.layout import ceil_div
+from cukern._cuda.layout import ceil_div, layout_of
 from cukern._cuda.runtime import Gpu
 from cukern._cuda.structs import ENUM, F64, I64, POINTER, Struct
 from cukern._dtypes import FLOAT32, FLOAT64, DType, compute_dtype
@@ -216,10 +216,7 @@ def _view(x: Array | None) -> bytes:
     """For an array laid out as (batch, heads, rows, columns), where the last axis may be left out."""
     if x is None:
         return bytes(_VIEW.size)
-    batch, head, row, column, *_ = (
-        *(stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True)),
-        0,
-    )
+    batch, head, row, column, *_ = *layout_of(x).strides_in(x.shape), 0
     return _VIEW.pack(
         data=x.data.ptr,
         batch_stride=batch,
