@@ -18,12 +18,10 @@ from cukern._dtypes import DType, compute_dtype, float_name
 from cukern._ops import memory
 from cukern._ops.attention import arguments, options, primitive
 from cukern._ops.attention.problem import Outputs, Problem
-from cukern._ops.decode import cuda, reference
+from cukern._ops.decode import primitive as decode
 from cukern._ops.decode.problem import Decoding
-from cukern._primitive import Primitive
 from cukern._torch.bridge import Bridge, Shape, Tensor, bridge_for
 
-_decode = Primitive("attention_decode", reference.forward, cuda.forward)
 _DECODE_ROWS = 32  # for each KV head: as many as the decoding kernel takes in one pass over the keys
 
 
@@ -77,7 +75,7 @@ def _forward(device: int | None, problem: Problem) -> tuple[Array, Array]:
     (_, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
     is_step = queries == 1 or (parsed.right == 0 and queries * heads <= _DECODE_ROWS * kv_heads)
     if is_step and queries < keys and offsets is None and mask is None and bias is None:
-        out, lse = _decode(device, Decoding(q, k, v, None, None, parsed._replace(right=0), None))
+        out, lse = decode.forward(device, Decoding(q, k, v, None, None, parsed._replace(right=0), None))
         return out, lse
     return primitive.forward(device, problem)
 

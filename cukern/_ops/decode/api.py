@@ -9,12 +9,9 @@ from cukern._arrays import Array
 from cukern._ops import memory
 from cukern._ops.attention import arguments, options
 from cukern._ops.attention.arguments import Shape, with_axes
-from cukern._ops.decode import cuda, reference, traced
+from cukern._ops.decode import primitive, traced
 from cukern._ops.decode.problem import Decoding
-from cukern._primitive import Primitive
 from cukern._tape import Traced
-
-_forward = Primitive("attention_decode", reference.forward, cuda.forward)
 
 
 def attention_decode(
@@ -72,7 +69,7 @@ def attention_decode(
     problem = Decoding(with_axes(q, 4), with_axes(k, 4), with_axes(v, 4), kv_lengths, table, parsed, splits)
     problem = _with_checked_values(device, problem, is_batched=q.ndim == 4)
     is_traced = isinstance(q, Traced) or isinstance(k, Traced) or isinstance(v, Traced)
-    out, lse = traced.forward(device, problem) if is_traced else _forward(device, problem)
+    out, lse = traced.forward(device, problem) if is_traced else primitive.forward(device, problem)
     out = with_axes(out, q.ndim)
     return (out, with_axes(lse, q.ndim - 1)) if parsed.return_lse else out
 
