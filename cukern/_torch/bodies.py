@@ -14,10 +14,10 @@ import torch
 from cukern import _checks
 from cukern._arrays import Array
 from cukern._cuda.layout import contiguous_strides
-from cukern._dtypes import DType, compute_dtype, float_name
+from cukern._dtypes import DType, float_name
 from cukern._ops import memory
 from cukern._ops.attention import arguments, options, primitive
-from cukern._ops.attention.problem import Outputs, Problem
+from cukern._ops.attention.problem import Problem
 from cukern._ops.decode import primitive as decode
 from cukern._ops.decode.problem import Decoding
 from cukern._torch.bridge import Bridge, Shape, Tensor, bridge_for
@@ -53,14 +53,8 @@ def attention_backward(dout: Tensor, out: Tensor, lse: Tensor, wants_dbias: bool
         problem = _problem(bridge, *inputs, return_lse=True, deterministic=deterministic)
         if wants_dbias:  # each element of a broadcast view has a gradient of its own
             problem = problem._replace(bias=arguments.with_axes(bridge.array(bias), 4))
-        like_out = (*problem.q.shape[:3], problem.v.shape[3]), "output", problem.q.dtype, bridge.index
-        like_lse = tuple(q.shape[:3]), "LSE", compute_dtype(problem.q.dtype), bridge.index
-        outputs = Outputs(
-            out=arguments.result("out", bridge.token_major(out), *like_out),
-            lse=arguments.result("lse", bridge.array(lse), *like_lse),
-            dout=arguments.result("dout", bridge.token_major(dout), *like_out),
-            dlse=None,
-        )
+        out, lse, dout = bridge.token_major(out), bridge.array(lse), bridge.token_major(dout)
+        outputs = arguments.outputs(bridge.index, problem.q, problem.v, out, lse, dout, None)
         *gradients, dbias = primitive.backward(bridge.index, problem, outputs, wants_dbias)
         results = [bridge.head_major(dx, q.dtype) for dx in gradients]
         if wants_dbias:

@@ -7,7 +7,7 @@ from cukern._arrays import Array, place
 from cukern._dtypes import compute_dtype
 from cukern._ops.attention import arguments, options, primitive
 from cukern._ops.attention.arguments import with_axes
-from cukern._ops.attention.problem import Outputs, Problem
+from cukern._ops.attention.problem import Problem
 from cukern._ops.memory import float_operands, in_dtype
 
 
@@ -190,19 +190,11 @@ def attention_backward(
     if wants_dbias and bias is None:
         raise ValueError("return_dbias is True, but no bias was given")
 
-    real = compute_dtype(q.dtype)
-    bias = None if bias is None else arguments.floats("bias", bias, real, device)
+    bias = None if bias is None else arguments.floats("bias", bias, compute_dtype(q.dtype), device)
     problem = arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias)
     if wants_dbias:  # each element of a broadcast view has a gradient of its own
         problem = problem._replace(bias=with_axes(bias, 4))
-    like_out = (*q.shape[:-1], v.shape[-1]), "output", q.dtype, device
-    like_lse = (*q.shape[:-3], q.shape[-2], q.shape[-3]), "LSE", real, device
-    outputs = Outputs(
-        out=with_axes(arguments.result("out", out, *like_out), 4),
-        lse=with_axes(arguments.result("lse", lse, *like_lse), 3),
-        dout=with_axes(arguments.result("dout", dout, *like_out), 4),
-        dlse=None if dlse is None else with_axes(arguments.result("dlse", dlse, *like_lse), 3),
-    )
+    outputs = arguments.outputs(device, q, v, out, lse, dout, dlse)
 
     *gradients, dbias = primitive.backward(device, problem, outputs, wants_dbias)
     results = tuple(

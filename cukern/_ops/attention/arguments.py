@@ -9,7 +9,7 @@ from cukern._arrays import Array
 from cukern._dtypes import BOOL, DType, compute_dtype
 from cukern._ops import memory
 from cukern._ops.attention.options import Options
-from cukern._ops.attention.problem import Offsets, Problem
+from cukern._ops.attention.problem import Offsets, Outputs, Problem
 from cukern._tape import Traced
 
 Shape = tuple[int, ...]
@@ -78,8 +78,19 @@ def _per_score(name: str, x: Array, q: Shape, k: Shape) -> Array:
     return with_axes(x, 4)
 
 
-def result(name: str, x: Any, shape: Shape, like: str, dtype: DType, device: int | None) -> Array:
-    """An adopted argument that stands for the output, the LSE or the gradient of one, in the dtype of that."""
+def outputs(device: int | None, q: Array, v: Array, out: Any, lse: Any, dout: Any, dlse: Any) -> Outputs:
+    """From adopted arguments, which must have the shapes of the results for this q and v, and get their dtypes."""
+    like_out = (*q.shape[:-1], v.shape[-1]), "output", q.dtype, device
+    like_lse = (*q.shape[:-3], q.shape[-2], q.shape[-3]), "LSE", compute_dtype(q.dtype), device
+    return Outputs(
+        out=with_axes(_result("out", out, *like_out), 4),
+        lse=with_axes(_result("lse", lse, *like_lse), 3),
+        dout=with_axes(_result("dout", dout, *like_out), 4),
+        dlse=None if dlse is None else with_axes(_result("dlse", dlse, *like_lse), 3),
+    )
+
+
+def _result(name: str, x: Any, shape: Shape, like: str, dtype: DType, device: int | None) -> Array:
     x = floats(name, x, dtype, device)
     if x.shape != shape:
         raise ValueError(f"{name} has shape {x.shape}; it must be {shape}, that of attention's {like}")
