@@ -20,13 +20,18 @@ def check_shapes(q: Shape, k: Shape, v: Shape, layout: str = "(batch, tokens, he
         raise ValueError(f"q has shape {q}; it must be {layout}, with or without batch")
     if len(k) != len(q) or k[:-3] != q[:-3]:
         raise ValueError(f"k has shape {k} and q has {q}; they must have the same batch axis, or both have none")
+    check_heads(q, k, v, "k", "v", f"the layout is {layout}")
+
+
+def check_heads(q: Shape, k: Shape, v: Shape, k_name: str, v_name: str, hint: str) -> None:
+    """What holds however the keys are laid out before their last two axes. `hint` says where the heads are."""
     if k[-1] != q[-1]:
-        raise ValueError(f"k has head size {k[-1]} and q has {q[-1]}; they must be equal")
+        raise ValueError(f"{k_name} has head size {k[-1]} and q has {q[-1]}; they must be equal")
     if v[:-1] != k[:-1]:
-        raise ValueError(f"v has shape {v} and k has {k}; they must agree on all axes but the last")
+        raise ValueError(f"{v_name} has shape {v} and {k_name} has {k}; they must agree on all axes but the last")
     heads, kv_heads = q[-2], k[-2]
     if heads % kv_heads if kv_heads else heads:
-        raise ValueError(f"k has {kv_heads} heads, which must divide q's {heads}; the layout is {layout}")
+        raise ValueError(f"{k_name} has {kv_heads} heads, which must divide q's {heads}; {hint}")
 
 
 def check_packed_shapes(q: Shape, k: Shape, v: Shape) -> None:

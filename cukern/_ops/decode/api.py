@@ -99,12 +99,7 @@ def _check_shapes(q: Shape, k: Shape, v: Shape, table: Shape | None) -> None:
     elif not table or table[:-1] != q[:-3]:
         needed = f"({q[0]}, entries), a row for each sequence" if len(q) == 4 else "(entries,), as q has no batch axis"
         raise ValueError(f"page_table has shape {table}; it must be {needed}")
-    if k[-1] != q[-1]:
-        raise ValueError(f"k_cache has head size {k[-1]} and q has {q[-1]}; they must be equal")
-    if v[:-1] != k[:-1]:
-        raise ValueError(f"v_cache has shape {v} and k_cache has {k}; they must agree on all axes but the last")
-    if q[-2] % k[-2] if k[-2] else q[-2]:
-        raise ValueError(f"k_cache has {k[-2]} heads, which must divide q's {q[-2]}; heads are the last axis but one")
+    arguments.check_heads(q, k, v, "k_cache", "v_cache", "heads are the last axis but one")
 
 
 def _with_checked_values(device: int | None, problem: Decoding, is_batched: bool) -> Decoding:
