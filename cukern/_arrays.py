@@ -12,6 +12,7 @@ from cukern._dtypes import DType, ml_dtypes
 from cukern._tape import Traced
 
 Array: TypeAlias = Any  # a NumPy or CuPy array; CuPy is optional, so its type cannot be named
+Shape = tuple[int, ...]
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
 _HOST_OR_TRACED = np.ndarray | Traced  # made once, because that takes longer than the test

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cukern import _arrays, _checks
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda import runtime
 from cukern._dist.group import Group, checked, require_same
-from cukern._dist.transport import Shape, Transport, shares, split
+from cukern._dist.transport import Transport, shares, split
 from cukern._dtypes import DType
 from cukern._ops import views
 from cukern._ops.join import join

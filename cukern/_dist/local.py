@@ -7,10 +7,10 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from cukern import _arrays, _checks
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda import libraries, runtime
 from cukern._dist.group import Group, GroupError, checked_gpu, checked_timeout, failure_of, lateness
-from cukern._dist.transport import Shape, Transport
+from cukern._dist.transport import Transport
 from cukern._dtypes import DType
 from cukern._ops import memory
 

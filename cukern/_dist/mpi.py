@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda import libraries, runtime
 from cukern._dist.group import Group, GroupError, checked_gpu, checked_timeout, failure_of, lateness
 from cukern._dist.nccl import Nccl
-from cukern._dist.transport import Shape, Transport
+from cukern._dist.transport import Transport
 from cukern._dtypes import DType
 
 _VALUE, _ARRAY, _NOTICE, _EXIT = range(4)  # tags

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from cukern import _arrays, _trace
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda import libraries, runtime
 from cukern._dist.group import Group, GroupError
-from cukern._dist.transport import Shape, Transport, resized
+from cukern._dist.transport import Transport, resized
 from cukern._dtypes import DType, device_name
 from cukern._ops import memory
 from cukern._ops.join import join

@@ -5,14 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda.layout import CHUNK_BYTES
 from cukern._dist.sums import sum_in_order
 from cukern._dtypes import DType
 from cukern._ops import memory, views
 from cukern._ops.join import join
 
-Shape = tuple[int, ...]
 SPLIT_FROM_BYTES = 2**18  # below this, an all-reduce's second round costs more than it saves
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from cukern import _checks
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda.layout import contiguous_strides
 from cukern._dtypes import DType, float_name
 from cukern._ops import memory
@@ -20,7 +20,7 @@ from cukern._ops.attention import arguments, options, primitive
 from cukern._ops.attention.problem import Problem
 from cukern._ops.decode import primitive as decode
 from cukern._ops.decode.problem import Decoding
-from cukern._torch.bridge import Bridge, Shape, Tensor, bridge_for
+from cukern._torch.bridge import Bridge, Tensor, bridge_for
 
 _DECODE_ROWS = 32  # for each KV head: as many as the decoding kernel takes in one pass over the keys
 

@@ -7,13 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda import runtime
 from cukern._dtypes import DType, ml_dtypes
 from cukern._ops.memory import contiguous
 
 Tensor: TypeAlias = Any  # torch is optional, so its types cannot be named
-Shape = tuple[int, ...]
 
 
 def token_major_strides(shape: Shape) -> Shape:

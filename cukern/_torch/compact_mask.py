@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from cukern._torch.bridge import Shape, Tensor
+from cukern._arrays import Shape
+from cukern._torch.bridge import Tensor
 
 
 class Rules(NamedTuple):

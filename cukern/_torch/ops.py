@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from cukern._arrays import Shape
 from cukern._cuda.layout import contiguous_strides
 from cukern._torch import bodies
-from cukern._torch.bridge import Shape, Tensor, token_major_strides
+from cukern._torch.bridge import Tensor, token_major_strides
 
 _INPUTS = ("Tensor q", "Tensor k", "Tensor v", "Tensor? bias", "Tensor? mask", "Tensor? offsets")
 _SCALARS = ("float? scale", "float? softcap", "SymInt? left", "SymInt? right")

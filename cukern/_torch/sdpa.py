@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
+from cukern._arrays import Shape
 from cukern._torch import ops
-from cukern._torch.bridge import Shape, Tensor
+from cukern._torch.bridge import Tensor
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 

@@ -5,14 +5,12 @@ from typing import Any
 import numpy as np
 
 from cukern import _arrays, _checks
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._dtypes import BOOL, DType, compute_dtype
 from cukern._ops import memory
 from cukern._ops.attention.options import Options
 from cukern._ops.attention.problem import Offsets, Outputs, Problem
 from cukern._tape import Traced
-
-Shape = tuple[int, ...]
 
 
 def check_shapes(q: Shape, k: Shape, v: Shape, layout: str = "(batch, tokens, heads, head size)") -> None:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from cukern import _arrays, _checks, _dtypes
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._ops import memory
 from cukern._ops.attention import arguments, options
-from cukern._ops.attention.arguments import Shape, with_axes
+from cukern._ops.attention.arguments import with_axes
 from cukern._ops.decode import primitive, traced
 from cukern._ops.decode.problem import Decoding
 from cukern._tape import Traced

@@ -4,14 +4,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cukern import _trace
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda import layout
 from cukern._cuda.layout import Layout, ceil_div, layout_of
 from cukern._cuda.tensor_map import encode, has_addressable_strides
 from cukern._ops import memory
 from cukern._ops.products.tiling import STEP_DEPTH
-
-Shape = tuple[int, ...]
 
 
 class Operand(NamedTuple):
