@@ -12,6 +12,15 @@ HALVES = st.sampled_from([np.dtype(ck.bfloat16), np.dtype(np.float16)])
 NEAR_TILE_EDGES = st.builds(int.__add__, st.sampled_from([16, 64, 80, 96, 128, 176, 192, 256, 384]), st.integers(-1, 1))
 INTEGER_DTYPES = st.sampled_from([np.int32, np.int64, np.int16, np.uint16, np.uint32, np.uint64])
 SEEDS = st.integers(0, 2**31)
+# The shapes of q and k, and the head size of v
+EMPTY_SHAPES = [
+    ((0, 3, 2, 8), (0, 4, 2, 8), 8),
+    ((2, 0, 2, 8), (2, 4, 2, 8), 8),
+    ((2, 3, 2, 8), (2, 0, 2, 8), 8),
+    ((2, 3, 0, 8), (2, 4, 0, 8), 8),
+    ((2, 3, 0, 8), (2, 4, 2, 8), 8),
+    ((2, 3, 2, 8), (2, 4, 2, 8), 0),
+]
 MASK_KINDS = ["random", "sparse", "blocks", "empty_rows"]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import cukern as ck
 from cukern.testing import assert_close
-from tests.ops.attention import oracle
+from tests.ops.attention import oracle, strategies
 
 
 def zeros(tokens, head_size=64, dtype=ck.bfloat16):
@@ -110,16 +110,7 @@ def test_broadcast_inputs(path, axis, side):
     oracle.check(*ck.attention(*inputs, causal=True, return_lse=True), *map(ck.asnumpy, inputs), causal=True)
 
 
-@pytest.mark.parametrize(
-    ("q_shape", "k_shape", "v_dim"),
-    [
-        ((0, 3, 2, 8), (0, 4, 2, 8), 8),
-        ((2, 0, 2, 8), (2, 4, 2, 8), 8),
-        ((2, 3, 2, 8), (2, 0, 2, 8), 8),
-        ((2, 3, 0, 8), (2, 4, 0, 8), 8),
-        ((2, 3, 2, 8), (2, 4, 2, 8), 0),
-    ],
-)
+@pytest.mark.parametrize(("q_shape", "k_shape", "v_dim"), strategies.EMPTY_SHAPES)
 def test_empty_axes(path, q_shape, k_shape, v_dim):
     q, k, v = (path.put(np.zeros(shape, ck.bfloat16)) for shape in (q_shape, k_shape, (*k_shape[:3], v_dim)))
     out, lse = ck.attention(q, k, v, return_lse=True)

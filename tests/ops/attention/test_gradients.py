@@ -178,17 +178,7 @@ def test_nan_stays_in_its_own_sequence_and_head(path, poisoned):
     assert dv == [[False, False], [poisoned != "v", False]]
 
 
-@pytest.mark.parametrize(
-    ("q_shape", "k_shape", "v_dim"),
-    [
-        ((0, 3, 2, 8), (0, 4, 2, 8), 8),
-        ((2, 0, 2, 8), (2, 4, 2, 8), 8),
-        ((2, 3, 2, 8), (2, 0, 2, 8), 8),
-        ((2, 3, 0, 8), (2, 4, 0, 8), 8),
-        ((2, 3, 0, 8), (2, 4, 2, 8), 8),
-        ((2, 3, 2, 8), (2, 4, 2, 8), 0),
-    ],
-)
+@pytest.mark.parametrize(("q_shape", "k_shape", "v_dim"), strategies.EMPTY_SHAPES)
 def test_empty_axes_give_zeros(path, q_shape, k_shape, v_dim):
     shapes = q_shape, k_shape, (*k_shape[:3], v_dim), (1, 1)
     inputs = [path.put(np.ones(shape, ck.bfloat16)) for shape in shapes]
