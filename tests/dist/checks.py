@@ -1,11 +1,15 @@
 """What must hold for any group. Each function is one rank's part, and knows what the other ranks hold."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import cukern as ck
 from cukern import dist
-from tests.ops.support import BF16, F32, F64, bits, is_float, normal, same, small
+from tests.dist.products import expected_shares, operands
+from tests.ops import formulas
+from tests.ops.support import BF16, F32, F64, bits, is_float, normal, same, small, with_gradients
 
 
 def sum_of(terms):
@@ -79,6 +83,28 @@ def tensor_parallel_mlp(group, put):
         wanted = tokens(expected), tokens(dx), own(dup, 1), own(ddown)
         for result, truth in zip([y, *pullback(put(tokens(dy)))], wanted, strict=True):
             ck.testing.assert_close(result, truth, rtol=1e-11, atol=1e-11)
+
+
+def product_shares(group, put):
+    """In float32, which is never fused, and so goes through the group's own reduce-scatter. The shares are uneven."""
+    pairs, dy = operands(0, F32, 7, 5, range(3, 3 + group.size)), small(1, F32, (7, 5))
+    a, b = pairs[group.rank]
+    for axis in (0, 1):
+        product_share = with_gradients(functools.partial(dist.matmul_reduce_scatter, group=group, axis=axis))
+        results = product_share(put(np.array_split(dy, group.size, axis)[group.rank]), put(a), put(b))
+        for result, expected in zip(
+            results, [expected_shares(pairs, axis)[group.rank], dy @ b.T, a.T @ dy], strict=True
+        ):
+            same(result, expected)
+
+
+def sharded_loss(group, put):
+    logits, targets, dy = normal(0, F32, (4, 11)), np.array([10, 0, -100, 5]), np.array(2, F32)
+    loss_of = with_gradients(functools.partial(dist.vocab_parallel_cross_entropy, group=group, label_smoothing=0.1))
+    loss, gradient = loss_of(put(dy), put(np.array_split(logits, group.size, 1)[group.rank]), put(targets))
+    assert len(set(group._exchange("the loss", bits(loss)))) == 1
+    results = [ck.asnumpy(loss), ck.asnumpy(dist.all_gather(gradient, group, axis=1))]
+    formulas.check_cross_entropy(results, dy, logits, targets, label_smoothing=0.1)
 
 
 def bad_calls(group, put):

@@ -45,7 +45,13 @@ def everything(place):
         terms = [make(100 * i + rank, dtype, shape) for rank in range(group.size)]
         x = terms[group.rank]
         checks.collectives(group, put(x.T.copy()).T if i % 2 else put(x), terms, i % group.size, axis)
-    for check in (checks.lists, checks.tensor_parallel_mlp, checks.bad_calls):
+    for check in (
+        checks.lists,
+        checks.tensor_parallel_mlp,
+        checks.product_shares,
+        checks.sharded_loss,
+        checks.bad_calls,
+    ):
         check(group, put)
     assert group._exchange("a large value", bytes([group.rank]) * 10**5)[1] == b"\1" * 10**5
     group._workspace("key", lambda: "released", print)
