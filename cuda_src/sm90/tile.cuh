@@ -1,5 +1,6 @@
 // A matrix of 16-bit elements in shared memory, in the 128-byte swizzle that TMA and wgmma share.
 #pragma once
+#include "core/ptx.cuh"
 #include "sm90/warp.cuh"
 
 namespace ck::sm90 {
@@ -38,18 +39,10 @@ struct alignas(1024) Tile {
 
   // And reads it, of the tile or of its transpose.
   template <bool TRANSPOSED>
-  CK_DEVICE void load_fragment(int row, int column, int lane, u32 (&fragment)[4]) const {
-    if constexpr (TRANSPOSED) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-                   : "r"(chunk_address(column, lane / 16 * 8 + lane % 8, row, lane / 8 % 2))
-                   : "memory");
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-                   : "r"(chunk_address(row, lane % 16, column, lane / 16))
-                   : "memory");
-    }
+  CK_DEVICE Values<u32, 4> load_fragment(int row, int column, int lane) const {
+    const u32 chunk = TRANSPOSED ? chunk_address(column, lane / 16 * 8 + lane % 8, row, lane / 8 % 2)
+                                 : chunk_address(row, lane % 16, column, lane / 16);
+    return ptx::load_matrices<TRANSPOSED>(__cvta_shared_to_generic(chunk));
   }
 
  private:

@@ -113,8 +113,7 @@ class BiasReader {
                                    int warp_row, int lane) {
 #pragma unroll
     for (int column = 0; column < N; column += 16) {
-      u32 pairs[4];
-      tile.template load_fragment<Config::ROWS_ARE_KEYS>(warp_row, column, lane, pairs);
+      const auto pairs = tile.template load_fragment<Config::ROWS_ARE_KEYS>(warp_row, column, lane);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float& score = scores[column / 2 + i];
