@@ -37,9 +37,11 @@ def fill(params: Params, seed: int) -> None:
 def _moments(name: str, shape: Shape) -> tuple[float, float]:
     """The mean and deviation that give activations a deviation of about 1, and logits one of 2."""
     if name in (weights.EMBEDDING, weights.HEAD):
-        return 0.0, 1.0
+        return 0.0, 0.5  # less than the layers add, or a tied head would send greedy decoding round short cycles
     if name == weights.FINAL_NORM:
-        return 0.0, 2 / math.sqrt(shape[0])  # of both signs, or a tied head would give back the token that was fed
+        return 0.0, 4 / math.sqrt(shape[0])  # of both signs, or a tied head would give back the token that was fed
+    if "down_proj" in name:
+        return 0.0, 2 / math.sqrt(shape[1])  # SwiGLU about halves the deviation
     return (1.0, 0.2) if len(shape) == 1 else (0.0, 1 / math.sqrt(shape[1]))
 
 

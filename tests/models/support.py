@@ -1,0 +1,103 @@
+"""Small models, and the judge of generated tokens."""
+
+import importlib.util
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cukern as ck
+from cukern._arrays import move
+from cukern._dtypes import compute_dtype
+from cukern._models import llama
+from cukern._models.model import Llama
+from cukern._ops.sampling import scores
+
+ENGINES = ["ops"]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": 211,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100.0,
+}
+
+
+def device_name(place):
+    return "cpu" if place.xp is np else "cuda"
+
+
+def tiny(dtype=np.float32, device="cpu", seed=0, **changes):
+    return ck.models.from_config(TINY | changes, dtype=dtype, device=device, seed=seed)
+
+
+def prompt(model, *shape):
+    return np.random.default_rng(0).integers(model.config.vocab, size=shape)
+
+
+def require_smol():
+    """Skips unless the hub, or its cache, has the model. It asks without cukern, whose faults must not skip."""
+    if not (importlib.util.find_spec("huggingface_hub") and importlib.util.find_spec("safetensors")):
+        pytest.skip("the `models` extra is not installed")
+    import huggingface_hub
+
+    try:
+        for file in ("config.json", "model.safetensors"):
+            huggingface_hub.hf_hub_download(SMOL, file)
+    except Exception as error:  # each version and each kind of outage has its own
+        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
+
+
+def widened(model, dtype=np.float64, *, on_host=True):
+    """The same weights in a wider dtype, on the host or in the model's own place."""
+    result = Llama(model.config, np.dtype(dtype), None if on_host else model._device)
+    for name, weight in model.params.items():
+        ck.copyto(result.params[name], ck.asnumpy(weight) if on_host else weight)
+    return result
+
+
+def last_logits(model, ids, count):
+    """`model(ids)[-count:]` for host ids, as float64 on the host, without the logits of a long prompt."""
+    x = llama.hidden_states(model.params, model.config, model._frequencies, move(ids[None], model._device))
+    return ck.asnumpy(llama.logits(model.params, model.config, x[0, -count:])).astype(np.float64)
+
+
+def rounding_limit(model):
+    """For the error of logits, relative to the largest.
+
+    Roundings add up as a random walk. A layer has about 16 in the model's dtype, and its sums one for each term in
+    the dtype that accumulates. Each is at most eps / 2, and the worst of many logits strays 4 times the usual way.
+    """
+    config, (stored, summed) = model.config, (ml_dtypes.finfo(x).eps for x in (model.dtype, compute_dtype(model.dtype)))
+    terms = 3 * config.hidden + config.intermediate
+    return 2 * np.sqrt(config.layers * (16 * float(stored) ** 2 + terms * float(summed) ** 2))
+
+
+def assert_follows(model, ids, count, *, reference=None, temperature=0.0, seed=0):
+    """Judges the last `count` of the 1-D `ids`, which `model` generated, by teacher forcing.
+
+    Rounding may break a near tie either way, after which two correct engines part for good. So the reference, by
+    default `widened(model)`, is fed the engine's own tokens, and must score each close to its best. Logits that are
+    off by at most e choose a token at most 2 e below the best. For e we take the largest error, over all these steps
+    and the whole vocabulary, of the plain forward pass in the model's dtype, which rounds after every operator.
+
+    Returns the largest shortfall and that bound.
+    """
+    ids = ck.asnumpy(ids)
+    exact = last_logits(reference or widened(model), ids[:-1], count)
+    error, largest = np.abs(last_logits(model, ids[:-1], count) - exact).max(), np.abs(exact).max()
+    assert error <= rounding_limit(model) * largest  # or a wrong forward pass would widen the bound
+
+    positions = range(len(ids) - count - 1, len(ids) - 1)
+    table = np.stack([scores(row, temperature, seed, at) for row, at in zip(exact, positions, strict=True)])
+    shortfalls = table.max(1) - table[np.arange(count), ids[-count:]]
+    bound = 2 * error / max(temperature, 1) + 4 * np.spacing(np.abs(table).max())  # scores are float32
+    step = shortfalls.argmax()
+    assert shortfalls[step] <= bound, f"new token {step} scores {shortfalls[step]} below the best; {bound} is allowed"
+    return shortfalls[step], bound

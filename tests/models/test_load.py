@@ -1,0 +1,143 @@
+"""Checkpoints in folders, whole and damaged."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import cukern as ck
+from cukern._models import weights
+from cukern._models.weights import EMBEDDING, FINAL_NORM, HEAD
+from tests.models.support import TINY, device_name, tiny
+
+save_file = pytest.importorskip("safetensors.numpy").save_file
+INDEX = "model.safetensors.index.json"
+
+
+def save(folder, params, **changes):
+    (folder / "config.json").write_text(json.dumps(TINY | changes))
+    save_file(params, folder / "model.safetensors")
+    return folder
+
+
+def load(source):
+    return ck.models.load(source, device="cpu")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save(tmp_path, tiny().params)
+
+
+@pytest.mark.parametrize(("saved", "asked"), [(ck.bfloat16, None), (ck.bfloat16, "float16"), (np.float32, "bfloat16")])
+def test_weights_arrive_piece_by_piece(place, tmp_path, monkeypatch, saved, asked):
+    monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 3000)
+    params = tiny(saved).params
+    model = ck.models.load(str(save(tmp_path, params)), dtype=asked, device=device_name(place))
+    assert model.dtype == (asked or saved)
+    assert list(model.params) == list(params)
+    for name, weight in model.params.items():
+        assert isinstance(weight, place.xp.ndarray)
+        np.testing.assert_array_equal(ck.asnumpy(weight), params[name].astype(model.dtype))
+
+
+@pytest.mark.parametrize("names", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
+def test_a_tied_table_may_have_either_name(tmp_path, names):
+    params = tiny(tie_word_embeddings=True).params
+    table = params.pop(EMBEDDING)
+    params["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8)  # as in older checkpoints
+    model = load(save(tmp_path, params | dict.fromkeys(names, table), tie_word_embeddings=True))
+    assert HEAD not in model.params
+    np.testing.assert_array_equal(model.params[EMBEDDING], table)
+
+
+def test_the_generation_config_has_the_last_word_on_the_end_of_text(tmp_path):
+    save(tmp_path, tiny().params, eos_token_id=2)
+    assert load(tmp_path).config.eos_ids == (2,)
+    for content, expected in [({"top_k": 5}, (2,)), ({"eos_token_id": [7, 2]}, (7, 2))]:
+        (tmp_path / "generation_config.json").write_text(json.dumps(content))
+        assert load(tmp_path).config.eos_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("tensors", "changes", "words"),
+    [
+        ({}, {"num_hidden_layers": 3}, "has no tensor model.layers.2.input_layernorm.weight"),
+        ({}, {"num_hidden_layers": 1}, "has a tensor model.layers.1.*no place"),
+        ({}, {"vocab_size": 212}, r"embed_tokens.* has shape \(211, 48\); its config needs \(212, 48\)"),
+        ({}, {"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ({}, {"model_type": "gpt_neox"}, "unsupported config"),
+        ({"model.layers.0.self_attn.q_proj.bias": np.ones(96)}, {}, "has a tensor .*q_proj.bias"),
+        ({FINAL_NORM: np.ones(48, np.int8)}, {}, "model.norm.weight in .* has dtype I8"),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config(tmp_path, tensors, changes, words):
+    with pytest.raises(ValueError, match=words):
+        load(save(tmp_path, tiny().params | tensors, **changes))
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize("length", [0, 5, 100, -1])
+def test_a_truncated_file(folder, file, length):
+    (folder / file).write_bytes((folder / file).read_bytes()[:length])
+    with pytest.raises(ValueError, match=f"{file} is truncated"):
+        load(folder)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+def test_a_missing_file(folder, file):
+    (folder / file).unlink()
+    with pytest.raises(FileNotFoundError, match=f"has (no|neither) {file}"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("index", "error", "words"),
+    [
+        ({"weight_map": {HEAD: "a.safetensors", EMBEDDING: "lost.safetensors"}}, FileNotFoundError, "no lost.safet"),
+        ({"weight_map": {HEAD: "a.safetensors", EMBEDDING: "b.safetensors"}}, ValueError, "lm_head.weight is in both"),
+        ({"weight_map": {HEAD: "../a.safetensors"}}, ValueError, "names files beside it"),
+        ({}, ValueError, "must have a weight_map"),
+        ([], ValueError, "must hold a JSON object"),
+    ],
+)
+def test_a_bad_index(folder, index, error, words):
+    (folder / "model.safetensors").rename(folder / "a.safetensors")
+    save_file({HEAD: tiny().params[HEAD]}, folder / "b.safetensors")
+    (folder / INDEX).write_text(json.dumps(index))
+    with pytest.raises(error, match=words):
+        load(folder)
+
+
+def test_what_is_no_folder(folder):
+    for source in (folder / "lost", str(folder / "lost"), "./lost", ""):
+        with pytest.raises(FileNotFoundError, match="there is no folder"):
+            load(source)
+    with pytest.raises(NotADirectoryError, match="is a file; pass the folder"):
+        load(folder / "model.safetensors")
+    with pytest.raises(TypeError, match="must be a string or a path"):
+        load(TINY)
+
+
+def test_the_hub_is_asked_only_for_configs_and_weights(folder, monkeypatch):
+    hub, asked = pytest.importorskip("huggingface_hub"), []
+
+    def download(name, file):
+        asked.append(file)
+        if name != "someone/tiny" or not (folder / file).exists():
+            raise hub.errors.LocalEntryNotFoundError("not found")
+        return str(folder / file)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert load("someone/tiny").config == tiny().config
+    assert asked == ["config.json", "generation_config.json", "model.safetensors"]
+    with pytest.raises(FileNotFoundError, match="'someone/else' is no folder, and the hub gave no config"):
+        load("someone/else")
+
+
+@pytest.mark.parametrize("package", ["safetensors", "huggingface_hub"])
+def test_a_missing_package_is_named(monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=f"pip install {package}"):
+        load("someone/tiny")

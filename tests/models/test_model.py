@@ -1,0 +1,179 @@
+"""Configs, random weights, `params` and logits."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+
+import cukern as ck
+from benchmarks.llama_shapes import LLAMA_3_2_1B
+from cukern._cuda import libraries, runtime
+from cukern._models import random_weights, weights
+from cukern._models.config import parse
+from tests.models.support import TINY, device_name, prompt, tiny, widened
+
+NORM = "model.norm.weight"
+
+
+def test_a_config_is_a_frozen_value():
+    config = parse(LLAMA_3_2_1B | {"eos_token_id": [128001, -1, 128009]})
+    assert dataclasses.astuple(config)[:10] == (16, 2048, 8192, 32, 8, 64, 128256, 1e-5, True, (128001, 128009))
+    assert sum(map(math.prod, weights.shapes(config).values())) == 1_235_814_400
+    assert len({parse(TINY), parse(dict(TINY)), parse(TINY | {"rope_theta": 5})}) == 2
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.layers = 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        ({"model_type": "mistral"}, ValueError, "unsupported config: model_type is 'mistral'"),
+        ({"attention_bias": True}, ValueError, "unsupported config: attention_bias"),
+        ({"mlp_bias": True}, ValueError, "unsupported config: mlp_bias"),
+        ({"hidden_act": "gelu"}, ValueError, "unsupported config: hidden_act is 'gelu'"),
+        ({"quantization_config": {"bits": 4}}, ValueError, "unsupported config: it has a quantization_config"),
+        ({"rope_scaling": {"type": "dynamic"}}, ValueError, "unsupported config: the rope type is 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, ValueError, "unsupported config: the rope type is 'yarn'"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, ValueError, "unsupported config: partial_rotary"),
+        ({"rope_scaling": {"rope_type": "linear"}}, ValueError, "has no factor"),
+        ({"rope_scaling": LLAMA_3_2_1B["rope_scaling"] | {"low_freq_factor": 5}}, ValueError, "must not exceed"),
+        ({"rope_scaling": "linear"}, TypeError, "rope_scaling must be a dict"),
+        ({"rope_theta": 0}, ValueError, "rope_theta must be positive"),
+        ({"vocab_size": None}, ValueError, "has no vocab_size"),
+        ({"hidden_size": 48.0}, TypeError, "hidden_size must be an integer"),
+        ({"num_hidden_layers": 0}, ValueError, "num_hidden_layers must be at least 1"),
+        ({"num_key_value_heads": 4}, ValueError, r"num_key_value_heads \(4\) must divide"),
+        ({"head_dim": None, "hidden_size": 50}, ValueError, "must divide hidden_size"),
+        ({"head_dim": 7}, ValueError, "must be even"),
+        ({"rms_norm_eps": -1}, ValueError, "rms_norm_eps must be at least 0"),
+        ({"eos_token_id": "</s>"}, TypeError, "eos_token_id must be an integer"),
+        ({"dtype": np.int8}, TypeError, "dtype must be float16"),
+        ({"dtype": "half precision"}, TypeError, "dtype must be float16"),
+        ({"dtype": None}, TypeError, "dtype must be float16"),
+        ({"device": "tpu"}, ValueError, "device must be 'cpu', 'cuda' or None"),
+        ({"seed": -1}, ValueError, "seed must be from 0"),
+    ],
+)
+def test_bad_configs_and_arguments(changes, error, words):
+    with pytest.raises(error, match=words):
+        tiny(**changes)
+
+
+def test_with_no_gpu_only_asking_for_one_fails(monkeypatch):
+    def no_gpu():
+        raise libraries.CudaUnavailableError("no driver")
+
+    monkeypatch.setattr(runtime, "current_gpu", no_gpu)
+    assert repr(tiny(device=None)) == "<Llama: 2 layers, 68,112 float32 weights on the host>"
+    with pytest.raises(libraries.CudaUnavailableError, match="no driver"):
+        tiny(device="cuda")
+
+
+def test_random_weights_depend_on_the_seed_alone(place, monkeypatch):
+    monkeypatch.setattr(weights, "_PIECE_ELEMENTS", 2000)
+    model, other = tiny(ck.bfloat16, device_name(place), seed=3), tiny(seed=4)
+    monkeypatch.setattr(random_weights, "_MOST_THREADS", 1)
+    expected = tiny(seed=3).params
+    for name, weight in model.params.items():
+        assert isinstance(weight, place.xp.ndarray)
+        np.testing.assert_array_equal(ck.asnumpy(weight), expected[name].astype(ck.bfloat16))
+        assert not np.array_equal(expected[name], other.params[name])
+    rows = [row.tobytes() for weight in expected.values() for row in np.atleast_2d(weight)]
+    assert len(set(rows)) == len(rows)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_random_weights_give_moderate_logits_and_varied_tokens(tied):
+    model = tiny(tie_word_embeddings=tied)
+    assert ("lm_head.weight" in model.params) != tied
+    assert 1.5 < model(prompt(model, 20)).std() < 2.5
+    # Greedy decoding of any model can fall into a cycle, so this judges the usual case.
+    assert np.median([len(set(row)) for row in model.generate(prompt(model, 5, 3), 12)[:, 3:].tolist()]) > 8
+
+
+def test_the_layers_share_an_allocation_for_each_kind():
+    params = tiny().params
+    first, second = (params[f"model.layers.{layer}.mlp.up_proj.weight"] for layer in range(2))
+    assert first.base is second.base
+    assert first.base.shape == (2, 80, 48)
+
+
+def test_logits_have_the_shape_of_the_ids_and_depend_only_on_earlier_ones():
+    model = tiny(np.float64)
+    ids = prompt(model, 2, 7)
+    logits = model(ids)
+    assert (logits.shape, logits.dtype) == ((2, 7, 211), np.float64)
+    np.testing.assert_allclose(model(ids[1, :4].tolist()), logits[1, :4], rtol=0, atol=1e-12)
+    assert model([]).shape == (0, 211)
+
+
+def test_the_device_agrees_with_numpy(device):
+    model = tiny(device=None)
+    ids = prompt(model, 2, 9)
+    logits = model(device.put(ids))
+    np.testing.assert_allclose(logits.get(), widened(model)(ids), rtol=0, atol=2e-5)
+    np.testing.assert_array_equal(model(ids).get(), logits.get())
+    with pytest.raises(TypeError, match="ids is on GPU 0 but the model is on the host"):
+        tiny()(device.put(ids))
+    model.params[NORM] = model.params[NORM].get()
+    with pytest.raises(TypeError, match=r"norm.weight'\] is on the host but the model is on GPU 0"):
+        model(ids)
+
+
+def test_params_are_read_at_every_call():
+    model, other = tiny(), tiny(seed=1)
+    before = model([1, 2])
+    model.params[NORM] *= 2
+    np.testing.assert_array_equal(model([1, 2]), 2 * before)
+    assert model.generate([1, 2], 5).tolist() != other.generate([1, 2], 5).tolist()
+    model.params = dict(other.params)
+    assert model.generate([1, 2], 5).tolist() == other.generate([1, 2], 5).tolist()
+
+
+def test_gradients_reach_every_weight():
+    model = tiny(np.float64, tie_word_embeddings=True)
+
+    def loss(params):
+        model.params = params
+        return ck.cross_entropy(model([1, 2, 3]), [2, 3, 4])
+
+    params, direction = model.params, tiny(np.float64, seed=1, tie_word_embeddings=True).params
+    slope = sum((grad * direction[name]).sum() for name, grad in ck.grad(loss)(params).items())
+    above, below = (loss({name: x + step * direction[name] for name, x in params.items()}) for step in (1e-6, -1e-6))
+    assert slope == pytest.approx((above - below) / 2e-6, rel=1e-6)
+
+
+@pytest.mark.parametrize("call", [lambda model, ids: model(ids), lambda model, ids: model.generate(ids, 0)])
+class TestBadInput:
+    @pytest.mark.parametrize(
+        ("change", "error", "words"),
+        [
+            (lambda params: params.pop(NORM), ValueError, "params has no 'model.norm.weight'"),
+            (lambda params: params.update(bias=params[NORM]), ValueError, "'bias', which is no weight"),
+            (lambda params: params.update({NORM: np.ones(48)}), TypeError, "has dtype float64; it must be float32"),
+            (lambda params: params.update({NORM: params[NORM][:1]}), ValueError, r"shape \(1,\); it must be \(48,\)"),
+            (lambda params: params.update({NORM: [1.0] * 48}), TypeError, "must be an array"),
+        ],
+    )
+    def test_params(self, call, change, error, words):
+        model = tiny()
+        change(model.params)
+        with pytest.raises(error, match=words):
+            call(model, [1])
+
+    @pytest.mark.parametrize(
+        ("ids", "error", "words"),
+        [
+            ([1, 211], IndexError, r"ids\[1\] is 211; it must be from 0 to 210"),
+            ([[0], [-1]], IndexError, r"ids\[1, 0\] is -1"),
+            ([1.0], TypeError, "must hold integers"),
+            ("hello", TypeError, "ids must be an array"),
+            (3, ValueError, r"ids has shape \(\)"),
+            ([[[3]]], ValueError, "ids has shape"),
+            ([[1], [2, 3]], ValueError, "ids cannot be made an array"),
+        ],
+    )
+    def test_ids(self, call, ids, error, words):
+        with pytest.raises(error, match=words):
+            call(tiny(), ids)
