@@ -151,13 +151,26 @@ def overlaps(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
         open_ranges.append((high, position))
 
 
+def allocation(x: Array) -> tuple[int, int]:
+    """The byte range of the memory that `x` is a view of."""
+    if not isinstance(x, np.ndarray):
+        return x.data.mem.ptr, x.data.mem.ptr + x.data.mem.size
+    while isinstance(x.base, np.ndarray):
+        x = x.base
+    return byte_range(x)
+
+
+def stand_in(
+    at: int, shape: tuple[int, ...], strides: tuple[int, ...], item_size: int, writable: bool = False
+) -> Array:
+    """A NumPy array over those addresses, which does not keep them alive. If they are a GPU's it must not be read."""
+    interface = {"data": (at, not writable), "shape": shape, "strides": strides, "typestr": f"u{item_size}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
 def share_memory(a: Array, b: Array) -> bool:
-    """Exactly, by NumPy's solver, on stand-ins with the same addresses that are never read."""
-    interfaces = (
-        {"data": (address(x), True), "shape": x.shape, "strides": x.strides, "typestr": f"u{x.itemsize}"}
-        for x in (a, b)
-    )
-    first, second = (np.asarray(SimpleNamespace(__array_interface__=each)) for each in interfaces)
+    """Exactly, by NumPy's solver."""
+    first, second = (stand_in(address(x), x.shape, x.strides, x.itemsize) for x in (a, b))
     return np.shares_memory(first, second)
 
 

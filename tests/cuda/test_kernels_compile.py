@@ -12,6 +12,7 @@ from cukern._cuda.kernel import Kernel, macros
 from cukern._cuda.structs import ArrayOf, Struct
 from cukern._ops.attention.hopper import backward, forward
 from cukern._ops.products import hopper as gemm
+from cukern._vm import cuda as vm
 from tests import sass
 
 for module in pkgutil.iter_modules(ck.__path__):
@@ -24,7 +25,7 @@ BUILDS = [
     for kernel in KERNELS
     for arch, step in (("sm_90a", 1), ("sm_80", 7))
     for variant in kernel.variants[::step]
-    if arch == "sm_90a" or "hopper" not in kernel.name
+    if arch == "sm_90a" or not ("hopper" in kernel.name or kernel is vm.KERNEL)
 ]
 
 

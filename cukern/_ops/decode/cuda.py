@@ -139,7 +139,7 @@ def forward(problem: Decoding) -> tuple[Array, Array | None]:
         _trace.note("there are no queries, so nothing is launched")
         return out, lse
     # These two are small, so the kernel need not take every form of them.
-    if q.itemsize == 2 and q.shape[3] % 8 == 0 and not _is_in_chunks(layout_of(q)):
+    if q.itemsize == 2 and q.shape[3] % 8 == 0 and not is_in_chunks(layout_of(q)):
         q = memory.copy(q)
     if table is not None and table.itemsize < 4:
         table = memory.in_dtype(table, INT64)
@@ -169,7 +169,7 @@ def forward(problem: Decoding) -> tuple[Array, Array | None]:
 
 
 @lru_cache(maxsize=256)
-def _is_in_chunks(x: Layout) -> bool:
+def is_in_chunks(x: Layout) -> bool:
     """Whether each head is whole, aligned chunks."""
     *outer, step = x.strides_in(x.shape)
     is_whole = step == x.dtype.itemsize and x.shape[3] * step % CHUNK_BYTES == 0
@@ -191,7 +191,7 @@ def _choose(call: _Call) -> tuple[Variant, str]:
         obstacle = "the dtypes are not all float16 or all bfloat16"
     elif size > _LARGEST_HEAD or any(x.shape[3] % 8 or not x.shape[3] for x in (k, v)):
         obstacle = f"the head sizes are not multiples of 8 from 8 to {_LARGEST_HEAD}"
-    elif not (_is_in_chunks(k) and _is_in_chunks(v)):
+    elif not (is_in_chunks(k) and is_in_chunks(v)):
         obstacle = "a cache's heads are not contiguous and aligned to 16 bytes"
     elif not _fits_int32(call):
         obstacle = "its indices need 64 bits"

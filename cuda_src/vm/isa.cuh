@@ -1,0 +1,169 @@
+// The instruction set. cukern/_vm/isa.py reads this file, so it holds only integer constants, enums with
+// explicit values, and structs of plain fields.
+#pragma once
+#include "core/divisor.cuh"
+
+namespace ck::vm {
+
+// The machine, as far as a program must know it.
+constexpr int WARPS = 8;  // of consumers
+constexpr int INSTRUCTION_BYTES = 192;
+constexpr int CONTROL_BYTES = 4096;  // of shared memory, ahead of the tensor table
+constexpr int MAX_PAGES = 13;
+constexpr int PAGE_ROWS = 8;
+constexpr int PAGE_ROW_BYTES = 2048;
+constexpr int PAGE_PITCH = 2112;  // the padding puts neighbouring rows on different banks
+constexpr int COPY_DEPTH = 16;    // the accesses that a thread has under way
+constexpr int SPLIT_KEYS = 16;    // splits start at multiples of this
+constexpr u32 NO_COUNTER = 0xffffffff;
+constexpr u32 FINISHED = 0xffffffff;  // as a block's verdict
+
+// An instruction is a Header, and then the struct that has its opcode's name.
+enum class Opcode : u8 {
+  barrier = 0x01,
+  sync = 0x02,
+  copy = 0x15,
+  zero = 0x16,
+  attention_partial = 0x70,
+  attention_reduce = 0x71,
+  norm_project_rope = 0x80,
+  project_add = 0x81,
+  norm_swiglu = 0x82,
+  norm_score = 0x83,
+  next_token = 0x84,
+};
+
+enum class Flag : u8 {
+  writes_lse = 0x01,
+  causal = 0x02,
+  tensor_cores = 0x04,
+  at_position = 0x08,  // attention: the keys end with the lap's position. Projection: it writes that row.
+  rotates = 0x10,
+  in_chunks = 0x20,  // a copy's columns are 16 bytes each, and aligned in its destination
+};
+
+enum class Condition : u8 { equal = 0, less = 1, at_least = 2 };
+enum class Level : u8 { warp = 0, block = 1, grid = 2 };
+enum class Format : u8 { float32 = 0, bfloat16 = 1, float16 = 2, e5m2 = 3, e4m3 = 4, int8 = 5, int32 = 6 };
+enum class Operation : u8 { load = 0, store = 1, add = 2, subtract = 3, atomic_add = 4, atomic_max = 5 };
+
+// In lap n of a program that repeats, the expected count is n + 1 times this one.
+struct BarrierWait {
+  u32 barrier_id;
+  Condition condition;
+  u16 expected_count;
+};
+
+struct Header {
+  Opcode opcode;
+  u8 flags;
+  u32 signal;  // the counter that gains 1 once the instruction's writes are visible
+  BarrierWait wait;
+};
+
+struct Tensor {
+  u64 address;
+  i64 strides[4];  // in bytes
+};
+
+// The view of a tensor that starts at an index. One with fewer than four axes uses the last ones.
+struct LoadStoreIndex {
+  u8 tensor_id, gpu_id;
+  Format dtype;
+  Operation operation;
+  u16 index0, index1;
+  u32 index2, index3;
+};
+
+// Only the header's wait.
+struct Barrier {};
+
+// At grid level the block first adds 1 to the counter that it waits for.
+struct Sync {
+  Level level;
+};
+
+// A warp takes a tile of the last two axes. Its lanes lie 1 << lane_shift to a row, and each makes COPY_DEPTH
+// accesses, which go along the row if `is_wide` and otherwise down the column.
+struct Tiles {
+  u64 first, step, count;  // this block takes WARPS tiles from `first` on, and so on at each step
+  i64 rows, columns;
+  WideDivisor across, down, axis1;
+  u8 lane_shift, is_wide;
+};
+
+struct Copy {
+  LoadStoreIndex dst, src;
+  Tiles tiles;
+};
+
+struct Zero {
+  LoadStoreIndex dst;
+  Tiles tiles;
+};
+
+// A tile of one KV head's packed rows, over one of `splits` equal parts of the keys from first_key to
+// stop_key.
+struct AttentionPartial {
+  LoadStoreIndex out, lse, q, k, v;
+  WideDivisor group;
+  u32 sequence, slot;  // along the first axis of the inputs, and of the results
+  u32 kv_head, first_row, first_column;
+  u32 q_len, kv_len, size, v_size;
+  u32 first_key, stop_key, split, splits;
+  float scale;
+};
+
+// A merge makes four columns of one row. Partial p of a sequence is at p * sequences + sequence.
+struct AttentionReduce {
+  LoadStoreIndex out, lse, outs, lses;
+  u32 first_merge, stop_merge;
+  u32 partials, sequences, q_len, heads, parts, size;
+  u8 lane_shift;
+};
+
+// The weights that the loader streams, in pairs of rows. Pair p is at [p / run, p % run] of `even` and `odd`.
+struct Rows {
+  LoadStoreIndex even, odd;
+  u32 first_pair, run, count, columns;
+};
+
+struct Norm {
+  LoadStoreIndex x, gain;
+  float eps;
+};
+
+// A pair is the same place in the two halves of a head, and a run is a head.
+struct NormProjectRope {
+  Rows weights;
+  Norm norm;
+  LoadStoreIndex out, rotations;
+};
+
+struct ProjectAdd {
+  Rows weights;
+  LoadStoreIndex x, residual;
+};
+
+// A pair is a gate's row and its partner's.
+struct NormSwiglu {
+  Rows weights;
+  Norm norm;
+  LoadStoreIndex out;
+};
+
+// Leaves the best of its tokens, as a 64-bit key, at `slot` of the candidates.
+struct NormScore {
+  Rows weights;
+  Norm norm;
+  LoadStoreIndex candidates, temperature, seed;
+  u32 slot;
+};
+
+// Appends the best candidate to the tokens, and embeds it in x. `stop` is set if it ends the text.
+struct NextToken {
+  LoadStoreIndex candidates, tokens, embedding, x, is_end, stop;
+  u32 count, columns;
+};
+
+}  // namespace ck::vm

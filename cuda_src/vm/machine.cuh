@@ -1,0 +1,120 @@
+// What the three roles of a block share: its queue of instructions, its tensors, and its ring of weights.
+#pragma once
+#include "core/ptx.cuh"
+#include "sm90/bulk.cuh"
+#include "vm/isa.cuh"
+
+namespace ck::vm {
+
+using sm90::MBarrier;
+
+constexpr int CONSUMERS = 32 * WARPS, SLOTS = 16, PAGE_BYTES = PAGE_ROWS * PAGE_PITCH;
+
+struct alignas(16) Instruction {
+  Header header;
+  u8 body[INSTRUCTION_BYTES - sizeof(Header)];
+
+  CK_DEVICE bool has(Flag flag) const { return header.flags & u8(flag); }
+
+  template <class Body>
+  CK_DEVICE const Body& as() const {
+    static_assert(sizeof(Body) <= sizeof(body));
+    return *reinterpret_cast<const Body*>(body);
+  }
+};
+
+struct Params {
+  const Instruction* instructions;
+  const u32* starts;  // of each block's queue, and the end of the last
+  const Tensor* tensors;
+  u32* counters;    // zeros
+  u32* watch;       // zeros: the idle word, then each block's verdict, then where each was stuck
+  const u32* stop;  // null, or a word that ends the program before the next lap
+  u64* times;       // null, or each instruction's start and end in the only lap
+  u32 laps, first_position;
+  u32 tensor_count, scratch_offset, scratch_bytes, pages, pages_in_flight;
+};
+
+struct Control {
+  Instruction slots[SLOTS];
+  MBarrier fetched[SLOTS], released[SLOTS], freed[SLOTS];
+  MBarrier full[MAX_PAGES], empty[MAX_PAGES];
+  u32 first, count;  // of the block's queue. They are here because attention leaves no register to spare.
+  volatile int halted;
+};
+static_assert(sizeof(Control) <= CONTROL_BYTES);
+
+// The place of a block's nth instruction, counted over all laps.
+struct Turn {
+  u32 n;
+
+  CK_DEVICE u32 slot() const { return n % SLOTS; }
+  CK_DEVICE u32 phase() const { return n / SLOTS % 2; }
+};
+
+// A place in the ring of pages. The loader and each consumer keep their own.
+struct PageCursor {
+  u32 page, phase;
+
+  CK_DEVICE void advance(u32 pages) {
+    if (++page == pages) page = 0, phase ^= 1;
+  }
+};
+
+struct View {
+  u8* data;
+  i64 strides[4];
+  Format format;
+
+  CK_DEVICE u8* at(i64 i0, i64 i1, i64 i2, i64 i3) const {
+    return data + (i0 * strides[0] + i1 * strides[1] + i2 * strides[2] + i3 * strides[3]);
+  }
+};
+
+// Whole warps of consumers, from the first on.
+struct Crew {
+  int rank, size, barrier;
+
+  CK_DEVICE int lane() const { return rank % 32; }
+  CK_DEVICE int warp() const { return rank / 32; }
+  CK_DEVICE void sync() const { ptx::named_barrier(barrier, size); }
+};
+
+struct Machine {
+  const Params& params;
+  u8* const shared = ptx::dynamic_shared();
+  Control& control = *reinterpret_cast<Control*>(shared);
+  Tensor* const tensors = reinterpret_cast<Tensor*>(shared + CONTROL_BYTES);
+  u8* const scratch = shared + params.scratch_offset;
+
+  CK_DEVICE u32 turns() const { return control.count * params.laps; }
+  CK_DEVICE u8* page(u32 index) const { return scratch + params.scratch_bytes + index * PAGE_BYTES; }
+
+  CK_DEVICE View view(const LoadStoreIndex& operand) const {
+    const Tensor& tensor = tensors[operand.tensor_id];
+    View whole = {reinterpret_cast<u8*>(tensor.address), {}, operand.dtype};
+    unrolled<4>([&](int axis) { whole.strides[axis] = tensor.strides[axis]; });
+    whole.data = whole.at(operand.index0, operand.index1, operand.index2, operand.index3);
+    return whole;
+  }
+
+  // Of an operand whose last axis is contiguous.
+  template <class T>
+  CK_DEVICE T* row(const LoadStoreIndex& operand, i64 index = 0) const {
+    return reinterpret_cast<T*>(view(operand).at(0, 0, index, 0));
+  }
+};
+
+// What an instruction is built from. Its constructor runs before the controller releases it, so it may read
+// only what the program never writes. Its run() follows the release.
+struct Context {
+  const Machine& machine;
+  const Instruction& instruction;
+  const Crew& crew;
+  PageCursor& cursor;
+  Turn turn;
+
+  CK_DEVICE u32 position() const { return machine.params.first_position + turn.n / machine.control.count; }
+};
+
+}  // namespace ck::vm

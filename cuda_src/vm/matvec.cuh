@@ -1,0 +1,136 @@
+// The product of the rows that the loader streams with one vector, which may first be RMS-normalised.
+#pragma once
+#include "core/chunk.cuh"
+#include "core/reduce.cuh"
+#include "vm/machine.cuh"
+
+namespace ck::vm {
+
+// The scratch holds a word or two for each warp, the vector, and then the norm's input or, later, the sums.
+template <class Element>
+class Matvec {
+ public:
+  static constexpr int EXCHANGE_BYTES = 128;
+
+  // Each thread finishes one pair of rows.
+  const u32 pair;
+  const bool has_even, has_odd;
+
+  CK_DEVICE Matvec(const Context& context, const Rows& rows)
+      : pair(rows.first_pair + context.crew.rank),
+        has_even(2 * context.crew.rank < rows.count),
+        has_odd(2 * context.crew.rank + 1 < rows.count),
+        context_(context),
+        rows_(rows.count),
+        columns_(rows.columns) {}
+
+  // Starts to copy the vector, or the gain that will turn into it.
+  CK_DEVICE void fetch(const Element* from) const { start_copy(vector_, from, row_bytes_); }
+
+  CK_DEVICE void await() const {
+    ptx::wait_for_copies<0>();
+    crew_.sync();  // every thread's part has arrived
+  }
+
+  CK_DEVICE void normalise(const float* x, float eps) const {
+    start_copy(spare_, x, 4 * columns_);
+    ptx::wait_for_copies<0>();
+    const auto own_chunks = [&](auto use) {
+#pragma unroll 2
+      for (u32 i = crew_.rank; i < columns_ / 4; i += CONSUMERS)
+        use(i, unpack<float, float>(load_chunk(spare_ + 16 * i)));
+    };
+    float squares = 0;
+    own_chunks(
+        [&](u32, auto values) { unrolled<4>([&](int c) { squares = fma(values[c], values[c], squares); }); });
+    float* const by_warp = reinterpret_cast<float*>(context_.machine.scratch);
+    squares = lanes_sum<32>(squares);
+    if (crew_.lane() == 0) by_warp[crew_.warp()] = squares;
+    crew_.sync();  // the sums are there, and so is the gain, which other threads copied
+
+    squares = 0;
+    unrolled<WARPS>([&](int warp) { squares += by_warp[warp]; });
+    const float scale = rsqrt(squares / columns_ + eps);
+    own_chunks([&](u32 i, auto values) {
+      struct alignas(4 * sizeof(Element)) Four : Values<Element, 4> {};
+      Four& place = reinterpret_cast<Four*>(vector_)[i];
+      Four gains = place;
+      unrolled<4>([&](int c) { gains[c] = narrow<Element>(values[c] * scale * widen(gains[c])); });
+      place = gains;
+    });
+    crew_.sync();  // the vector is whole, and the input's room is free for the sums
+  }
+
+  // Returns the products of this thread's pair. Each warp takes the same columns of every page.
+  CK_DEVICE Values<float, 2> multiply() const {
+    const Machine& machine = context_.machine;
+    PageCursor& cursor = context_.cursor;
+    const u32 row = crew_.lane() / 4, column = crew_.warp() * WARP_BYTES + crew_.lane() % 4 * sizeof(Chunk);
+    const u32 pitch = (rows_ + PAGE_ROWS - 1) / PAGE_ROWS * PAGE_ROWS;
+    float* const sums = reinterpret_cast<float*>(spare_);
+#pragma unroll 1
+    for (u32 first = 0; first < rows_; first += PAGE_ROWS) {
+      Values<float, 4> dots[2] = {};
+#pragma unroll 1
+      for (u32 offset = 0; offset < row_bytes_; offset += PAGE_ROW_BYTES) {
+        const auto load = [&](const u8* from) {
+          return tabulate<STEPS>([&](int step) {
+            Chunk chunk = {};
+            if (offset + column + 64 * step < row_bytes_) chunk = load_chunk(from + column + 64 * step);
+            return chunk;
+          });
+        };
+        const auto x = load(vector_ + offset);
+        machine.control.full[cursor.page].wait(cursor.phase);
+        // Rows past the last hold anything, which stays in their own sums.
+        const auto weights = load(machine.page(cursor.page) + row * PAGE_PITCH);
+        unrolled<STEPS>([&](int step) { add_dots(dots[step % 2], weights[step], x[step], row); });
+        sm90::finish_reads_for_tma();
+        machine.control.empty[cursor.page].arrive(crew_.lane() == 0);
+        cursor.advance(machine.params.pages);
+      }
+      float sum = (dots[0][0] + dots[0][3]) + (dots[1][0] + dots[1][3]);
+      if constexpr (!is_half<Element>) sum = lanes_sum<4>(sum);
+      if (crew_.lane() % 4 == 0) sums[crew_.warp() * pitch + first + row] = sum;
+    }
+    crew_.sync();  // every warp has left its sums
+
+    Values<float, 2> total = {};
+    if (!has_even) return total;
+    unrolled<WARPS>([&](int warp) {
+      const float2 part = reinterpret_cast<const float2*>(sums + warp * pitch)[crew_.rank];
+      total[0] += part.x, total[1] += part.y;
+    });
+    return total;
+  }
+
+ private:
+  static constexpr int WARP_BYTES = PAGE_ROW_BYTES / WARPS, STEPS = WARP_BYTES / 64;
+
+  const Context& context_;
+  const Crew& crew_ = context_.crew;
+  const u32 rows_, columns_, row_bytes_ = columns_ * sizeof(Element);
+  u8 *const vector_ = context_.machine.scratch + EXCHANGE_BYTES, *const spare_ = vector_ + row_bytes_;
+
+  CK_DEVICE void start_copy(u8* to, const void* from, u32 bytes) const {
+#pragma unroll 2
+    for (u32 i = sizeof(Chunk) * crew_.rank; i < bytes; i += sizeof(Chunk) * CONSUMERS)
+      ptx::copy_async(to + i, static_cast<const u8*>(from) + i);
+    ptx::commit_copies();
+  }
+
+  // Adds to dots[0] + dots[3]. For 16 bits that is the sum over the row's four lanes: the product's upper
+  // rows hold the chunks' even words and its lower rows the odd ones, and its columns take x's even and odd
+  // by turns.
+  static CK_DEVICE void add_dots(Values<float, 4>& dots, const Chunk& w, const Chunk& x, u32 row) {
+    if constexpr (is_half<Element>) {
+      ptx::multiply_matrices<is_same<Element, bfloat16>>(dots, bit_cast<Values<u32, 4>>(w),
+                                                         row % 2 ? x.words[1] : x.words[0],
+                                                         row % 2 ? x.words[3] : x.words[2]);
+    } else {
+      unrolled<4>([&](int c) { dots[c % 2 * 3] = fma(w.get<float>(c), x.get<float>(c), dots[c % 2 * 3]); });
+    }
+  }
+};
+
+}  // namespace ck::vm

@@ -1,0 +1,113 @@
+// The VM: one block on each SM, which works through a queue of its own, once for each lap.
+//
+// CK_ELEMENT is the type of a Llama's weights, and of attention on the tensor cores. CK_HEAD_SIZE is the
+// largest head of that attention, or 0 for none.
+#include "blocks/attention_partial_fma.cuh"
+#include "blocks/attention_partial_mma.cuh"
+#include "vm/attention.cuh"
+#include "vm/controller.cuh"
+#include "vm/llama.cuh"
+#include "vm/loader.cuh"
+#include "vm/memory.cuh"
+
+using namespace ck;
+using namespace ck::vm;
+
+using Element = CK_ELEMENT;
+using GeneralWarp = attention::FmaWarp<float>;
+using FastWarp = Choose<CK_HEAD_SIZE == 0, GeneralWarp, attention::MmaWarp<Element, CK_HEAD_SIZE, 16>>;
+constexpr int THREADS = CONSUMERS + sm90::WARPGROUP_THREADS, CONSUMER_BARRIER = 1;
+
+// The controller does all the waiting, and every instruction ends with a barrier for the block.
+struct WaitOp {
+  const Context& context;
+
+  CK_DEVICE void run() const {}
+};
+
+// Calls use(op) with the instruction's op.
+template <class Use>
+CK_DEVICE bool dispatch(const Context& context, Use use) {
+  switch (context.instruction.header.opcode) {
+    case Opcode::copy:
+      return use(CopyOp{context});
+    case Opcode::zero:
+      return use(ZeroOp{context});
+    case Opcode::attention_partial:
+      if (CK_HEAD_SIZE && context.instruction.has(Flag::tensor_cores))
+        return use(AttentionPartialOp<FastWarp>{context});
+      return use(AttentionPartialOp<GeneralWarp>{context});
+    case Opcode::attention_reduce:
+      return use(AttentionReduceOp{context});
+    case Opcode::norm_project_rope:
+      return use(NormProjectRopeOp<Element>{context});
+    case Opcode::project_add:
+      return use(ProjectAddOp<Element>{context});
+    case Opcode::norm_swiglu:
+      return use(NormSwigluOp<Element>{context});
+    case Opcode::norm_score:
+      return use(NormScoreOp<Element>{context});
+    case Opcode::next_token:
+      return use(NextTokenOp<Element>{context});
+    default:
+      return use(WaitOp{context});
+  }
+}
+
+CK_DEVICE void consume(const Machine& machine) {
+  const Params& params = machine.params;
+  Control& control = machine.control;
+  const Crew crew = {int(threadIdx.x), CONSUMERS, CONSUMER_BARRIER};
+  PageCursor cursor = {0, 0};
+  for (Turn turn = {0}; turn.n < machine.turns(); ++turn.n) {
+    const auto stamp = [&](int which) {
+      if (params.times && crew.rank == 0)
+        params.times[2 * u64(control.first + turn.n) + which] = ptx::nanoseconds();
+    };
+    control.fetched[turn.slot()].wait(turn.phase());
+    const Instruction& instruction = control.slots[turn.slot()];
+    const bool has_run = dispatch({machine, instruction, crew, cursor, turn}, [&](const auto& op) {
+      control.released[turn.slot()].wait(turn.phase());
+      if (control.halted) return false;
+      stamp(0);
+      op.run();
+      return true;
+    });
+    if (!has_run) return ptx::wait_for_copies<0>();
+    crew.sync();  // all writes precede the signal, and the slot and the scratch are free
+    if (crew.rank != 0) continue;
+    stamp(1);
+    if (instruction.header.signal != NO_COUNTER)
+      ptx::release_add(params.counters + instruction.header.signal, 1);
+    sm90::fence_for_tma();  // the next fetch into this slot must not overtake its reads
+    control.freed[turn.slot()].arrive();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) megakernel(const __grid_constant__ Params params) {
+  const Machine machine = {params};
+  Control& control = machine.control;
+  if (const u32 i = threadIdx.x; i < SLOTS) {
+    control.fetched[i].init(1), control.released[i].init(1);
+    control.freed[i].init(2);  // by the consumers and by the loader
+    if (i < MAX_PAGES) control.full[i].init(1), control.empty[i].init(WARPS);
+    if (i == 0) {
+      control.first = params.starts[blockIdx.x],
+      control.count = params.starts[blockIdx.x + 1] - control.first;
+      control.halted = false;
+    }
+    sm90::fence_barrier_init();
+  }
+  for (u32 i = threadIdx.x; i < params.tensor_count; i += THREADS) machine.tensors[i] = params.tensors[i];
+  __syncthreads();
+
+  const int warp = sm90::warp_uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
+  if (warp < WARPS) {
+    sm90::grow_registers<224>();
+    consume(machine);
+  } else {
+    sm90::shrink_registers<56>();
+    if (warp == WARPS) Loader<Element>(machine, lane).run();
+    if (warp == WARPS + 1 && lane == 0) Controller(machine).run();
+  }
+}

@@ -1,0 +1,1 @@
+"""The megakernel VM: its builder, its NumPy interpreter and its launcher."""

@@ -1,0 +1,127 @@
+"""Validates the arguments of a Program's calls, once their arrays are adopted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays, _checks
+from cukern._arrays import Array, Shape
+from cukern._dtypes import FLOAT32
+from cukern._ops.attention import arguments, options
+from cukern._ops.attention.arguments import with_axes
+from cukern._vm import operands
+from cukern._vm.attention import Inputs, Results
+from cukern._vm.isa import Flag, Format
+from cukern._vm.operands import View
+
+MAX_COUNTER_ID = 2**16 - 1
+
+
+def one_of(name: str, value: Any, choices: Mapping[str, Any]) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
+    return choices[value]
+
+
+def integer_in(name: str, value: Any, low: int, high: int, why: str = "") -> int:
+    if not low <= (number := _checks.integer(name, value)) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}{why}, got {number}")
+    return number
+
+
+def at_least_one(name: str, value: Any) -> int | None:
+    if value is not None and (value := _checks.integer(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 1, or None to have it chosen, got {value}")
+    return None if value is None else int(value)
+
+
+def is_literal(x: Any) -> bool:
+    return isinstance(x, int | float | list | tuple | range | np.generic)
+
+
+def literal(name: str, x: Any, dst: View, device: int | None) -> View:
+    """A scalar or list, as an array of the values that `dst` takes."""
+    values = _checks.from_python(name, x)
+    is_integer = operands.is_integer(dst.format) and (values.dtype.kind in "biu" or not values.size)
+    if is_integer:
+        for extreme in (values.min(initial=0), values.max(initial=0)):
+            _checks.fits(name, int(extreme), dst.array.dtype)
+    with np.errstate(over="ignore"):
+        return operands.view_of(_arrays.move(values.astype(dst.array.dtype if is_integer else FLOAT32), device))
+
+
+def check_copy(dst: View, src: View) -> None:
+    _checks.broadcasts_to("src", src.shape, dst.shape, "the shape of dst")
+    if operands.is_integer(dst.format) and not operands.is_integer(src.format):
+        raise TypeError(
+            f"src has dtype {src.format.name}, which is of a higher kind than {dst.format.name}, that of dst"
+        )
+
+
+def floats(name: str, x: View, shape: Shape | None = None, why: str = "") -> Array:
+    if x.format not in (Format.float32, Format.bfloat16, Format.float16):
+        raise TypeError(f"{name} has dtype {x.format.name}; attention takes float32, bfloat16 and float16")
+    if shape is not None and x.shape != shape:
+        raise ValueError(f"{name} has shape {x.shape}; it must be {shape}, {why}")
+    return x.array
+
+
+def lse_of(name: str, x: View, out: Shape) -> Array:
+    if x.format != Format.float32:
+        raise TypeError(f"{name} has dtype {x.format.name}; it must be float32")
+    return floats(name, x, (*out[:-3], out[-2], out[-3]), f"which is (..., heads, tokens) for outputs of {out}")
+
+
+def results(views: Mapping[str, View], shape: Shape, why: str) -> Results:
+    out = with_axes(floats("out", views["out"], shape, why), 4)
+    if "lse" not in views:
+        return Results(out, None)
+    lse = with_axes(lse_of("lse", views["lse"], shape), 3)
+    if _arrays.share_memory(out, lse):
+        raise ValueError("lse shares memory with out; they must be apart")
+    return Results(out, lse)
+
+
+def attention(views: Mapping[str, View], keys: Any, causal: Any, scale: Any) -> tuple[Results, Inputs]:
+    q, k, v = (floats(name, views[name]) for name in "qkv")
+    arguments.check_shapes(q.shape, k.shape, v.shape)
+    parsed = options.parse(
+        q.shape[-1], FLOAT32, causal=causal, scale=scale, window=None, softcap=None, return_lse=False
+    )
+    length = k.shape[-3]
+    if keys is None:
+        keys = 0, length
+    elif not isinstance(keys, tuple | list) or len(keys) != 2:
+        raise TypeError(f"keys must be a pair (start, stop), got {keys!r}")
+    stop = integer_in("the stop of keys", keys[1], 0, length, ", the length of k")
+    start = integer_in("the start of keys", keys[0], 0, stop, ", their stop")
+    flags = 0 if parsed.right is None else Flag.causal
+    inputs = Inputs(with_axes(q, 4), with_axes(k, 4), with_axes(v, 4), parsed.scale, range(start, stop), flags)
+    return results(views, (*q.shape[:-1], v.shape[-1]), "that of q with the head size of v"), inputs
+
+
+def named_parts(name: str, parts: Any) -> dict[str, Any]:
+    """An array stays whole, under the plain name."""
+    return {f"{name}[{i}]": x for i, x in enumerate(parts)} if isinstance(parts, tuple | list) else {name: parts}
+
+
+def reduction(views: Mapping[str, View]) -> tuple[Results, list[Array], list[Array]]:
+    """The outputs and the LSEs come as lists of stacks, with axes for the partials and for the sequences."""
+    shape = views["out"].shape
+    if len(shape) not in (3, 4):
+        raise ValueError(f"out has shape {shape}; it must be (batch, tokens, heads, head size), with or without batch")
+    outs, lses = [], []
+    for name, x in views.items():
+        count = x.shape[:1] if name in ("outs", "lses") else ()
+        if name.startswith("outs"):
+            stack = floats(name, x, count + shape, "that of out" + bool(count) * " for each partial")
+            outs.append(stack.reshape(*count or (1,), *(1, *shape)[-4:]))
+        elif name.startswith("lses"):
+            stack = lse_of(name, x, count + shape)
+            lses.append(stack.reshape(*count or (1,), *(1, *stack.shape[len(count) :])[-3:]))
+    if (partials := sum(map(len, outs))) == 0:
+        raise ValueError("outs is empty; it must hold at least one partial")
+    if sum(map(len, lses)) != partials:
+        raise ValueError(f"lses has {sum(map(len, lses))} partials and outs has {partials}; they must have as many")
+    return results(views, shape, ""), outs, lses

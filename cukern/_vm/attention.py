@@ -1,0 +1,230 @@
+"""ATTENTION_PARTIAL and ATTENTION_REDUCE: how a call becomes instructions, and what those do in NumPy."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cukern import _arrays
+from cukern._arrays import Array
+from cukern._cuda.layout import CHUNK_BYTES, Layout, ceil_div
+from cukern._dtypes import FLOAT32
+from cukern._ops.attention import reference
+from cukern._ops.attention.options import Options
+from cukern._ops.attention.problem import Problem
+from cukern._ops.decode import merge_attention, plan
+from cukern._ops.decode.cuda import is_in_chunks
+from cukern._vm import isa, memory
+from cukern._vm.builder import Builder
+from cukern._vm.host_memory import HostMemory
+from cukern._vm.isa import CONSTANTS, Flag, Opcode, Operation
+from cukern._vm.operands import view_of
+
+HEAD_SIZES = (64, 128)  # that the tensor-core warp is built for
+_GENERAL_ROWS, _TENSOR_CORE_ROWS, _COLUMNS = 4, 16, 128
+_LEAST_SPLIT_KEYS = 256
+
+
+class Results(NamedTuple):
+    out: Array  # (sequences, queries, heads, size)
+    lse: Array | None  # (sequences, heads, queries)
+
+
+class Inputs(NamedTuple):
+    """q, k and v have four axes."""
+
+    q: Array
+    k: Array
+    v: Array
+    scale: float
+    keys: range
+    flags: int = 0
+
+
+def attend(
+    builder: Builder,
+    results: Results,
+    inputs: Inputs,
+    splits: int | None,
+    sm: int | None = None,
+    warps: int = CONSTANTS.WARPS,
+) -> None:
+    """Writes the results directly if it can, and otherwise by way of partials in scratch."""
+    q, k, v = inputs[:3]
+    sequences, q_len, heads, size = results.out.shape
+    if sequences * q_len * heads == 0:
+        return
+    if _takes_tensor_cores(builder, inputs):
+        built = min(each for each in HEAD_SIZES if each >= max(k.shape[3], size))
+        builder.need(element=q.dtype.name, head_size=max(builder.needs.head_size, built))
+        inputs = inputs._replace(flags=inputs.flags | Flag.tensor_cores)
+    builder.need(attention_warps=max(builder.needs.attention_warps, warps))
+    rows = _tile_rows(inputs.flags)
+    tiles = sequences, k.shape[2], ceil_div(q_len * heads // k.shape[2], rows), max(ceil_div(size, _COLUMNS), 1)
+    if splits is None:
+        splits = min((builder.sms if sm is None else 1) // int(np.prod(tiles)), len(inputs.keys) // _LEAST_SPLIT_KEYS)
+    splits = max(min(splits, len(inputs.keys)), 1)
+
+    is_direct = splits == 1 and not overlap(results, (q, k, v))
+    partials = results if is_direct else new_partials(builder, splits, results.out.shape)
+    # Neighbouring SMs take the same keys of different heads, which often lie side by side.
+    split, sequence, kv_head, row_tile, column_tile = np.indices((splits, *tiles)).reshape(5, -1)
+    fields, accesses = _operands(builder, partials, q=q, k=k, v=v)
+    instructions = isa.encode(
+        Opcode.attention_partial,
+        len(split),
+        inputs.flags | _lse_flag(partials),
+        **fields,
+        group=isa.divisor(heads // k.shape[2]),
+        sequence=sequence,
+        slot=split * sequences + sequence,
+        kv_head=kv_head,
+        first_row=row_tile * rows,
+        first_column=column_tile * _COLUMNS,
+        q_len=q_len,
+        kv_len=k.shape[1],
+        size=k.shape[3],
+        v_size=size,
+        first_key=inputs.keys.start,
+        stop_key=inputs.keys.stop,
+        split=split,
+        splits=splits,
+        scale=inputs.scale,
+    )
+    builder.add([instructions], accesses, sm)
+    if not is_direct:
+        reduce(builder, results, partials, sm)
+
+
+def new_partials(builder: Builder, count: int, shape: tuple[int, ...]) -> Results:
+    """Scratch for outputs of `shape` and their LSEs, with the partials and the sequences on one axis."""
+    sequences, q_len, heads, size = shape
+    out_shape, lse_shape = (count * sequences, q_len, heads, size), (count * sequences, heads, q_len)
+    return Results(builder.scratch(out_shape, FLOAT32), builder.scratch(lse_shape, FLOAT32))
+
+
+def reduce(builder: Builder, results: Results, partials: Results, sm: int | None = None) -> None:
+    """The partials are as from `new_partials`, with any strides, and do not overlap the results."""
+    sequences, q_len, heads, size = results.out.shape
+    parts = plan.parts_of(size)
+    if not (merges := sequences * q_len * heads * parts):
+        return
+    count, sms, consumers = len(partials.out) // sequences, builder.sms if sm is None else 1, 32 * CONSTANTS.WARPS
+    lane_shift = plan.merge_shift(sms * consumers, merges, count)
+    at_once = consumers >> lane_shift
+    share = ceil_div(merges, sms * at_once) * at_once
+    firsts = np.arange(0, merges, share)
+    fields, accesses = _operands(builder, results, outs=partials.out, lses=partials.lse)
+    instructions = isa.encode(
+        Opcode.attention_reduce,
+        len(firsts),
+        _lse_flag(results),
+        **fields,
+        first_merge=firsts,
+        stop_merge=np.minimum(firsts + share, merges),
+        partials=count,
+        sequences=sequences,
+        q_len=q_len,
+        heads=heads,
+        parts=parts,
+        size=size,
+        lane_shift=lane_shift,
+    )
+    builder.add([instructions], accesses, sm)
+
+
+def reduce_stacks(builder: Builder, results: Results, outs: list[Array], lses: list[Array], sm: int | None) -> None:
+    """From arrays with axes for the partials and the sequences. Those that the instruction cannot read are copied."""
+    sequences, count = len(results.out), sum(map(len, outs))
+
+    def joined(stacks: list[Array]) -> Array:
+        first, shape = stacks[0], (count * sequences, *stacks[0].shape[2:])
+        can_merge = 1 in (count, sequences) or first.strides[0] == sequences * first.strides[1]
+        if len(stacks) == 1 and first.dtype == FLOAT32 and can_merge and not overlap(results, (first,)):
+            return first.reshape(shape)
+        whole, start = builder.scratch(shape, FLOAT32), 0
+        for x in stacks:
+            memory.copy(builder, view_of(whole.reshape(count, *x.shape[1:])[start : start + len(x)]), view_of(x), sm=sm)
+            start += len(x)
+        return whole
+
+    reduce(builder, results, Results(joined(outs), joined(lses)), sm)
+
+
+def overlap(results: Results, inputs: tuple[Array, ...]) -> bool:
+    return any(_arrays.share_memory(x, y) for x in results if x is not None for y in inputs)
+
+
+def _takes_tensor_cores(builder: Builder, inputs: Inputs) -> bool:
+    """A kernel has them for one dtype, which is that of the first call to fit."""
+    arrays, dtype = inputs[:3], inputs.q.dtype
+    return (
+        dtype.itemsize == 2
+        and builder.needs.element in (None, dtype.name)
+        and all(x.dtype == dtype and 0 < x.shape[3] <= max(HEAD_SIZES) for x in arrays)
+        and all(is_in_chunks(Layout(dtype, x.shape, x.strides, _arrays.address(x) % CHUNK_BYTES)) for x in arrays)
+        and max(*inputs.k.shape, inputs.q.shape[1] * inputs.q.shape[2]) < 2**28
+    )
+
+
+def _tile_rows(flags: int) -> int:
+    return _TENSOR_CORE_ROWS if flags & Flag.tensor_cores else _GENERAL_ROWS
+
+
+def _lse_flag(results: Results) -> int:
+    return 0 if results.lse is None else int(Flag.writes_lse)
+
+
+def _operands(builder: Builder, results: Results, **inputs: Array) -> tuple[dict[str, Array], list[Any]]:
+    accesses = {name: (view_of(x), Operation.store) for name, x in results._asdict().items() if x is not None}
+    accesses |= {name: (view_of(x), Operation.load) for name, x in inputs.items()}
+    return {name: builder.tensors.operand(*each) for name, each in accesses.items()}, list(accesses.values())
+
+
+def _interpret_partial(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+    kv_len, group = position + 1 if Flag.at_position in flags else body.kv_len, body.group.value
+    stop = min(body.stop_key, kv_len)
+    share = ceil_div(ceil_div(max(stop - body.first_key, 1), CONSTANTS.SPLIT_KEYS), body.splits) * CONSTANTS.SPLIT_KEYS
+    begin = body.first_key + body.split * share
+    end = min(begin + share, stop)
+    query, head = np.divmod(
+        np.arange(body.first_row, min(body.first_row + _tile_rows(flags), body.q_len * group)), group
+    )
+    queries, heads = slice(query[0], query[-1] + 1), (body.kv_head + 1) * group
+    columns = slice(body.first_column, body.first_column + _COLUMNS)
+
+    q = host.view(body.q, body.sequence + 1, body.q_len, heads, body.size)[-1:, queries, -group:]
+    k = host.view(body.k, body.sequence + 1, kv_len, body.kv_head + 1, body.size)[-1:, begin:end, -1:]
+    v = host.view(body.v, body.sequence + 1, kv_len, body.kv_head + 1, body.v_size)[-1:, begin:end, -1:, columns]
+    # The reference puts the last of these queries on the last of these keys.
+    right = kv_len - end - (body.q_len - queries.stop) if Flag.causal in flags else None
+    options = Options(body.scale, softcap=None, left=None, right=right, return_lse=True)
+    out, lse = reference.forward(Problem(q.astype(FLOAT32), k.astype(FLOAT32), v.astype(FLOAT32), options))
+
+    to_head = heads - group + head
+    outs = host.view(body.out, body.slot + 1, body.q_len, heads, body.v_size)
+    outs[-1, query, to_head, columns] = out[0, query - queries.start, head]
+    if Flag.writes_lse in flags and body.first_column == 0:
+        host.view(body.lse, body.slot + 1, heads, body.q_len)[-1, to_head, query] = lse[0, head, query - queries.start]
+
+
+def _interpret_reduce(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+    rows = body.sequences, body.q_len, body.heads
+    sequence, query, head, part = np.unravel_index(np.arange(body.first_merge, body.stop_merge), (*rows, body.parts))
+    slots, slot = body.partials * body.sequences, np.arange(body.partials)[:, None] * body.sequences + sequence
+    lses = host.view(body.lses, slots, body.heads, body.q_len)[slot, head, query]
+    # Each merge stands as a head of its own. A column past the end repeats the last.
+    column = np.minimum(
+        part[:, None] * plan.PARTIAL_COLUMNS + np.arange(min(body.size, plan.PARTIAL_COLUMNS)), body.size - 1
+    )
+    place = query[:, None], head[:, None], column
+    outs = host.view(body.outs, slots, *rows[1:], body.size)[(slot[..., None], *place)]
+    out, lse = merge_attention(outs[:, None], lses[..., None])
+    host.view(body.out, *rows, body.size)[(sequence[:, None], *place)] = out[0]
+    if Flag.writes_lse in flags:
+        first = part == 0
+        host.view(body.lse, body.sequences, body.heads, body.q_len)[sequence[first], head[first], query[first]] = lse[
+            first, 0
+        ]
+
+
+EFFECTS = {Opcode.attention_partial: _interpret_partial, Opcode.attention_reduce: _interpret_reduce}

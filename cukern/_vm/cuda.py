@@ -1,0 +1,168 @@
+"""Launches an encoded program, on cuda_src/vm/vm.cu."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cukern import _arrays
+from cukern._arrays import Array
+from cukern._cuda import peers, runtime, structs
+from cukern._cuda.kernel import HOPPER_SHARED_BYTES, Kernel
+from cukern._cuda.layout import ceil_div
+from cukern._cuda.libraries import CudaUnavailableError
+from cukern._cuda.runtime import Gpu
+from cukern._cuda.structs import POINTER, U32, Struct
+from cukern._dtypes import HALF_NAMES, UINT64
+from cukern._ops.decode import cuda as decode
+from cukern._vm import isa, listing
+from cukern._vm.attention import HEAD_SIZES
+from cukern._vm.builder import Needs
+from cukern._vm.isa import CONSTANTS
+from cukern._vm.linker import Executable
+from cukern._vm.operands import MAX_TENSORS
+
+_THREADS = 32 * CONSTANTS.WARPS + 128
+_PAGE_BYTES = CONSTANTS.PAGE_ROWS * CONSTANTS.PAGE_PITCH
+_LEAST_PAGES, _PAGES_IN_FLIGHT = 2, 4
+
+
+class Variant(NamedTuple):
+    element: str
+    head_size: int
+
+
+KERNEL = Kernel(
+    "megakernel",
+    "vm/vm.cu",
+    Struct(
+        **dict.fromkeys(("instructions", "starts", "tensors", "counters", "watch", "stop", "times"), POINTER),
+        **dict.fromkeys(("laps", "first_position", "tensor_count", "scratch_offset", "scratch_bytes"), U32),
+        **dict.fromkeys(("pages", "pages_in_flight"), U32),
+    ),
+    [Variant("float32", 0), *(Variant(element, size) for element in HALF_NAMES for size in HEAD_SIZES)],
+    dynamic_shared_bytes=HOPPER_SHARED_BYTES,
+)
+
+
+class SharedMemory(NamedTuple):
+    scratch_offset: int
+    scratch_bytes: int
+    pages: int
+
+    @property
+    def size(self) -> int:
+        return self.scratch_offset + self.scratch_bytes + self.pages * _PAGE_BYTES
+
+
+def obstacle(gpu: Gpu, scratch_bytes: int = 0) -> str | None:
+    """Why the VM cannot run there, with that much scratch beside its pages."""
+    if gpu.capability < (9, 0):
+        return f"the VM needs bulk copies, from sm_90 (Hopper) on; {gpu.name} is {gpu.arch}"
+    room = gpu.shared_bytes - _scratch_offset(MAX_TENSORS) - _LEAST_PAGES * _PAGE_BYTES
+    if _aligned(scratch_bytes) > room:
+        return f"its vectors need {scratch_bytes} bytes of shared memory, and {gpu.name} has room for {room}"
+    return None
+
+
+def check_fits(gpu: Gpu, sms: int) -> None:
+    if reason := obstacle(gpu):
+        raise CudaUnavailableError(reason)
+    if sms > gpu.multiprocessors:
+        raise ValueError(
+            f"sms is {sms}, but {gpu.name} has {gpu.multiprocessors}. The VM's blocks wait for each other, so all "
+            "must be resident at once"
+        )
+
+
+def _scratch_offset(tensors: int) -> int:
+    return _aligned(CONSTANTS.CONTROL_BYTES + tensors * isa.STRUCTS["Tensor"].itemsize)
+
+
+def _variant(needs: Needs) -> Variant:
+    if needs.element in HALF_NAMES:
+        return Variant(needs.element, max(needs.head_size, min(HEAD_SIZES)))
+    return Variant("float32", 0)
+
+
+def _shared_memory(needs: Needs, tensors: int, gpu: Gpu) -> SharedMemory:
+    """Attention gets the warps that it asks for, if they fit. The pages get what is left."""
+    offset = _scratch_offset(tensors)
+    room = gpu.shared_bytes - offset - needs.streams_weights * _LEAST_PAGES * _PAGE_BYTES
+    warp = decode.Variant("", needs.head_size, 16, 1)
+    attention = max(size for warps in range(needs.attention_warps + 1) if (size := warp.shared_bytes(warps)) <= room)
+    scratch = _aligned(max(attention, needs.scratch_bytes))
+    pages = min((gpu.shared_bytes - offset - scratch) // _PAGE_BYTES, CONSTANTS.MAX_PAGES)
+    return SharedMemory(offset, scratch, pages * needs.streams_weights)
+
+
+def _aligned(size: int) -> int:
+    return ceil_div(size, 128) * 128
+
+
+class Launcher:
+    """An encoded program on its GPU."""
+
+    def __init__(self, executable: Executable) -> None:
+        assert executable.device is not None
+        self._executable, self._device, gpu = executable, executable.device, runtime.gpu(executable.device)
+        self._peers = {tensor.gpu for tensor in executable.tensors} - {gpu.index}
+        shared = _shared_memory(executable.needs, len(executable.tensors), gpu)
+        tensors = np.array([(each.address, each.strides) for each in executable.tensors], isa.STRUCTS["Tensor"])
+        tables = {"instructions": executable.instructions, "starts": executable.starts, "tensors": tensors}
+        with runtime.on_device(gpu.index):
+            for x in executable.arrays:
+                peers.reach(x.data, gpu.index)
+            self._tables = {name: runtime.upload(x.view(np.uint8), gpu.index) for name, x in tables.items()}
+            self._state = runtime.empty((executable.counters + 1 + 2 * executable.sms,), np.dtype(np.uint32))
+            runtime.synchronize_stream(runtime.current_stream())  # a later run may be on another stream
+            self._launch = KERNEL.launcher(
+                _variant(executable.needs),
+                gpu,
+                blocks=executable.sms,
+                threads=_THREADS,
+                shared_bytes=shared.size,
+                cooperative=True,
+            )
+        self._params = KERNEL.params.partial(
+            **{name: structs.pointer(x) for name, x in self._tables.items()},
+            counters=self._state.data.ptr,
+            watch=self._state.data.ptr + 4 * executable.counters,
+            tensor_count=len(tensors),
+            **shared._asdict(),
+            pages_in_flight=min(shared.pages, _PAGES_IN_FLIGHT),
+        )
+
+    def run(
+        self, laps: int = 1, first_position: int = 0, stop: Array | None = None, times: Array | None = None
+    ) -> None:
+        """One launch, on the current stream. A program that repeats must end with a SYNC of the grid.
+
+        Lap n runs at `first_position` + n, unless the int32 `stop` is set by then.
+        """
+        with runtime.on_device(self._device):
+            if self._executable.can_deadlock and runtime.is_capturing(self._device):
+                raise ValueError("a program with a barrier made by hand cannot be captured: its outcome is read back")
+            runtime.wait_for(map(runtime.mark, self._peers))
+            self._state.fill(0)
+            self._launch(
+                self._params(
+                    laps=laps, first_position=first_position, stop=structs.pointer(stop), times=structs.pointer(times)
+                )
+            )
+            for peer in self._peers:
+                done = runtime.mark(self._device)
+                with runtime.on_device(peer):
+                    runtime.wait_for([done])
+        if self._executable.can_deadlock:
+            counts, _, verdicts, places = np.split(
+                _arrays.asnumpy(self._state), np.cumsum([self._executable.counters, 1, self._executable.sms])
+            )
+            if stuck := places[verdicts != CONSTANTS.FINISHED].tolist():
+                raise listing.deadlock(self._executable, stuck, counts.tolist())
+
+    def times(self, position: int = 0) -> Array:
+        """Runs one lap. Returns each instruction's start and end in seconds, from the first start."""
+        stamps = _arrays.empty((len(self._executable.instructions), 2), UINT64, self._device)
+        self.run(1, position, times=stamps)
+        stamps = _arrays.asnumpy(stamps)
+        return (stamps - stamps.min(initial=2**64 - 1)) * 1e-9

@@ -1,0 +1,29 @@
+"""The memory that the interpreter's operands name."""
+
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays
+from cukern._arrays import Array
+from cukern._dtypes import DType
+from cukern._vm.linker import Executable
+from cukern._vm.operands import AXES, numpy_dtype
+
+
+class HostMemory:
+    def __init__(self, executable: Executable) -> None:
+        self._tensors, self._arrays = executable.tensors, executable.arrays
+        spans = map(_arrays.allocation, self._arrays)
+        self._bytes = [_arrays.stand_in(low, (high - low,), (1,), 1, writable=True) for low, high in spans]
+
+    def view(self, operand: Any, *shape: int, dtype: DType | None = None) -> Array:
+        """The view of that shape from the operand's index on. NumPy refuses one that leaves the allocation."""
+        tensor, dtype = self._tensors[operand.tensor_id], dtype or numpy_dtype(operand.dtype)
+        if operand.gpu_id != tensor.gpu:
+            raise ValueError(f"an operand names GPU {operand.gpu_id}, which is not mapped")
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        index = operand.index0, operand.index1, operand.index2, operand.index3
+        offset = tensor.address - tensor.allocation + sum(map(int.__mul__, index, tensor.strides))
+        return np.ndarray(shape, dtype, self._bytes[operand.tensor_id], offset, tensor.strides[AXES - len(shape) :])

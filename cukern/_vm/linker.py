@@ -1,0 +1,99 @@
+"""Turns steps into one queue of instructions for each SM, with counters for their waits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cukern._arrays import Array
+from cukern._vm import isa
+from cukern._vm.builder import Builder, Needs, Step
+from cukern._vm.isa import CONSTANTS, Condition, Level, Opcode
+from cukern._vm.operands import Tensor
+
+
+class Executable(NamedTuple):
+    """An encoded program: all that the kernel or the interpreter runs."""
+
+    device: int | None
+    instructions: Array
+    starts: Array  # of each SM's queue, and the end of the last
+    tensors: tuple[Tensor, ...]
+    arrays: tuple[Array, ...]  # one within each tensor's allocation
+    counters: int
+    needs: Needs
+    steps: Array  # that of each instruction
+    can_deadlock: bool  # derived waits only ever point back, so this takes a barrier made by hand
+
+    @property
+    def sms(self) -> int:
+        return len(self.starts) - 1
+
+    def sm_of(self, instruction: int | Array) -> Array:
+        return np.searchsorted(self.starts, instruction, "right") - 1
+
+
+def link(builder: Builder, sms: int) -> Executable:
+    headers = np.concatenate([isa.encode(Opcode.barrier), *(step.instructions[:1] for step in builder.steps)])["header"]
+    by_hand = np.concatenate([headers["signal"], headers["wait"]["barrier_id"]])
+    counters = int(by_hand[by_hand != CONSTANTS.NO_COUNTER].astype(np.int64).max(initial=-1)) + 1
+    awaited = {earlier for step in builder.steps for earlier in step.waits}
+    ends: dict[int, dict[str, int]] = {}  # by step, the wait that is over once it has finished
+    parts = [(isa.encode(Opcode.barrier, 0), np.zeros(0, int), 0)]
+    for number, step in enumerate(builder.steps):
+        places = np.arange(sms) if step.sms is None else step.sms
+        instructions = np.broadcast_to(step.instructions, places.shape).copy()
+        if _is_grid_sync(step):
+            isa.assign(instructions["header"]["wait"], _all_of(counters, sms))
+            counters += 1
+        signal = None
+        if number in awaited:
+            signal, ends[number] = counters, _all_of(counters, len(np.unique(places)))
+            counters += 1
+        waits = [ends[earlier] for earlier in step.waits]
+        parts += [(*part, number) for part in _wired(instructions, places, waits, signal)]
+
+    places = np.concatenate([where for _, where, _ in parts])
+    order = np.argsort(places, kind="stable")
+    return Executable(
+        builder.device,
+        np.concatenate([instructions for instructions, _, _ in parts])[order],
+        np.searchsorted(places[order], np.arange(sms + 1)).astype(np.uint32),
+        tuple(builder.tensors.ids),
+        tuple(builder.tensors.arrays),
+        counters,
+        builder.needs,
+        np.concatenate([np.full(len(where), number) for _, where, number in parts])[order],
+        bool((headers["wait"]["barrier_id"] != CONSTANTS.NO_COUNTER).any()),
+    )
+
+
+def _all_of(counter: int, count: int) -> dict[str, int]:
+    return {"barrier_id": counter, "condition": Condition.at_least, "expected_count": count}
+
+
+def _is_grid_sync(step: Step) -> bool:
+    first = step.instructions[0]
+    return bool(first["header"]["opcode"] == Opcode.sync and isa.decode(first)[1].level == Level.grid)
+
+
+def _wired(
+    instructions: Array, places: Array, waits: list[dict[str, int]], signal: int | None
+) -> list[tuple[Array, Array]]:
+    """On each SM the step's first instruction waits and its last signals. BARRIERs carry what they have no room for."""
+    used, firsts = np.unique(places, return_index=True)
+    lasts = len(places) - 1 - np.unique(places[::-1], return_index=True)[1]
+    headers = instructions["header"]
+
+    def carrier(**header: object) -> tuple[Array, Array]:
+        barriers = isa.encode(Opcode.barrier, len(used))
+        isa.assign(barriers["header"], header)
+        return barriers, used
+
+    if waits and headers["wait"]["barrier_id"][0] == CONSTANTS.NO_COUNTER:
+        headers["wait"][firsts] = isa.record("BarrierWait", **waits.pop())
+    parts = [*(carrier(wait=wait) for wait in waits), (instructions, places)]
+    if signal is not None and headers["signal"][0] == CONSTANTS.NO_COUNTER:
+        headers["signal"][lasts] = signal
+    elif signal is not None:
+        parts.append(carrier(signal=signal))
+    return parts

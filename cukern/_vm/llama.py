@@ -1,0 +1,225 @@
+"""The instructions of a Llama's decoding step: how they are made, and what they do in NumPy.
+
+Weights, gains and settings are read ahead of any wait, so no instruction may write them.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cukern._arrays import Array
+from cukern._cuda.layout import ceil_div
+from cukern._dtypes import FLOAT32, UINT64
+from cukern._ops import sampling
+from cukern._vm import isa
+from cukern._vm.builder import Builder
+from cukern._vm.host_memory import HostMemory
+from cukern._vm.isa import CONSTANTS, Flag, Opcode, Operation
+from cukern._vm.operands import view_of
+
+_TILE_PAIRS, _MOST_PAIRS = CONSTANTS.PAGE_ROWS // 2, 32 * CONSTANTS.WARPS
+_EXCHANGE_BYTES = 128
+_LOAD, _STORE = Operation.load, Operation.store
+
+
+class Norm(NamedTuple):
+    x: Array  # float32
+    gain: Array
+    eps: float
+
+
+class Projection(NamedTuple):
+    weight: Array
+    out: Array  # (positions, heads, size)
+    flags: int
+
+
+class _Rows(NamedTuple):
+    """Both are (runs, pairs in a run, columns). With an odd total the last pair has only its even row."""
+
+    even: Array
+    odd: Array
+    total: int
+
+
+def _neighbours(weight: Array) -> _Rows:
+    return _Rows(weight[None, ::2], weight[None, 1::2], len(weight))
+
+
+def _operand(builder: Builder, x: Array, operation: Any = _LOAD) -> Array:
+    return builder.tensors.operand(view_of(x), operation)
+
+
+def _norm(builder: Builder, norm: Norm) -> dict[str, Any]:
+    return {"x": _operand(builder, norm.x), "gain": _operand(builder, norm.gain), "eps": norm.eps}
+
+
+def _scratch_bytes(columns: int, item_size: int, pairs: int, has_norm: bool) -> int:
+    """As matvec.cuh lays it out."""
+    return _EXCHANGE_BYTES + columns * item_size + max(4 * columns * has_norm, 4 * CONSTANTS.WARPS * 2 * pairs)
+
+
+def most_scratch_bytes(normed_columns: int, columns: int, item_size: int) -> int:
+    return max(
+        _scratch_bytes(normed_columns, item_size, _MOST_PAIRS, True),
+        _scratch_bytes(columns, item_size, _MOST_PAIRS, False),
+    )
+
+
+def _share(sms: int, counts: Sequence[int]) -> int:
+    """The pairs that one instruction takes, of matrices with that many rows, so that all SMs stream about as much."""
+    tiles = [ceil_div(count, CONSTANTS.PAGE_ROWS) for count in counts]
+    instructions = sms * ceil_div(sum(tiles) * _TILE_PAIRS, sms * _MOST_PAIRS)
+    share = ceil_div(sum(tiles), instructions)
+    while share < _MOST_PAIRS // _TILE_PAIRS and sum(ceil_div(each, share) for each in tiles) > max(
+        instructions, len(tiles)
+    ):
+        share += 1
+    return share * _TILE_PAIRS
+
+
+def _streamed(
+    builder: Builder, opcode: Any, rows: _Rows, share: int | None = None, flags: int = 0, **body: Any
+) -> Array:
+    share = share or _share(builder.sms, [rows.total])
+    _, run, columns = rows.even.shape
+    scratch = _scratch_bytes(columns, rows.even.itemsize, share, has_norm="norm" in body)
+    scratch = max(builder.needs.scratch_bytes, scratch)
+    builder.need(element=rows.even.dtype.name, scratch_bytes=scratch, streams_weights=True)
+    firsts = np.arange(0, ceil_div(rows.total, 2), share)
+    weights = {
+        "even": _operand(builder, rows.even),
+        "odd": _operand(builder, rows.odd),
+        "first_pair": firsts,
+        "run": run,
+        "count": np.minimum(rows.total - 2 * firsts, 2 * share),
+        "columns": columns,
+    }
+    return isa.encode(opcode, len(firsts), flags, weights=weights, **body)
+
+
+def norm_project_rope(builder: Builder, norm: Norm, projections: Sequence[Projection], rotations: Array) -> None:
+    """`rotations` is (positions, size): the cosine and the sine for each place in half a head, by turns."""
+    share = _share(builder.sms, [len(each.weight) for each in projections])
+    parts, common = [], {"norm": _norm(builder, norm), "rotations": _operand(builder, rotations)}
+    for weight, out, flags in projections:
+        halves = weight.reshape(out.shape[1], 2, -1, weight.shape[1])
+        rows = _Rows(halves[:, 0], halves[:, 1], len(weight))
+        parts.append(
+            _streamed(
+                builder, Opcode.norm_project_rope, rows, share, flags, out=_operand(builder, out, _STORE), **common
+            )
+        )
+    builder.add(parts, [(view_of(norm.x), _LOAD), *((view_of(each.out), _STORE) for each in projections)])
+
+
+def project_add(builder: Builder, residual: Array, weight: Array, x: Array) -> None:
+    operands = {"x": _operand(builder, x), "residual": _operand(builder, residual, Operation.add)}
+    instructions = _streamed(builder, Opcode.project_add, _neighbours(weight), **operands)
+    builder.add([instructions], [(view_of(x), _LOAD), (view_of(residual), Operation.add)])
+
+
+def norm_swiglu(builder: Builder, out: Array, norm: Norm, gate: Array, up: Array) -> None:
+    rows = _Rows(gate[None], up[None], 2 * len(gate))
+    instructions = _streamed(
+        builder, Opcode.norm_swiglu, rows, norm=_norm(builder, norm), out=_operand(builder, out, _STORE)
+    )
+    builder.add([instructions], [(view_of(norm.x), _LOAD), (view_of(out), _STORE)])
+
+
+def norm_score(builder: Builder, norm: Norm, weight: Array, temperature: Array, seed: Array) -> Array:
+    """Returns the candidates. They and `seed` are 64-bit numbers, as pairs of int32."""
+    share = _share(builder.sms, [len(weight)])
+    count = ceil_div(len(weight), 2 * share)
+    candidates = builder.scratch((2 * count,), np.dtype(np.int32))
+    instructions = _streamed(
+        builder,
+        Opcode.norm_score,
+        _neighbours(weight),
+        share,
+        norm=_norm(builder, norm),
+        candidates=_operand(builder, candidates, _STORE),
+        temperature=_operand(builder, temperature),
+        seed=_operand(builder, seed),
+        slot=np.arange(count),
+    )
+    builder.add([instructions], [(view_of(norm.x), _LOAD), (view_of(candidates), _STORE)])
+    return candidates
+
+
+def next_token(builder: Builder, candidates: Array, embedding: Array, is_end: Array, **results: Array) -> None:
+    """The results are `tokens`, `x` and `stop`."""
+    reads = {"candidates": candidates, "embedding": embedding, "is_end": is_end}
+    accesses = {name: (view_of(x), _LOAD if name in reads else _STORE) for name, x in (reads | results).items()}
+    operands = {name: builder.tensors.operand(*each) for name, each in accesses.items()}
+    instruction = isa.encode(Opcode.next_token, **operands, count=len(candidates) // 2, columns=embedding.shape[1])
+    builder.add([instruction], accesses.values())
+
+
+def _products(host: HostMemory, rows: Any, x: Array) -> tuple[Array, Array, Array]:
+    """The pairs' numbers, and the products of their even and their odd rows."""
+    pairs, products = rows.first_pair + np.arange(ceil_div(rows.count, 2)), []
+    for operand, count in ((rows.even, len(pairs)), (rows.odd, rows.count // 2)):
+        run, place = np.divmod(pairs[:count], rows.run)
+        weights = host.view(operand, int(run.max(initial=-1)) + 1, int(place.max(initial=-1)) + 1, rows.columns)
+        products.append(weights[run, place].astype(FLOAT32, copy=False) @ x.astype(FLOAT32))
+    return pairs, products[0], products[1]
+
+
+def _normed_products(host: HostMemory, body: Any) -> tuple[Array, Array, Array]:
+    x, gain = (host.view(each, body.weights.columns) for each in (body.norm.x, body.norm.gain))
+    normed = x / np.sqrt(np.mean(x * x) + body.norm.eps) * gain.astype(FLOAT32)
+    return _products(host, body.weights, normed.astype(gain.dtype))
+
+
+def _interpret_norm_project_rope(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+    pairs, low, high = _normed_products(host, body)
+    half = body.weights.run
+    head, place = np.divmod(pairs, half)
+    if Flag.rotates in flags:
+        cosine, sine = host.view(body.rotations, position + 1, 2 * half)[-1].reshape(half, 2)[place].T
+        low, high = low * cosine - high * sine, high * cosine + low * sine
+    out = host.view(body.out, position + 1 if Flag.at_position in flags else 1, int(head[-1]) + 1, 2 * half)[-1]
+    out[head, place], out[head, place + half] = low, high
+
+
+def _interpret_project_add(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+    pairs, even, odd = _products(host, body.weights, host.view(body.x, body.weights.columns))
+    residual = host.view(body.residual, 2 * int(pairs[-1]) + 2)
+    residual[2 * pairs] += even
+    residual[2 * pairs + 1] += odd
+
+
+def _interpret_norm_swiglu(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+    pairs, gate, up = _normed_products(host, body)
+    host.view(body.out, int(pairs[-1]) + 1)[pairs] = gate / (1 + np.exp(-gate)) * up
+
+
+def _interpret_norm_score(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+    _, even, odd = _normed_products(host, body)
+    logits, first = np.empty(body.weights.count, FLOAT32), 2 * body.weights.first_pair
+    logits[::2], logits[1::2] = even, odd
+    temperature, seed = host.view(body.temperature, 1).item(), host.view(body.seed, 2).view(UINT64).item()
+    scores = sampling.scores(logits, temperature, seed, position, first)
+    best = int(scores.argmax())
+    # As in llama.cuh, the keys order tokens as argmax does.
+    bits = 0x7FFFFFFF if np.isnan(scores[best]) else int((scores[best] + 0).view(np.uint32))
+    key = (bits ^ 0xFFFFFFFF if bits >> 31 else bits | 1 << 31) << 32 | (first + best) ^ 0xFFFFFFFF
+    host.view(body.candidates, 2 * body.slot + 2).view(UINT64)[-1] = key
+
+
+def _interpret_next_token(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+    token = ~int(host.view(body.candidates, 2 * body.count).view(UINT64).max()) & 0xFFFFFFFF
+    host.view(body.tokens, position + 1)[-1] = token
+    host.view(body.x, body.columns)[...] = host.view(body.embedding, token + 1, body.columns)[-1]
+    host.view(body.stop, 1)[...] |= host.view(body.is_end, token + 1)[-1]
+
+
+EFFECTS = {
+    Opcode.norm_project_rope: _interpret_norm_project_rope,
+    Opcode.project_add: _interpret_project_add,
+    Opcode.norm_swiglu: _interpret_norm_swiglu,
+    Opcode.norm_score: _interpret_norm_score,
+    Opcode.next_token: _interpret_next_token,
+}

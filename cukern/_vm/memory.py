@@ -1,0 +1,148 @@
+"""COPY and ZERO: how a call becomes instructions, and what those do in NumPy."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from cukern._arrays import Array
+from cukern._cuda import layout
+from cukern._cuda.layout import CHUNK_BYTES, Axis, ceil_div
+from cukern._vm import isa
+from cukern._vm.builder import Builder
+from cukern._vm.host_memory import HostMemory
+from cukern._vm.isa import CONSTANTS, Flag, Opcode, Operation
+from cukern._vm.operands import AXES, View, is_integer, view_of
+
+
+def zero(builder: Builder, dst: View, sm: int | None = None) -> None:
+    _add(builder, Opcode.zero, [dst], [Operation.store], sm)
+
+
+def copy(builder: Builder, dst: View, src: View, operation: Any = Operation.store, sm: int | None = None) -> None:
+    """`src` must broadcast to `dst`."""
+    same_elements = (src.address, src.shape, src.strides, src.itemsize) == (*dst[2:], dst.itemsize)
+    if not same_elements and dst.overlaps(src):  # as in NumPy, all of src is read first
+        staged = view_of(builder.scratch(src.shape, src.array.dtype), src.format)
+        copy(builder, staged, src, sm=sm)
+        src = staged
+    strides = layout.Layout(src.array.dtype, src.shape, src.strides, 0).strides_in(dst.shape)
+    _add(builder, Opcode.copy, [dst, src._replace(shape=dst.shape, strides=strides)], [operation, Operation.load], sm)
+
+
+def _add(builder: Builder, opcode: Any, views: list[View], operations: list[Any], sm: int | None) -> None:
+    """The views are the destination and any source, of one shape."""
+    if 0 in views[0].shape:
+        return
+    axes = layout.merged(layout.in_memory_order(layout.axes_of(views[0].shape, *(view.strides for view in views))))
+    *outer, inner = [Axis(1, (0,) * len(views))] * (AXES - len(axes)) + axes
+    moves_bits = operations[0] == Operation.store and views[0].format == views[-1].format
+    parts = []
+    for starts in _starts(views, outer[: 1 - AXES]):
+        for first, size, in_chunks in _stretches(views, starts[0], outer, inner, moves_bits):
+            box = [*outer[1 - AXES :], Axis(size, inner.strides)]
+            operands = {}
+            for k, (name, view, operation) in enumerate(zip(("dst", "src"), views, operations, strict=False)):
+                shape, strides = zip(*((axis.size, axis.strides[k]) for axis in box), strict=True)
+                part = view._replace(address=starts[k] + first * inner.strides[k], shape=shape, strides=strides)
+                operands[name] = builder.tensors.operand(part, operation)
+            columns = size * views[0].itemsize // CHUNK_BYTES if in_chunks else size
+            tiles = _tiles([axis.size for axis in box[:-1]], columns, builder.sms if sm is None else 1)
+            parts.append(isa.encode(opcode, len(tiles["first"]), in_chunks * Flag.in_chunks, **operands, tiles=tiles))
+    builder.add(parts, zip(views, operations, strict=True), sm)
+
+
+def _starts(views: list[View], axes: Sequence[Axis]) -> Iterator[list[int]]:
+    """The views' addresses at each index of the axes that an instruction has no room for."""
+    for index in itertools.product(*(range(axis.size) for axis in axes)):
+        yield [
+            view.address + sum(i * axis.strides[k] for i, axis in zip(index, axes, strict=True))
+            for k, view in enumerate(views)
+        ]
+
+
+def _stretches(
+    views: list[View], address: int, outer: list[Axis], inner: Axis, moves_bits: bool
+) -> list[tuple[int, int, bool]]:
+    """Cuts the rows into the destination's aligned chunks and what lies either side: (first, size, in_chunks)."""
+    item, per_chunk = views[0].itemsize, CHUNK_BYTES // views[0].itemsize
+    head = -address % CHUNK_BYTES // item
+    body = (inner.size - head) // per_chunk * per_chunk
+    is_contiguous = set(inner.strides) == {item} and address % item == 0
+    if not (moves_bits and is_contiguous and layout.is_aligned(0, outer, 0) and body > 0):
+        return [(0, inner.size, False)]
+    stretches = (0, head, False), (head, body, True), (head + body, inner.size - head - body, False)
+    return [each for each in stretches if each[1]]
+
+
+def _tile_shape(lane_shift: int, is_wide: bool) -> tuple[int, int]:
+    return (
+        (1, CONSTANTS.COPY_DEPTH << lane_shift)
+        if is_wide
+        else (CONSTANTS.COPY_DEPTH * 32 >> lane_shift, 1 << lane_shift)
+    )
+
+
+def _tiles(outer: list[int], columns: int, sms: int) -> dict[str, Any]:
+    def counts(choice: tuple[int, bool]) -> tuple[int, int]:
+        height, width = _tile_shape(*choice)
+        return ceil_div(outer[2], height), ceil_div(columns, width)
+
+    tall = layout.power_of_two(columns, 32).bit_length() - 1, False
+    lane_shift, is_wide = choice = min((5, True), tall, key=lambda choice: math.prod(counts(choice)))
+    down, across = counts(choice)
+    count = outer[0] * outer[1] * down * across
+    # The SMs take turns, so that together they pass through memory from start to end.
+    step = min(sms, ceil_div(count, CONSTANTS.WARPS)) * CONSTANTS.WARPS
+    return {
+        "first": np.arange(0, step, CONSTANTS.WARPS),
+        "step": step,
+        "count": count,
+        "rows": outer[2],
+        "columns": columns,
+        "across": isa.divisor(across),
+        "down": isa.divisor(down),
+        "axis1": isa.divisor(outer[1]),
+        "lane_shift": lane_shift,
+        "is_wide": is_wide,
+    }
+
+
+def _own_tiles(host: HostMemory, flags: Any, tiles: Any, *operands: Any) -> Iterator[list[Array]]:
+    grid = [tiles.axis1.value, tiles.down.value, tiles.across.value]
+    grid.insert(0, tiles.count // math.prod(grid))
+    height, width = _tile_shape(tiles.lane_shift, tiles.is_wide)
+    per_column = CHUNK_BYTES // host.view(operands[0], 0).itemsize if Flag.in_chunks in flags else 1
+    views = [host.view(each, *grid[:2], tiles.rows, tiles.columns * per_column) for each in operands]
+    width *= per_column
+    numbers = (np.arange(tiles.first, tiles.count, tiles.step)[:, None] + np.arange(CONSTANTS.WARPS)).ravel()
+    for i0, i1, down, across in np.transpose(np.unravel_index(numbers[numbers < tiles.count], grid)).tolist():
+        yield [x[i0, i1, down * height : (down + 1) * height, across * width : (across + 1) * width] for x in views]
+
+
+def _interpret_zero(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+    for (dst,) in _own_tiles(host, flags, body.tiles, body.dst):
+        dst[...] = 0
+
+
+_UPDATES = {
+    Operation.add: np.add,
+    Operation.subtract: np.subtract,
+    Operation.atomic_add: np.add,
+    Operation.atomic_max: np.maximum,
+}
+
+
+def _interpret_copy(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+    update = _UPDATES.get(body.dst.operation)
+    for dst, src in _own_tiles(host, flags, body.tiles, body.dst, body.src):
+        values = dst.dtype if is_integer(body.dst.dtype) else np.float32
+        if update:
+            dst[...] = update(dst.astype(values), src.astype(values))
+        else:
+            dst[...] = src if src.dtype == dst.dtype else src.astype(values)
+
+
+EFFECTS = {Opcode.zero: _interpret_zero, Opcode.copy: _interpret_copy}

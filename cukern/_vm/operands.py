@@ -1,0 +1,157 @@
+"""Arrays as the VM sees them: views with a format, and the table of tensors that they index."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cukern import _arrays, _checks, _dtypes
+from cukern._arrays import Array
+from cukern._dtypes import DType
+from cukern._vm import isa
+from cukern._vm.isa import Format, Operation
+
+AXES = 4
+_INDEX = isa.STRUCTS["LoadStoreIndex"]
+_INDEX_FIELDS = [f"index{axis}" for axis in range(AXES)]
+_INDEX_LIMITS = [int(np.iinfo(_INDEX[name]).max) for name in _INDEX_FIELDS]
+MAX_TENSORS = 1 << 8 * _INDEX["tensor_id"].itemsize
+_FLOAT8_NAMES = {"e5m2": "float8_e5m2", "e4m3": "float8_e4m3fn"}
+_FORMATS = {_FLOAT8_NAMES.get(each.name, each.name): each for each in Format}
+
+
+@dataclass(frozen=True)
+class Float8:
+    array: Array
+    format: str
+
+    def __getitem__(self, key: Any) -> "Float8":
+        return Float8(self.array[key], self.format)
+
+
+def float8(x: Any, format: str) -> Float8:
+    """Tags a uint8 array as holding float8 numbers, for `Program.copy` and `Program.zero`. The tag can be sliced.
+
+    `format` is "e5m2" or "e4m3", which are ml_dtypes' float8_e5m2 and float8_e4m3fn. NumPy arrays of those dtypes
+    need no tag; CuPy has no such dtypes.
+
+    >>> codes, program = np.zeros(2, np.uint8), ck.vm.Program()
+    >>> program.copy(ck.vm.float8(codes, "e4m3"), [1.0, 448.0])
+    >>> program.run()
+    >>> codes
+    array([ 56, 126], dtype=uint8)
+    """
+    if not isinstance(format, str) or format not in _FLOAT8_NAMES:
+        raise ValueError(f'format must be "e5m2" or "e4m3", got {format!r}')
+    x = _checks.constant("x", _arrays.adopt("x", x))
+    if not _arrays.is_array(x) or x.dtype != np.uint8:
+        raise TypeError(f"x must be an array of dtype uint8, got {getattr(x, 'dtype', type(x).__name__)}")
+    return Float8(x, format)
+
+
+def numpy_dtype(format: Any) -> DType:
+    name = _FLOAT8_NAMES.get(format.name, format.name)
+    return np.dtype(getattr(_dtypes.ml_dtypes(), name) if name.startswith(("bfloat", "float8")) else name)
+
+
+def is_integer(format: Any) -> bool:
+    return format in (Format.int8, Format.int32)
+
+
+class View(NamedTuple):
+    """Some of the memory of `array`."""
+
+    array: Array
+    format: Any
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.array.itemsize)
+
+    @property
+    def footprint(self) -> Array:
+        return _arrays.stand_in(self.address, self.shape, self.strides, self.itemsize)
+
+    def overlaps(self, other: "View") -> bool:
+        return np.shares_memory(self.footprint, other.footprint)
+
+
+def view_of(x: Array, format: Any = None) -> View:
+    return View(x, _FORMATS[x.dtype.name] if format is None else format, _arrays.address(x), x.shape, x.strides)
+
+
+def adopt(name: str, x: Any, *, is_written: bool = False) -> View:
+    """A program reads its arrays when it runs, so nothing here may make a copy."""
+    format = None
+    if isinstance(x, Float8):
+        x, format = x.array, Format[x.format]
+    if isinstance(x, np.ndarray) and not x.dtype.isnative:
+        raise TypeError(f"{name} is not in this machine's byte order")
+    x = _checks.constant(name, _arrays.adopt(name, x))
+    if not _arrays.is_array(x):
+        raise TypeError(f"{name} must be an array, got a {type(x).__name__}")
+    if format is None and (format := _FORMATS.get(x.dtype.name)) is None:
+        raise TypeError(
+            f"{name} has dtype {x.dtype}; it must be float32, bfloat16, float16, int8, int32, or uint8 tagged by "
+            "ck.vm.float8"
+        )
+    if is_written:
+        _checks.writable(name, x.view(np.uint8) if x.itemsize == 1 else x)
+    return view_of(x, format)
+
+
+class Tensor(NamedTuple):
+    gpu: int
+    allocation: int
+    address: int
+    strides: tuple[int, ...]
+
+
+class TensorTable:
+    """Views of one allocation with the same strides share a tensor, and differ in their indices."""
+
+    def __init__(self) -> None:
+        self.ids: dict[Tensor, int] = {}
+        self.arrays: list[Array] = []  # one for each tensor, which keeps its allocation alive
+
+    def truncate(self, count: int) -> None:
+        while len(self.arrays) > count:
+            self.ids.popitem()
+            self.arrays.pop()
+
+    def operand(self, view: View, operation: Any = Operation.load) -> Array:
+        """A LoadStoreIndex, for a view of at most four axes."""
+        padding = AXES - len(view.shape)
+        strides = [0] * padding + [
+            0 if size == 1 else step for size, step in zip(view.shape, view.strides, strict=True)
+        ]
+        free = [axis for axis, size in enumerate((1,) * padding + view.shape) if size == 1]
+        if free and view.itemsize not in strides:
+            strides[free[-1]] = view.itemsize  # so that an index can reach any element
+        allocation = _arrays.allocation(view.array)[0]
+        rest, index = view.address - allocation, [0] * AXES
+        for axis in sorted(range(AXES), key=lambda axis: -strides[axis]):
+            if strides[axis] > 0 and rest > 0:
+                index[axis] = min(rest // strides[axis], _INDEX_LIMITS[axis])
+                rest -= index[axis] * strides[axis]
+        tensor = Tensor(_arrays.location(view.array) or 0, allocation, allocation + rest, tuple(strides))
+        if tensor not in self.ids:
+            if len(self.ids) == MAX_TENSORS:
+                raise ValueError(
+                    f"a program has {MAX_TENSORS} tensor ids, and this call needs one more. Views of one array with "
+                    "the same strides share an id, so stack arrays of one shape and pass slices"
+                )
+            self.ids[tensor] = len(self.ids)
+            self.arrays.append(view.array)
+        fields = dict(zip(_INDEX_FIELDS, index, strict=True))
+        return isa.record(
+            "LoadStoreIndex",
+            tensor_id=self.ids[tensor],
+            gpu_id=tensor.gpu,
+            dtype=view.format,
+            operation=operation,
+            **fields,
+        )
