@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from cukern import _arrays, _checks
 from cukern._arrays import Array
-from cukern._models import engine, llama
+from cukern._models import engine, llama, megakernel
 from cukern._models.engine import Engine, Sampling
 from cukern._models.ops_engine import OpsEngine
 from cukern._ops.attention import attention
@@ -17,18 +18,26 @@ from cukern._ops.attention import attention
 if TYPE_CHECKING:
     from cukern._models.model import Llama
 
-MakeEngine = Callable[["Llama", int], Engine]
-ENGINES: dict[str, MakeEngine] = {"ops": OpsEngine}
+LendEngine = Callable[["Llama", int], AbstractContextManager[Engine]]  # for at least that capacity
+ENGINES: dict[str, LendEngine] = {
+    "ops": lambda model, capacity: nullcontext(OpsEngine(model, capacity)),
+    "megakernel": megakernel.lend,
+}
 
 _PREFILL_TOKENS = 2048  # at a time, which bounds the memory for activations
 _MOST_TOKENS = 2**31 - 1
 _ROW_SEED_STEP = 0xD1B54A32D192ED03  # large, so that no row repeats the first row of a nearby seed
 
 
-def choose_engine(name: Any, model: "Llama") -> MakeEngine:
+def choose_engine(name: Any, model: "Llama") -> LendEngine:
     if name not in ("auto", *ENGINES):
         raise ValueError(f"engine must be one of {['auto', *ENGINES]}, got {name!r}")
-    return ENGINES["ops" if name == "auto" else name]
+    obstacle = megakernel.obstacle(model)
+    if name == "auto":  # on the host the VM is interpreted, which is slower than the operators
+        name = "ops" if obstacle or model._device is None else "megakernel"
+    if name == "megakernel" and obstacle:
+        raise ValueError(f'the engine "megakernel" cannot run this model: {obstacle}')
+    return ENGINES[name]
 
 
 def generate(
@@ -48,16 +57,18 @@ def generate(
     end_ids = model.config.eos_ids if eos_id is None else _checks.integers("eos_id", eos_id)
     if not all(0 <= each < vocab for each in end_ids):
         raise ValueError(f"eos_id is {eos_id}; it must hold only tokens of the model, from 0 to {vocab - 1}")
-    make_engine = choose_engine(engine_name, model)
+    lend_engine = choose_engine(engine_name, model)
 
     prompts = ids.astype(np.int64).reshape(-1, length)
     if count == 0 or len(prompts) == 0:
         return _arrays.move(prompts.reshape(ids.shape), model._device)
-    decoder, rows = make_engine(model, length + count - 1), []
-    for row, prompt in enumerate(prompts):
-        prefill(model, decoder.cache, prompt[:-1])
-        sampling = Sampling(temperature, (seed + row * _ROW_SEED_STEP) % 2**64)
-        rows.append(np.concatenate([prompt, decoder.decode(int(prompt[-1]), length - 1, count, sampling, end_ids)]))
+    rows = []
+    with lend_engine(model, length + count - 1) as decoder:
+        for row, prompt in enumerate(prompts):
+            prefill(model, decoder.cache, prompt[:-1])
+            sampling = Sampling(temperature, (seed + row * _ROW_SEED_STEP) % 2**64)
+            new_ids = decoder.decode(int(prompt[-1]), length - 1, count, sampling, end_ids)
+            rows.append(np.concatenate([prompt, new_ids]))
     longest = max(map(len, rows))
     padded = np.stack([np.pad(each, (0, longest - len(each)), mode="edge") for each in rows])
     return _arrays.move(padded.reshape(*ids.shape[:-1], longest), model._device)

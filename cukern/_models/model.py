@@ -64,7 +64,8 @@ class Llama:
             ids: (S,), or (B, S) for prompts that are decoded one after another. A row that ends before the longest
                 is padded with the id that ended it.
             max_new_tokens: the most ids to add.
-            engine: "ops" calls one operator at a time. "auto" takes the fastest that can run the model.
+            engine: "ops" calls one operator at a time, and "megakernel" runs many tokens in one launch of the VM.
+                "auto" takes the faster of those that can run the model.
             temperature: 0 takes the likeliest token. Any other draws from softmax(logits / temperature).
             seed: gives the same draws on every engine and in every place, up to rounding. By default a fresh one.
             eos_id: the id or ids after which to stop, or [] for none. By default `config.eos_ids`.

@@ -13,7 +13,7 @@ from cukern._models import llama
 from cukern._models.model import Llama
 from cukern._ops.sampling import scores
 
-ENGINES = ["ops"]
+ENGINES = ["ops", "megakernel"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {
     "model_type": "llama",
