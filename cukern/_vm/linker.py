@@ -89,7 +89,8 @@ def _wired(
         isa.assign(barriers["header"], header)
         return barriers, used
 
-    if waits and headers["wait"]["barrier_id"][0] == CONSTANTS.NO_COUNTER:
+    # A SYNC adds to the counter that it waits for, so it can carry no wait but its own.
+    if waits and headers["opcode"][0] != Opcode.sync and headers["wait"]["barrier_id"][0] == CONSTANTS.NO_COUNTER:
         headers["wait"][firsts] = isa.record("BarrierWait", **waits.pop())
     parts = [*(carrier(wait=wait) for wait in waits), (instructions, places)]
     if signal is not None and headers["signal"][0] == CONSTANTS.NO_COUNTER:
