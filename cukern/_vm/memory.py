@@ -38,6 +38,10 @@ def _add(builder: Builder, opcode: Any, views: list[View], operations: list[Any]
         return
     axes = layout.merged(layout.in_memory_order(layout.axes_of(views[0].shape, *(view.strides for view in views))))
     *outer, inner = [Axis(1, (0,) * len(views))] * (AXES - len(axes)) + axes
+    if len(outer) >= AXES:  # the shortest axes are unrolled, and each of their indices may need tensor ids
+        outer.sort(key=lambda axis: axis.size)
+        if math.prod(axis.size for axis in outer[: 1 - AXES]) > 16:  # a spare axis lets them share ids
+            outer.insert(-2, Axis(1, (0,) * len(views)))
     moves_bits = operations[0] == Operation.store and views[0].format == views[-1].format
     parts = []
     for starts in _starts(views, outer[: 1 - AXES]):
