@@ -1,5 +1,6 @@
 """Arrays as the VM sees them: views with a format, and the table of tensors that they index."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +27,10 @@ class Float8:
     format: str
 
     def __getitem__(self, key: Any) -> "Float8":
-        return Float8(self.array[key], self.format)
+        part = self.array[key]
+        if isinstance(part, np.generic):  # a copy, where CuPy gives a view
+            part = self.array[(*np.index_exp[key], ...)]
+        return Float8(part, self.format)
 
 
 def float8(x: Any, format: str) -> Float8:
@@ -92,7 +96,8 @@ def adopt(name: str, x: Any, *, is_written: bool = False) -> View:
         raise TypeError(f"{name} is not in this machine's byte order")
     x = _checks.constant(name, _arrays.adopt(name, x))
     if not _arrays.is_array(x):
-        raise TypeError(f"{name} must be an array, got a {type(x).__name__}")
+        hint = "; for a view of one element, write x[i, ...]" if isinstance(x, np.generic) else ""
+        raise TypeError(f"{name} must be an array, got a {type(x).__name__}{hint}")
     if format is None and (format := _FORMATS.get(x.dtype.name)) is None:
         raise TypeError(
             f"{name} has dtype {x.dtype}; it must be float32, bfloat16, float16, int8, int32, or uint8 tagged by "
@@ -100,12 +105,16 @@ def adopt(name: str, x: Any, *, is_written: bool = False) -> View:
         )
     if is_written:
         _checks.writable(name, x.view(np.uint8) if x.itemsize == 1 else x)
-    return view_of(x, format)
+    view = view_of(x, format)
+    steps = [step for size, step in zip(x.shape, x.strides, strict=True) if size > 1]
+    if x.size and math.gcd(view.address, *steps) % x.itemsize:  # on a GPU that would end the context
+        raise ValueError(f"{name} is not aligned to its elements of {x.itemsize} bytes")
+    return view
 
 
 class Tensor(NamedTuple):
     gpu: int
-    allocation: int
+    allocation: tuple[int, int]  # with its end: slices of another library's array may start together
     address: int
     strides: tuple[int, ...]
 
@@ -131,13 +140,13 @@ class TensorTable:
         free = [axis for axis, size in enumerate((1,) * padding + view.shape) if size == 1]
         if free and view.itemsize not in strides:
             strides[free[-1]] = view.itemsize  # so that an index can reach any element
-        allocation = _arrays.allocation(view.array)[0]
-        rest, index = view.address - allocation, [0] * AXES
+        allocation = _arrays.allocation(view.array)
+        rest, index = view.address - allocation[0], [0] * AXES
         for axis in sorted(range(AXES), key=lambda axis: -strides[axis]):
             if strides[axis] > 0 and rest > 0:
                 index[axis] = min(rest // strides[axis], _INDEX_LIMITS[axis])
                 rest -= index[axis] * strides[axis]
-        tensor = Tensor(_arrays.location(view.array) or 0, allocation, allocation + rest, tuple(strides))
+        tensor = Tensor(_arrays.location(view.array) or 0, allocation, allocation[0] + rest, tuple(strides))
         if tensor not in self.ids:
             if len(self.ids) == MAX_TENSORS:
                 raise ValueError(
