@@ -7,15 +7,18 @@ import numpy as np
 
 from cukern import _arrays, _checks
 from cukern._arrays import Array, Shape
+from cukern._cuda import runtime
 from cukern._dtypes import FLOAT32
 from cukern._ops.attention import arguments, options
 from cukern._ops.attention.arguments import with_axes
-from cukern._vm import operands
+from cukern._vm import isa, operands
 from cukern._vm.attention import Inputs, Results
+from cukern._vm.builder import Builder
 from cukern._vm.isa import Flag, Format
 from cukern._vm.operands import View
 
 MAX_COUNTER_ID = 2**16 - 1
+MAX_COUNT = int(np.iinfo(isa.STRUCTS["BarrierWait"]["expected_count"]).max)
 
 
 def one_of(name: str, value: Any, choices: Mapping[str, Any]) -> Any:
@@ -40,15 +43,24 @@ def is_literal(x: Any) -> bool:
     return isinstance(x, int | float | list | tuple | range | np.generic)
 
 
-def literal(name: str, x: Any, dst: View, device: int | None) -> View:
-    """A scalar or list, as an array of the values that `dst` takes."""
+def literal(name: str, x: Any, dst: View, builder: Builder) -> View:
+    """A scalar or list, in scratch, as the values that `dst` takes."""
+    if isinstance(x, np.generic) and x.dtype.name.startswith("float8"):
+        x = float(x.item())
     values = _checks.from_python(name, x)
     is_integer = operands.is_integer(dst.format) and (values.dtype.kind in "biu" or not values.size)
     if is_integer:
         for extreme in (values.min(initial=0), values.max(initial=0)):
             _checks.fits(name, int(extreme), dst.array.dtype)
     with np.errstate(over="ignore"):
-        return operands.view_of(_arrays.move(values.astype(dst.array.dtype if is_integer else FLOAT32), device))
+        values = values.astype(dst.array.dtype if is_integer else FLOAT32)
+    stored = builder.scratch(values.shape, values.dtype)
+    if builder.device is None:
+        stored[...] = values
+    elif values.size:
+        with runtime.on_device(builder.device):
+            stored.set(values)
+    return operands.view_of(stored)
 
 
 def check_copy(dst: View, src: View) -> None:

@@ -1,5 +1,6 @@
 """Collects steps, which are instructions that may run side by side, and works out which must wait for which."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,10 +10,13 @@ import numpy as np
 
 from cukern import _arrays
 from cukern._arrays import Array
+from cukern._cuda.layout import ceil_div
 from cukern._dtypes import DType
 from cukern._vm import isa
 from cukern._vm.isa import Level, Opcode, Operation
 from cukern._vm.operands import TensorTable, View
+
+_SCRATCH_ALIGNMENT, _MOST_SLAB_BYTES = 128, 2**26
 
 
 class Step(NamedTuple):
@@ -48,6 +52,8 @@ class Builder:
         self.tensors, self.needs = TensorTable(), Needs()
         self.steps: list[Step] = []
         self._accesses: list[_Access] = []
+        self._slab: Array = np.empty(0, np.uint8)
+        self._slab_used = 0
         self._next_sm = 0
         self._gate: int | None = None  # the last step that holds back all later ones
         self._settled = 0  # as bits: the steps before the last grid-wide SYNC
@@ -72,7 +78,15 @@ class Builder:
         self.needs = replace(self.needs, **changes)
 
     def scratch(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        return _arrays.empty(shape, dtype, self.device)
+        """Cut from slabs that double in size, so that the scratch of many calls takes few tensor ids."""
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return _arrays.empty(shape, dtype, self.device)
+        room = ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        if self._slab_used + room > len(self._slab):
+            length = max(room, min(2 * len(self._slab), _MOST_SLAB_BYTES))
+            self._slab, self._slab_used = _arrays.empty((length,), np.dtype(np.uint8), self.device), 0
+        start, self._slab_used = self._slab_used, self._slab_used + room
+        return self._slab[start : start + size].view(dtype).reshape(shape)
 
     def add(self, parts: Sequence[Array], accesses: Iterable[tuple[View, Any]], sm: int | None = None) -> None:
         """Adds a step, from its instructions and the operation that they do on each view. It goes round the SMs."""
@@ -88,8 +102,9 @@ class Builder:
             if (footprint := view.footprint).size
         ]
         waits, follows = [], self._settled
-        for other in reversed(self._accesses):
-            if not follows >> other.step & 1 and any(_conflict(each, other) for each in own):
+        near = [(a, b) for a in own for b in self._accesses if a.low < b.high and b.low < a.high]
+        for access, other in sorted(near, key=lambda pair: -pair[1].step):
+            if not follows >> other.step & 1 and _conflict(access, other):
                 waits.append(other.step)
                 follows |= self._with_ancestors(other.step)
         self._accesses += own
@@ -131,7 +146,7 @@ class Builder:
 
 def _conflict(a: _Access, b: _Access) -> bool:
     commute = a.commutes_with is not None and a.commutes_with == b.commutes_with
-    return a.low < b.high and b.low < a.high and not commute and np.shares_memory(a.footprint, b.footprint)
+    return not commute and np.shares_memory(a.footprint, b.footprint)
 
 
 def _kind(view: View, operation: Any) -> object:

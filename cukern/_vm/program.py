@@ -44,6 +44,8 @@ class Program:
 
     def __init__(self, *, sms: int | None = None, gpus: Sequence[int] | None = None) -> None:
         self._builder, self._asked_sms = Builder(), arguments.at_least_one("sms", sms)
+        if sms is not None:
+            arguments.integer_in("sms", sms, 1, arguments.MAX_COUNT, ", the most that a barrier can count")
         self._machine: Machine | None = None
         self._gpus: tuple[int, ...] = ()
         if gpus is not None:
@@ -65,10 +67,11 @@ class Program:
 
         `src` is an array, scalar or list that broadcasts to `dst`, and may overlap it. Floats are computed in
         float32 and rounded once; integers wrap. Calls with the same atomic `op` do not wait for each other.
+        A scalar or list is read now, and NumPy's `x[i]` is a scalar: `x[i, ...]` is read when the program runs.
         """
         operation, is_literal = arguments.one_of("op", op, _OPERATIONS), arguments.is_literal(src)
         with self._call(sm, dst=dst, **({} if is_literal else {"src": src})) as views:
-            source = arguments.literal("src", src, views["dst"], self._builder.device) if is_literal else views["src"]
+            source = arguments.literal("src", src, views["dst"], self._builder) if is_literal else views["src"]
             arguments.check_copy(views["dst"], source)
             memory.copy(self._builder, views["dst"], source, operation, sm)
 
@@ -131,7 +134,7 @@ class Program:
         with self._call(sm):
             counter = arguments.integer_in("id", id, 0, arguments.MAX_COUNTER_ID)
             test = arguments.one_of("condition", condition, _CONDITIONS)
-            self._builder.barrier(counter, test, _checks.integer("count", count), sm)
+            self._builder.barrier(counter, test, arguments.integer_in("count", count, 0, arguments.MAX_COUNT), sm)
 
     def sync(self, level: str | int) -> None:
         """Has the threads of each "warp" (0) or "block" (1), or of the whole "grid" (2), meet before later calls."""
@@ -145,6 +148,7 @@ class Program:
         """Executes the program on the arrays as they are now, in one launch on the current stream.
 
         With a `barrier` in it, this waits for the end, and raises `DeadlockError` if the program got stuck.
+        Runs of one program share its counters and scratch, so they must not overlap on different streams.
         """
         self._loaded().run()
 
@@ -204,6 +208,8 @@ class Program:
 
     def _loaded(self) -> Machine:
         if self._machine is None:
+            if (device := self._builder.device) is not None and runtime.is_capturing(device):
+                raise ValueError("a program is uploaded by its first run, so run it once before capturing it")
             self._machine = Machine(self._linked())
         return self._machine
 
