@@ -1,0 +1,104 @@
+"""The waits that the builder derives: enough for any interleaving, and none between independent calls."""
+
+import numpy as np
+import pytest
+from hypothesis import find
+
+import cukern as ck
+from cukern._vm import isa
+from tests.ops.support import F32, each, normal
+from tests.vm import support
+
+N = 10_000
+
+
+def chain():
+    """Reads after a write, writes after a read, and writes after a write, each on other SMs than the call before."""
+    x, y, program = np.zeros(N, F32), np.zeros(N, F32), ck.vm.Program(sms=4)
+    program.copy(x, 1, sm=0)
+    program.copy(y, x[::-1], sm=1)
+    program.copy(x, 2, sm=2)
+    program.zero(x[::2], sm=3)
+    executable = support.encoded(program)
+
+    def is_right(turns):
+        x[:] = y[:] = -1
+        support.interpret(executable, turns)
+        return (y == 1).all() and (x.reshape(-1, 2) == [0, 2]).all()
+
+    return executable, is_right
+
+
+@each("dropped", range(3))
+def test_the_interleavings_catch_a_dropped_wait(dropped):
+    executable, is_right = chain()
+    waiting = support.waits(executable)
+    assert len(waiting) == 3
+    executable.instructions["header"]["wait"]["barrier_id"][waiting[dropped]] = isa.CONSTANTS.NO_COUNTER
+    assert chain()[1](find(support.interleavings, lambda turns: not is_right(turns)))
+
+
+PAIRS = {
+    "halves": (lambda x: x[:50], lambda x: x[50:], False),
+    "even and odd": (lambda x: x.ravel()[::2], lambda x: x.ravel()[1::2], False),
+    "columns": (lambda x: x[:, :37], lambda x: x[::-1, 37:], False),
+    "chessboard": (lambda x: x[::2, ::2], lambda x: x[1::2, 1::2].T, False),
+    "bytes of a word": (lambda x: x.view(np.int8)[:, ::4], lambda x: x.view(np.float16)[:, 1::2], False),
+    "nothing": (lambda x: x, lambda x: x[:0], False),
+    "a row and a column": (lambda x: x[99], lambda x: x[:, 0], True),
+    "one corner": (lambda x: x[:51, :51], lambda x: x[50:, 50:][::-1], True),
+    "coprime steps": (lambda x: x.ravel()[::97], lambda x: x.ravel()[1::101], True),
+    "one byte": (lambda x: x.view(np.int8)[:, 3::4], lambda x: x.view(np.float16)[7, 1:2], True),
+}
+
+
+@each("name", PAIRS)
+def test_views_wait_only_if_they_share_a_byte(place, name):
+    *views, overlap = PAIRS[name]
+    x, program = place.put(np.ones((100, 100), F32)), ck.vm.Program()
+    for view in views:
+        program.zero(view(x))
+    assert bool(len(support.waits(support.encoded(program)))) == overlap
+
+
+@each("first", support.OPS)
+@each("second", support.OPS)
+def test_only_loads_and_equal_atomics_commute(first, second):
+    x, y, program = np.ones(N, F32), np.ones(N, F32), ck.vm.Program()
+    program.copy(x, y, op=first)
+    program.copy(x, y, op=second)
+    assert (len(support.waits(support.encoded(program))) == 0) == (first == second and "atomic" in first)
+
+
+def test_atomics_on_different_formats_do_not_commute():
+    x, program = np.ones(N, F32), ck.vm.Program()
+    program.copy(x, 1, op="atomic_add")
+    program.copy(x.view(np.int32), 1, op="atomic_add")
+    assert len(support.waits(support.encoded(program)))
+
+
+@each("name", ["q", "k", "v", "out", "lse"])
+@each("splits", [1, 2])
+def test_each_operand_of_attention_is_ordered(name, splits):
+    shapes = {"out": (1, 2, 8), "q": (1, 2, 8), "k": (32, 1, 8), "v": (32, 1, 8), "lse": (2, 1)}
+    results = []
+    for turns in [0], [-1]:
+        arrays = {key: normal(seed, F32, shape) for seed, (key, shape) in enumerate(shapes.items())}
+        program = ck.vm.Program(sms=3)
+        program.copy(arrays[name], 2, op="add", sm=0)
+        program.attention(**arrays, splits=splits, sm=1)
+        program.copy(arrays[name], 1, op="subtract", sm=2)
+        support.interpret(support.encoded(program), turns)
+        results.append([x.tolist() for x in arrays.values()])
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("turns", [[0], [-1]])
+def test_a_call_that_waits_for_many(turns):
+    """An instruction has room for one wait."""
+    x, y, program = np.zeros((6, 100), F32), np.zeros((6, 100), F32), ck.vm.Program()
+    for i in range(6):
+        program.copy(x[i], i + 1, sm=i + 1)
+    program.copy(y, x, sm=7 if turns == [-1] else 0)
+    support.interpret(support.encoded(program), turns)
+    assert (np.arange(1, 7) == y.T).all()

@@ -1,0 +1,39 @@
+"""Random programs agree between sequential NumPy, the interpreter under any interleaving, and the device."""
+
+import numpy as np
+from hypothesis import given
+
+from tests.ops.support import BF16, F32, share
+from tests.vm import support
+from tests.vm.random_programs import KINDS, Script, scripts
+
+
+@share(1.5)
+@given(script=scripts(8), turns=support.interleavings)
+def test_the_interpreter_under_any_interleaving(script, turns):
+    program, buffers = script.build(support.HOST)
+    executable = support.encoded(program)
+    for order in turns, [-1]:
+        for x, start in zip(buffers, script.before, strict=True):
+            x[...] = start.view(x.dtype)
+        support.interpret(executable, order)
+        script.check(buffers)
+
+
+@given(script=scripts(support.SMS))
+def test_the_device(device, script):
+    program, buffers = script.build(device)
+    program.run()
+    script.check(buffers)
+
+
+def test_a_long_program(place):
+    """Its queues go round the ring of instructions several times, and its calls really are split."""
+    script = Script(0, (F32, BF16, support.I32), 3, KINDS * 6)
+    program, buffers = script.build(place)
+    program.run()
+    script.check(buffers)
+    executable = support.encoded(program)
+    assert np.diff(executable.starts).min() > 48
+    places = executable.sm_of(np.arange(len(executable.steps)))
+    assert sum(len(set(places[executable.steps == step])) == 3 for step in set(executable.steps)) > 25
