@@ -82,6 +82,12 @@ class View(NamedTuple):
     def overlaps(self, other: "View") -> bool:
         return np.shares_memory(self.footprint, other.footprint)
 
+    @property
+    def overlaps_itself(self) -> bool:
+        """Two elements that meet can be moved together until they start with index 0, up to where they differ."""
+        whole = self.footprint
+        return any(np.shares_memory((x := whole[(0,) * axis])[:1], x[1:]) for axis in range(whole.ndim))
+
 
 def view_of(x: Array, format: Any = None) -> View:
     return View(x, _FORMATS[x.dtype.name] if format is None else format, _arrays.address(x), x.shape, x.strides)
@@ -109,6 +115,8 @@ def adopt(name: str, x: Any, *, is_written: bool = False) -> View:
     steps = [step for size, step in zip(x.shape, x.strides, strict=True) if size > 1]
     if x.size and math.gcd(view.address, *steps) % x.itemsize:  # on a GPU that would end the context
         raise ValueError(f"{name} is not aligned to its elements of {x.itemsize} bytes")
+    if is_written and x.size and view.overlaps_itself:
+        raise ValueError(f"{name} has elements that share memory; it cannot be written")
     return view
 
 

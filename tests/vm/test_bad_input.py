@@ -52,6 +52,9 @@ VALUE_ERRORS = {
     "src has shape (2,); it must broadcast to (4, 6)": lambda p, a: p.copy(a.x, [1, 2]),
     "src is 128, which does not fit the dtype int8": lambda p, a: p.copy(a.x.view(np.int8), 128),
     "dst is a broadcast view": lambda p, a: p.zero(a.xp.broadcast_to(a.x, (2, 4, 6))),
+    "dst has elements that share memory": (
+        lambda p, a: p.copy(a.xp.lib.stride_tricks.as_strided(a.x, (2, 3, 2), (48, 4, 8)), 1, op="atomic_add")
+    ),
     "dst is not aligned to its elements of 4 bytes": lambda p, a: p.zero(a.x.view(np.uint8)[0, 1:5].view(F32)),
     "op must be one of ['store', 'add', 'subtract', 'atomic_add', 'atomic_max'], got 'load'": (
         lambda p, a: p.copy(a.x, 1, op="load")
