@@ -48,6 +48,7 @@ class Controller {
           return 0;
         }
         control_.released[turn_.slot()].arrive();
+        control_.releases = turn_.n + 1;
       }
     }
     return FINISHED;

@@ -126,6 +126,7 @@ struct AttentionReduce {
 struct Rows {
   LoadStoreIndex even, odd;
   u32 first_pair, run, count, columns;
+  u32 early_pages;  // the most in flight until the instruction is released
 };
 
 struct Norm {

@@ -1,15 +1,18 @@
-// One warp that streams weights into the ring of pages. It heeds no counter, since no instruction writes
-// weights, and so it keeps memory busy while the consumers wait.
+// Two threads that stream weights into the ring of pages, one the even rows and one the odd. They heed no
+// counter, since no instruction writes weights, and so they keep memory busy while the consumers wait.
 #pragma once
 #include "vm/machine.cuh"
 
 namespace ck::vm {
 
+constexpr int LOADERS = 2;
+
 // A page holds PAGE_ROWS rows by PAGE_ROW_BYTES. Pages go along those rows, and then on to the next ones.
+// A lone thread takes several clocks for each instruction, so the loop over pages must stay short.
 template <class Element>
 class Loader {
  public:
-  CK_DEVICE Loader(const Machine& machine, int lane) : machine_(machine), lane_(lane) {}
+  CK_DEVICE Loader(const Machine& machine, int parity) : machine_(machine), parity_(parity) {}
 
   CK_DEVICE void run() {
     for (Turn turn = {0}; turn.n < machine_.turns(); ++turn.n) {
@@ -17,53 +20,68 @@ class Loader {
       const Instruction& instruction = control_.slots[turn.slot()];
       const Opcode opcode = instruction.header.opcode;
       const bool has_weights = Opcode::norm_project_rope <= opcode && opcode <= Opcode::norm_score;
-      if (has_weights && !stream(instruction.as<Rows>())) break;
-      sm90::finish_reads_for_tma();
-      control_.freed[turn.slot()].arrive(lane_ == 0);
+      if (has_weights && !stream(instruction.as<Rows>(), turn)) break;
+      sm90::fence_for_tma();  // the next fetch into this slot must not overtake its reads
+      control_.freed[turn.slot()].arrive();
     }
-    // A block's shared memory ends with it, so nothing may still be on its way there.
-    for (u32 i = 0; i < machine_.params.pages_in_flight; ++i) await_oldest();
+    await_all_but(0);  // a block's shared memory ends with it, so nothing may still be on its way there
   }
 
  private:
+  static constexpr int MY_ROWS = PAGE_ROWS / LOADERS;
+
   const Machine& machine_;
-  const int lane_;
+  const int parity_;
   Control& control_ = machine_.control;
   const u32 pages_ = machine_.params.pages;
-  // The oldest starts in the lap before the first, which counts as landed.
-  PageCursor next_ = {0, 0}, oldest_ = {pages_ - machine_.params.pages_in_flight, 1};
+  PageCursor next_ = {0, 0}, oldest_ = {0, 0};
+  u32 in_flight_ = 0;
 
-  // False if the controller has halted.
+  // False if the controller has halted and the phase will never end. Both loaders then stop at the same page,
+  // and so leave none half filled.
   CK_DEVICE bool wait(const MBarrier& barrier, u32 phase) const {
-    while (__any_sync(ALL_LANES, !barrier.try_wait(phase))) {
-      if (__any_sync(ALL_LANES, control_.halted)) return false;
+    for (bool was_halted = false; !barrier.try_wait(phase); was_halted = control_.halted) {
+      if (was_halted) return false;
     }
     return true;
   }
 
-  CK_DEVICE void await_oldest() {
-    control_.full[oldest_.page].wait(oldest_.phase);
-    oldest_.advance(pages_);
+  CK_DEVICE void await_all_but(u32 pages) {
+#pragma unroll 1
+    for (; in_flight_ > pages; --in_flight_, oldest_.advance(pages_))
+      control_.full[oldest_.page].wait(oldest_.phase);
   }
 
-  CK_DEVICE bool stream(const Rows& rows) {
-    const View half = machine_.view(lane_ % 2 ? rows.odd : rows.even);
-    const u32 count = rows.count, row_bytes = rows.columns * sizeof(Element);
-    for (u32 first = 0; first < count; first += PAGE_ROWS) {
-      const u32 height = min(count - first, u32(PAGE_ROWS)), pair = rows.first_pair + (first + lane_) / 2;
-      const u8* const row = half.at(0, pair / rows.run, pair % rows.run, 0);
-      for (u32 offset = 0; offset < row_bytes; offset += PAGE_ROW_BYTES) {
+  CK_DEVICE bool stream(const Rows& rows, Turn turn) {
+    const View half = machine_.view(parity_ ? rows.odd : rows.even);
+    const u32 run = rows.run, row_bytes = rows.columns * sizeof(Element);
+    const u32 most = machine_.params.pages_in_flight, early = min(rows.early_pages, most);
+    u32 place = rows.first_pair % run;
+    const u8* next_row = half.at(0, rows.first_pair / run, place, 0);
+    const i64 step = half.strides[2], to_next_run = half.strides[1] - (run - 1) * step;
+    // Any row will do past the last, and saves a branch for each copy.
+    const u8* const spare_row = machine_.view(rows.even).data;
+    for (int left = rows.count; left > 0; left -= PAGE_ROWS) {
+      auto from = tabulate<MY_ROWS>([&](int i) {
+        const u8* const row = LOADERS * i + parity_ < left ? next_row : spare_row;
+        place = place + 1 == run ? 0 : place + 1;
+        next_row += place ? step : to_next_run;
+        return row;
+      });
+#pragma unroll 1
+      for (int bytes_left = row_bytes; bytes_left > 0; bytes_left -= PAGE_ROW_BYTES) {
         if (!wait(control_.empty[next_.page], next_.phase ^ 1)) return false;
-        // More in flight than memory needs would only queue up ahead of the activations.
-        await_oldest();
-        const u32 bytes = min(row_bytes - offset, u32(PAGE_ROW_BYTES));
+        // Saturated memory triples the latency of every counter and activation.
+        await_all_but((control_.releases > turn.n ? most : early) - 1);
+        const u32 bytes = min(bytes_left, PAGE_ROW_BYTES);
         MBarrier& full = control_.full[next_.page];
-        __syncwarp();  // every lane has seen the phases that the arrival may end
-        if (lane_ == 0) full.arrive_expecting(height * bytes);
-        __syncwarp();
-        u8* const to = machine_.page(next_.page) + lane_ * PAGE_PITCH;
-        if (lane_ < height) sm90::load_bytes(to, row + offset, bytes, full, sm90::Evict::FIRST);
-        next_.advance(pages_);
+        u8* const to = machine_.page(next_.page) + parity_ * PAGE_PITCH;
+        full.arrive_expecting(MY_ROWS * bytes);
+        unrolled<MY_ROWS>([&](int i) {
+          sm90::load_bytes(to + LOADERS * i * PAGE_PITCH, from[i], bytes, full, sm90::Evict::FIRST);
+          from[i] += PAGE_ROW_BYTES;
+        });
+        next_.advance(pages_), ++in_flight_;
       }
     }
     return true;

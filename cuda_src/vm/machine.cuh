@@ -40,6 +40,7 @@ struct Control {
   MBarrier fetched[SLOTS], released[SLOTS], freed[SLOTS];
   MBarrier full[MAX_PAGES], empty[MAX_PAGES];
   u32 first, count;  // of the block's queue. They are here because attention leaves no register to spare.
+  volatile u32 releases;  // so far. Only the loader's pace depends on it.
   volatile int halted;
 };
 static_assert(sizeof(Control) <= CONTROL_BYTES);

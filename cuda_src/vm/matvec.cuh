@@ -73,17 +73,18 @@ class Matvec {
       Values<float, 4> dots[2] = {};
 #pragma unroll 1
       for (u32 offset = 0; offset < row_bytes_; offset += PAGE_ROW_BYTES) {
-        const auto load = [&](const u8* from) {
+        const auto load = [&](const u8* from, bool is_needed) {
           return tabulate<STEPS>([&](int step) {
             Chunk chunk = {};
-            if (offset + column + 64 * step < row_bytes_) chunk = load_chunk(from + column + 64 * step);
+            if (is_needed && offset + column + 64 * step < row_bytes_)
+              chunk = load_chunk(from + column + 64 * step);
             return chunk;
           });
         };
-        const auto x = load(vector_ + offset);
+        const auto x = load(vector_ + offset, row < 2 || !is_half<Element>);
         machine.control.full[cursor.page].wait(cursor.phase);
-        // Rows past the last hold anything, which stays in their own sums.
-        const auto weights = load(machine.page(cursor.page) + row * PAGE_PITCH);
+        // Rows past the last make sums that nothing reads.
+        const auto weights = load(machine.page(cursor.page) + row * PAGE_PITCH, true);
         unrolled<STEPS>([&](int step) { add_dots(dots[step % 2], weights[step], x[step], row); });
         sm90::finish_reads_for_tma();
         machine.control.empty[cursor.page].arrive(crew_.lane() == 0);
@@ -119,9 +120,9 @@ class Matvec {
     ptx::commit_copies();
   }
 
-  // Adds to dots[0] + dots[3]. For 16 bits that is the sum over the row's four lanes: the product's upper
-  // rows hold the chunks' even words and its lower rows the odd ones, and its columns take x's even and odd
-  // by turns.
+  // Adds to dots[0] + dots[3]. For 16 bits the first of a row's four lanes gets the sum over them all: the
+  // product's upper rows take the chunks' even words and its lower rows the odd ones, and its first two
+  // columns take x's even and odd words.
   static CK_DEVICE void add_dots(Values<float, 4>& dots, const Chunk& w, const Chunk& x, u32 row) {
     if constexpr (is_half<Element>) {
       ptx::multiply_matrices<is_same<Element, bfloat16>>(dots, bit_cast<Values<u32, 4>>(w),

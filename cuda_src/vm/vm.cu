@@ -89,25 +89,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) megakernel(const __grid
   Control& control = machine.control;
   if (const u32 i = threadIdx.x; i < SLOTS) {
     control.fetched[i].init(1), control.released[i].init(1);
-    control.freed[i].init(2);  // by the consumers and by the loader
-    if (i < MAX_PAGES) control.full[i].init(1), control.empty[i].init(WARPS);
+    control.freed[i].init(1 + LOADERS);
+    if (i < MAX_PAGES) control.full[i].init(LOADERS), control.empty[i].init(WARPS);
     if (i == 0) {
       control.first = params.starts[blockIdx.x],
       control.count = params.starts[blockIdx.x + 1] - control.first;
-      control.halted = false;
+      control.releases = 0, control.halted = false;
     }
     sm90::fence_barrier_init();
   }
   for (u32 i = threadIdx.x; i < params.tensor_count; i += THREADS) machine.tensors[i] = params.tensors[i];
   __syncthreads();
 
-  const int warp = sm90::warp_uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
+  const int warp = sm90::warp_uniform(threadIdx.x / 32);
   if (warp < WARPS) {
     sm90::grow_registers<224>();
     consume(machine);
   } else {
     sm90::shrink_registers<56>();
-    if (warp == WARPS) Loader<Element>(machine, lane).run();
-    if (warp == WARPS + 1 && lane == 0) Controller(machine).run();
+    if (warp < WARPS + LOADERS && sm90::elect_one()) Loader<Element>(machine, warp - WARPS).run();
+    if (warp == WARPS + LOADERS && sm90::elect_one()) Controller(machine).run();
   }
 }

@@ -114,12 +114,12 @@ class MegakernelEngine:
 
     @cached_property
     def _split(self) -> Machine:
-        return self._build(None, _SPLIT_WARPS)
+        return self._build(max(machine.default_sms(self._device) // self._config.kv_heads, 1), _SPLIT_WARPS)
 
     def _empty(self, dtype: Any, *shape: int) -> Array:
         return _arrays.empty(shape, dtype, self._device)
 
-    def _build(self, splits: int | None, warps: int) -> Machine:
+    def _build(self, splits: int, warps: int) -> Machine:
         config, params, x, builder = self._config, self._params, self._x, Builder()
         builder.device, builder.sms = self._device, machine.default_sms(self._device)
         q, attended = (self._empty(self.cache.dtype, 1, 1, config.heads, config.head_size) for _ in range(2))

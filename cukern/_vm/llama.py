@@ -20,6 +20,7 @@ from cukern._vm.operands import view_of
 
 _TILE_PAIRS, _MOST_PAIRS = CONSTANTS.PAGE_ROWS // 2, 32 * CONSTANTS.WARPS
 _EXCHANGE_BYTES = 128
+EARLY = dict(norm_project_rope=4, project_add=4, norm_swiglu=4, down=4, norm_score=4)
 _LOAD, _STORE = Operation.load, Operation.store
 
 
@@ -95,6 +96,7 @@ def _streamed(
         "run": run,
         "count": np.minimum(rows.total - 2 * firsts, 2 * share),
         "columns": columns,
+        "early_pages": EARLY[opcode.name if columns <= 2048 else "down"],
     }
     return isa.encode(opcode, len(firsts), flags, weights=weights, **body)
 
