@@ -13,7 +13,7 @@ from cukern import _dtypes, dist, optim, testing
 from cukern._arrays import asnumpy
 from cukern._autodiff.api import grad, stop_gradient, value_and_grad, vjp
 from cukern._checks import checks
-from cukern._ops.attention import attention, attention_backward, attention_varlen
+from cukern._ops.attention import attention, attention_backward, attention_qkv, attention_varlen
 from cukern._ops.decode import attention_decode, merge_attention
 from cukern._ops.elementwise.api import (
     abs,
@@ -55,7 +55,8 @@ from cukern._ops.products.api import linear, matmul, outer
 from cukern._ops.reduce.api import argmax, logsumexp, max, mean, min, sum
 from cukern._ops.rope import rope
 from cukern._ops.rows.cross_entropy import cross_entropy
-from cukern._ops.rows.norms import layer_norm, rms_norm
+from cukern._ops.rows.linear_cross_entropy import linear_cross_entropy
+from cukern._ops.rows.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from cukern._ops.rows.softmax import log_softmax, softmax
 from cukern._ops.shapes import concatenate, masked_fill, repeat, stack, tril, triu
 from cukern._ops.views import reshape, slice, split, swapaxes, transpose
@@ -69,6 +70,8 @@ __all__ = [
     "abs",
     "accumulate_grad",
     "add",
+    "add_layer_norm",
+    "add_rms_norm",
     "argmax",
     "ascontiguousarray",
     "asnumpy",
@@ -76,6 +79,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "attention_decode",
+    "attention_qkv",
     "attention_varlen",
     "bench",
     "bfloat16",
@@ -99,6 +103,7 @@ __all__ = [
     "less",
     "less_equal",
     "linear",
+    "linear_cross_entropy",
     "log",
     "log_softmax",
     "logical_and",

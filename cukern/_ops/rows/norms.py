@@ -8,6 +8,7 @@ from cukern import _arrays, _checks
 from cukern._arrays import Array
 from cukern._dtypes import compute_dtype
 from cukern._ops import memory
+from cukern._ops.elementwise.api import add
 from cukern._ops.reduce.primitive import sum_to
 from cukern._ops.rows import norms_cuda
 from cukern._ops.rows.softmax import row_sum
@@ -31,6 +32,28 @@ def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> Array:
     array([ 1., -2.])
     """
     return _norm(x, weight, None, eps, centred=False)
+
+
+def add_layer_norm(
+    x: Any, residual: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5
+) -> tuple[Array, Array]:
+    """The `layer_norm` of x + residual, and that sum. They have one shape.
+
+    >>> ck.add_layer_norm([1.0, 2.0], [1.0, 4.0], eps=0)
+    (array([-1.,  1.]), array([2., 6.]))
+    """
+    total = add(x, residual)
+    return layer_norm(total, weight, bias, eps=eps), total
+
+
+def add_rms_norm(x: Any, residual: Any, weight: Any = None, *, eps: float = 1e-6) -> tuple[Array, Array]:
+    """The `rms_norm` of x + residual, and that sum. They have one shape.
+
+    >>> ck.add_rms_norm([1.0, -1.0], [2.0, -2.0], eps=0)
+    (array([ 1., -1.]), array([ 3., -3.]))
+    """
+    total = add(x, residual)
+    return rms_norm(total, weight, eps=eps), total
 
 
 def _norm(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Array:
