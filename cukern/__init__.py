@@ -52,6 +52,7 @@ from cukern._ops.elementwise.api import (
 from cukern._ops.index.api import embedding, scatter_add, take_along_axis
 from cukern._ops.memory import accumulate_grad, ascontiguousarray, astype, copyto, fill
 from cukern._ops.products.api import linear, matmul, outer
+from cukern._ops.products.mlp import gelu_mlp
 from cukern._ops.reduce.api import argmax, logsumexp, max, mean, min, sum
 from cukern._ops.rope import rope
 from cukern._ops.rows.cross_entropy import cross_entropy
@@ -96,6 +97,7 @@ __all__ = [
     "explain",
     "fill",
     "gelu",
+    "gelu_mlp",
     "grad",
     "greater",
     "greater_equal",

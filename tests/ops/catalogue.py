@@ -64,6 +64,7 @@ CALLS = {
     "matmul": (ck.matmul, X, MATRIX.T),
     "outer": (ck.outer, ROW, MATRIX[:, 0]),
     "linear": (ck.linear, X, MATRIX, MATRIX[:, 1]),
+    "gelu_mlp": (ck.gelu_mlp, X, MATRIX, MATRIX[:, 1], OTHER.reshape(-1)[:15].reshape(3, 5), COLUMN[:, 0]),
     "rope": (ck.rope, HEADS),
     "interleaved_rope": (lambda x, at: ck.rope(x, at, base=100.0, interleaved=True), HEADS, IDS),
     "attention": (_attention, QUERIES, KEYS, VALUES, OTHER[:, None, :1], MASK),
