@@ -19,6 +19,7 @@ class Controller {
     control_.released[turn_.slot()].arrive();
     if (verdict != FINISHED) return;
     ptx::release_add(idle_word(), 1);
+    __threadfence();  // whoever sees this verdict must also see that the block woke
     atomicExch(verdicts() + blockIdx.x, FINISHED);
   }
 
@@ -36,14 +37,18 @@ class Controller {
   CK_DEVICE u32* idle_word() const { return params_.watch; }
   CK_DEVICE u32* verdicts() const { return params_.watch + 1; }
 
+  CK_DEVICE bool is_stopped() const { return params_.stop && ptx::acquire_count(params_.stop); }
+
   // Returns FINISHED, or 0 if the program is stuck.
   CK_DEVICE u32 release_all() {
     for (u32 lap = 0; lap < params_.laps; ++lap) {
       for (u32 i = 0; i < control_.count; ++i, ++turn_.n) {
         prefetch();
-        if (i == 0 && params_.stop && ptx::acquire_count(params_.stop)) return FINISHED;
+        if (i == 0 && is_stopped()) return FINISHED;
         control_.fetched[turn_.slot()].wait(turn_.phase());
         if (!pass(control_.slots[turn_.slot()], lap)) {
+          if (is_stopped()) return FINISHED;
+          if (!params_.may_deadlock) __trap();  // a fault of ours, which nothing would report
           verdicts()[gridDim.x + blockIdx.x] = control_.first + i;
           return 0;
         }
@@ -96,8 +101,8 @@ class Controller {
   // Gives up exactly when no block can go on, so a long wait for a busy block needs no time limit.
   //
   // An idle block signals nothing. A block that sees all of them idle, and then its own wait unmet, puts that
-  // idle word down as its verdict. The word changes when any block wakes, so once all verdicts agree none
-  // will.
+  // idle word down as its verdict. The word changes when any block wakes, so if all verdicts agree and it
+  // still stands, none will.
   template <class Holds>
   CK_DEVICE bool wait_idly(Holds holds) const {
     drain();
@@ -120,7 +125,7 @@ class Controller {
       const u32 verdict = ptx::acquire_count(verdicts() + block);
       if (verdict != word && verdict != FINISHED) return false;
     }
-    return true;
+    return ptx::acquire_count(idle_word()) == word;  // a block may have woken and finished meanwhile
   }
 };
 

@@ -126,7 +126,7 @@ struct AttentionReduce {
 struct Rows {
   LoadStoreIndex even, odd;
   u32 first_pair, run, count, columns;
-  u32 early_pages;  // the most in flight until the instruction is released
+  u8 early_halves, halves;  // of pages: the most in flight before the instruction's release, and after it
 };
 
 struct Norm {

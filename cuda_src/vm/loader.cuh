@@ -55,7 +55,8 @@ class Loader {
   CK_DEVICE bool stream(const Rows& rows, Turn turn) {
     const View half = machine_.view(parity_ ? rows.odd : rows.even);
     const u32 run = rows.run, row_bytes = rows.columns * sizeof(Element);
-    const u32 most = machine_.params.pages_in_flight, early = min(rows.early_pages, most);
+    const auto own_share = [&](u32 halves) { return min((halves + 1 - parity_) / LOADERS, pages_); };
+    const u32 most = own_share(rows.halves), early = own_share(rows.early_halves);
     u32 place = rows.first_pair % run;
     const u8* next_row = half.at(0, rows.first_pair / run, place, 0);
     const i64 step = half.strides[2], to_next_run = half.strides[1] - (run - 1) * step;

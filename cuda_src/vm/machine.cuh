@@ -32,7 +32,8 @@ struct Params {
   const u32* stop;  // null, or a word that ends the program before the next lap
   u64* times;       // null, or each instruction's start and end in the only lap
   u32 laps, first_position;
-  u32 tensor_count, scratch_offset, scratch_bytes, pages, pages_in_flight;
+  u32 tensor_count, scratch_offset, scratch_bytes, pages;
+  u32 may_deadlock;  // whether the host reads the verdicts
 };
 
 struct Control {

@@ -23,7 +23,7 @@ from cukern._vm.operands import MAX_TENSORS
 
 _THREADS = 32 * CONSTANTS.WARPS + 128
 _PAGE_BYTES = CONSTANTS.PAGE_ROWS * CONSTANTS.PAGE_PITCH
-_LEAST_PAGES, _PAGES_IN_FLIGHT = 2, 4
+_LEAST_PAGES = 2
 
 
 class Variant(NamedTuple):
@@ -37,7 +37,7 @@ KERNEL = Kernel(
     Struct(
         **dict.fromkeys(("instructions", "starts", "tensors", "counters", "watch", "stop", "times"), POINTER),
         **dict.fromkeys(("laps", "first_position", "tensor_count", "scratch_offset", "scratch_bytes"), U32),
-        **dict.fromkeys(("pages", "pages_in_flight"), U32),
+        **dict.fromkeys(("pages", "may_deadlock"), U32),
     ),
     [Variant("float32", 0), *(Variant(element, size) for element in HALF_NAMES for size in HEAD_SIZES)],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
@@ -129,7 +129,7 @@ class Launcher:
             watch=self._state.data.ptr + 4 * executable.counters,
             tensor_count=len(tensors),
             **shared._asdict(),
-            pages_in_flight=min(shared.pages, _PAGES_IN_FLIGHT),
+            may_deadlock=executable.can_deadlock,
         )
 
     def run(

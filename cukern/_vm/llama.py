@@ -20,7 +20,15 @@ from cukern._vm.operands import view_of
 
 _TILE_PAIRS, _MOST_PAIRS = CONSTANTS.PAGE_ROWS // 2, 32 * CONSTANTS.WARPS
 _EXCHANGE_BYTES = 128
-EARLY = dict(norm_project_rope=4, project_add=4, norm_swiglu=4, down=4, norm_score=4)
+
+
+class Pace(NamedTuple):
+    """Half pages in flight on each SM. More stream faster, but slow every counter and activation down."""
+
+    early: int  # while the instructions before it run
+    released: int
+
+
 _LOAD, _STORE = Operation.load, Operation.store
 
 
@@ -81,7 +89,7 @@ def _share(sms: int, counts: Sequence[int]) -> int:
 
 
 def _streamed(
-    builder: Builder, opcode: Any, rows: _Rows, share: int | None = None, flags: int = 0, **body: Any
+    builder: Builder, opcode: Any, rows: _Rows, pace: Pace, share: int | None = None, flags: int = 0, **body: Any
 ) -> Array:
     share = share or _share(builder.sms, [rows.total])
     _, run, columns = rows.even.shape
@@ -96,12 +104,15 @@ def _streamed(
         "run": run,
         "count": np.minimum(rows.total - 2 * firsts, 2 * share),
         "columns": columns,
-        "early_pages": EARLY[opcode.name if columns <= 2048 else "down"],
+        "early_halves": pace.early,
+        "halves": pace.released,
     }
     return isa.encode(opcode, len(firsts), flags, weights=weights, **body)
 
 
-def norm_project_rope(builder: Builder, norm: Norm, projections: Sequence[Projection], rotations: Array) -> None:
+def norm_project_rope(
+    builder: Builder, norm: Norm, projections: Sequence[Projection], rotations: Array, pace: Pace
+) -> None:
     """`rotations` is (positions, size): the cosine and the sine for each place in half a head, by turns."""
     share = _share(builder.sms, [len(each.weight) for each in projections])
     parts, common = [], {"norm": _norm(builder, norm), "rotations": _operand(builder, rotations)}
@@ -110,27 +121,34 @@ def norm_project_rope(builder: Builder, norm: Norm, projections: Sequence[Projec
         rows = _Rows(halves[:, 0], halves[:, 1], len(weight))
         parts.append(
             _streamed(
-                builder, Opcode.norm_project_rope, rows, share, flags, out=_operand(builder, out, _STORE), **common
+                builder,
+                Opcode.norm_project_rope,
+                rows,
+                pace,
+                share,
+                flags,
+                out=_operand(builder, out, _STORE),
+                **common,
             )
         )
     builder.add(parts, [(view_of(norm.x), _LOAD), *((view_of(each.out), _STORE) for each in projections)])
 
 
-def project_add(builder: Builder, residual: Array, weight: Array, x: Array) -> None:
+def project_add(builder: Builder, residual: Array, weight: Array, x: Array, pace: Pace) -> None:
     operands = {"x": _operand(builder, x), "residual": _operand(builder, residual, Operation.add)}
-    instructions = _streamed(builder, Opcode.project_add, _neighbours(weight), **operands)
+    instructions = _streamed(builder, Opcode.project_add, _neighbours(weight), pace, **operands)
     builder.add([instructions], [(view_of(x), _LOAD), (view_of(residual), Operation.add)])
 
 
-def norm_swiglu(builder: Builder, out: Array, norm: Norm, gate: Array, up: Array) -> None:
+def norm_swiglu(builder: Builder, out: Array, norm: Norm, gate: Array, up: Array, pace: Pace) -> None:
     rows = _Rows(gate[None], up[None], 2 * len(gate))
     instructions = _streamed(
-        builder, Opcode.norm_swiglu, rows, norm=_norm(builder, norm), out=_operand(builder, out, _STORE)
+        builder, Opcode.norm_swiglu, rows, pace, norm=_norm(builder, norm), out=_operand(builder, out, _STORE)
     )
     builder.add([instructions], [(view_of(norm.x), _LOAD), (view_of(out), _STORE)])
 
 
-def norm_score(builder: Builder, norm: Norm, weight: Array, temperature: Array, seed: Array) -> Array:
+def norm_score(builder: Builder, norm: Norm, weight: Array, temperature: Array, seed: Array, pace: Pace) -> Array:
     """Returns the candidates. They and `seed` are 64-bit numbers, as pairs of int32."""
     share = _share(builder.sms, [len(weight)])
     count = ceil_div(len(weight), 2 * share)
@@ -139,6 +157,7 @@ def norm_score(builder: Builder, norm: Norm, weight: Array, temperature: Array, 
         builder,
         Opcode.norm_score,
         _neighbours(weight),
+        pace,
         share,
         norm=_norm(builder, norm),
         candidates=_operand(builder, candidates, _STORE),
