@@ -37,8 +37,10 @@ class Consumer {
  private:
   using Element = typename Config::Element;
   static constexpr int N = Config::BLOCK_COLUMNS;
-  // With one buffer, a warpgroup would often spend its turn waiting for that.
-  static constexpr bool TAKES_TURNS = Config::VO_COLUMN_STAGES > 1;
+  // With one buffer, a warpgroup would often spend its turn waiting for that. The narrowest plain passes have
+  // such short turns that they gain 1% without.
+  static constexpr bool TAKES_TURNS =
+      Config::VO_COLUMN_STAGES > 1 && (Config::DIM > 64 || Config::ADDS_DQ || Config::MASKED);
   // These passes would spill if they started dV first. The others are faster that way.
   static constexpr bool DK_FIRST = !Config::ADDS_DQ && (N == 64 || Config::MASKED);
 
