@@ -6,7 +6,7 @@ from tests.vm.support import SMS
 
 
 @pytest.fixture(autouse=True)
-def _suitable_gpu(request, device_is_emulated):
+def suitable_gpu(request, device_is_emulated):
     """Skips on a GPU that is too old for the VM, and gives the emulator enough SMs to split work across."""
     is_on_device = request.node.get_closest_marker("device")
     if is_on_device and device_is_emulated:
