@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 import cukern as ck
-from benchmarks.llama_shapes import LLAMA_3_2_1B
+from benchmarks.model_shapes import LLAMA_3_2_1B
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 from cukern._models import generation

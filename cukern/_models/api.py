@@ -12,11 +12,11 @@ from cukern._dtypes import DType
 from cukern._models import checkpoint, generation, random_weights
 from cukern._models.config import parse
 from cukern._models.files import Files
-from cukern._models.model import Llama
+from cukern._models.model import Model, uninitialised
 
 
-def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, device: str | None = None) -> Llama:
-    """Reads a Hugging Face Llama checkpoint. It needs the `models` extra.
+def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, device: str | None = None) -> Model:
+    """Reads a Hugging Face GPT-2 or Llama checkpoint. It needs the `models` extra.
 
     Args:
         name_or_folder: a folder with config.json and safetensors files, or else a name on the hub, such as
@@ -36,8 +36,8 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, device: s
     return checkpoint.read(Files(name_or_folder), None if dtype is None else _dtype(dtype), _device(device))
 
 
-def from_config(config: Mapping[str, Any], *, dtype: Any, device: str | None, seed: int = 0) -> Llama:
-    """A Llama with random weights, from a dict like Hugging Face's config.json.
+def from_config(config: Mapping[str, Any], *, dtype: Any, device: str | None, seed: int = 0) -> Model:
+    """A model with random weights, from a dict like Hugging Face's config.json. `model_type` is "llama" or "gpt2".
 
     `dtype` and `device` are as for `load`. A seed gives the same weights in both places, and in every dtype up to
     rounding.
@@ -48,8 +48,8 @@ def from_config(config: Mapping[str, Any], *, dtype: Any, device: str | None, se
     (3, 50)
     """
     seed = generation.checked_seed(seed)
-    model = Llama(parse(config), _dtype(dtype), _device(device))
-    random_weights.fill(model.params, seed)
+    model = uninitialised(parse(config), _dtype(dtype), _device(device))
+    random_weights.fill(model.params, model.config, seed)
     return model
 
 

@@ -1,6 +1,6 @@
 """Reads a Hugging Face checkpoint: its config, and its tensors piece by piece."""
 
-from contextlib import suppress
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,13 +10,16 @@ from cukern import _dtypes
 from cukern._arrays import Array
 from cukern._dtypes import DType
 from cukern._models import weights
-from cukern._models.config import Config, parse
+from cukern._models.config import Config, GPT2Config, parse
 from cukern._models.files import Files, optional_package
-from cukern._models.model import Llama
-from cukern._models.weights import EMBEDDING, HEAD, Shape
+from cukern._models.model import Model, uninitialised
+from cukern._models.weights import GPT2_PREFIX, HEAD, Shape
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+CONFIG, GENERATION = "config.json", "generation_config.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+# Older checkpoints hold these, though they follow from the config.
+_BUFFER = re.compile(r".*rotary_emb\.inv_freq|transformer\.h\.\d+\.attn\.(masked_)?bias")
 
 
 class _Tensor(NamedTuple):
@@ -31,12 +34,14 @@ class _Tensor(NamedTuple):
             return file.get_slice(self.name)[rows]
 
 
-def read(files: Files, dtype: DType | None, device: int | None) -> Llama:
+def read(files: Files, dtype: DType | None, device: int | None) -> Model:
     _safetensors()  # ahead of any download
     _dtypes.ml_dtypes()  # teaches NumPy the name bfloat16
     config = _config(files)
-    tensors = _matched(files.name, _tensors(files), config)
-    model = Llama(config, np.dtype(_DTYPES[tensors[EMBEDDING].dtype]) if dtype is None else dtype, device)
+    tensors = _matched(files.name, _tensors(files, config), config)
+    if dtype is None:
+        dtype = np.dtype(DTYPES[tensors[weights.embedding_name(config)].dtype])
+    model = uninitialised(config, dtype, device)
     for name, weight in model.params.items():
         for rows in weights.pieces(weight.shape):
             weights.write(weight[rows], tensors[name].read(rows))
@@ -44,56 +49,63 @@ def read(files: Files, dtype: DType | None, device: int | None) -> Llama:
 
 
 def _config(files: Files) -> Config:
-    entries = files.json("config.json")
-    # A chat model may list the end of a turn only here.
-    with suppress(FileNotFoundError):
-        if (eos := files.json("generation_config.json").get("eos_token_id")) is not None:
-            entries["eos_token_id"] = eos
-    return parse(entries)
+    entries = files.json(CONFIG)
+    try:
+        generation = files.json(GENERATION)
+    except FileNotFoundError:
+        generation = None
+    return parse(entries, generation)
 
 
 def _shards(files: Files) -> list[Path]:
     try:
-        return [files.path(_WHOLE)]
+        return [files.path(WHOLE)]
     except FileNotFoundError as absence:
         try:
-            places = files.json(_INDEX).get("weight_map")
+            names = shard_names(files)
         except FileNotFoundError:
-            raise FileNotFoundError(f"{files.name} has neither {_WHOLE} nor {_INDEX}") from absence
+            raise FileNotFoundError(f"{files.name} has neither {WHOLE} nor {INDEX}") from absence
+    return list(map(files.path, names))
+
+
+def shard_names(files: Files) -> list[str]:
+    places = files.json(INDEX).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(x, str) and Path(x).name == x for x in places.values()):
-        raise ValueError(f"{_INDEX} of {files.name} must have a weight_map that names files beside it")
-    return [files.path(name) for name in sorted(set(places.values()))]
+        raise ValueError(f"{INDEX} of {files.name} must have a weight_map that names files beside it")
+    return sorted(set(places.values()))
 
 
-def _tensors(files: Files) -> dict[str, _Tensor]:
+def _tensors(files: Files, config: Config) -> dict[str, _Tensor]:
     tensors: dict[str, _Tensor] = {}
     for path in _shards(files):
         with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118 (it is no dict)
+            for stored in file.keys():  # noqa: SIM118 (it is no dict)
+                is_bare = isinstance(config, GPT2Config) and stored != HEAD and not stored.startswith(GPT2_PREFIX)
+                name = GPT2_PREFIX + stored if is_bare else stored
                 if name in tensors:
                     raise ValueError(f"{name} is in both {tensors[name].path} and {path}")
-                header = file.get_slice(name)
-                tensors[name] = _Tensor(path, name, tuple(header.get_shape()), header.get_dtype())
+                header = file.get_slice(stored)
+                tensors[name] = _Tensor(path, stored, tuple(header.get_shape()), header.get_dtype())
     return tensors
 
 
 def _matched(source: str, tensors: dict[str, _Tensor], config: Config) -> dict[str, _Tensor]:
     """The tensors, once they are known to be exactly the config's weights."""
-    shapes = weights.shapes(config)
+    shapes, embedding = weights.shapes(config), weights.embedding_name(config)
     if config.tied and HEAD in tensors:  # a tied table may be saved under either name, or both
-        shapes[HEAD], tensors = shapes[EMBEDDING], {EMBEDDING: tensors[HEAD]} | tensors
+        shapes[HEAD], tensors = shapes[embedding], {embedding: tensors[HEAD]} | tensors
     for name, shape in shapes.items():
         if (tensor := tensors.get(name)) is None:
             raise ValueError(f"{source} has no tensor {name}, which its config needs")
-        if tensor.dtype not in _DTYPES:
-            raise ValueError(f"{name} in {tensor.path} has dtype {tensor.dtype}; it must be one of {list(_DTYPES)}")
+        if tensor.dtype not in DTYPES:
+            raise ValueError(f"{name} in {tensor.path} has dtype {tensor.dtype}; it must be one of {list(DTYPES)}")
         if tensor.shape != shape:
             raise ValueError(f"{name} in {tensor.path} has shape {tensor.shape}; its config needs {shape}")
     for name, tensor in tensors.items():
-        if name not in shapes and not name.endswith("rotary_emb.inv_freq"):  # which follows from the config
-            raise ValueError(f"{tensor.path} has a tensor {name}, for which its config has no place")
-    if config.tied and HEAD in tensors and not _are_equal(tensors[HEAD], tensors[EMBEDDING]):
-        raise ValueError(f"the config of {source} has tie_word_embeddings, but {HEAD} differs from {EMBEDDING}")
+        if name not in shapes and not _BUFFER.fullmatch(name):
+            raise ValueError(f"{tensor.path} has a tensor {tensor.name}, for which its config has no place")
+    if config.tied and HEAD in tensors and not _are_equal(tensors[HEAD], tensors[embedding]):
+        raise ValueError(f"the config of {source} has tie_word_embeddings, but {HEAD} differs from {embedding}")
     return tensors
 
 

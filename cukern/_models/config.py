@@ -1,7 +1,7 @@
-"""A Llama's sizes, read from a config in Hugging Face's form."""
+"""A model's sizes, read from a config in Hugging Face's form."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,27 @@ import numpy as np
 from cukern import _checks
 from cukern._arrays import Array
 
-# Keys that would change the arithmetic, and the values that llama.py computes. A key may also be left out.
-_SUPPORTED: dict[str, tuple[Any, ...]] = {
-    "model_type": ("llama",),
+# Keys that would change the arithmetic, and the values that llama.py and gpt2.py compute. A key may also be left out.
+_LLAMA_OPTIONS: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
+}
+_GPT2_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+    "pruned_heads": ({},),
+}
+# transformers takes these names too, and prefers them.
+_GPT2_ALIASES = {
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+    "max_position_embeddings": "n_positions",
 }
 
 
@@ -31,7 +44,7 @@ class _Rope:
 
 @dataclass(frozen=True)
 class Config:
-    """The sizes and constants of a Llama."""
+    """The sizes and constants that every model has."""
 
     layers: int
     hidden: int
@@ -43,6 +56,20 @@ class Config:
     norm_eps: float
     tied: bool
     eos_ids: tuple[int, ...]
+    # The contents of config.json and of any generation_config.json, for `save`.
+    _source: dict[str, Any] = field(compare=False, repr=False)
+    _generation: dict[str, Any] | None = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class GPT2Config(Config):
+    positions: int
+    tanh_gelu: bool
+    _deviation: float = field(repr=False)  # of random weights
+
+
+@dataclass(frozen=True)
+class LlamaConfig(Config):
     _rope: _Rope
 
     def rope_frequencies(self) -> Array:
@@ -53,11 +80,45 @@ class Config:
         return plain * (kept + (1 - kept) / rope.slowdown)
 
 
-def parse(source: Any) -> Config:
+def parse(source: Any, generation: dict[str, Any] | None = None) -> Config:
     """Keys that are left out or null get the defaults of transformers, except for the sizes and the end of text."""
-    entries = _entries("config", source)
-    _refuse_unsupported(entries)
-    hidden, heads, vocab = (_size(entries, key) for key in ("hidden_size", "num_attention_heads", "vocab_size"))
+    entries = {"model_type": "llama"} | _entries("config", source)
+    _refuse_unsupported(entries, {"model_type": ("llama", "gpt2")})
+    if "quantization_config" in entries:
+        raise ValueError("unsupported config: it has a quantization_config; the weights must be plain floats")
+    vocab = _size(entries, "vocab_size")
+    # A chat model may list the end of a turn only in its generation config.
+    eos = (entries | _entries("the generation config", generation or {})).get("eos_token_id", ())
+    eos_ids = tuple(each for each in _checks.integers("eos_token_id", eos) if 0 <= each < vocab)  # no other comes up
+    parser = _parse_gpt2 if entries["model_type"] == "gpt2" else _parse_llama
+    return parser(entries, vocab=vocab, eos_ids=eos_ids, _source=_plain(source), _generation=generation)
+
+
+def _parse_gpt2(entries: dict[str, Any], **common: Any) -> Config:
+    _refuse_unsupported(entries, _GPT2_OPTIONS)
+    entries = entries | {key: entries[alias] for alias, key in _GPT2_ALIASES.items() if alias in entries}
+    hidden, heads = _size(entries, "n_embd"), _size(entries, "n_head")
+    if hidden % heads:
+        raise ValueError(f"n_head ({heads}) must divide n_embd ({hidden})")
+    return GPT2Config(
+        layers=_size(entries, "n_layer"),
+        hidden=hidden,
+        intermediate=_size({"n_inner": 4 * hidden} | entries, "n_inner"),
+        heads=heads,
+        kv_heads=heads,
+        head_size=hidden // heads,
+        norm_eps=_checks.number_in("layer_norm_epsilon", entries.get("layer_norm_epsilon", 1e-5), 0),
+        tied=_checks.flag("tie_word_embeddings", entries.get("tie_word_embeddings", True)),
+        positions=_size(entries, "n_positions"),
+        tanh_gelu=entries.get("activation_function") != "gelu",
+        _deviation=_checks.number_in("initializer_range", entries.get("initializer_range", 0.02), 0),
+        **common,
+    )
+
+
+def _parse_llama(entries: dict[str, Any], **common: Any) -> Config:
+    _refuse_unsupported(entries, _LLAMA_OPTIONS)
+    hidden, heads = _size(entries, "hidden_size"), _size(entries, "num_attention_heads")
     if "head_dim" not in entries and hidden % heads:
         raise ValueError(f"with no head_dim, num_attention_heads ({heads}) must divide hidden_size ({hidden})")
     entries = {"num_key_value_heads": heads, "head_dim": hidden // heads} | entries
@@ -66,19 +127,17 @@ def parse(source: Any) -> Config:
         raise ValueError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
     if head_size % 2:
         raise ValueError(f"head_dim is {head_size}; it must be even, since rope turns pairs")
-    eos_ids = _checks.integers("eos_token_id", entries.get("eos_token_id", ()))
-    return Config(
+    return LlamaConfig(
         layers=_size(entries, "num_hidden_layers"),
         hidden=hidden,
         intermediate=_size(entries, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        vocab=vocab,
         norm_eps=_checks.number_in("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0),
         tied=_checks.flag("tie_word_embeddings", entries.get("tie_word_embeddings", False)),
-        eos_ids=tuple(each for each in eos_ids if 0 <= each < vocab),  # no other can come up
         _rope=_parse_rope(entries),
+        **common,
     )
 
 
@@ -88,7 +147,7 @@ def _parse_rope(config: dict[str, Any]) -> _Rope:
     if "max_position_embeddings" in config:
         inherited["original_max_position_embeddings"] = config["max_position_embeddings"]
     entries = inherited | _entries(key, config.get(key, {}))
-    _refuse_unsupported(entries)
+    _refuse_unsupported(entries, _LLAMA_OPTIONS)
     kind, base = entries.get("rope_type", entries.get("type", "default")), _positive(entries, "rope_theta")
     if kind == "default":
         return _Rope(base)
@@ -103,12 +162,20 @@ def _parse_rope(config: dict[str, Any]) -> _Rope:
     return _Rope(base, _positive(entries, "factor"), (low / context, high / context))
 
 
-def _refuse_unsupported(entries: dict[str, Any]) -> None:
-    for key, values in _SUPPORTED.items():
+def _refuse_unsupported(entries: dict[str, Any], options: dict[str, tuple[Any, ...]]) -> None:
+    for key, values in options.items():
         if entries.get(key, values[0]) not in values:
-            raise ValueError(f"unsupported config: {key} is {entries[key]!r}; it must be {values[0]!r}")
-    if "quantization_config" in entries:
-        raise ValueError("unsupported config: it has a quantization_config; the weights must be plain floats")
+            allowed = " or ".join(map(repr, values))
+            raise ValueError(f"unsupported config: {key} is {entries[key]!r}; it must be {allowed}")
+
+
+def _plain(value: Any) -> Any:
+    """A copy in JSON's types, as far as there are any for it."""
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _entries(name: str, source: Any) -> dict[str, Any]:

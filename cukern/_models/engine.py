@@ -7,7 +7,7 @@ from cukern._arrays import Array
 from cukern._ops import memory
 
 if TYPE_CHECKING:
-    from cukern._models.model import Llama
+    from cukern._models.model import Model
 
 
 class Sampling(NamedTuple):
@@ -28,7 +28,7 @@ class Engine(Protocol):
         """
 
 
-def empty_cache(model: "Llama", capacity: int) -> Array:
+def empty_cache(model: "Model", capacity: int) -> Array:
     """(layers, 2, kv_heads, capacity, head_size), uninitialised: for keys after rope, and then values."""
     config = model.config
     return _arrays.empty((config.layers, 2, config.kv_heads, capacity, config.head_size), model.dtype, model._device)

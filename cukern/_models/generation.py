@@ -10,15 +10,15 @@ import numpy as np
 
 from cukern import _arrays, _checks
 from cukern._arrays import Array
-from cukern._models import engine, llama, megakernel
+from cukern._models import engine, megakernel
 from cukern._models.engine import Engine, Sampling
 from cukern._models.ops_engine import OpsEngine
 from cukern._ops.attention import attention
 
 if TYPE_CHECKING:
-    from cukern._models.model import Llama
+    from cukern._models.model import Model
 
-LendEngine = Callable[["Llama", int], AbstractContextManager[Engine]]  # for at least that capacity
+LendEngine = Callable[["Model", int], AbstractContextManager[Engine]]  # for at least that capacity
 ENGINES: dict[str, LendEngine] = {
     "ops": lambda model, capacity: nullcontext(OpsEngine(model, capacity)),
     "megakernel": megakernel.lend,
@@ -29,7 +29,7 @@ _MOST_TOKENS = 2**31 - 1
 _ROW_SEED_STEP = 0xD1B54A32D192ED03  # large, so that no row repeats the first row of a nearby seed
 
 
-def choose_engine(name: Any, model: "Llama") -> LendEngine:
+def choose_engine(name: Any, model: "Model") -> LendEngine:
     if name not in ("auto", *ENGINES):
         raise ValueError(f"engine must be one of {['auto', *ENGINES]}, got {name!r}")
     obstacle = megakernel.obstacle(model)
@@ -41,7 +41,7 @@ def choose_engine(name: Any, model: "Llama") -> LendEngine:
 
 
 def generate(
-    model: "Llama", ids: Array, max_new_tokens: Any, engine_name: Any, temperature: Any, seed: Any, eos_id: Any
+    model: "Model", ids: Array, max_new_tokens: Any, engine_name: Any, temperature: Any, seed: Any, eos_id: Any
 ) -> Array:
     """`ids` are 1-D or 2-D integers, in either place."""
     model._checked_params()
@@ -52,6 +52,7 @@ def generate(
         raise ValueError(f"ids has shape {ids.shape}; a prompt must have at least one token")
     if not 0 <= (count := _checks.integer("max_new_tokens", max_new_tokens)) <= _MOST_TOKENS - length:
         raise ValueError(f"max_new_tokens must be from 0 to {_MOST_TOKENS - length}, got {count}")
+    model._check_length(length + count - 1, f"a prompt of {length} and {count} new tokens")  # the last is never fed
     temperature = _checks.number_in("temperature", temperature, 0, float(np.finfo(np.float32).max))
     seed = secrets.randbits(64) if seed is None else checked_seed(seed)
     end_ids = model.config.eos_ids if eos_id is None else _checks.integers("eos_id", eos_id)
@@ -80,7 +81,7 @@ def checked_seed(seed: Any) -> int:
     return number
 
 
-def prefill(model: "Llama", cache: Array, ids: Array) -> None:
+def prefill(model: "Model", cache: Array, ids: Array) -> None:
     """Fills the start of an engine's cache from valid 1-D ids on the host."""
     params, layers = model._checked_params(), engine.by_layer(cache)
 
@@ -93,4 +94,4 @@ def prefill(model: "Llama", cache: Array, ids: Array) -> None:
         for first in range(0, len(ids), _PREFILL_TOKENS):
             stop = min(first + _PREFILL_TOKENS, len(ids))
             piece, positions = (_arrays.move(x, model._device) for x in (ids[None, first:stop], np.arange(first, stop)))
-            llama.hidden_states(params, model.config, model._frequencies, piece, positions, partial(attend, first))
+            model._hidden_states(params, piece, positions, partial(attend, first))

@@ -15,6 +15,7 @@ from cukern._cuda import runtime
 from cukern._cuda.layout import CHUNK_BYTES, ceil_div
 from cukern._dtypes import FLOAT32, FLOAT64
 from cukern._models import engine, weights
+from cukern._models.config import LlamaConfig
 from cukern._models.engine import Sampling
 from cukern._models.llama import Params
 from cukern._ops import memory, shapes
@@ -25,7 +26,7 @@ from cukern._vm.llama import Pace
 from cukern._vm.machine import Machine
 
 if TYPE_CHECKING:
-    from cukern._models.model import Llama
+    from cukern._models.model import Model
 
 _INT8, _INT32 = np.dtype(np.int8), np.dtype(np.int32)
 _TOKENS_PER_LAUNCH = 256  # so that no kernel runs for long enough to meet a display's watchdog
@@ -38,12 +39,14 @@ _UNSPLIT_WARPS, _SPLIT_WARPS = 4, 4
 # From the end of one layer to the gate of the next, latency sets the time, and the ring fills even at a slow pace.
 _PACES = {"qkv": Pace(4, 8), "o": Pace(2, 8), "gate": Pace(2, 8), "down": Pace(4, 8), "head": Pace(4, 8)}
 _SPARE_CACHE_BYTES = 256 * 2**20
-_spare_engines: WeakKeyDictionary["Llama", "MegakernelEngine"] = WeakKeyDictionary()
+_spare_engines: WeakKeyDictionary["Model", "MegakernelEngine"] = WeakKeyDictionary()
 
 
-def obstacle(model: "Llama") -> str | None:
+def obstacle(model: "Model") -> str | None:
     """Why this engine cannot run the model."""
     config = model.config
+    if not isinstance(config, LlamaConfig):
+        return f"it takes only a Llama, and the model is a {type(model).__name__}"
     if model.dtype == FLOAT64:
         return "it takes float32, bfloat16 and float16, and the model is float64"
     widths = {"hidden_size": config.hidden, "intermediate_size": config.intermediate}
@@ -58,7 +61,7 @@ def obstacle(model: "Llama") -> str | None:
 
 
 @contextmanager
-def lend(model: "Llama", capacity: int) -> Iterator["MegakernelEngine"]:
+def lend(model: "Model", capacity: int) -> Iterator["MegakernelEngine"]:
     """A program takes as long to build as dozens of tokens, so an engine with a small cache is kept for reuse."""
     params = model._checked_params()
     decoder = _spare_engines.pop(model, None)  # which keeps it from other threads
@@ -70,10 +73,11 @@ def lend(model: "Llama", capacity: int) -> Iterator["MegakernelEngine"]:
 
 
 class MegakernelEngine:
-    def __init__(self, model: "Llama", capacity: int) -> None:
+    def __init__(self, model: "Model", capacity: int) -> None:
         self._config, self._device, config = model.config, model._device, model.config
         self._params = _stacked(model._checked_params(), model)
         self.cache = engine.empty_cache(model, capacity)
+        assert isinstance(config, LlamaConfig)
         angles = np.arange(capacity)[:, None] * config.rope_frequencies()
         rotations = np.stack([np.cos(angles), np.sin(angles)], -1).astype(FLOAT32).reshape(capacity, -1)
         self._rotations = _arrays.move(rotations, self._device)
@@ -163,7 +167,7 @@ class MegakernelEngine:
         return llama.Norm(self._x, gain, self._config.norm_eps)
 
 
-def _stacked(params: Params, model: "Llama") -> Params:
+def _stacked(params: Params, model: "Model") -> Params:
     """The weights, with each kind contiguous, aligned and in one allocation. Only those that are not get copied."""
     layers, result = range(model.config.layers), dict(params)
     groups = [[weights.layer_name(layer, kind) for layer in layers] for kind in weights.layer_shapes(model.config)]

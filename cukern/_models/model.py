@@ -1,17 +1,23 @@
-"""The object that holds a Llama's config and weights."""
+"""The objects that hold a model's config and weights, and check what is passed to its arithmetic."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 from cukern import _arrays, _checks
 from cukern._arrays import Array
+from cukern._cuda import runtime
 from cukern._dtypes import DType
-from cukern._models import generation, llama, weights
-from cukern._models.config import Config
+from cukern._models import generation, gpt2, llama, weights
+from cukern._models.config import Config, GPT2Config, LlamaConfig
+from cukern._models.llama import Attend, Params
 from cukern._ops import views
+from cukern._ops.products.api import linear
+
+_IGNORED = -100
 
 
-class Llama:
+class Model(ABC):
     """A language model, from `ck.models.load` or `ck.models.from_config`.
 
     `params` is a dict of its weights under Hugging Face's names. Every call reads it anew, so its arrays may be
@@ -21,7 +27,6 @@ class Llama:
     def __init__(self, config: Config, dtype: DType, device: int | None) -> None:
         """Leaves the weights uninitialised."""
         self._config, self._dtype, self._device = config, dtype, device
-        self._frequencies = _arrays.move(config.rope_frequencies(), device)
         self.params = weights.allocate(config, dtype, device)
 
     @property
@@ -36,17 +41,39 @@ class Llama:
 
     def __repr__(self) -> str:
         count = sum(map(math.prod, weights.shapes(self.config).values()))
-        return (
-            f"<Llama: {self.config.layers} layers, {count:,} {self.dtype} weights on {_arrays.describe(self._device)}>"
-        )
+        kind, place = type(self).__name__, _arrays.describe(self._device)
+        return f"<{kind}: {self.config.layers} layers, {count:,} {self.dtype} weights on {place}>"
 
     def __call__(self, ids: Any) -> Array:
         """The logits of each next token: (S, vocab) for (S,) ids, and (B, S, vocab) for (B, S)."""
-        params, config = self._checked_params(), self.config
-        ids = _checks.indices("ids", self._ids(ids), self._device, 0, config.vocab - 1, "a token of the model")
+        params, ids = self._checked_params(), self._fed(ids)
         with _checks.checks(False):
-            x = llama.hidden_states(params, config, self._frequencies, ids if ids.ndim == 2 else ids[None])
-            return views.reshape(llama.logits(params, config, x), (*ids.shape, config.vocab))
+            x = self._hidden_states(params, _as_batch(ids))
+            return views.reshape(self._logits(params, x), (*ids.shape, self.config.vocab))
+
+    def loss(self, params: Any, ids: Any, targets: Any, *, deterministic: bool = False) -> Array:
+        """The mean cross entropy of the logits at each position against `targets`, in float32 (float64 for float64).
+
+        Args:
+            params: the weights to use, like `model.params`. It is an argument so that it can be differentiated.
+            ids: (S,) or (B, S).
+            targets: of the same shape, and not shifted here. Positions with -100 are left out of the mean.
+            deterministic: makes attention's gradient, and so every gradient, the same bits on each run.
+
+        >>> config = dict(model_type="gpt2", n_layer=2, n_embd=16, n_head=2, n_positions=8, vocab_size=50)
+        >>> model, text = ck.models.from_config(config, dtype="float32", device="cpu"), np.array([7, 3, 9, 4])
+        >>> loss, grads = ck.value_and_grad(model.loss)(model.params, text[:-1], text[1:])
+        >>> round(float(loss)), grads["transformer.h.0.mlp.c_fc.weight"].shape
+        (4, (16, 64))
+        """
+        params = weights.checked(params, self.config, self.dtype, self._device)
+        deterministic, ids = _checks.flag("deterministic", deterministic), self._fed(ids)
+        if (targets := self._tokens("targets", targets)).shape != ids.shape:
+            raise ValueError(f"targets has shape {targets.shape}; it must be {ids.shape}, that of ids")
+        why = f"a token of the model, or {_IGNORED}"
+        targets = _checks.indices("targets", targets, self._device, 0, self.config.vocab - 1, why, _IGNORED)
+        with _checks.checks(False):
+            return self._loss(params, _as_batch(ids), _as_batch(targets), deterministic)
 
     def generate(
         self,
@@ -76,16 +103,81 @@ class Llama:
         >>> ids[3:].tolist() == model(ids[:-1])[2:].argmax(-1).tolist()
         True
         """
-        return generation.generate(self, self._ids(ids), max_new_tokens, engine, temperature, seed, eos_id)
+        return generation.generate(self, self._tokens("ids", ids), max_new_tokens, engine, temperature, seed, eos_id)
 
-    def _checked_params(self) -> llama.Params:
+    def _checked_params(self) -> Params:
         return weights.checked(self.params, self.config, self.dtype, self._device)
 
-    def _ids(self, ids: Any) -> Array:
+    def _tokens(self, name: str, x: Any) -> Array:
         """Those on the host suit any model, since a tokenizer makes them there."""
-        ids = _checks.integer_array("ids", _arrays.adopt("ids", ids), self._device)
-        if (here := _arrays.location(ids)) not in (None, self._device):
-            raise TypeError(f"ids is on {_arrays.describe(here)} but the model is on {_arrays.describe(self._device)}")
-        if ids.ndim not in (1, 2):
-            raise ValueError(f"ids has shape {ids.shape}; it must be (tokens,) or (batch, tokens)")
-        return ids
+        x, device = _checks.integer_array(name, _arrays.adopt(name, x), self._device), self._device
+        if (here := _arrays.location(x)) not in (None, device):
+            raise TypeError(f"{name} is on {_arrays.describe(here)} but the model is on {_arrays.describe(device)}")
+        if here is None and device is not None and runtime.is_capturing(device):
+            raise TypeError(f"{name} must be an array on the GPU while a CUDA graph is being captured")
+        if x.ndim not in (1, 2):
+            raise ValueError(f"{name} has shape {x.shape}; it must be (tokens,) or (batch, tokens)")
+        return x
+
+    def _fed(self, ids: Any) -> Array:
+        """Valid ids for one forward pass, in the model's place."""
+        ids = self._tokens("ids", ids)
+        self._check_length(ids.shape[-1], f"ids of shape {ids.shape}")
+        return _checks.indices("ids", ids, self._device, 0, self.config.vocab - 1, "a token of the model")
+
+    def _check_length(self, length: int, what: str) -> None:
+        if isinstance(config := self.config, GPT2Config) and length > config.positions:
+            raise ValueError(f"{what} need {length} positions; the model has {config.positions}, its n_positions")
+
+    @abstractmethod
+    def _hidden_states(
+        self, params: Params, ids: Array, positions: Array = None, attend: Attend | None = None
+    ) -> Array: ...
+
+    @abstractmethod
+    def _logits(self, params: Params, x: Array) -> Array: ...
+
+    @abstractmethod
+    def _loss(self, params: Params, ids: Array, targets: Array, deterministic: bool) -> Array: ...
+
+
+class GPT2(Model):
+    config: GPT2Config
+
+    def _hidden_states(
+        self, params: Params, ids: Array, positions: Array = None, attend: Attend | None = None
+    ) -> Array:
+        return gpt2.hidden_states(params, self.config, ids, positions, attend)
+
+    def _logits(self, params: Params, x: Array) -> Array:
+        return linear(x, gpt2.head(params, self.config))
+
+    def _loss(self, params: Params, ids: Array, targets: Array, deterministic: bool) -> Array:
+        return gpt2.loss(params, self.config, ids, targets, deterministic)
+
+
+class Llama(Model):
+    config: LlamaConfig
+
+    def __init__(self, config: LlamaConfig, dtype: DType, device: int | None) -> None:
+        super().__init__(config, dtype, device)
+        self._frequencies = _arrays.move(config.rope_frequencies(), device)
+
+    def _hidden_states(
+        self, params: Params, ids: Array, positions: Array = None, attend: Attend | None = None
+    ) -> Array:
+        return llama.hidden_states(params, self.config, self._frequencies, ids, positions, attend)
+
+    def _logits(self, params: Params, x: Array) -> Array:
+        return linear(x, llama.head(params, self.config))
+
+    def _loss(self, params: Params, ids: Array, targets: Array, deterministic: bool) -> Array:
+        return llama.loss(params, self.config, self._frequencies, ids, targets, deterministic)
+
+
+def uninitialised(config: Config, dtype: DType, device: int | None) -> Model:
+    return Llama(config, dtype, device) if isinstance(config, LlamaConfig) else GPT2(config, dtype, device)
+
+
+def _as_batch(x: Array) -> Array:
+    return x if x.ndim == 2 else x[None]

@@ -15,14 +15,14 @@ from cukern._ops.reduce.api import argmax
 from cukern._ops.sampling import scores
 
 if TYPE_CHECKING:
-    from cukern._models.model import Llama
+    from cukern._models.model import Model
 
 # Looking for the end of text waits for the GPU. Looking less often wastes the steps that follow the end.
 _STEPS_PER_READ_BACK = 8
 
 
 class OpsEngine:
-    def __init__(self, model: "Llama", capacity: int) -> None:
+    def __init__(self, model: "Model", capacity: int) -> None:
         self.cache = engine.empty_cache(model, capacity)
         self._model, self._layers = model, engine.by_layer(self.cache)
         # Positions and lengths are views of this, so that a step uploads nothing and has the shapes of the last.
@@ -43,10 +43,9 @@ class OpsEngine:
         return _arrays.asnumpy(ids[1 : count + 1])
 
     def _step(self, params: llama.Params, token: Array, position: int, sampling: Sampling) -> Array:
-        config, positions = self._model.config, self._numbers[position : position + 1]
+        model, positions = self._model, self._numbers[position : position + 1]
         attend = partial(self._attend, position, self._numbers[position + 1 : position + 2])
-        x = llama.hidden_states(params, config, self._model._frequencies, token, positions, attend)
-        logits = llama.logits(params, config, x[0, 0])
+        logits = model._logits(params, model._hidden_states(params, token, positions, attend)[0, 0])
         return argmax(scores(logits, *sampling, position) if sampling.temperature else logits, keepdims=True)
 
     def _attend(self, position: int, length: Array, layer: int, q: Array, k: Array, v: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The names, shapes and memory of a Llama's weights."""
+"""The names, shapes and memory of a model's weights."""
 
 import math
 from collections.abc import Mapping
@@ -7,13 +7,15 @@ from typing import Any
 from cukern import _arrays
 from cukern._arrays import Array
 from cukern._dtypes import DType
-from cukern._models.config import Config
+from cukern._models.config import Config, GPT2Config
 from cukern._models.llama import Params
 from cukern._ops import memory
 
 Shape = tuple[int, ...]
 
-EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+HEAD = "lm_head.weight"
+EMBEDDING, FINAL_NORM = "model.embed_tokens.weight", "model.norm.weight"  # a Llama's
+GPT2_PREFIX = "transformer."
 _PIECE_ELEMENTS = 2**22
 
 
@@ -22,7 +24,7 @@ def layer_name(layer: int, kind: str) -> str:
 
 
 def layer_shapes(config: Config) -> dict[str, Shape]:
-    """By kind of weight."""
+    """A Llama's, by kind of weight."""
     hidden, queries, keys = config.hidden, config.heads * config.head_size, config.kv_heads * config.head_size
     return {
         "input_layernorm": (hidden,),
@@ -37,21 +39,46 @@ def layer_shapes(config: Config) -> dict[str, Shape]:
     }
 
 
-def shapes(config: Config) -> dict[str, Shape]:
-    """By name."""
-    table, kinds = (config.vocab, config.hidden), layer_shapes(config).items()
+def _llama_shapes(config: Config) -> dict[str, Shape]:
+    kinds = layer_shapes(config).items()
     return {
-        EMBEDDING: table,
+        EMBEDDING: (config.vocab, config.hidden),
         **{layer_name(layer, kind): shape for layer in range(config.layers) for kind, shape in kinds},
         FINAL_NORM: (config.hidden,),
-        **({} if config.tied else {HEAD: table}),
     }
 
 
+def _gpt2_shapes(config: GPT2Config) -> dict[str, Shape]:
+    hidden = config.hidden
+    kinds = {
+        "ln_1": (hidden,),
+        "attn.c_attn": (hidden, 3 * hidden),
+        "attn.c_proj": (hidden, hidden),
+        "ln_2": (hidden,),
+        "mlp.c_fc": (hidden, config.intermediate),
+        "mlp.c_proj": (config.intermediate, hidden),
+    }
+    modules = {f"h.{layer}.{kind}": shape for layer in range(config.layers) for kind, shape in kinds.items()}
+    result: dict[str, Shape] = {"wte.weight": (config.vocab, hidden), "wpe.weight": (config.positions, hidden)}
+    for module, shape in (modules | {"ln_f": (hidden,)}).items():
+        result |= {f"{module}.weight": shape, f"{module}.bias": shape[-1:]}
+    return {GPT2_PREFIX + name: shape for name, shape in result.items()}
+
+
+def shapes(config: Config) -> dict[str, Shape]:
+    """By name, in the order of transformers, which has the embedding first."""
+    body = _gpt2_shapes(config) if isinstance(config, GPT2Config) else _llama_shapes(config)
+    return body if config.tied else body | {HEAD: (config.vocab, config.hidden)}
+
+
+def embedding_name(config: Config) -> str:
+    return next(iter(shapes(config)))
+
+
 def allocate(config: Config, dtype: DType, device: int | None) -> Params:
-    """Uninitialised. The layers' weights of one kind share an allocation, which takes one of the VM's 256 ids."""
+    """Uninitialised. A Llama's weights of one kind share an allocation, which takes one of the VM's 256 ids."""
     views = {}
-    for kind, shape in layer_shapes(config).items():
+    for kind, shape in ({} if isinstance(config, GPT2Config) else layer_shapes(config)).items():
         stack = _arrays.empty((config.layers, *shape), dtype, device)
         views |= {layer_name(layer, kind): stack[layer] for layer in range(config.layers)}
     return {

@@ -9,8 +9,7 @@ import pytest
 import cukern as ck
 from cukern._arrays import move
 from cukern._dtypes import compute_dtype
-from cukern._models import llama
-from cukern._models.model import Llama
+from cukern._models.model import uninitialised
 from cukern._ops.sampling import scores
 
 ENGINES = ["ops", "megakernel"]
@@ -56,7 +55,7 @@ def require_smol():
 
 def widened(model, dtype=np.float64, *, on_host=True):
     """The same weights in a wider dtype, on the host or in the model's own place."""
-    result = Llama(model.config, np.dtype(dtype), None if on_host else model._device)
+    result = uninitialised(model.config, np.dtype(dtype), None if on_host else model._device)
     for name, weight in model.params.items():
         ck.copyto(result.params[name], ck.asnumpy(weight) if on_host else weight)
     return result
@@ -64,8 +63,8 @@ def widened(model, dtype=np.float64, *, on_host=True):
 
 def last_logits(model, ids, count):
     """`model(ids)[-count:]` for host ids, as float64 on the host, without the logits of a long prompt."""
-    x = llama.hidden_states(model.params, model.config, model._frequencies, move(ids[None], model._device))
-    return ck.asnumpy(llama.logits(model.params, model.config, x[0, -count:])).astype(np.float64)
+    x = model._hidden_states(model.params, move(ids[None], model._device))
+    return ck.asnumpy(model._logits(model.params, x[0, -count:])).astype(np.float64)
 
 
 def rounding_limit(model):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cukern as ck
-from benchmarks.llama_shapes import LLAMA_3_2_1B
+from benchmarks.model_shapes import LLAMA_3_2_1B
 from cukern._models.config import parse
 from tests.models.support import SMOL, TINY, prompt, require_smol, tiny
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cukern as ck
-from benchmarks.llama_shapes import LLAMA_3_2_1B
+from benchmarks.model_shapes import LLAMA_3_2_1B
 from cukern._cuda import libraries, runtime
 from cukern._models import random_weights, weights
 from cukern._models.config import parse

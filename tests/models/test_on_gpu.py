@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cukern as ck
-from benchmarks.llama_shapes import LLAMA_3_2_1B
+from benchmarks.model_shapes import LLAMA_3_2_1B
 from tests.models.support import ENGINES, assert_follows, prompt, require_smol, widened
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cupy")]

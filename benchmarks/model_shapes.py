@@ -22,3 +22,12 @@ LLAMA_3_2_1B: dict[str, Any] = {
         "original_max_position_embeddings": 8192,
     },
 }
+
+GPT2_124M: dict[str, Any] = {
+    "model_type": "gpt2",
+    "n_layer": 12,
+    "n_embd": 768,
+    "n_head": 12,
+    "n_positions": 1024,
+    "vocab_size": 50304,  # the tokenizer's 50257, rounded up to a multiple of 64
+}
