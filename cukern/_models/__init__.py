@@ -1,1 +1,1 @@
-"""Language models: their configs, weights and generation."""
+"""Language models: their configs, weights, checkpoints and generation."""

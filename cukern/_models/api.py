@@ -24,12 +24,10 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, device: s
         dtype: a float dtype, by default that of the checkpoint's embedding.
         device: "cpu" for NumPy arrays or "cuda" for the current GPU. None takes the GPU if there is one.
 
-    >>> import json, pathlib, safetensors.numpy, tempfile
+    >>> import tempfile
     >>> config = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2, vocab_size=50)
-    >>> params = ck.models.from_config(config, dtype="bfloat16", device="cpu").params
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     _ = pathlib.Path(folder, "config.json").write_text(json.dumps(config))
-    ...     safetensors.numpy.save_file(params, f"{folder}/model.safetensors")
+    ...     ck.models.from_config(config, dtype="bfloat16", device="cpu").save(folder)
     ...     ck.models.load(folder, device="cpu")
     <Llama: 2 layers, 6,800 bfloat16 weights on the host>
     """

@@ -11,13 +11,10 @@ from cukern._arrays import Array
 from cukern._dtypes import DType
 from cukern._models import weights
 from cukern._models.config import Config, GPT2Config, parse
-from cukern._models.files import Files, optional_package
+from cukern._models.files import CONFIG, DTYPES, GENERATION, INDEX, WHOLE, Files, optional_package
 from cukern._models.model import Model, uninitialised
 from cukern._models.weights import GPT2_PREFIX, HEAD, Shape
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 # Older checkpoints hold these, though they follow from the config.
 _BUFFER = re.compile(r".*rotary_emb\.inv_freq|transformer\.h\.\d+\.attn\.(masked_)?bias")
 
@@ -62,17 +59,10 @@ def _shards(files: Files) -> list[Path]:
         return [files.path(WHOLE)]
     except FileNotFoundError as absence:
         try:
-            names = shard_names(files)
+            names = files.shard_names()
         except FileNotFoundError:
             raise FileNotFoundError(f"{files.name} has neither {WHOLE} nor {INDEX}") from absence
     return list(map(files.path, names))
-
-
-def shard_names(files: Files) -> list[str]:
-    places = files.json(INDEX).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(x, str) and Path(x).name == x for x in places.values()):
-        raise ValueError(f"{INDEX} of {files.name} must have a weight_map that names files beside it")
-    return sorted(set(places.values()))
 
 
 def _tensors(files: Files, config: Config) -> dict[str, _Tensor]:

@@ -7,6 +7,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+CONFIG, GENERATION = "config.json", "generation_config.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}  # by their names in safetensors
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -47,6 +50,12 @@ class Files:
         if not isinstance(content, dict):
             raise ValueError(f"{path} must hold a JSON object")
         return content
+
+    def shard_names(self) -> list[str]:
+        places = self.json(INDEX).get("weight_map")
+        if not isinstance(places, dict) or not all(isinstance(x, str) and Path(x).name == x for x in places.values()):
+            raise ValueError(f"{INDEX} of {self.name} must have a weight_map that names files beside it")
+        return sorted(set(places.values()))
 
     def _download(self, file: str) -> Path:
         hub = optional_package("huggingface_hub", f"{self.name!r} is no folder, and looking for it on the hub")

@@ -1,6 +1,7 @@
 """The objects that hold a model's config and weights, and check what is passed to its arithmetic."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -8,7 +9,7 @@ from cukern import _arrays, _checks
 from cukern._arrays import Array
 from cukern._cuda import runtime
 from cukern._dtypes import DType
-from cukern._models import generation, gpt2, llama, weights
+from cukern._models import generation, gpt2, llama, saving, weights
 from cukern._models.config import Config, GPT2Config, LlamaConfig
 from cukern._models.llama import Attend, Params
 from cukern._ops import views
@@ -74,6 +75,21 @@ class Model(ABC):
         targets = _checks.indices("targets", targets, self._device, 0, self.config.vocab - 1, why, _IGNORED)
         with _checks.checks(False):
             return self._loss(params, _as_batch(ids), _as_batch(targets), deterministic)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes `model.params` and the config, for `ck.models.load` and for transformers.
+
+        The folder is made if need be. A checkpoint in it is replaced in one step, so a save that fails leaves a
+        whole one. Other files stay, and no tokenizer is written.
+
+        >>> import tempfile
+        >>> config = dict(model_type="gpt2", n_layer=2, n_embd=16, n_head=2, n_positions=8, vocab_size=50)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ck.models.from_config(config, dtype="bfloat16", device="cpu").save(folder)
+        ...     ck.models.load(folder, device="cpu")
+        <GPT2: 2 layers, 7,520 bfloat16 weights on the host>
+        """
+        saving.write(folder, self._checked_params(), self.config, self.dtype)
 
     def generate(
         self,

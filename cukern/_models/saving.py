@@ -1,0 +1,86 @@
+"""Writes a Hugging Face checkpoint."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cukern import _arrays, _checks
+from cukern._dtypes import DType
+from cukern._models import atomic, weights
+from cukern._models.config import Config, GPT2Config
+from cukern._models.files import CONFIG, DTYPES, GENERATION, INDEX, WHOLE, Files
+from cukern._models.llama import Params
+
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id")
+
+
+def write(folder: Any, params: Params, config: Config, dtype: DType) -> None:
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder must be a string or a path, got a {type(folder).__name__}")
+    if not os.fspath(folder):
+        raise ValueError("folder is empty; for the current one pass '.'")
+    if (folder := Path(folder).expanduser()).exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; pass a folder for config.json and the weights")
+    for name, weight in params.items():
+        _checks.constant(f"params[{name!r}]", weight)
+    contents: dict[str, atomic.Content] = {CONFIG: _json(_config(config, dtype))}
+    if (generation := _generation(folder, config)) is not None:
+        contents[GENERATION] = _json(generation)
+    atomic.write_files(folder, contents | {WHOLE: _safetensors(params, dtype)})
+    _remove_shards(folder)
+
+
+def _config(config: Config, dtype: DType) -> dict[str, Any]:
+    """The source, less what is no longer true, and with whatever transformers would fill in differently."""
+    entries = {key: value for key, value in config._source.items() if value is not None or key.endswith("_token_id")}
+    entries.pop("transformers_weights", None)
+    kind, architecture = (
+        ("gpt2", "GPT2LMHeadModel") if isinstance(config, GPT2Config) else ("llama", "LlamaForCausalLM")
+    )
+    facts = {"model_type": kind, "architectures": [architecture], "tie_word_embeddings": config.tied}
+    return dict.fromkeys(_TOKEN_KEYS) | entries | facts | dict.fromkeys(("dtype", "torch_dtype"), dtype.name)
+
+
+def _generation(folder: Path, config: Config) -> dict[str, Any] | None:
+    """The model's own. If it has none, one that is in the folder stays, but may not change the end of text."""
+    if config._generation is not None or not (folder / GENERATION).is_file():
+        return config._generation
+    entries, eos = Files(folder).json(GENERATION), config._source.get("eos_token_id")
+    return None if entries.get("eos_token_id") in (None, eos) else entries | {"eos_token_id": eos}
+
+
+def _json(entries: dict[str, Any]) -> bytes:
+    try:
+        return json.dumps(entries, indent=2, sort_keys=True).encode() + b"\n"
+    except TypeError as error:
+        raise TypeError(f"the model's config cannot be saved as JSON: {error}") from None
+
+
+def _safetensors(params: Params, dtype: DType) -> Iterator[bytes | memoryview]:
+    """Piece by piece. The package's own writer would need all the weights on the host at once."""
+    code = next(code for code, name in DTYPES.items() if name == dtype.name)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, weight in params.items():
+        header[name] = {"dtype": code, "shape": weight.shape, "data_offsets": [offset, offset + weight.nbytes]}
+        offset += weight.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for weight in params.values():
+        for rows in weights.pieces(weight.shape):
+            yield np.ascontiguousarray(_arrays.asnumpy(weight[rows])).view(np.uint8).data
+
+
+def _remove_shards(folder: Path) -> None:
+    """Those of the checkpoint that was replaced. Readers prefer the whole file, so any that stay do no harm."""
+    with suppress(OSError, ValueError):
+        for name in Files(folder).shard_names():
+            if name != WHOLE and name.endswith(".safetensors"):
+                (folder / name).unlink(missing_ok=True)
+        (folder / INDEX).unlink()
