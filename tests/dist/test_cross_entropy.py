@@ -45,7 +45,9 @@ def sharded(place, dy, logits, targets, widths, data=None, **options):
 @share(0.4)
 @given(data=st.data(), dtype=support.floats, target_dtype=support.integers, seed=support.seeds)
 def test_any_shards(place, data, dtype, target_dtype, seed):
-    widths = data.draw(st.lists(st.sampled_from([0, 1, 8, 33]) | st.integers(0, 70), min_size=1, max_size=5).filter(sum))
+    widths = data.draw(
+        st.lists(st.sampled_from([0, 1, 8, 33]) | st.integers(0, 70), min_size=1, max_size=5).filter(sum)
+    )
     rows, classes = data.draw(support.shapes(max_rank=3, limit=12)), data.draw(st.integers(0, sum(widths) - 1))
     classes = sum(widths) - classes
     logits = data.draw(support.arrays(dtype, (*rows, classes)))
@@ -55,9 +57,13 @@ def test_any_shards(place, data, dtype, target_dtype, seed):
         "ignore_index": data.draw(st.sampled_from([-100, 0] if target_dtype.kind == "i" else [0, 255])),
     }
     targets = support.indices(seed, target_dtype, rows, classes)
-    targets[np.random.default_rng(seed).random(rows) < data.draw(st.sampled_from([0.0, 0.3, 1.0]))] = options["ignore_index"]
+    targets[np.random.default_rng(seed).random(rows) < data.draw(st.sampled_from([0.0, 0.3, 1.0]))] = options[
+        "ignore_index"
+    ]
     dy = normal(seed, support.working_dtype(dtype), rows if options["reduction"] == "none" else ())
-    formulas.check_cross_entropy(sharded(place, dy, logits, targets, widths, data, **options), dy, logits, targets, **options)
+    formulas.check_cross_entropy(
+        sharded(place, dy, logits, targets, widths, data, **options), dy, logits, targets, **options
+    )
 
 
 @each(("rows", "classes", "widths"), [(3, 50257, [16768] * 3), (300, 21, [8] * 8), (2, 150001, [150001, 7])])

@@ -25,7 +25,9 @@ def fusing(device, monkeypatch):
 def check(place, pairs, axis, data=None):
     """Returns each rank's explanation."""
     placed = [[put(place, x, data) for x in pair] for pair in pairs]
-    reports = ck.dist.run_local(lambda group: ck.explain(product_share, *placed[group.rank], group, axis=axis), len(pairs))
+    reports = ck.dist.run_local(
+        lambda group: ck.explain(product_share, *placed[group.rank], group, axis=axis), len(pairs)
+    )
     for report, expected in zip(reports, expected_shares(pairs, axis), strict=True):
         same(support.fetch(place, report.result), expected)
         assert report.result.flags.c_contiguous
@@ -76,7 +78,9 @@ def test_gradients(request, place, path, axis):
         arguments = np.array_split(dy, 3, axis)[group.rank], *pairs[group.rank]
         return with_gradients(functools.partial(product_share, group=group, axis=axis))(*map(place.put, arguments))
 
-    for (y, da, db), (a, b), expected in zip(ck.dist.run_local(rank, 3), pairs, expected_shares(pairs, axis), strict=True):
+    for (y, da, db), (a, b), expected in zip(
+        ck.dist.run_local(rank, 3), pairs, expected_shares(pairs, axis), strict=True
+    ):
         same(y, expected)
         same(da, wide(dy) @ wide(b).T, dtype)
         same(db, wide(a).T @ wide(dy), dtype)
@@ -84,7 +88,11 @@ def test_gradients(request, place, path, axis):
 
 @pytest.mark.parametrize(
     ("dtype", "depths", "reason"),
-    [(F32, [8, 8], "the dtype is float32"), (BF16, [8, 0, 8], "rank 1 has an empty operand"), (BF16, [8], "2 to 32 ranks")],
+    [
+        (F32, [8, 8], "the dtype is float32"),
+        (BF16, [8, 0, 8], "rank 1 has an empty operand"),
+        (BF16, [8], "2 to 32 ranks"),
+    ],
 )
 def test_all_ranks_give_the_same_reason_for_not_fusing(fusing, dtype, depths, reason):
     assert all(reason in report for report in check(fusing, operands(0, dtype, 9, 9, depths), 0))
@@ -111,7 +119,11 @@ def test_one_rank_without_a_workspace_makes_all_take_the_other_path(fusing, monk
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"a": (5, 3)}, ValueError, r"disagree on the shape of the product: rank 0 has \(4, 2\), and rank 1 has \(5, 2\)"),
+        (
+            {"a": (5, 3)},
+            ValueError,
+            r"disagree on the shape of the product: rank 0 has \(4, 2\), and rank 1 has \(5, 2\)",
+        ),
         ({"dtype": F16}, ValueError, "disagree on the dtype"),
         ({"axis": 1}, ValueError, "disagree on the axis"),
         ({"axis": 2}, ValueError, "axis is 2"),

@@ -16,7 +16,14 @@ from tests.ops.support import BF16, F16, each, same, wide
 
 product_share = ck.dist.matmul_reduce_scatter
 # The fourth outgrows the workspace.
-CALLS = [(BF16, 40, 24, 0), (BF16, 40, 24, 0), (F16, 17, 90, 1), (BF16, 1100, 1001, 0), (F16, 3, 2, 1), (BF16, 90, 70, 1)]
+CALLS = [
+    (BF16, 40, 24, 0),
+    (BF16, 40, 24, 0),
+    (F16, 17, 90, 1),
+    (BF16, 1100, 1001, 0),
+    (F16, 3, 2, 1),
+    (BF16, 90, 70, 1),
+]
 
 
 @pytest.fixture
