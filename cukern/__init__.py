@@ -12,6 +12,7 @@ import typing as _typing
 from cukern import _dtypes, dist, optim, testing
 from cukern._arrays import asnumpy
 from cukern._autodiff.api import grad, stop_gradient, value_and_grad, vjp
+from cukern._capture.api import capture
 from cukern._checks import checks
 from cukern._ops.attention import attention, attention_backward, attention_qkv, attention_varlen
 from cukern._ops.decode import attention_decode, merge_attention
@@ -84,6 +85,7 @@ __all__ = [
     "attention_varlen",
     "bench",
     "bfloat16",
+    "capture",
     "checks",
     "concatenate",
     "copyto",

@@ -2,16 +2,19 @@
 
 import math
 import numbers
+import weakref
 from typing import Any, ClassVar, NamedTuple
 
 from cukern import _arrays, _checks, _dtypes, _tree
 from cukern._arrays import Array
+from cukern._cuda import graphs
 from cukern._dtypes import FLOAT32, compute_dtype
 from cukern._ops import memory
 from cukern._ops.update import adam, clip
 from cukern._tree import Tree
 
 _STATE_VERSION = 1
+_optimizers: "weakref.WeakValueDictionary[int, Adam]" = weakref.WeakValueDictionary()
 
 
 class _Settings(NamedTuple):
@@ -75,6 +78,7 @@ class Adam:
         if not arrays:
             raise ValueError("params holds no array")
         self._slots = {path: self._new_slot(x) for path, x in arrays.items()}
+        _optimizers[id(self)] = self
 
     def _new_slot(self, x: Array) -> adam.Slot:
         wide = compute_dtype(x.dtype)
@@ -84,11 +88,25 @@ class Adam:
     @property
     def lr(self) -> float:
         """The learning rate. Set it between steps to follow a schedule."""
+        self._refuse_in_graph("reading lr")
         return self._settings.lr
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self._settings = self._settings._replace(lr=_checks.number_in("lr", value, 0))
+        lr = _checks.number_in("lr", value, 0)
+        if graph := self._graph():
+            graph.before_launch.append(lambda: setattr(self, "lr", lr))
+        else:
+            self._settings = self._settings._replace(lr=lr)
+
+    def _graph(self) -> graphs.Graph | None:
+        """The graph that ck.capture is recording this optimizer's work into."""
+        graph = graphs.recording()
+        return graph if graph and graph.device == self._device else None
+
+    def _refuse_in_graph(self, what: str) -> None:
+        if self._graph():
+            raise RuntimeError(f"{what} inside ck.capture would happen only once, while recording; do it outside")
 
     def step(self, grads: Tree) -> None:
         """Updates every parameter. `grads` has the structure and shapes of `params`, in any float dtypes."""
@@ -104,8 +122,21 @@ class Adam:
             if i < len(slots) <= j and _arrays.share_memory(gradients[i], slots[j - len(slots)].parameter):
                 gradients[i] = memory.copy(gradients[i])
 
+        if graph := self._graph():
+            address = graph.lasting_memory(adam.FACTORS_BYTES).ptr
+            adam.step(self._device, slots, gradients, address)
+            graph.before_launch.append(lambda: self._prepare_replay(address))
+        else:
+            adam.step(self._device, slots, gradients, self._next_factors())
+            self._steps += 1
+
+    def _prepare_replay(self, address: int) -> None:
+        adam.store(self._next_factors(), address)
+        self._steps += 1
+
+    def _next_factors(self) -> adam.Factors:
         (lr, (beta1, beta2), eps, decay), steps = self._settings, self._steps + 1
-        factors = adam.Factors(
+        return adam.Factors(
             beta1,
             beta2,
             eps,
@@ -114,11 +145,10 @@ class Adam:
             l2=0.0 if self._decoupled else decay,
             shrink=1 - lr * decay if self._decoupled else 1.0,
         )
-        adam.step(self._device, slots, gradients, factors)
-        self._steps = steps
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, the count of steps and a copy of the state, on the parameters' device, but no parameters."""
+        self._refuse_in_graph("state_dict")
         state = {
             path: {name: memory.copy(x) for name, x in _state_of(slot).items()} for path, slot in self._slots.items()
         }
@@ -127,6 +157,7 @@ class Adam:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes over all that `state_dict()` gave, from the host or any GPU. If it does not fit, nothing changes."""
+        self._refuse_in_graph("load_state_dict")
         keys = "version", "decoupled", "steps", *_Settings._fields, "state"
         if (
             not isinstance(state_dict, dict)
@@ -168,6 +199,12 @@ class AdamW(Adam):
         weight_decay: float = 1e-2,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay)
+
+
+def parameters_on(device: int) -> list[Array]:
+    """Those of all optimizers on that GPU."""
+    optimizers = [each for reference in _optimizers.valuerefs() if (each := reference()) and each._device == device]
+    return [slot.parameter for each in optimizers for slot in each._slots.values()]
 
 
 def _state_of(slot: adam.Slot) -> dict[str, Array]:

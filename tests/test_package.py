@@ -21,6 +21,7 @@ PYTHON_LAYERS = [
     {"_primitive"},
     {"_ops"},
     {"_autodiff", "_optim", "_dist", "_vm"},
+    {"_capture"},
     {"_models"},
     {"_tools", "dist", "models", "vm", "optim", "testing", "_torch", "torch"},
     {"__init__", "_demo", "__main__"},

@@ -142,12 +142,19 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Any:
     return libraries.cupy().ndarray(shape, dtype)
 
 
+def _refuse_in_graph(device: int, what: str, advice: str) -> None:
+    if is_capturing(device):
+        raise RuntimeError(f"{what} while a CUDA graph is being captured, as by ck.capture; {advice}")
+
+
 def upload(x: Any, device: int) -> Any:
+    _refuse_in_graph(device, "a list or host array cannot be uploaded", "move it to the GPU beforehand")
     with on_device(device):
         return libraries.cupy().asarray(x)
 
 
 def download(x: Any) -> Any:
+    _refuse_in_graph(x.data.device_id, "an array cannot be read back", "return it, and read it afterwards")
     with on_device(x.data.device_id):
         return x.get()
 
@@ -173,7 +180,8 @@ _is_borrowing: ContextVar[bool] = ContextVar("is_borrowing", default=False)
 
 
 class borrowing(on_device):
-    """Inside a `with` block, this thread works on another library's stream, and takes all its memory from it.
+    """Inside a `with` block, this thread works on the stream of another library or of a graph, and takes all its
+    memory from there.
 
     `allocate` turns a size into `foreign_memory`. Once dropped, that may be reused only in the stream's order.
     """
@@ -209,7 +217,7 @@ def _foreign_stream(device: int, handle: int) -> Any:
     )
 
 
-# Kept for good: a graph writes to its counter at every replay, and nothing says when the graph is gone.
+# Those of graphs captured by hand are kept for good: nothing says when such a graph is gone. ck.capture borrows.
 _counters_of_graphs: list[Any] = []
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from cukern import _arrays
 from cukern._arrays import Array
-from cukern._cuda import peers, runtime, structs
+from cukern._cuda import graphs, peers, runtime, structs
 from cukern._cuda.kernel import HOPPER_SHARED_BYTES, Kernel
 from cukern._cuda.layout import ceil_div
 from cukern._cuda.libraries import CudaUnavailableError
@@ -142,6 +142,8 @@ class Launcher:
         with runtime.on_device(self._device):
             if self._executable.can_deadlock and runtime.is_capturing(self._device):
                 raise ValueError("a program with a barrier made by hand cannot be captured: its outcome is read back")
+            if graph := graphs.recording():
+                graph.unseen += map(_arrays.address, self._executable.arrays)
             runtime.wait_for(map(runtime.mark, self._peers))
             self._state.fill(0)
             self._launch(

@@ -2,39 +2,16 @@
 
 import math
 import operator
-from dataclasses import dataclass
 
 import numpy as np
 
-from tests.emulator import native
+from tests.emulator.fake_memory import MemoryPointer, get_allocator
 
 _DLPACK_CUDA = 2
 
 
 def _address(host):
     return host.__array_interface__["data"][0]
-
-
-class Memory(np.ndarray):
-    """The bytes of a whole allocation."""
-
-    @property
-    def ptr(self):
-        return _address(self) if self.size else 0
-
-
-@dataclass(frozen=True, eq=False)
-class MemoryPointer:
-    mem: Memory
-    offset: int
-    device_id = 0
-
-    @property
-    def ptr(self):
-        return self.mem.ptr + self.offset if self.mem.size else 0
-
-    def __add__(self, offset):
-        return MemoryPointer(self.mem, self.offset + offset)
 
 
 class ndarray:
@@ -46,7 +23,7 @@ class ndarray:
             raise ValueError("Negative dimensions are not allowed")
         if dtype.kind not in "biufc" and dtype.name != "bfloat16":
             raise ValueError(f"Unsupported dtype {dtype}")
-        self.data = memptr or MemoryPointer(native.allocate(math.prod(shape) * dtype.itemsize).view(Memory), 0)
+        self.data = memptr or get_allocator()(math.prod(shape) * dtype.itemsize)
         self._host = np.ndarray(shape, dtype, self.data.mem, self.data.offset, strides, order)
 
     def __array__(self, dtype=None, copy=None):

@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 
 import cukern as ck
-from tests.emulator import native
+from tests.emulator import fake_streams, native
 
 _SUCCESS, _NOT_INITIALIZED, _INVALID_VALUE, _NOT_SUPPORTED = 0, 1, 7, 15
 _F32, _F64, _F16, _BF16 = 0, 1, 2, 14
@@ -14,6 +14,7 @@ _SCALARS = {68: ctypes.c_float, 70: ctypes.c_double}
 # For each compute type, the types of (A and B, C).
 _SUPPORTED = {68: {(_F32, _F32), (_F16, _F16), (_F16, _F32), (_BF16, _BF16), (_BF16, _F32)}, 70: {(_F64, _F64)}}
 
+_streams = {}
 _is_alive = {}  # by handle
 
 
@@ -39,6 +40,7 @@ def cublasSetMathMode(handle, mode):
 
 
 def cublasSetStream_v2(handle, stream):
+    _streams[handle] = stream
     return _status(handle)
 
 
@@ -64,14 +66,18 @@ def cublasGemmStridedBatchedEx_64(handle, transa, transb, m, n, k, alpha, *rest)
 
     real = np.dtype(_SCALARS[compute])
     alpha, beta = (real.type(_SCALARS[compute].from_address(address).value) for address in (alpha, beta))
-    total = np.zeros((batches, m, n), real)
-    with np.errstate(all="ignore"):
-        if k and alpha:
-            left, right = a.view().astype(real), b.view().astype(real)
-            total += alpha * ((left.mT if transa else left) @ (right.mT if transb else right))
-        if beta:
-            total += beta * c.view().astype(real)
-        c.view()[...] = total
+
+    def multiply(_):
+        total = np.zeros((batches, m, n), real)
+        with np.errstate(all="ignore"):
+            if k and alpha:
+                left, right = a.view().astype(real), b.view().astype(real)
+                total += alpha * ((left.mT if transa else left) @ (right.mT if transb else right))
+            if beta:
+                total += beta * c.view().astype(real)
+            c.view()[...] = total
+
+    fake_streams.submit(_streams.get(handle, 0), multiply, np.array([x.address for x in (a, b, c)], "u8").tobytes())
     return _SUCCESS
 
 

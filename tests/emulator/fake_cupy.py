@@ -1,6 +1,5 @@
 """Stands in for the module cupy: what cukern calls, and a little more for the tests."""
 
-import contextlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from cukern._cuda.compiler import Cubin
-from tests.emulator import fake_driver
+from tests.emulator import fake_driver, fake_memory, fake_streams
 from tests.emulator.fake_array import ndarray, on_device, upload
 from tests.emulator.native import CompiledKernel
 
@@ -38,28 +37,6 @@ def _device_properties(index):
     return _PROPERTIES | {"multiProcessorCount": fake_driver.multiprocessors}
 
 
-class _Stream(contextlib.nullcontext):
-    """Every launch is over when it returns, so streams and events have nothing to do."""
-
-    ptr = 0
-
-    def __init__(self, non_blocking=False):
-        super().__init__(self)
-
-    def is_capturing(self):
-        return False
-
-    def record(self):
-        return SimpleNamespace(done=True, synchronize=lambda: None)
-
-    def wait_event(self, event):
-        assert event.done
-
-    def synchronize(self):
-        pass
-
-
-_STREAM = _Stream()
 cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         getDevice=lambda: 0,
@@ -69,8 +46,13 @@ cuda = SimpleNamespace(
         deviceSynchronize=lambda: None,
         streamSynchronize=lambda stream: None,
     ),
-    Stream=_Stream,
-    get_current_stream=lambda device_id=-1: _STREAM,
+    Stream=fake_streams.Stream,
+    get_current_stream=fake_streams.current,
+    MemoryPointer=fake_memory.MemoryPointer,
+    MemoryPool=fake_memory.MemoryPool,
+    UnownedMemory=fake_memory.UnownedMemory,
+    get_allocator=fake_memory.get_allocator,
+    using_allocator=fake_memory.using_allocator,
 )
 
 lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=on_device(np.lib.stride_tricks.as_strided)))

@@ -6,12 +6,14 @@ import itertools
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+from tests.emulator import fake_streams
 from tests.emulator.native import CompiledKernel, KernelFaultError
 
 DEFAULT_SHARED_BYTES, OPT_IN_SHARED_BYTES = 48 * 1024, 227 * 1024
 MAX_MULTIPROCESSORS = 16  # the runtime has room for so many resident blocks
 multiprocessors = 2
 _SUCCESS = 0
+__getattr__ = fake_streams.Driver().__getattribute__
 
 
 class CUlaunchAttributeID(enum.IntEnum):
@@ -114,9 +116,12 @@ def cuLaunchKernelEx(config, function, arguments, extra):
         (not cooperative or not kernel.static_shared_bytes, "static shared memory is not emulated if cooperative"),
     ]:
         _require(kernel, holds, problem)
-    params = ctypes.c_void_p.from_address(arguments).value
-    kernel.run(params, blocks, threads, cluster, shared, cooperative, backwards=next(_launches) % 2)
-    return (_SUCCESS,)
+    params = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, kernel.params_bytes)
+
+    def run(address):
+        kernel.run(address, blocks, threads, cluster, shared, cooperative, backwards=next(_launches) % 2)
+
+    return fake_streams.submit(config.hStream, run, params)
 
 
 def _require(kernel, holds, problem):

@@ -1,4 +1,5 @@
 // One step of Adam or AdamW for many parameters.
+#include "kernels/optim/factors.cuh"
 #include "kernels/optim/tensors.cuh"
 
 using namespace ck;
@@ -15,15 +16,13 @@ struct Tensor {
 };
 
 struct Params {
-  double beta1, beta2, eps;
-  double step_size;    // the learning rate, with the mean's bias correction
-  double square_gain;  // the correction of the square's root
-  double l2, shrink;   // weight decay: Adam's goes into the gradient, and AdamW's scales the parameter
+  Factors factors;
   Table<Tensor> table;
+  const Factors* stored;  // with CK_STORED these serve instead, since a graph's arguments cannot change
 };
 
 template <class T, class Gradient, bool WHOLE>
-CK_DEVICE void update(const Params& params, const Tensor& tensor, Piece<WHOLE> piece) {
+CK_DEVICE void update(const Factors& factors, const Tensor& tensor, Piece<WHOLE> piece) {
   T* const parameter = static_cast<T*>(tensor.parameter);
   const auto load = [&](const auto* array) {
     return tabulate<UNROLL>([&](int u) { return piece.load(array, u); });
@@ -32,8 +31,8 @@ CK_DEVICE void update(const Params& params, const Tensor& tensor, Piece<WHOLE> p
   const auto gradients = load(static_cast<const Gradient*>(tensor.gradient));
   const auto masters = is_half<T> ? load(tensor.master) : values;
 
-  const Real beta1 = params.beta1, rate1 = 1 - params.beta1;
-  const Real beta2 = params.beta2, rate2 = 1 - params.beta2, l2 = params.l2;
+  const Real beta1 = factors.beta1, rate1 = 1 - factors.beta1;
+  const Real beta2 = factors.beta2, rate2 = 1 - factors.beta2, l2 = factors.l2;
   unrolled<UNROLL>([&](int u) {
     unrolled<N>([&](int i) {
       Real &value = values[u][i], &mean = means[u][i], &square = squares[u][i];
@@ -42,8 +41,8 @@ CK_DEVICE void update(const Params& params, const Tensor& tensor, Piece<WHOLE> p
       const Real gradient = l2 == 0 ? gradients[u][i] : fma(l2, value, gradients[u][i]);
       mean = fma(rate1, gradient, beta1 * mean);
       square = fma(rate2 * gradient, gradient, beta2 * square);
-      const Real step = mean / fma(sqrt(square), Real(params.square_gain), Real(params.eps));
-      value = fma(-Real(params.step_size), step, value * Real(params.shrink));
+      const Real step = mean / fma(sqrt(square), Real(factors.square_gain), Real(factors.eps));
+      value = fma(-Real(factors.step_size), step, value * Real(factors.shrink));
     });
     piece.store(parameter, u, values[u]);
     piece.store(tensor.mean, u, means[u]);
@@ -53,12 +52,17 @@ CK_DEVICE void update(const Params& params, const Tensor& tensor, Piece<WHOLE> p
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) adam(const __grid_constant__ Params params) {
+#if CK_STORED
+  const Factors factors = *params.stored;
+#else
+  const Factors& factors = params.factors;
+#endif
   params.table.with_my_piece([&](const Tensor& tensor, i64 first) {
     const bool aligned = misalignment(tensor.parameter) == 0 && misalignment(tensor.gradient) == 0;
     with_float<Real>(tensor.dtype, [&]<class T>(T) {
       with_piece(first, tensor.size, aligned, [&](auto piece) {
-        if (is_half<T> && tensor.wide_gradient) return update<T, Real>(params, tensor, piece);
-        update<T, T>(params, tensor, piece);
+        if (is_half<T> && tensor.wide_gradient) return update<T, Real>(factors, tensor, piece);
+        update<T, T>(factors, tensor, piece);
       });
     });
   });

@@ -7,7 +7,7 @@ import numpy as np
 
 from cukern._arrays import Array
 from cukern._cuda import runtime
-from cukern._cuda.kernel import Kernel
+from cukern._cuda.kernel import Kernel, OnlyVariant
 from cukern._cuda.structs import ENUM, F64, I32, I64, POINTER, Struct, dtype_code, pointer
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """As in kernels/optim/adam.cu."""
+    """As in kernels/optim/factors.cuh."""
 
     beta1: float
     beta2: float
@@ -39,6 +39,7 @@ class Factors(NamedTuple):
 class _Variant(NamedTuple):
     real: str
     unroll: int
+    stored: bool = False
 
 
 _TENSOR = Struct(
@@ -48,12 +49,23 @@ _TENSOR = Struct(
     wide_gradient=I32,
 )
 _TABLE = Table(_TENSOR, unroll=1)
+_FACTORS = Struct(**dict.fromkeys(Factors._fields, F64))
+FACTORS_BYTES = _FACTORS.size
 KERNEL = Kernel(
     "adam",
     "kernels/optim/adam.cu",
-    Struct(**dict.fromkeys(Factors._fields, F64), table=_TABLE),
-    [_Variant(real, _TABLE.unroll) for real in REALS.values()],
+    Struct(factors=_FACTORS, table=_TABLE, stored=POINTER),
+    [_Variant(real, _TABLE.unroll, stored) for real in REALS.values() for stored in (False, True)],
 )
+STORE = Kernel(
+    "store_factors", "kernels/optim/store_factors.cu", Struct(factors=_FACTORS, target=POINTER), [OnlyVariant()]
+)
+
+
+def store(factors: Factors, address: int) -> None:
+    """Writes them to the current GPU, for a `step` that is given their address."""
+    params = STORE.params.pack(factors=_FACTORS.pack(**factors._asdict()), target=address)
+    STORE.launch(OnlyVariant(), runtime.current_gpu(), params, blocks=1, threads=1)
 
 
 def _numpy(slots: Sequence[Slot], gradients: Sequence[Array], factors: Factors) -> None:
@@ -72,7 +84,7 @@ def _numpy(slots: Sequence[Slot], gradients: Sequence[Array], factors: Factors) 
             master[...] = value
 
 
-def _cuda(slots: Sequence[Slot], gradients: Sequence[Array], factors: Factors) -> None:
+def _cuda(slots: Sequence[Slot], gradients: Sequence[Array], factors: Factors | int) -> None:
     parameters = [memory.contiguous(slot.parameter) for slot in slots]
     gradients = [
         x
@@ -93,9 +105,11 @@ def _cuda(slots: Sequence[Slot], gradients: Sequence[Array], factors: Factors) -
         )
         for slot, parameter, gradient in zip(slots, parameters, gradients, strict=True)
     ]
+    packed, stored = (b"", factors) if isinstance(factors, int) else (_FACTORS.pack(**factors._asdict()), 0)
     for real, blocks, table in _TABLE.batches(parameters, tensors):
-        params = KERNEL.params.pack(**factors._asdict(), table=table)
-        KERNEL.launch(_Variant(real, _TABLE.unroll), runtime.current_gpu(), params, blocks=blocks, threads=THREADS)
+        params = KERNEL.params.pack(factors=packed, table=table, stored=stored)
+        variant = _Variant(real, _TABLE.unroll, bool(stored))
+        KERNEL.launch(variant, runtime.current_gpu(), params, blocks=blocks, threads=THREADS)
     for slot, parameter in zip(slots, parameters, strict=True):
         if parameter is not slot.parameter:
             engine.write(slot.parameter, parameter)

@@ -1,0 +1,12 @@
+// Puts one step's factors where the Adam kernel of a CUDA graph reads them. They travel as arguments, so the
+// host may run many steps ahead.
+#include "kernels/optim/factors.cuh"
+
+struct Params {
+  ck::optim::Factors factors;
+  ck::optim::Factors* target;
+};
+
+extern "C" __global__ void __launch_bounds__(1) store_factors(const __grid_constant__ Params params) {
+  *params.target = params.factors;
+}

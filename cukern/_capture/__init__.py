@@ -1,0 +1,1 @@
+"""ck.capture: a function replayed as one CUDA graph."""

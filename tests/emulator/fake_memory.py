@@ -1,0 +1,73 @@
+"""Stands in for CuPy's memory, allocators and pools."""
+
+import contextlib
+import threading
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.emulator import native
+
+_thread = threading.local()
+
+
+class Memory(np.ndarray):
+    """The bytes of a whole allocation."""
+
+    @property
+    def ptr(self):
+        return self.__array_interface__["data"][0] if self.size else 0
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryPointer:
+    mem: Memory
+    offset: int
+    device_id = 0
+
+    @property
+    def ptr(self):
+        return self.mem.ptr + self.offset if self.mem.size else 0
+
+    def __add__(self, offset):
+        return MemoryPointer(self.mem, self.offset + offset)
+
+
+def UnownedMemory(address, size, owner, device_id):
+    memory = native.borrow(address, size, "unowned memory").view(Memory)
+    memory.owner = owner
+    return memory
+
+
+def _guarded(size):
+    return MemoryPointer(native.allocate(size).view(Memory), 0)
+
+
+def get_allocator():
+    return getattr(_thread, "allocator", _guarded)
+
+
+@contextlib.contextmanager
+def using_allocator(allocator):
+    previous, _thread.allocator = get_allocator(), allocator
+    try:
+        yield
+    finally:
+        _thread.allocator = previous
+
+
+class MemoryPool:
+    """Reuses a block only for the same size, so that its guards stay tight."""
+
+    def __init__(self, allocator):
+        self._allocator, self._free = allocator, defaultdict(list)
+
+    def malloc(self, size):
+        if not size:
+            return _guarded(0)
+        block = self._free[size].pop() if self._free[size] else self._allocator(size)
+        memory = UnownedMemory(block.ptr, size, block, 0)
+        weakref.finalize(memory, self._free[size].append, block)
+        return MemoryPointer(memory, 0)
