@@ -40,7 +40,7 @@ def cublasSetMathMode(handle, mode):
 
 
 def cublasSetStream_v2(handle, stream):
-    _streams[handle] = stream
+    _streams[getattr(handle, "value", handle)] = stream
     return _status(handle)
 
 
@@ -77,7 +77,11 @@ def cublasGemmStridedBatchedEx_64(handle, transa, transb, m, n, k, alpha, *rest)
                 total += beta * c.view().astype(real)
             c.view()[...] = total
 
-    fake_streams.submit(_streams.get(handle, 0), multiply, np.array([x.address for x in (a, b, c)], "u8").tobytes())
+    fake_streams.submit(
+        _streams.get(getattr(handle, "value", handle), 0),
+        multiply,
+        np.array([x.address for x in (a, b, c)], "u8").tobytes(),
+    )
     return _SUCCESS
 
 
