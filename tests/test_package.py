@@ -24,7 +24,7 @@ PYTHON_LAYERS = [
     {"_capture"},
     {"_models"},
     {"_tools", "dist", "models", "vm", "optim", "testing", "_torch", "torch"},
-    {"__init__", "_demo", "__main__"},
+    {"__init__", "_demo", "_warmup", "__main__"},
 ]
 CUDA_LAYERS = ["core", "sm90", "blocks", "kernels", "vm"]
 SUBMODULES = ["dist", "models", "optim", "testing", "vm"]

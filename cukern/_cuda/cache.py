@@ -18,6 +18,12 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cukern")
 
 
+def is_writable() -> bool:
+    folder = directory().absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
 def read(key: str) -> bytes | None:
     try:
         entry = (directory() / key).read_bytes()

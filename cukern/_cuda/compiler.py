@@ -55,15 +55,32 @@ def version() -> str:
 
 def build(files: Mapping[str, str], macros: Mapping[str, int | str], arch: str) -> Cubin:
     """Compiles the first of `files`, which may include the others, or finds the result in the disk cache."""
-    options = [f"-arch={arch}", *_OPTIONS, *(f"-D{name}={value}" for name, value in macros.items())]
-    options += shlex.split(os.environ.get("CUKERN_NVRTC_OPTIONS", ""))
-    key = hashlib.sha256(json.dumps([version(), options, list(files.items())]).encode()).hexdigest()
+    options = _options(macros, arch)
+    key = _key(files, options)
     if entry := disk_cache.read(key):
         log, _, image = entry.partition(b"\0")
         return Cubin(image, log.decode())
     cubin = _compile(files, options)
     disk_cache.write(key, cubin.log.encode() + b"\0" + cubin.image)
     return cubin
+
+
+def is_cached(files: Mapping[str, str], macros: Mapping[str, int | str], arch: str) -> bool:
+    return disk_cache.read(_key(files, _options(macros, arch))) is not None
+
+
+def architectures() -> list[int]:
+    """Those that NVRTC can compile for, such as 90 for sm_90."""
+    return list(checked(libraries.nvrtc().nvrtcGetSupportedArchs()))
+
+
+def _options(macros: Mapping[str, int | str], arch: str) -> list[str]:
+    options = [f"-arch={arch}", *_OPTIONS, *(f"-D{name}={value}" for name, value in macros.items())]
+    return options + shlex.split(os.environ.get("CUKERN_NVRTC_OPTIONS", ""))
+
+
+def _key(files: Mapping[str, str], options: list[str]) -> str:
+    return hashlib.sha256(json.dumps([version(), options, list(files.items())]).encode()).hexdigest()
 
 
 def _compile(files: Mapping[str, str], options: list[str]) -> Cubin:

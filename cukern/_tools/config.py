@@ -1,6 +1,5 @@
 """ck.show_config."""
 
-import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -62,6 +61,5 @@ def _describe_gpu(gpu: runtime.Gpu) -> str:
 
 def _describe_cache() -> str:
     folder = cache.directory().absolute()
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
-    return str(folder) if writable else f"{folder} (not writable, so each process compiles; set CUKERN_CACHE_DIR)"
+    advice = "" if cache.is_writable() else " (not writable, so each process compiles; set CUKERN_CACHE_DIR)"
+    return f"{folder}{advice}"

@@ -1,0 +1,97 @@
+"""Which variants to compile. tests/tools/test_warmup.py holds the common ones to what real calls launch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import cukern as ck
+from cukern._cuda import layout
+from cukern._cuda.kernel import Kernel, Variant
+from cukern._cuda.layout import Layout
+from cukern._dtypes import FLOAT32, DType
+from cukern._ops.elementwise import cuda as elementwise
+from cukern._ops.elementwise.table import OPS
+
+HOPPER = "sm_90a"
+Choice = tuple[Kernel, Variant]
+
+# A variant is common if each of these fields that it has holds one of these values.
+_COMMON: dict[str, tuple[Any, ...]] = {
+    "element": ("bfloat16",),
+    "real": ("float", "float32"),
+    **dict.fromkeys(("dim", "qk_dim", "v_dim", "head_size"), (64, 128)),
+    "masked": (False,),
+    "stages_bias": (False,),
+    "value": ("float", "i64", "int"),
+    "state": ("Sum", "Argmax"),
+}
+# Kernels that are common with another element type too: losses and scores are float32, and ids int64.
+_ALSO_COMMON = {
+    "merge_losses": [{"element": "float32"}],
+    "reduce_rows": [
+        *({"element": "float32", "state": state} for state in ("Sum", "Argmax")),
+        *({"element": "int64", "state": state} for state in ("Sum", "Max")),
+    ],
+}
+_UNCOMMON_SOURCES = (
+    "kernels/dist/",
+    "kernels/rows/softmax",
+    "kernels/attention/portable_bias",
+    "kernels/attention/hopper/pack_mask",
+)
+
+
+def declared(arch: str) -> list[Choice]:
+    """Every declared variant that runs on `arch`, and the common builds of the elementwise kernel."""
+    for module in ("models", "vm"):
+        getattr(ck, module)  # a lazy module declares its kernels as it loads
+    listed = [(kernel, variant) for kernel in Kernel.declared if _runs_on(kernel, arch) for variant in kernel.variants]
+    return [*listed, *dict.fromkeys(_specialised())]
+
+
+def common(arch: str) -> list[Choice]:
+    """What attention, training and generation launch in bfloat16, with heads of 64 or 128."""
+    return [(kernel, variant) for kernel, variant in declared(arch) if _is_common(kernel, variant._asdict(), arch)]
+
+
+def _runs_on(kernel: Kernel, arch: str) -> bool:
+    if kernel.source.startswith("vm/"):
+        return int(arch.strip("sm_a")) >= 90
+    return arch == HOPPER or "hopper" not in kernel.name
+
+
+def _is_common(kernel: Kernel, fields: dict[str, Any], arch: str) -> bool:
+    if kernel.source.startswith(_UNCOMMON_SOURCES) or (arch == HOPPER and "attention_portable" in kernel.name):
+        return False
+    is_usual = all(value in _COMMON.get(name, (value,)) for name, value in fields.items())
+    return is_usual or fields in _ALSO_COMMON.get(kernel.name, [])
+
+
+def _specialised() -> Iterator[Choice]:
+    """Large elementwise calls get a build for their op, dtypes and kind of layout, whatever their sizes."""
+    half, shape = np.dtype(ck.bfloat16), (8, 1024, 1024)
+
+    def array(dtype: DType, shape: tuple[int, ...] = shape) -> Layout:
+        return Layout(dtype, shape, layout.contiguous_strides(shape, dtype.itemsize), 0)
+
+    x, wide = array(half), array(FLOAT32)
+    calls: list[tuple[str, Layout, list[Layout | None]]] = [  # the op, its result, and its inputs; None is a scalar
+        ("move", x, [x]),
+        ("move", wide, [wide]),
+        ("cast", x, [wide]),
+        ("cast", wide, [x]),
+        ("cast", x, [None]),
+        ("cast", wide, [None]),
+        ("add", x, [x, x]),
+        ("add", x, [x, array(half, shape[1:])]),
+        ("swiglu", x, [x, x]),
+        ("gate_grad", x, [x, x, x]),
+    ]
+    for op, result, inputs in calls:
+        strides = [each.strides_in(shape) if each else (0,) * len(shape) for each in (result, *inputs)]
+        signature = elementwise.Signature(OPS[op], shape, (inputs[0] or result).dtype, result.dtype)
+        variant, _, _ = elementwise.launch_for(
+            signature, [result, *inputs], layout.merged(layout.axes_of(shape, *strides))
+        )
+        yield elementwise.KERNELS[len(inputs)], variant
