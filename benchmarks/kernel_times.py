@@ -1,0 +1,54 @@
+"""Where a call's device time goes, by torch's profiler, which sees every launch in the process."""
+
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import cukern as ck
+from benchmarks.tables import print_row
+
+REPEATS = 3
+
+
+def print_profile(call: Callable[[], Any], plain_call: Callable[[], Any], *, each_launch: bool) -> None:
+    """`plain_call` launches what `call` does, but with no graph, so that `ck.explain` can name ops and variants."""
+    labels: dict[str, deque[tuple[str, str]]] = defaultdict(deque)
+    for op in ck.explain(plain_call).calls:
+        for launch in op.launches:
+            choices = (
+                name if value is True else str(value) for name, value in launch.variant.items() if value is not False
+            )
+            labels[launch.kernel].append((op.op, " ".join(choices)))
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        for _ in range(REPEATS):
+            call()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.start)
+    count, extra = divmod(len(events), REPEATS)
+    if extra or not count:
+        raise SystemExit(f"the profiler saw {len(events)} launches in {REPEATS} equal calls")
+
+    # A kernel that starts early waits for the one ahead, so each is charged only from that one's end.
+    own, busy_until = [], events[0].time_range.start
+    for event in events:
+        own.append(max(event.time_range.end - max(event.time_range.start, busy_until), 0))
+        busy_until = max(busy_until, event.time_range.end)
+    groups: dict[tuple[str, ...], list[float]] = defaultdict(list)
+    for i, event in enumerate(events[:count]):
+        name, variant = labels[event.name].popleft() if labels[event.name] else ("", "")
+        microseconds = statistics.median(own[i::count])
+        groups[event.name[:40], variant, name].append(microseconds)
+        if each_launch:
+            print(f"{i:4} {microseconds:7.1f} us  {name}: {event.name} {variant}")
+
+    busy, whole = sum(map(sum, groups.values())), busy_until - events[-count].time_range.start
+    print(f"\n{count} launches, busy for {busy / 1e3:.2f} ms; the last call took {whole / 1e3:.2f} ms\n")
+    print_row("kernel", "variant", "op", "launches", "ms", "share")
+    print("|---" * 6 + "|")
+    for key, times in sorted(groups.items(), key=lambda item: -sum(item[1])):
+        print_row(*key, len(times), f"{sum(times) / 1e3:.3f}", f"{sum(times) / busy:.1%}")
