@@ -1,0 +1,33 @@
+"""The loop of test_on_gpu.py at a tiny size."""
+
+import numpy as np
+import pytest
+
+import cukern as ck
+from tests.training import support
+from tests.training.support import adamw, batches, schedule, train
+
+TINY = {"width": 64, "heads": 2, "layers": 1, "context": 16}
+FAMILIES = pytest.mark.parametrize("config", [support.gpt2(**TINY), support.llama(**TINY)], ids=["gpt2", "llama"])
+
+
+@FAMILIES
+def test_it_learns_more_than_the_frequencies_of_bytes(config):
+    model = ck.models.from_config(config, dtype=ck.bfloat16, device="cpu")
+    losses = train(model, adamw(model), batches(100, batch=16, context=16), schedule(100, peak=3e-3))
+    assert losses[0] > 5
+    assert 1 < losses[-20:].mean() < support.entropy(0) - 0.2
+
+
+def test_gpt2_follows_torch():
+    pytest.importorskip("torch")
+    config, data, rates = support.gpt2(**TINY), batches(40, batch=8, context=16), schedule(40, peak=3e-3)
+    model = ck.models.from_config(config, dtype=np.float32, device="cpu")
+    expected = support.train_in_torch(config, model.params, data, rates, autocast=False)
+    np.testing.assert_allclose(train(model, adamw(model), data, rates), expected, rtol=1e-5)
+
+
+@FAMILIES
+def test_resuming_gives_the_same_bits(config, tmp_path):
+    pytest.importorskip("safetensors")
+    support.check_resuming(config, "cpu", batches(6, batch=2, context=16), tmp_path)

@@ -1,0 +1,93 @@
+"""Hundreds of steps in bfloat16, on real text."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import cukern as ck
+from tests.training import support
+from tests.training.support import adamw, batches, bits, schedule, train
+
+pytestmark = pytest.mark.gpu
+FAMILIES = pytest.mark.parametrize("config", [support.gpt2(), support.llama()], ids=["gpt2", "llama"])
+STEPS = 300
+
+
+def fresh(config):
+    return ck.models.from_config(config, dtype=ck.bfloat16, device="cuda")
+
+
+@FAMILIES
+def test_it_learns_more_than_pairs_of_bytes_can_tell(config, cupy):
+    model, steps = fresh(config), 600
+    losses = train(model, adamw(model), cupy.asarray(batches(steps)), schedule(steps), deterministic=False)
+    print(losses.reshape(-1, 50).mean(axis=1), support.entropy(1))
+    assert losses[0] > support.entropy(0)
+    # Only working attention gets below the entropy of pairs, and only a look at the target near 0.
+    assert 1 < losses[-50:].mean() < support.entropy(1) - 0.2
+
+
+def test_gpt2_follows_torch(cupy):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("torch is built without CUDA")
+    config, data, rates = support.gpt2(), cupy.asarray(batches(STEPS)), schedule(STEPS)
+    model = fresh(config)
+    exact, mixed = (support.train_in_torch(config, model.params, data, rates, autocast=each) for each in (False, True))
+    ours = train(model, adamw(model), data, rates)
+    for each in ours, mixed:
+        print(abs(each - exact).reshape(-1, 25).max(axis=1).round(4), abs(each - exact).mean())
+    print(exact[::25])
+    # A loss is from 2 to 6, and each logit is rounded to bfloat16, by up to 2**-8 of itself. No step's loss may be off
+    # by more than that share, and on average they must be as close as torch's own bfloat16 is, within a factor of 3.
+    np.testing.assert_allclose(ours, exact, rtol=2**-8)
+    assert abs(ours - exact).mean() < 3 * abs(mixed - exact).mean()
+
+
+@FAMILIES
+def test_runs_give_the_same_bits_captured_or_not(config, cupy):
+    data, runs = cupy.asarray(batches(40, batch=8, context=512)), []
+    for captured in (True, True, False):
+        model = fresh(config | {"n_positions": 512} if "n_positions" in config else config)
+        runs.append((train(model, adamw(model), data, schedule(40), captured=captured).tolist(), bits(model)))
+    assert runs[0] == runs[1] == runs[2]
+    assert runs[0][0][-1] < runs[0][0][0] - 1
+
+
+@FAMILIES
+def test_resuming_gives_the_same_bits(config, cupy, tmp_path):
+    pytest.importorskip("safetensors")
+    support.check_resuming(config, "cuda", cupy.asarray(batches(30)), tmp_path)
+
+
+@pytest.mark.parametrize("captured", [True, False])
+def test_memory_stays_flat(captured, cupy):
+    """With no help from the garbage collector, and with a new learning rate and new arrays for each step."""
+    model, data, pool = fresh(support.gpt2(layers=1)), batches(1000, batch=4), cupy.get_default_memory_pool()
+    optimizer, held = adamw(model), []
+    step = support.make_step(model, optimizer, deterministic=False)
+    step = ck.capture(step) if captured else step
+
+    class Driver(cupy.cuda.MemoryHook):
+        """Sees what any pool takes from the driver. The GPU's free memory would also count other processes."""
+
+        taken = 0
+
+        def alloc_postprocess(self, *, mem_size, **_):
+            self.taken += mem_size
+
+    gc.collect()
+    gc.disable()
+    try:
+        with Driver() as driver:
+            for i, optimizer.lr in enumerate(schedule(1000)):
+                loss = step(*cupy.asarray(data[i]))
+                if i % 100 == 99:
+                    held.append((pool.used_bytes(), driver.taken, len(gc.get_objects())))
+    finally:
+        gc.enable()
+    in_use, taken, objects = zip(*held, strict=True)
+    assert len(set(in_use)) == len(set(taken)) == 1, held
+    assert objects[-1] - objects[0] < 900, "a Python object is left behind by each step"
+    assert float(loss) < support.entropy(0)
