@@ -26,13 +26,10 @@ _COMMON: dict[str, tuple[Any, ...]] = {
     "value": ("float", "i64", "int"),
     "state": ("Sum", "Argmax"),
 }
-# Kernels that are common with another element type too: losses and scores are float32, and ids int64.
+# Losses and sampling's scores are float32 in any model.
 _ALSO_COMMON = {
     "merge_losses": [{"element": "float32"}],
-    "reduce_rows": [
-        *({"element": "float32", "state": state} for state in ("Sum", "Argmax")),
-        *({"element": "int64", "state": state} for state in ("Sum", "Max")),
-    ],
+    "reduce_rows": [{"element": "float32", "state": state} for state in ("Sum", "Argmax")],
 }
 _UNCOMMON_SOURCES = (
     "kernels/dist/",
