@@ -14,6 +14,7 @@ import json
 import linecache
 import os
 import sys
+import traceback
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -111,7 +112,10 @@ def main() -> None:
     parser.add_argument("executed", type=Path, nargs="?", help="where to write it with its new outputs")
     arguments = parser.parse_args()
     notebook = json.loads(arguments.notebook.read_text(encoding="utf-8"))
-    run(notebook)
+    try:
+        run(notebook)
+    except Exception:
+        raise SystemExit(traceback.format_exc()) from None  # the interpreter's own would lack the cells' lines
     if arguments.executed:
         text = json.dumps(notebook, indent=1, sort_keys=True, ensure_ascii=False)  # as Jupyter writes it
         arguments.executed.write_text(text + "\n", encoding="utf-8")
