@@ -28,7 +28,8 @@ def write_files(folder: Path, contents: Mapping[str, Content]) -> None:
         commit(folder, stage, changed)
         _sync(folder)
     finally:
-        if not any(_leads_into(folder / name, stage) for name in changed):
+        # If even putting things right has failed, the stage holds the only copy of something.
+        if not any(_leads_into(folder / name, stage) or (stage / name).exists() for name in changed):
             shutil.rmtree(stage, ignore_errors=True)
         if is_new:
             with suppress(OSError):
@@ -100,17 +101,17 @@ def _switch_links(folder: Path, stage: Path, names: list[str]) -> None:
 
 def _rename_in_turn(folder: Path, stage: Path, names: list[str]) -> None:
     """The last rename decides. An exception before it undoes the others, but a kill would not."""
-    before = {name: (folder / name).read_bytes() if (folder / name).exists() else None for name in names[:-1]}
     try:
+        for name in names[:-1]:
+            if (folder / name).exists():
+                _write(stage / name, (folder / name).read_bytes(), like=folder / name)
         for name in names:
             (stage / "new" / name).replace(folder / name)
     finally:
-        is_done = not any((stage / "new" / name).exists() for name in names)
-        for name, content in before.items():
-            if is_done or (stage / "new" / name).exists():
-                continue
-            if content is None:
-                (folder / name).unlink()
-            else:
-                _write(stage / name, content, like=folder / name)
+        for name in names[:-1]:
+            if (stage / "new" / name).exists() or not (stage / "new" / names[-1]).exists():
+                (stage / name).unlink(missing_ok=True)
+            elif (stage / name).exists():
                 (stage / name).replace(folder / name)
+            else:
+                (folder / name).unlink()

@@ -77,7 +77,7 @@ def embedding_name(config: Config) -> str:
 
 def allocate(config: Config, dtype: DType, device: int | None) -> Params:
     """Uninitialised. A Llama's weights of one kind share an allocation, which takes one of the VM's 256 ids."""
-    views = {}
+    views: Params = {}
     for kind, shape in ({} if isinstance(config, GPT2Config) else layer_shapes(config)).items():
         stack = _arrays.empty((config.layers, *shape), dtype, device)
         views |= {layer_name(layer, kind): stack[layer] for layer in range(config.layers)}

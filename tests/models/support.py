@@ -9,11 +9,12 @@ import pytest
 import cukern as ck
 from cukern._arrays import move
 from cukern._dtypes import compute_dtype
+from cukern._models import weights
 from cukern._models.model import uninitialised
 from cukern._ops.sampling import scores
 
 ENGINES = ["ops", "megakernel"]
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {
     "model_type": "llama",
     "num_hidden_layers": 2,
@@ -26,6 +27,7 @@ TINY = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 100.0,
 }
+TINY_GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 48, "n_head": 3, "n_positions": 48, "vocab_size": 211}
 
 
 def device_name(place):
@@ -36,11 +38,25 @@ def tiny(dtype=np.float32, device="cpu", seed=0, **changes):
     return ck.models.from_config(TINY | changes, dtype=dtype, device=device, seed=seed)
 
 
+def tiny_gpt2(dtype=np.float32, device="cpu", seed=0, **changes):
+    """With biases and gains that count, which GPT-2's initial ones do not."""
+    config = TINY_GPT2 | {"initializer_range": 0.15} | changes
+    model, rng = ck.models.from_config(config, dtype=dtype, device=device, seed=seed), np.random.default_rng(seed)
+    for name, weight in model.params.items():
+        if weight.ndim == 1:
+            mean = float(name.endswith("weight") and "ln_f" not in name)  # or a tied head gives back its input
+            weights.write(weight, rng.normal(mean, 1.0 if "ln_f.weight" in name else 0.2, weight.shape))
+    return model
+
+
+both_models = pytest.mark.parametrize("make", [tiny, tiny_gpt2], ids=["llama", "gpt2"])
+
+
 def prompt(model, *shape):
     return np.random.default_rng(0).integers(model.config.vocab, size=shape)
 
 
-def require_smol():
+def require_model(name):
     """Skips unless the hub, or its cache, has the model. It asks without cukern, whose faults must not skip."""
     if not (importlib.util.find_spec("huggingface_hub") and importlib.util.find_spec("safetensors")):
         pytest.skip("the `models` extra is not installed")
@@ -48,9 +64,9 @@ def require_smol():
 
     try:
         for file in ("config.json", "model.safetensors"):
-            huggingface_hub.hf_hub_download(SMOL, file)
+            huggingface_hub.hf_hub_download(name, file)
     except Exception as error:  # each version and each kind of outage has its own
-        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
+        pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
 def widened(model, dtype=np.float64, *, on_host=True):
@@ -59,6 +75,30 @@ def widened(model, dtype=np.float64, *, on_host=True):
     for name, weight in model.params.items():
         ck.copyto(result.params[name], ck.asnumpy(weight) if on_host else weight)
     return result
+
+
+def loss_and_grads(model, ids, targets, **options):
+    return ck.value_and_grad(model.loss)(model.params, ids, targets, **options)
+
+
+def distance(actual, expected):
+    """Relative, in the 2-norm."""
+    difference = (ck.asnumpy(actual).astype(expected.dtype, copy=False) - expected).ravel()
+    return np.linalg.norm(difference) / np.linalg.norm(expected.ravel())
+
+
+def assert_trains_like_numpy(model, ids, targets, **options):
+    """Against float64 on the host. A norm over many elements strays less than the worst of them."""
+    loss, grads = loss_and_grads(model, ids, targets, **options)
+    exact_loss, exact = loss_and_grads(widened(model), ck.asnumpy(ids), ck.asnumpy(targets))
+    limit = rounding_limit(model)
+    assert (loss.shape, loss.dtype) == ((), np.float32)
+    assert float(loss) == pytest.approx(float(exact_loss), rel=limit / 16)  # a mean of many logits, not the worst one
+    assert list(grads) == list(model.params)
+    for name, grad in grads.items():
+        assert (grad.shape, grad.dtype) == (model.params[name].shape, model.dtype)
+        assert grad.flags.c_contiguous, name
+        assert distance(grad, exact[name]) <= limit / 2, name
 
 
 def last_logits(model, ids, count):

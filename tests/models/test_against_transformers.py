@@ -8,7 +8,7 @@ import pytest
 import cukern as ck
 from benchmarks.model_shapes import LLAMA_3_2_1B
 from cukern._models.config import parse
-from tests.models.support import SMOL, TINY, prompt, require_smol, tiny
+from tests.models.support import GPT2, SMOL, TINY, distance, loss_and_grads, prompt, require_model, tiny, tiny_gpt2
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -25,6 +25,35 @@ CHANGES = {
 # "What is the capital of France?" in SmolLM2's chat template.
 QUESTION = [1, 9690, 198, 2683, 359, 253, 5356, 5646, 11173, 3365, 3511, 308, 34519, 28, 7018, 411, 407, 19712, 8182, 2]
 QUESTION += [198, 1, 4093, 198, 1780, 314, 260, 3575, 282, 4649, 47, 2, 198, 1, 520, 9531, 198]
+SENTENCE = [464, 3139, 286, 4881, 318, 6342, 11, 290, 262, 3139, 286, 4486, 318]  # in GPT-2's tokens
+GPT2_CHANGES = {
+    "tied": {},
+    "untied": {"tie_word_embeddings": False, "n_inner": 40, "activation_function": "gelu", "layer_norm_epsilon": 0.01},
+    "aliases": {"num_attention_heads": 6, "tie_word_embeddings": None, "activation_function": "gelu_pytorch_tanh"},
+}
+
+
+def from_pretrained(source):
+    """In evaluation mode, so with no dropout."""
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(info.values())  # no key is missing, left over or of the wrong shape
+    return model
+
+
+def their_loss(theirs, ids, targets):
+    theirs.zero_grad()
+    loss = torch.nn.functional.cross_entropy(theirs(torch.tensor(ids)[None]).logits[0], torch.tensor(targets))
+    loss.backward()
+    return loss.item()
+
+
+def assert_gradients_agree(grads, theirs, tolerance):
+    expected = {name: x.grad.numpy() for name, x in theirs.named_parameters()}
+    assert {name: x.shape for name, x in grads.items()} == {name: x.shape for name, x in expected.items()}
+    for name, grad in grads.items():
+        assert distance(grad, expected[name]) < tolerance, name
 
 
 def assert_agree(ours, theirs, ids, count, tolerance):
@@ -38,12 +67,69 @@ def assert_agree(ours, theirs, ids, count, tolerance):
     return expected[0].tolist()
 
 
-def test_the_whole_of_smollm2():
-    require_smol()
-    ours = ck.models.load(SMOL, dtype=np.float32, device="cpu")
-    theirs = transformers.LlamaForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    ids = assert_agree(ours, theirs, QUESTION, 20, 2e-3)
-    assert ours.config.eos_ids == (ids[-1],)
+@pytest.mark.parametrize(
+    ("name", "text", "count"), [(GPT2, SENTENCE, 6), (SMOL, QUESTION, 20)], ids=["gpt2", "smollm2"]
+)
+def test_fine_tuning_a_whole_model(tmp_path, name, text, count):
+    require_model(name)
+    ours, theirs = ck.models.load(name, dtype=np.float32, device="cpu"), from_pretrained(name)
+    text = assert_agree(ours, theirs, text, count, 2e-3)
+    assert (text[-1] in ours.config.eos_ids) == (name == SMOL)
+
+    ids, targets = text[-17:-1], [-100, *text[-15:]]
+    settings = {"lr": 1e-5, "weight_decay": 0.1}
+    optimizer = ck.optim.AdamW(ours.params, **settings)
+    their_optimizer = torch.optim.AdamW(theirs.parameters(), fused=True, **settings)
+    losses, expected = [], []
+    for step in range(10):
+        loss, grads = loss_and_grads(ours, ids, targets)
+        losses.append(float(loss))
+        expected.append(their_loss(theirs, ids, targets))
+        if step == 0:
+            assert_gradients_agree(grads, theirs, 1e-3)
+        optimizer.step(grads)
+        their_optimizer.step()
+    np.testing.assert_allclose(losses, expected, rtol=1e-3)
+    assert losses[-1] < losses[0] / 2
+    del theirs, their_optimizer, optimizer, grads
+
+    ours.save(tmp_path)
+    with torch.no_grad():
+        logits = from_pretrained(tmp_path)(torch.tensor([ids])).logits[0]
+    np.testing.assert_allclose(ours(ids), logits.numpy(), rtol=0, atol=2e-3)
+    (tmp_path / "model.safetensors").unlink()  # pytest keeps the folders of several runs
+
+
+@pytest.mark.parametrize(
+    ("make", "changes"),
+    [*((tiny, each) for each in CHANGES.values()), *((tiny_gpt2, each) for each in GPT2_CHANGES.values())],
+    ids=[*(f"llama-{name}" for name in CHANGES), *(f"gpt2-{name}" for name in GPT2_CHANGES)],
+)
+def test_random_models_that_cukern_saved(tmp_path, make, changes):
+    ours = make(**changes)
+    ours.save(tmp_path)
+    theirs = from_pretrained(tmp_path)
+    text = assert_agree(ours, theirs, prompt(ours, 40), 8, 1e-4)
+    loss, grads = loss_and_grads(ours, text, text[::-1])
+    assert float(loss) == pytest.approx(their_loss(theirs, text, text[::-1]), rel=1e-5)
+    assert_gradients_agree(grads, theirs, 1e-4)
+
+
+def test_transformers_keeps_the_saved_dtype_and_bits(tmp_path):
+    ours = tiny_gpt2(ck.bfloat16)
+    ours.save(tmp_path)
+    for name, x in transformers.AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters():
+        assert ck.asnumpy(x.detach()).tobytes() == ours.params[name].tobytes()
+
+
+def test_gpt2_starts_as_in_transformers():
+    config = {"model_type": "gpt2", "n_layer": 3, "n_embd": 96, "n_head": 3, "n_positions": 99, "vocab_size": 211}
+    ours = ck.models.from_config(config, dtype=np.float32, device="cpu").params
+    torch.manual_seed(0)
+    for name, x in transformers.GPT2LMHeadModel(transformers.GPT2Config.from_dict(config)).named_parameters():
+        expected, levels = x.detach().numpy(), [0.02, 0.2, 0.5, 0.8, 0.98]
+        actual = np.quantile(ours[name], levels)
+        np.testing.assert_allclose(actual, np.quantile(expected, levels), atol=0.15 * expected.std(), err_msg=name)
 
 
 @pytest.mark.parametrize("changes", CHANGES.values(), ids=CHANGES)

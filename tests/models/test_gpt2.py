@@ -1,0 +1,85 @@
+"""What GPT-2 does not share with Llama: its config, its checkpoints' quirks and its limit of positions."""
+
+import math
+
+import numpy as np
+import pytest
+
+import cukern as ck
+from benchmarks.model_shapes import GPT2_124M
+from cukern._models import generation, weights
+from cukern._models.config import parse
+from tests.models.support import TINY_GPT2, device_name, loss_and_grads, prompt, tiny_gpt2
+from tests.models.test_generate import recomputed
+
+
+def test_the_size_of_the_real_one():
+    assert sum(map(math.prod, weights.shapes(parse(GPT2_124M | {"vocab_size": 50257})).values())) == 124_439_808
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"activation_function": "relu"}, "unsupported config: activation_function is 'relu'; it must be 'gelu_new'"),
+        ({"scale_attn_weights": False}, "unsupported config: scale_attn_weights"),
+        ({"scale_attn_by_inverse_layer_idx": True}, "unsupported config: scale_attn_by_inverse_layer_idx"),
+        ({"add_cross_attention": True}, "unsupported config: add_cross_attention"),
+        ({"pruned_heads": {"0": [1]}}, "unsupported config: pruned_heads"),
+        ({"quantization_config": {"bits": 4}}, "unsupported config: it has a quantization_config"),
+        ({"model_type": "gptj"}, "model_type is 'gptj'; it must be 'llama' or 'gpt2'"),
+        ({"n_head": 5}, r"n_head \(5\) must divide n_embd \(48\)"),
+        ({"n_positions": None}, "has no n_positions"),
+        ({"n_inner": 0}, "n_inner must be at least 1"),
+        ({"initializer_range": -1}, "initializer_range must be at least 0"),
+    ],
+)
+def test_bad_configs(changes, words):
+    with pytest.raises(ValueError, match=words):
+        tiny_gpt2(**changes)
+
+
+@pytest.mark.parametrize("prefix", ["", "transformer."])
+def test_checkpoints_with_or_without_the_prefix_and_with_masks(tmp_path, prefix):
+    save_file, model = pytest.importorskip("safetensors.numpy").save_file, tiny_gpt2()
+    model.save(tmp_path)
+    tensors = {name.removeprefix("transformer."): x for name, x in model.params.items()}
+    tensors |= {"h.0.attn.bias": np.tri(48, dtype=bool)[None, None], "h.1.attn.masked_bias": np.array(-1e4)}
+    tensors = {prefix + name: x for name, x in tensors.items()} | {"lm_head.weight": tensors["wte.weight"]}
+    save_file(tensors, tmp_path / "model.safetensors")
+    np.testing.assert_equal(ck.models.load(tmp_path, device="cpu").params, model.params)
+
+    save_file(tensors | {f"{prefix}h.2.attn.c_attn.bias": np.ones(3)}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"has a tensor {prefix}h.2.attn.c_attn.bias, for which"):
+        ck.models.load(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize(("length", "temperature"), [(1, 0.0), (7, 1.5)])
+def test_the_cache_gives_what_recomputing_does(place, monkeypatch, length, temperature):
+    monkeypatch.setattr(generation, "_PREFILL_TOKENS", 4)
+    model, on_host = (tiny_gpt2(device=each, n_positions=length + 4) for each in (device_name(place), "cpu"))
+    ids = prompt(model, length)
+    result = model.generate(ids, 5, temperature=temperature, seed=3)  # which uses the last position
+    assert result.tolist() == recomputed(on_host, ids.tolist(), 5, temperature, 3)
+
+
+def test_the_megakernel_takes_only_llama():
+    with pytest.raises(ValueError, match="takes only a Llama, and the model is a GPT2"):
+        tiny_gpt2().generate([1], 1, engine="megakernel")
+
+
+def test_more_tokens_than_positions():
+    model, ids = tiny_gpt2(), np.ones((2, 49), int)
+    for call in (lambda: model(ids), lambda: model.loss(model.params, ids, ids), lambda: model.generate([1] * 40, 10)):
+        with pytest.raises(ValueError, match="need 49 positions; the model has 48, its n_positions"):
+            call()
+
+
+def test_a_new_one_knows_nothing_and_learns():
+    model = ck.models.from_config(TINY_GPT2, dtype=np.float32, device="cpu")
+    text, optimizer, losses = prompt(model, 2, 17), ck.optim.AdamW(model.params, lr=1e-2), []
+    for _ in range(30):
+        loss, grads = loss_and_grads(model, text[:, :-1], text[:, 1:])
+        optimizer.step(grads)
+        losses.append(float(loss))
+    assert losses[0] == pytest.approx(math.log(211), rel=0.02)
+    assert model.generate(text[:, :2], 15).tolist() == text.tolist()
