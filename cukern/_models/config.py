@@ -70,6 +70,7 @@ class GPT2Config(Config):
 
 @dataclass(frozen=True)
 class LlamaConfig(Config):
+    pad_id: int | None  # looking this token up passes no gradient to the embedding
     _rope: _Rope
 
     def rope_frequencies(self) -> Array:
@@ -127,6 +128,7 @@ def _parse_llama(entries: dict[str, Any], **common: Any) -> Config:
         raise ValueError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
     if head_size % 2:
         raise ValueError(f"head_dim is {head_size}; it must be even, since rope turns pairs")
+    pad_id, vocab = _plain(entries.get("pad_token_id")), common["vocab"]
     return LlamaConfig(
         layers=_size(entries, "num_hidden_layers"),
         hidden=hidden,
@@ -136,6 +138,7 @@ def _parse_llama(entries: dict[str, Any], **common: Any) -> Config:
         head_size=head_size,
         norm_eps=_checks.number_in("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0),
         tied=_checks.flag("tie_word_embeddings", entries.get("tie_word_embeddings", False)),
+        pad_id=pad_id % vocab if isinstance(pad_id, int) and -vocab <= pad_id < vocab else None,
         _rope=_parse_rope(entries),
         **common,
     )

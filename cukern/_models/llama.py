@@ -28,7 +28,7 @@ def hidden_states(
     def heads(h: Array, name: str, count: int) -> Array:
         return ck.reshape(ck.linear(h, weight(name)), (*ids.shape, count, config.head_size))
 
-    x = ck.embedding(ids, weight("embed_tokens"))
+    x = ck.embedding(ids, weight("embed_tokens"), padding_idx=config.pad_id)
     h = ck.rms_norm(x, weight("layers.0.input_layernorm"), eps=config.norm_eps)
     for layer in range(config.layers):
         block = f"layers.{layer}"

@@ -17,7 +17,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 # Room for the waves of TINY on both sides of the ramp, and on it.
 LLAMA3["original_max_position_embeddings"] = 64
 CHANGES = {
-    "untied": {},
+    "untied": {"pad_token_id": 3},
     "tied": {"tie_word_embeddings": True, "head_dim": None, "num_key_value_heads": None},
     "llama3": {"rope_scaling": LLAMA3},
     "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
@@ -56,6 +56,11 @@ def assert_gradients_agree(grads, theirs, tolerance):
         assert distance(grad, expected[name]) < tolerance, name
 
 
+def in_pieces(arrays):
+    """Views that fit the CPU's cache, on which NumPy's AdamW is several times faster."""
+    return [piece for x in arrays.values() for piece in np.array_split(x, x.size // 2**15 + 1)]
+
+
 def assert_agree(ours, theirs, ids, count, tolerance):
     """Returns the greedy ids."""
     with torch.no_grad():
@@ -78,7 +83,7 @@ def test_fine_tuning_a_whole_model(tmp_path, name, text, count):
 
     ids, targets = text[-17:-1], [-100, *text[-15:]]
     settings = {"lr": 1e-5, "weight_decay": 0.1}
-    optimizer = ck.optim.AdamW(ours.params, **settings)
+    optimizer = ck.optim.AdamW(in_pieces(ours.params), **settings)
     their_optimizer = torch.optim.AdamW(theirs.parameters(), fused=True, **settings)
     losses, expected = [], []
     for step in range(10):
@@ -87,7 +92,7 @@ def test_fine_tuning_a_whole_model(tmp_path, name, text, count):
         expected.append(their_loss(theirs, ids, targets))
         if step == 0:
             assert_gradients_agree(grads, theirs, 1e-3)
-        optimizer.step(grads)
+        optimizer.step(in_pieces(grads))
         their_optimizer.step()
     np.testing.assert_allclose(losses, expected, rtol=1e-3)
     assert losses[-1] < losses[0] / 2
@@ -110,8 +115,9 @@ def test_random_models_that_cukern_saved(tmp_path, make, changes):
     ours.save(tmp_path)
     theirs = from_pretrained(tmp_path)
     text = assert_agree(ours, theirs, prompt(ours, 40), 8, 1e-4)
-    loss, grads = loss_and_grads(ours, text, text[::-1])
-    assert float(loss) == pytest.approx(their_loss(theirs, text, text[::-1]), rel=1e-5)
+    ids, targets = [3, *text[1:]], text[::-1]
+    loss, grads = loss_and_grads(ours, ids, targets)
+    assert float(loss) == pytest.approx(their_loss(theirs, ids, targets), rel=1e-5)
     assert_gradients_agree(grads, theirs, 1e-4)
 
 

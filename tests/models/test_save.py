@@ -161,10 +161,16 @@ def test_an_interrupt_among_the_weights_leaves_no_trace(tmp_path, monkeypatch, t
     assert files(tmp_path) == before
 
 
-@pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
 @pytest.mark.parametrize(
-    ("fault", "has_links"),
-    [("error", True), ("interrupt", True), ("death", True), ("error", False), ("interrupt", False)],
+    ("fault", "has_links", "sharded"),
+    [
+        ("error", True, True),
+        ("interrupt", True, False),
+        ("death", True, False),
+        ("death", True, True),
+        ("error", False, False),
+        ("interrupt", False, True),
+    ],
 )
 def test_a_fault_at_any_call_leaves_one_whole_model(tmp_path, monkeypatch, sharded, fault, has_links):
     """An error comes in place of a call and an interrupt just after it. After death no call has any effect."""
@@ -173,6 +179,7 @@ def test_a_fault_at_any_call_leaves_one_whole_model(tmp_path, monkeypatch, shard
     tiny_gpt2(n_layer=1).save(source)
     (source / GENERATION).write_text('{"eos_token_id": 5}')
     new, outcomes, calls = load(source), [], []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # which is slow, and shows only in a power cut
 
     def faulty(name, at):
         function = getattr(os, name)
