@@ -2,10 +2,12 @@
 
 import math
 import numbers
+import os
 import weakref
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from cukern import _arrays, _checks, _dtypes, _tree
+from cukern import _arrays, _checks, _dtypes, _state_file, _tree
 from cukern._arrays import Array
 from cukern._cuda import graphs
 from cukern._dtypes import FLOAT32, compute_dtype
@@ -148,16 +150,17 @@ class Adam:
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, the count of steps and a copy of the state, on the parameters' device, but no parameters."""
-        self._refuse_in_graph("state_dict")
-        state = {
-            path: {name: memory.copy(x) for name, x in _state_of(slot).items()} for path, slot in self._slots.items()
-        }
+        return self._state_dict(memory.copy)
+
+    def _state_dict(self, take: Callable[[Array], Array]) -> dict[str, Any]:
+        self._refuse_in_graph("saving the state")
+        state = {path: {name: take(x) for name, x in _state_of(slot).items()} for path, slot in self._slots.items()}
         header = {"version": _STATE_VERSION, "decoupled": self._decoupled, "steps": self._steps}
         return {**header, **self._settings._asdict(), "state": state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes over all that `state_dict()` gave, from the host or any GPU. If it does not fit, nothing changes."""
-        self._refuse_in_graph("load_state_dict")
+        self._refuse_in_graph("loading a state")
         keys = "version", "decoupled", "steps", *_Settings._fields, "state"
         if (
             not isinstance(state_dict, dict)
@@ -177,6 +180,24 @@ class Adam:
             is_here = _arrays.location(x) == self._device
             memory.copyto(target, x if is_here else _arrays.move(_arrays.asnumpy(x), self._device))
         self._settings, self._steps = settings, steps
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the `state_dict()` to a file, which a failure leaves as it was. Save the parameters beside it.
+
+        >>> import tempfile
+        >>> w = np.ones(2, ck.bfloat16)
+        >>> first, second = ck.optim.Adam([w], lr=0.25), ck.optim.Adam([w.copy()])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     first.save(f"{folder}/optimizer.npz")
+        ...     second.load(f"{folder}/optimizer.npz")
+        >>> second.lr
+        0.25
+        """
+        _state_file.write(path, self._state_dict(_arrays.asnumpy))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Takes over the settings and state that `save` wrote. If they do not fit, nothing changes."""
+        self.load_state_dict(_state_file.read(path))
 
 
 class AdamW(Adam):

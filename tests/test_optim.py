@@ -260,3 +260,54 @@ def test_a_stored_state_of_version_1_loads(place):
     optimizer.load_state_dict({"version": 1, "decoupled": True, "steps": 1, **settings, "state": {"['w'][0]": moments}})
     optimizer.step({"w": [place.put(np.ones(1, BF16))]})
     close(optimizer.state_dict()["state"]["['w'][0]"]["master"], [1.001 - 0.125], F32)
+
+
+def test_a_run_resumes_from_a_file_with_the_same_bits(place, tmp_path):
+    def tree(seed):
+        arrays = [place.put(normal(seed, dtype, shape)) for dtype, shape in ((BF16, (5, 9)), (F32, ()), (F64, 0))]
+        return {"a/b.npy": arrays[0], 3: arrays[1:]}
+
+    params = tree(0)
+    optimizer = ck.optim.AdamW(params, lr=1e-3 / 3, betas=(0.8, 0.9))
+    for seed in (1, 2):
+        optimizer.step(tree(seed))
+    optimizer.save(tmp_path / "state")
+    copies = tree(0)
+    resumed = ck.optim.AdamW(copies)
+    resumed.load(str(tmp_path / "state"))
+    for copy, param in zip(leaves(copies), leaves(params), strict=True):
+        ck.copyto(copy, param)
+    for seed in (3, 4):
+        optimizer.step(tree(seed))
+        resumed.step(tree(seed))
+    assert bits(leaves([copies, resumed.state_dict()])) == bits(leaves([params, optimizer.state_dict()]))
+
+
+def test_a_stored_file_loads(tmp_path):
+    header = """{"version": 1, "decoupled": false, "steps": 7, "lr": 0.5, "betas": [0.5, 0.75], "eps": 0,
+        "weight_decay": 0}"""
+    np.savez(tmp_path / "a.npz", header=header, **{"mean['w']": [2.0], "square['w']": [3.0]})
+    optimizer = ck.optim.Adam({"w": np.ones(1)})
+    optimizer.load(tmp_path / "a.npz")
+    state = optimizer.state_dict()
+    assert (state["steps"], state["betas"], state["state"]) == (7, (0.5, 0.75), {"['w']": {"mean": 2, "square": 3}})
+
+
+def test_a_failed_save_or_load_changes_nothing(tmp_path, monkeypatch):
+    path, optimizer = tmp_path / "state.npz", ck.optim.Adam(np.ones(300), lr=0.5)
+    optimizer.save(path)
+    whole, optimizer.lr = path.read_bytes(), 0.25
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            optimizer.save(path)
+    assert [x.read_bytes() for x in tmp_path.iterdir()] == [whole]
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        optimizer.save(tmp_path / "missing" / "state.npz")
+    with pytest.raises(ValueError, match="shape"):
+        ck.optim.Adam(np.ones(3)).load(path)
+    for content in (b"", whole[:-30], whole[:2000] + b"x" + whole[2001:]):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="is damaged"):
+            optimizer.load(path)
+    assert optimizer.lr == 0.25

@@ -47,7 +47,7 @@ class Arguments:
         self._paths.append(path)
         return x.shape, x.dtype
 
-    def _describe_value(self, x: Any, path: tuple[Any, ...]) -> Hashable:
+    def _describe_value(self, x: Any, path: tuple[Any, ...]) -> tuple[Any, Any] | None:
         if isinstance(x, np.generic):
             return type(x), x.tobytes()
         if isinstance(x, float | complex | slice):  # as values, 0.0 equals -0.0 and NaN does not equal itself

@@ -22,7 +22,7 @@ class Group(NamedTuple):
 
 def groups(arrays: Sequence[Array], positions: Sequence[int]) -> list[Group]:
     """Arrays that share memory, with others or within themselves, keep their layout, and so go on sharing it."""
-    together = {i: (i,) for i in positions}
+    together: dict[int, tuple[int, ...]] = {i: (i,) for i in positions}
     for a, b in _arrays.overlaps([arrays[i] for i in positions]) if len(positions) > 1 else ():
         i, j = positions[a], positions[b]
         if j not in together[i] and _arrays.share_memory(arrays[i], arrays[j]):
