@@ -2,7 +2,6 @@
 
 import functools
 import math
-import pickle
 import sysconfig
 from pathlib import Path
 
@@ -109,11 +108,11 @@ def check_resuming(config, device, data, folder):
     optimizer = adamw(stopped)
     first = train(stopped, optimizer, data[:half], rates[:half])
     stopped.save(folder / "model")
-    (folder / "optimizer.pkl").write_bytes(pickle.dumps(optimizer.state_dict()))
+    optimizer.save(folder / "optimizer.npz")
 
     resumed = ck.models.load(folder / "model", device=device)
     optimizer = ck.optim.AdamW(resumed.params)
-    optimizer.load_state_dict(pickle.loads((folder / "optimizer.pkl").read_bytes()))
+    optimizer.load(folder / "optimizer.npz")
     second = train(resumed, optimizer, data[half:], rates[half:])
     assert [*first, *second] == [*expected]
     assert bits(resumed) == bits(whole) != bits(stopped)

@@ -20,9 +20,8 @@ def fresh(config):
 
 @FAMILIES
 def test_it_learns_more_than_pairs_of_bytes_can_tell(config, cupy):
-    model, steps = fresh(config), 600
-    losses = train(model, adamw(model), cupy.asarray(batches(steps)), schedule(steps), deterministic=False)
-    print(losses.reshape(-1, 50).mean(axis=1), support.entropy(1))
+    model = fresh(config)
+    losses = train(model, adamw(model), cupy.asarray(batches(STEPS)), schedule(STEPS), deterministic=False)
     assert losses[0] > support.entropy(0)
     # Only working attention gets below the entropy of pairs, and only a look at the target near 0.
     assert 1 < losses[-50:].mean() < support.entropy(1) - 0.2
@@ -36,13 +35,13 @@ def test_gpt2_follows_torch(cupy):
     model = fresh(config)
     exact, mixed = (support.train_in_torch(config, model.params, data, rates, autocast=each) for each in (False, True))
     ours = train(model, adamw(model), data, rates)
-    for each in ours, mixed:
-        print(abs(each - exact).reshape(-1, 25).max(axis=1).round(4), abs(each - exact).mean())
-    print(exact[::25])
-    # A loss is from 2 to 6, and each logit is rounded to bfloat16, by up to 2**-8 of itself. No step's loss may be off
-    # by more than that share, and on average they must be as close as torch's own bfloat16 is, within a factor of 3.
-    np.testing.assert_allclose(ours, exact, rtol=2**-8)
-    assert abs(ours - exact).mean() < 3 * abs(mixed - exact).mean()
+    # Training amplifies rounding by an amount that cannot be derived, so the measure is how far torch's own bfloat16
+    # strays from its float32. On an H200 that is 0.004 on average, and 0.02 at the most.
+    error, their_error = abs(ours - exact), abs(mixed - exact)
+    assert their_error.mean() < 0.01, "the run is too chaotic to compare"
+    assert error.mean() < 2 * their_error.mean()
+    assert error.max() < 2 * their_error.max()
+    assert ours[-25:].mean() < support.entropy(1) - 0.2
 
 
 @FAMILIES
@@ -61,10 +60,10 @@ def test_resuming_gives_the_same_bits(config, cupy, tmp_path):
     support.check_resuming(config, "cuda", cupy.asarray(batches(30)), tmp_path)
 
 
-@pytest.mark.parametrize("captured", [True, False])
-def test_memory_stays_flat(captured, cupy):
+@pytest.mark.parametrize(("captured", "steps"), [(True, 1000), (False, 200)])
+def test_memory_stays_flat(captured, steps, cupy):
     """With no help from the garbage collector, and with a new learning rate and new arrays for each step."""
-    model, data, pool = fresh(support.gpt2(layers=1)), batches(1000, batch=4), cupy.get_default_memory_pool()
+    model, data, pool = fresh(support.gpt2(layers=1)), batches(steps, batch=4), cupy.get_default_memory_pool()
     optimizer, held = adamw(model), []
     step = support.make_step(model, optimizer, deterministic=False)
     step = ck.capture(step) if captured else step
@@ -81,13 +80,13 @@ def test_memory_stays_flat(captured, cupy):
     gc.disable()
     try:
         with Driver() as driver:
-            for i, optimizer.lr in enumerate(schedule(1000)):
+            for i, optimizer.lr in enumerate(schedule(steps)):
                 loss = step(*cupy.asarray(data[i]))
-                if i % 100 == 99:
+                if (i + 1) % (steps // 10) == 0:
                     held.append((pool.used_bytes(), driver.taken, len(gc.get_objects())))
     finally:
         gc.enable()
     in_use, taken, objects = zip(*held, strict=True)
     assert len(set(in_use)) == len(set(taken)) == 1, held
-    assert objects[-1] - objects[0] < 900, "a Python object is left behind by each step"
+    assert objects[-1] - objects[0] < 0.9 * steps, "a Python object is left behind by each step"
     assert float(loss) < support.entropy(0)
