@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from cukern._dtypes import DType
 
-# From the gradient of an op's result to those of its arguments. Each may be None if it is not wanted, a Part,
-# or an array of any float dtype, in the argument's shape or one that the argument was broadcast to.
+# From the gradient of an op's result to those of its arguments. Each may be None if it is zero or not wanted,
+# one of the classes below, or an array of any float dtype, in the argument's shape or one that it was broadcast to.
 Pullback = Callable[[Any], Sequence[Any]]
 
 
@@ -15,6 +15,19 @@ class Part(NamedTuple):
     """A gradient that is zero outside `x[key]`."""
 
     key: tuple[Any, ...]
+    value: Any
+
+
+class Sparse(NamedTuple):
+    """A gradient that is cheaper to add than to write out. `add_to` changes a contiguous array of any float dtype."""
+
+    add_to: Callable[[Any], None]
+    device: int | None
+
+
+class Fresh(NamedTuple):
+    """A gradient in the argument's shape whose memory nothing else uses, so that others may be added to it in place."""
+
     value: Any
 
 

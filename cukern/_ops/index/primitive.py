@@ -9,7 +9,7 @@ from cukern._ops import memory
 from cukern._ops.index import cuda
 from cukern._ops.index.cuda import Lookup, gathered_shape
 from cukern._primitive import Primitive
-from cukern._tape import Pullback
+from cukern._tape import Pullback, Sparse
 
 __all__ = ["Lookup", "gather", "scatter"]
 
@@ -46,12 +46,13 @@ def _cuda_scatter(x: Array, indices: Array, values: Array, lookup: Lookup) -> Ar
 
 
 def _gather_gradient(wanted: list[bool], result: Array, x: Array, indices: Array, lookup: Lookup) -> Pullback:
-    shape = x.shape
+    device = _arrays.location(x)
 
-    def pullback(dy: Array) -> tuple[Array, None, None]:
-        device = _arrays.location(dy)
-        zeros = _arrays.broadcast_to(memory.full((), 0, dy.dtype, device), shape)
-        return scatter(device, zeros, indices, dy, lookup), None, None
+    def pullback(dy: Array) -> tuple[Sparse, None, None]:
+        def add_to(total: Array) -> None:
+            _scatter_in_place(device, total, indices, memory.in_dtype(dy, total.dtype), lookup)
+
+        return Sparse(add_to, device), None, None
 
     return pullback
 
@@ -64,3 +65,4 @@ def _scatter_gradient(
 
 gather = Primitive("gather", _numpy_gather, cuda.gather, _gather_gradient)
 scatter = Primitive("scatter_add", _numpy_scatter, _cuda_scatter, _scatter_gradient)
+_scatter_in_place = Primitive("scatter_add", lambda x, *rest: np.copyto(x, _numpy_scatter(x, *rest)), cuda.add_into)
