@@ -1,4 +1,4 @@
-"""ck.attention, ck.attention_backward and ck.attention_varlen."""
+"""ck.attention, ck.attention_qkv, ck.attention_backward and ck.attention_varlen."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from cukern._ops.attention import arguments, options, primitive
 from cukern._ops.attention.arguments import with_axes
 from cukern._ops.attention.problem import Problem
 from cukern._ops.memory import float_operands, in_dtype
+from cukern._tape import untraced
 
 
 def attention(
@@ -73,6 +74,48 @@ def attention(
     return _results(device, arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias), q.ndim)
 
 
+def attention_qkv(
+    qkv: Array,
+    *,
+    kv_heads: int | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    kv_lengths: Any = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Array | tuple[Array, Array]:
+    """`attention` on q, k and v that lie side by side, as one projection gives them. The options are the same.
+
+    They are read in place, and the backward pass writes their gradients straight into one array.
+
+    Args:
+        qkv: (B, S, H + 2 Hkv, D): q's heads, then k's, then v's. The batch axis may be left out.
+        kv_heads: Hkv, which divides H. By default it is H, a third of all heads.
+
+    >>> ck.attention_qkv(np.ones((1, 5, 8, 16)), kv_heads=2, causal=True).shape
+    (1, 5, 4, 16)
+    """
+    device, (qkv, mask, bias, kv_lengths) = place(qkv=qkv, mask=mask, bias=bias, kv_lengths=kv_lengths)
+    (qkv,) = float_operands(device, qkv=qkv)
+    q, k, v = primitive.unpack(untraced(qkv), arguments.packed_kv_heads(qkv.shape, kv_heads))
+    parsed = options.parse(
+        q.shape[-1],
+        q.dtype,
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        return_lse=return_lse,
+        deterministic=deterministic,
+    )
+    problem = arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias)
+    return _results(device, problem, q.ndim, with_axes(qkv, 4))
+
+
 def attention_varlen(
     q: Array,
     k: Array,
@@ -127,8 +170,8 @@ def attention_varlen(
     return _results(device, Problem(with_axes(q, 4), with_axes(k, 4), with_axes(v, 4), parsed, offsets=offsets), 3)
 
 
-def _results(device: int | None, problem: Problem, ndim: int) -> Array | tuple[Array, Array]:
-    out, lse = primitive.forward(device, problem)
+def _results(device: int | None, problem: Problem, ndim: int, qkv: Array = None) -> Array | tuple[Array, Array]:
+    out, lse = primitive.forward(device, problem, qkv)
     out = with_axes(out, ndim)
     return (out, with_axes(lse, ndim - 1)) if problem.options.return_lse else out
 

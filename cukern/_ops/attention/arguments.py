@@ -40,6 +40,23 @@ def check_packed_shapes(q: Shape, k: Shape, v: Shape) -> None:
     check_shapes(q, k, v, layout)
 
 
+def packed_kv_heads(qkv: Shape, kv_heads: Any) -> int:
+    if len(qkv) not in (3, 4):
+        raise ValueError(f"qkv has shape {qkv}; it must be (batch, tokens, heads, head size), with or without batch")
+    total = qkv[-2]
+    if kv_heads is None:
+        if total % 3:
+            raise ValueError(f"qkv has {total} heads; that must be a multiple of 3, unless kv_heads is given")
+        return total // 3
+    count = _checks.integer("kv_heads", kv_heads)
+    if count < 1 or total < 3 * count or total % count:
+        raise ValueError(
+            f"kv_heads is {count}, and qkv has {total} heads; they must be twice kv_heads, for k and v, "
+            "and a positive multiple of it for q"
+        )
+    return count
+
+
 def with_axes(x: Array, ndim: int) -> Array:
     """A view with axes of size 1 added in front, or dropped there. Indexing would cost its gradient a copy."""
     return x if x.ndim == ndim else x.reshape(((1,) * ndim + x.shape)[-ndim:])

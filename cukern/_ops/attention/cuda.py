@@ -1,6 +1,6 @@
 """Chooses the attention kernels for a call on a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -44,10 +44,10 @@ def forward(problem: Problem) -> tuple[Array, Array]:
     return out, lse
 
 
-def backward(problem: Problem, outputs: Outputs, wants_dbias: bool) -> Gradients:
+def backward(problem: Problem, outputs: Outputs, wants_dbias: bool, into: Sequence[Array] = ()) -> Gradients:
     q, k, v, *_, bias = problem
     gpu = runtime.gpu(q.data.device_id)
-    dq, dk, dv = (runtime.empty(x.shape, x.dtype) for x in (q, k, v))
+    dq, dk, dv = into or (runtime.empty(x.shape, x.dtype) for x in (q, k, v))
     dbias = runtime.empty(bias.shape, compute_dtype(q.dtype)) if wants_dbias and bias is not None else None
     gradients = Gradients(dq, dk, dv, dbias)
     if not (call := _hopper_call(gpu, problem)):

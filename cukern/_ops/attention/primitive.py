@@ -15,15 +15,17 @@ _untraced = Primitive("attention", reference.forward, cuda.forward)
 backward = Primitive("attention_backward", reference.backward, cuda.backward)
 
 
-def _gradient(wanted: list[bool], result: tuple[Array, Array], *fields: Any) -> Pullback:
+def _gradient(wanted: list[bool], result: tuple[Array, Array], qkv: Array | None, *fields: Any) -> Pullback:
     problem, (out, lse), wants_dbias = Problem(*fields), result, wanted[-1]
 
     def pullback(cotangents: Sequence[Array | None]) -> tuple[Array | None, ...]:
         device, (dout, dlse) = _arrays.location(out), cotangents
         if dout is None:
             dout = memory.full(out.shape, 0, out.dtype, device)
-        dq, dk, dv, dbias = backward(device, problem, Outputs(out, lse, dout, dlse), wants_dbias)
-        return dq, dk, dv, None, None, None, None, dbias
+        dqkv = None if qkv is None else _arrays.empty(qkv.shape, qkv.dtype, device)
+        into = () if dqkv is None else unpack(dqkv, problem.k.shape[2])
+        dq, dk, dv, dbias = backward(device, problem, Outputs(out, lse, dout, dlse), wants_dbias, into)
+        return dqkv, dq, dk, dv, None, None, None, None, dbias
 
     return pullback
 
@@ -31,19 +33,25 @@ def _gradient(wanted: list[bool], result: tuple[Array, Array], *fields: Any) -> 
 # It takes a problem's fields, because the tape looks for traced arrays among the arguments themselves.
 _traced = Primitive(
     "attention",
-    lambda *fields: reference.forward(Problem(*fields)),
-    lambda *fields: cuda.forward(Problem(*fields)),
+    lambda _, *fields: reference.forward(Problem(*fields)),
+    lambda _, *fields: cuda.forward(Problem(*fields)),
     _gradient,
     results=2,
 )
 
 
-def forward(device: int | None, problem: Problem) -> tuple[Array, Array]:
-    """The output, and the LSE if the options ask for it."""
+def unpack(qkv: Array, kv_heads: int) -> tuple[Array, Array, Array]:
+    """Views of q's heads, k's and v's, in an untraced array."""
+    heads = qkv.shape[-2] - 2 * kv_heads
+    return qkv[..., :heads, :], qkv[..., heads : heads + kv_heads, :], qkv[..., heads + kv_heads :, :]
+
+
+def forward(device: int | None, problem: Problem, qkv: Array | None = None) -> tuple[Array, Array]:
+    """The output, and the LSE if the options ask for it. If q, k and v were unpacked, `qkv` gets their gradients."""
     q, k, v, options, _, _, _, bias = problem
-    if isinstance(q, Traced) or isinstance(k, Traced) or isinstance(v, Traced) or isinstance(bias, Traced):
+    if any(isinstance(x, Traced) for x in (q, k, v, bias, qkv)):
         # The backward pass needs the LSE.
-        out, lse = _traced(device, *problem._replace(options=options._replace(return_lse=True)))
+        out, lse = _traced(device, qkv, *problem._replace(options=options._replace(return_lse=True)))
     else:
         out, lse = _untraced(device, problem)
     return out, lse

@@ -40,7 +40,10 @@ class Outputs(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """New arrays in C order, shaped like the inputs. `dbias` is in the compute dtype, or None if not wanted."""
+    """Shaped like the inputs: new arrays in C order, or for dq, dk and dv runs of the heads of one such array.
+
+    `dbias` is in the compute dtype, or None if not wanted.
+    """
 
     dq: Array
     dk: Array

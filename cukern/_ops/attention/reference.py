@@ -1,6 +1,6 @@
 """Attention in NumPy: the specification, and the path for host arrays. It works in blocks of bounded size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ def forward(problem: Problem) -> tuple[Array, Array]:
     return out, lse
 
 
-def backward(problem: Problem, outputs: Outputs, wants_dbias: bool) -> Gradients:
+def backward(problem: Problem, outputs: Outputs, wants_dbias: bool, into: Sequence[Array] = ()) -> Gradients:
     q, k, v, *_, bias = problem
     real = compute_dtype(q.dtype)
     dq, dk, dv = (np.zeros(x.shape, real) for x in (q, k, v))
@@ -61,7 +61,9 @@ def backward(problem: Problem, outputs: Outputs, wants_dbias: bool) -> Gradients
                     x[sequence.batch if len(x) > 1 else 0] = np.nan
         for block in _blocks(problem, sequence):
             _add_gradients(problem, outputs, block, sums)
-    dq, dk, dv = (x.astype(q.dtype, copy=False) for x in (dq, dk, dv))
+    for target, x in zip(into, (dq, dk, dv), strict=False):
+        target[...] = x
+    dq, dk, dv = into or (x.astype(q.dtype, copy=False) for x in (dq, dk, dv))
     return Gradients(dq, dk, dv, sums.dbias)
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
 from cukern._cuda.kernel import HOPPER_SHARED_BYTES, ElementVariant, Kernel
@@ -59,7 +60,15 @@ KERNEL = Kernel(
 
 
 def run(call: Call, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
-    _Backward(call, problem, outputs, gradients).run()
+    _, dk, dv, _ = gradients
+    if not call.has_lengths or (dk.flags.c_contiguous and dv.flags.c_contiguous):
+        _Backward(call, problem, outputs, gradients).run()
+        return
+    _trace.note("dk and dv are copied to their places: only contiguous ones can be cleared past kv_lengths")
+    dense = gradients._replace(dk=runtime.empty(dk.shape, dk.dtype), dv=runtime.empty(dv.shape, dv.dtype))
+    _Backward(call, problem, outputs, dense).run()
+    engine.write(dk, dense.dk)
+    engine.write(dv, dense.dv)
 
 
 class _Backward:
@@ -138,8 +147,9 @@ class _Backward:
         self._launch(each, parts[0], parts[1], None)
         for gradient, part in zip(wanted, parts, strict=True):
             if gradient is not None and part is not None:
-                total = gradient.reshape(-1, 1, gradient.shape[3])
-                engine.write(total, sum_to(part.reshape(len(total), -1, total.shape[2]), total.shape, total.dtype))
+                count, size = math.prod(gradient.shape[:3]), gradient.shape[3]
+                total = sum_to(part.reshape(count, -1, size), (count, 1, size), gradient.dtype)
+                engine.write(gradient, total.reshape(gradient.shape))
 
     def _launch(self, each: Pass, qk_gradient: Array | None, v_gradient: Array | None, dbias: Array | None) -> None:
         call, variant = self.call, each.variant
