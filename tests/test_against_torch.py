@@ -63,6 +63,10 @@ COUNTERPARTS = {
     "log_softmax": lambda x: x.log_softmax(1),
     "layer_norm": lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
     "rms_norm": lambda x, weight: F.rms_norm(x, weight.shape, weight, eps=1e-6),
+    "add_layer_norm": lambda x, other, weight, bias: F.layer_norm(x + other, weight.shape, weight, bias) * (x + other),
+    "add_rms_norm": lambda x, other, weight: F.rms_norm(x + other, weight.shape, weight, eps=1e-6) * (x + other),
+    "linear_cross_entropy": lambda x, weight, targets: cross_entropy(F.linear(x, weight), targets),
+    "linear_losses_by_row": lambda x, weight, targets: cross_entropy(F.linear(x, weight), targets, reduction="none"),
     "cross_entropy": cross_entropy,
     "smoothed_sum": functools.partial(cross_entropy, label_smoothing=0.2, reduction="sum"),
     "losses_by_row": functools.partial(cross_entropy, ignore_index=3, reduction="none"),
@@ -83,6 +87,7 @@ COUNTERPARTS = {
     "rope": rope,
     "interleaved_rope": interleaved_rope,
     "attention": attention,
+    "attention_qkv": lambda qkv: attention(*qkv.split([2, 1, 1], -2), qkv.new_zeros(()), torch.ones(3, 3, dtype=bool)),
     "attention_varlen": attention_varlen,
 }
 

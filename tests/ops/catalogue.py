@@ -29,6 +29,10 @@ def _attention(q, k, v, bias, mask):
     return ck.attention(q, k, v, bias=bias, mask=mask, deterministic=True)
 
 
+def _attention_qkv(qkv):
+    return ck.attention_qkv(qkv, kv_heads=1, deterministic=True)
+
+
 def _attention_varlen(q, k, v, q_offsets, kv_offsets):
     return ck.attention_varlen(q, k, v, q_offsets, kv_offsets, deterministic=True)
 
@@ -44,6 +48,10 @@ CALLS = {
     "log_softmax": (lambda x: ck.log_softmax(x, 1), X),
     "layer_norm": (ck.layer_norm, X, ROW, MATRIX[0]),
     "rms_norm": (ck.rms_norm, X, ROW),
+    "add_layer_norm": (lambda *x: ck.multiply(*ck.add_layer_norm(*x)), X, OTHER, ROW, MATRIX[0]),
+    "add_rms_norm": (lambda *x: ck.multiply(*ck.add_rms_norm(*x)), X, OTHER, ROW),
+    "linear_cross_entropy": (ck.linear_cross_entropy, X, MATRIX, TARGETS),
+    "linear_losses_by_row": (lambda *x: ck.linear_cross_entropy(*x, reduction="none"), X, MATRIX, TARGETS),
     "cross_entropy": (ck.cross_entropy, X, TARGETS),
     "smoothed_sum": (lambda x, t: ck.cross_entropy(x, t, label_smoothing=0.2, reduction="sum"), X, TARGETS),
     "losses_by_row": (lambda x, t: ck.cross_entropy(x, t, ignore_index=3, reduction="none"), X, IDS),
@@ -68,6 +76,7 @@ CALLS = {
     "rope": (ck.rope, HEADS),
     "interleaved_rope": (lambda x, at: ck.rope(x, at, base=100.0, interleaved=True), HEADS, IDS),
     "attention": (_attention, QUERIES, KEYS, VALUES, OTHER[:, None, :1], MASK),
+    "attention_qkv": (_attention_qkv, support.normal(13, F64, (2, 3, 4, 8))),
     "attention_varlen": (_attention_varlen, QUERIES[0], KEYS[0], VALUES[0], np.array([0, 1, 3]), np.array([0, 2, 4])),
 }
 

@@ -7,7 +7,7 @@ Adding a constant to a row of logits earns no allowance: subtracting the row's m
 import ml_dtypes
 import numpy as np
 
-from tests.ops.support import F64, close, result_dtype, wide, working_dtype
+from tests.ops.support import F64, close, result_dtype, same, wide, working_dtype
 
 
 def _log_softmax(x, axis):
@@ -57,8 +57,16 @@ def check_rms_norm(results, dy, x, weight=None, eps=1e-6):
     _check_norm(results, dy, x, weight, None, eps, centred=False)
 
 
+def check_add_norm(results, dy, dtotal, x, residual, weight=None, bias=None, *, centred):
+    """Of the norm and the sum, then the gradients. What is normalised is the sum as it is returned."""
+    (y, total, dx, dresidual, *rest), eps = results, 1e-5 if centred else 1e-6
+    close(total, wide(x) + wide(residual), x.dtype, np.zeros(x.shape))
+    same(dresidual, dx)
+    _check_norm([y, dx, *rest], dy, total, weight, bias, eps, centred, dtotal)
+
+
 @np.errstate(all="ignore")
-def _check_norm(results, dy, x, weight, bias, eps, centred):
+def _check_norm(results, dy, x, weight, bias, eps, centred, dtotal=0.0):
     given = [each for each in (x, weight, bias) if each is not None]
     dtype, width = result_dtype(lambda *operands: sum(operands), *given), x.shape[-1]
     w, b = 1.0 if weight is None else wide(weight), 0.0 if bias is None else wide(bias)
@@ -75,7 +83,7 @@ def _check_norm(results, dy, x, weight, bias, eps, centred):
     dx = scale * (g - centred * _mean(g) - unit * _mean(g * unit))
     seen = abs(unit) + 8 * np.finfo(working_dtype(dtype)).eps * drift
     dx_size = scale * (abs(g) + _mean(abs(g)) + size * _mean(abs(g) * seen) + seen * _mean(abs(g) * size))
-    close(results[1], dx, x.dtype, dx_size, terms=width)
+    close(results[1], dx + wide(dtotal), x.dtype, dx_size + abs(wide(dtotal)), terms=width)
     if len(results) == 2:
         return
     gradients = iter(results[2:])
@@ -86,8 +94,27 @@ def _check_norm(results, dy, x, weight, bias, eps, centred):
         close(next(gradients), dy.sum(rows), bias.dtype, abs(dy).sum(rows), terms=count)
 
 
+def check_cross_entropy(results, dy, logits, targets, **options):
+    dx, size = _check_loss(results[0], dy, logits, targets, **options)
+    if dy is not None:
+        close(results[1], dx, logits.dtype, size, terms=logits.shape[-1])
+
+
+def check_linear_cross_entropy(results, dy, x, weight, targets, **options):
+    """The dtype must hold the logits exactly. It rounds their gradient, though never to a subnormal."""
+    logits = wide(x) @ wide(weight).T
+    same(wide(logits.astype(x.dtype)), logits)
+    gradient, size = _check_loss(results[0], dy, logits.astype(x.dtype), targets, **options)
+    gradient, size, rows = (each.reshape(targets.size, each.shape[-1]) for each in (gradient, size, wide(x)))
+    bounds = {"terms": len(weight) + targets.size, "precision": x.dtype}
+    dx, dx_size = (gradient @ wide(weight)).reshape(x.shape), (size @ abs(wide(weight))).reshape(x.shape)
+    close(results[1], dx, x.dtype, dx_size, **bounds)
+    close(results[2], gradient.T @ rows, x.dtype, size.T @ abs(rows), **bounds)
+
+
 @np.errstate(all="ignore")
-def check_cross_entropy(results, dy, logits, targets, ignore_index=-100, label_smoothing=0.0, reduction="mean"):
+def _check_loss(loss, dy, logits, targets, ignore_index=-100, label_smoothing=0.0, reduction="mean"):
+    """Returns the logits' gradient, and the size of its errors."""
     classes, logs = logits.shape[-1], _log_softmax(logits, -1)
     counted = targets.astype(np.int64) != ignore_index
     hit = np.arange(classes) == targets.astype(np.int64)[..., None]
@@ -100,13 +127,13 @@ def check_cross_entropy(results, dy, logits, targets, ignore_index=-100, label_s
     divisor = max(counted.sum(), 1) if reduction == "mean" else 1
     if reduction != "none":
         losses, size = losses.sum() / divisor, size.sum() / divisor
-    close(results[0], losses, working_dtype(logits.dtype), size, terms=classes + targets.size)
-    if dy is not None:
-        p, size = probabilities(logits, -1)
-        wanted = (1 - label_smoothing) * hit + label_smoothing / classes
-        dy, counted = wide(dy)[..., None] / divisor, counted[..., None]
-        dx, size = np.where(counted, dy * (p - wanted), 0), np.where(counted, abs(dy) * (size + wanted), 0)
-        close(results[1], dx, logits.dtype, size, terms=classes)
+    close(loss, losses, working_dtype(logits.dtype), size, terms=classes + targets.size)
+    if dy is None:
+        return None, None
+    p, size = probabilities(logits, -1)
+    wanted = (1 - label_smoothing) * hit + label_smoothing / max(classes, 1)
+    dy, counted = wide(dy)[..., None] / divisor, counted[..., None]
+    return np.where(counted, dy * (p - wanted), 0), np.where(counted, abs(dy) * (size + wanted), 0)
 
 
 @np.errstate(all="ignore")

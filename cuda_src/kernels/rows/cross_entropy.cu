@@ -1,4 +1,4 @@
-// Cross entropy of each row, and its gradient. Each is one pass over the logits.
+// Cross entropy of each row, and its gradient. Each reads the logits once, and so do both together.
 // The logits may be one rank's shard of the classes. The forward then stops at a summary of each row.
 #include "kernels/rows/losses.cuh"
 #include "kernels/rows/row.cuh"
@@ -17,13 +17,9 @@ struct Params {
   i64 scale_stride;    // in elements
 };
 
-CK_DEVICE void forward(const Params& params, Row<1>& row) {
-  const Problem& problem = params.problem;
-  const Target target(problem, row.team.index);
-  const u64 place = u64(target.index) - params.first_class;
-  const Real smoothing = problem.smoothing,
-             chosen = target.valid && place < params.layout.width ? row.at(place) : 0;
-  const Real share = 1 / Real(problem.classes);
+// Every thread of the team gets them.
+CK_DEVICE Totals totals_of(const Problem& problem, Row<1>& row, const Target& target) {
+  const Real smoothing = problem.smoothing, share = 1 / Real(problem.classes);
   Totals totals;
   if (target.valid) {
     row.read([&](auto, const auto& x) {
@@ -35,7 +31,38 @@ CK_DEVICE void forward(const Params& params, Row<1>& row) {
       totals.seen += x.size * share;
     });
   }
-  totals = row.team.reduce(totals, [](const Totals& a, const Totals& b) { return a.with(b); });
+  return row.team.reduce(totals, [](const Totals& a, const Totals& b) { return a.with(b); });
+}
+
+CK_DEVICE Real scale_of(const Params& params, const Row<1>& row) {
+  return params.scales[row.team.index * params.scale_stride];
+}
+
+// The pass that gives a row's gradient, from its largest logit and the sum of exponentials below that.
+CK_DEVICE auto gradient_pass(const Params& params, const Target& target, Real scale, Real top, Real sum) {
+  const Problem& problem = params.problem;
+  const Real smoothing = problem.smoothing, factor = scale / sum;
+  const Real spread = scale * smoothing / Real(problem.classes), peak = scale * (1 - smoothing);
+  const u64 target_column = u64(target.index) - params.first_class;
+  return [=](i64 column, const auto& x) {
+    auto gradient = map(x, [&](int i) { return fma(Math<Element>::exp(x[i] - top), factor, -spread); });
+    if (const u64 place = target_column - column; place < x.size) {
+      each(x, [&](int i) { gradient[i] -= i == int(place) ? peak : 0; });
+    }
+    return gradient;
+  };
+}
+
+CK_DEVICE auto zeros_pass() {
+  return [](auto, const auto& x) { return map(x, [](int) { return Real(0); }); };
+}
+
+CK_DEVICE void forward(const Params& params, Row<1>& row) {
+  const Problem& problem = params.problem;
+  const Target target(problem, row.team.index);
+  const u64 place = u64(target.index) - params.first_class;
+  const Real chosen = target.valid && place < params.layout.width ? row.at(place) : 0;
+  const Totals totals = totals_of(problem, row, target);
   if (!row.is_leader()) return;
   if (params.summaries) {
     params.summaries[row.team.index] = {totals, chosen};
@@ -49,18 +76,12 @@ CK_DEVICE void backward(const Params& params, Row<1>& row) {
   const Problem& problem = params.problem;
   const Target target(problem, row.team.index);
   const Real* const mine = problem.statistics + row.team.index;
-  const Real scale = params.scales[row.team.index * params.scale_stride], smoothing = problem.smoothing;
-  const Real top = mine[2 * problem.rows], factor = scale / mine[3 * problem.rows];
-  const Real spread = scale * smoothing / Real(problem.classes), peak = scale * (1 - smoothing);
-  if (target.ignored)
-    return row.write([](auto, const auto& x) { return map(x, [](int) { return Real(0); }); });
-  const u64 target_column = u64(target.index) - params.first_class;
+  const auto pass =
+      gradient_pass(params, target, scale_of(params, row), mine[2 * problem.rows], mine[3 * problem.rows]);
+  if (target.ignored) return row.write(zeros_pass());
   const i64 first_padding = problem.classes - params.first_class;
   row.write([&](i64 column, const auto& x) {
-    auto gradient = map(x, [&](int i) { return fma(Math<Element>::exp(x[i] - top), factor, -spread); });
-    if (const u64 place = target_column - column; place < x.size) {
-      each(x, [&](int i) { gradient[i] -= i == int(place) ? peak : 0; });
-    }
+    auto gradient = pass(column, x);
     if (column + x.size > first_padding) {
       const int classes = max(first_padding - column, i64(0));
       each(x, [&](int i) { gradient[i] = i < classes ? gradient[i] : 0; });
@@ -69,9 +90,23 @@ CK_DEVICE void backward(const Params& params, Row<1>& row) {
   });
 }
 
+// Both at once, for rows of all classes: the gradient replaces the logits.
+CK_DEVICE void in_place(const Params& params, Row<1>& row) {
+  const Problem& problem = params.problem;
+  const Real scale = row.exists ? scale_of(params, row) : 0;
+  const Target target(problem, row.team.index);
+  const Real chosen = target.valid ? row.at(target.index) : 0;
+  row.wait();
+  const Totals totals = totals_of(problem, row, target);
+  __syncwarp();  // a small team has met at no barrier since it read the target's logit
+  if (row.is_leader()) write_statistics(problem, row.team.index, target, {totals, chosen});
+  if (target.ignored) return row.overwrite(zeros_pass());
+  row.overwrite(gradient_pass(params, target, scale, totals.softmax.top, totals.denominator()));
+}
+
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     cross_entropy_rows(const __grid_constant__ Params params) {
-  Row<CK_INPUTS> row(params.layout, params.arrays);
+  Row<CK_INPUTS> row(params.layout, params.arrays, /*waits=*/false);  // only in_place is staged
   CK_OP(params, row);
   row.team.leave();
 }

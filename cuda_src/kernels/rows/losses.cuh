@@ -36,6 +36,11 @@ struct Totals {
 
   CK_DEVICE Real gap_below(Real top) const { return seen == 0 ? 0 : fma(seen, top - softmax.top, gap); }
 
+  // Of the probabilities, or NaN if none exist.
+  CK_DEVICE Real denominator() const {
+    return isinf(softmax.sum) || softmax.sum == 0 ? not_a_number() : softmax.sum;
+  }
+
   CK_DEVICE Totals with(const Totals& other) const {
     auto both = softmax;
     both.merge(other.softmax);
@@ -52,9 +57,7 @@ struct Summary {
 // `all` covers every class. Of a row whose target is not valid, it has seen nothing.
 CK_DEVICE void write_statistics(const Problem& problem, i64 row, const Target& target, const Summary& all) {
   using Real = Totals::Real;
-  const auto [top, found] = all.totals.softmax;
-  const Real smoothing = problem.smoothing;
-  const Real sum = isinf(found) || found == 0 ? not_a_number() : found;  // no probabilities exist then
+  const Real top = all.totals.softmax.top, smoothing = problem.smoothing, sum = all.totals.denominator();
   const Real loss =
       log(sum) + (smoothing == 1 ? 0 : (1 - smoothing) * (top - all.chosen)) + smoothing * all.totals.gap;
   Real* const mine = problem.statistics + row;

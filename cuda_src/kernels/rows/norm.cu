@@ -1,4 +1,4 @@
-// Layer norm and RMS norm, and the gradient of their input.
+// Layer norm and RMS norm, of one input or of the sum of two, and the gradient of their input.
 #include "kernels/rows/moments.cuh"
 #include "kernels/rows/row.cuh"
 
@@ -10,11 +10,31 @@ struct Params {
   Layout layout;
   const Element *weight, *bias;  // contiguous, or null
   Moments<Real>* moments;
+  Element* total;  // contiguous: the sum that add_forward writes, or its gradient that add_backward reads
   double eps;
   int centred;
 };
 
-CK_DEVICE void forward(const Params& params, Row<1>& row) {
+// The sum of a row's two inputs, which looks like a Row<1>. It is rounded, as the backward will read it.
+struct SummedRow {
+  Row<2>& both;
+  Team& team;
+
+  template <class Pass>
+  static CK_DEVICE auto on_sum(Pass pass) {
+    return [=]<int SIZE>(auto column, const Values<Real, SIZE>& x, const auto& residual) {
+      const Chunk rounded = pack<Element>(map(x, [&](int i) { return x[i] + residual[i]; }));
+      return pass(column, unpack<Element, Real, SIZE>(rounded));
+    };
+  }
+
+  CK_DEVICE bool is_leader() const { return both.is_leader(); }
+  CK_DEVICE void read(auto pass) const { both.read(on_sum(pass)); }
+  CK_DEVICE void write(auto pass) const { both.write(on_sum(pass)); }
+};
+
+template <class Input>
+CK_DEVICE void forward(const Params& params, Input& row) {
   const Real inverse_width = 1 / Real(params.layout.width);
   Real mean = 0;
   if (params.centred) {
@@ -40,6 +60,16 @@ CK_DEVICE void forward(const Params& params, Row<1>& row) {
   });
 }
 
+CK_DEVICE void add_forward(const Params& params, Row<2>& row) {
+  row.write(params.total + row.team.index * params.layout.width,
+            [](auto, const auto& x, const auto& residual) {
+              return map(x, [&](int i) { return x[i] + residual[i]; });
+            });
+  SummedRow sum{row, row.team};
+  forward(params, sum);
+}
+
+template <bool ADDS = false>
 CK_DEVICE void backward(const Params& params, Row<2>& row) {
   const Moments<Real> moments = row.exists ? params.moments[row.team.index] : Moments<Real>{};
   Values<Real, 2> sums = {};
@@ -52,9 +82,16 @@ CK_DEVICE void backward(const Params& params, Row<2>& row) {
                                      params.centred);
   row.write([&]<int SIZE>(auto column, const Values<Real, SIZE>& x, const auto& dy) {
     const auto weight = load_or<SIZE>(params.weight, column, 1);
-    return map(x, [&](int i) { return gradient(dy[i] * weight[i], moments.normalise(x[i])); });
+    auto dx = map(x, [&](int i) { return gradient(dy[i] * weight[i], moments.normalise(x[i])); });
+    if constexpr (ADDS) {
+      const auto dtotal = load_or<SIZE>(params.total, row.team.index * params.layout.width + column, 0);
+      each(x, [&](int i) { dx[i] += dtotal[i]; });
+    }
+    return dx;
   });
 }
+
+CK_DEVICE void add_backward(const Params& params, Row<2>& row) { backward<true>(params, row); }
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     norm_rows(const __grid_constant__ Params params) {

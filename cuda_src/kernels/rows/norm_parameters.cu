@@ -2,6 +2,8 @@
 // team goes down the rows, and each team's sums are written out for a reduction to finish: no atomics.
 //
 // With FUSED, rows are aligned and fit one team, which then writes the input's gradient in the same pass.
+// With ADDS that includes the gradient of the input's other use. With WARP_VECTORS a team is a warp, which
+// needs no barrier for a row, and a block adds up its teams' sums before it writes them.
 #include "core/axes.cuh"
 #include "core/chunk.cuh"
 #include "core/team.cuh"
@@ -12,26 +14,34 @@ using namespace ck::rows;
 
 using Element = CK_ELEMENT;
 using Real = Wide<Element>;
-constexpr bool FUSED = CK_FUSED;
-constexpr int N = PER_CHUNK<Element>, VECTORS = sizeof(Element) == 4 ? 4 : 2;  // for each thread
+constexpr bool FUSED = CK_FUSED, ADDS = CK_ADDS, BY_WARPS = CK_WARP_VECTORS > 0;
+constexpr int N = PER_CHUNK<Element>, INPUTS = 2 + ADDS;
+constexpr int VECTORS = BY_WARPS ? CK_WARP_VECTORS : sizeof(Element) == 4 ? 4 : 2;  // for each thread
+constexpr int MAX_THREADS = BY_WARPS ? (VECTORS == 3 ? 384 : 256) : 32 * Team::MAX_WARPS;
 
 struct Params {
   const u8 *x, *dy;
   const Element* weight;  // contiguous, or null
   const Moments<Real>* moments;
   Element* dx;     // contiguous
-  Real* partials;  // (group, weight or bias, column)
+  Real* partials;  // (group or block, weight or bias, column)
   i64 rows, width;
   i64 groups;  // group g takes the rows g, g + groups, ...
   i64 tiles;   // teams side by side in a group
   TeamShape team;
   int centred;
-  Axes<2> axes;  // from a row to its offsets in x and dy
+  Axes<2> axes;           // from a row to its offsets in x and dy
+  const Element* dtotal;  // contiguous
 };
 
 struct Worker {
+  static CK_DEVICE TeamShape shape(const Params& params) {
+    if constexpr (BY_WARPS) return {32, 1};
+    return params.team;
+  }
+
   const Params& params;
-  Team team = Team(params.team, ptx::dynamic_shared());
+  Team team = Team(shape(params), ptx::dynamic_shared());
   const i64 group = FUSED ? team.index : team.index / params.tiles;
   const i64 first_vector = (FUSED ? 0 : team.index % params.tiles * team.size * VECTORS) + team.rank;
   Real weight_sums[VECTORS][N] = {}, bias_sums[VECTORS][N] = {};
@@ -64,7 +74,7 @@ struct Worker {
   // Two rows are staged at a time, and each thread reads back only what it copied.
   static CK_DEVICE Chunk* slot(int stage, int input, int v) {
     Chunk* const slots = reinterpret_cast<Chunk*>(ptx::dynamic_shared() + Team::SCRATCH_BYTES);
-    return slots + ((stage * 2 + input) * VECTORS + v) * blockDim.x + threadIdx.x;
+    return slots + ((stage * INPUTS + input) * VECTORS + v) * blockDim.x + threadIdx.x;
   }
 
   CK_DEVICE Moments<Real> prefetch(i64 row, int stage) const {
@@ -74,6 +84,7 @@ struct Worker {
       if (!has(v) || row >= params.rows) return;
       ptx::copy_async(slot(stage, 0, v), params.x + offsets[0] + column(v) * sizeof(Element));
       ptx::copy_async(slot(stage, 1, v), params.dy + offsets[1] + column(v) * sizeof(Element));
+      if constexpr (ADDS) ptx::copy_async(slot(stage, 2, v), params.dtotal + row * params.width + column(v));
     });
     ptx::commit_copies();
     return moments;
@@ -112,7 +123,11 @@ struct Worker {
       const InputGradient<Real> gradient(moments, team.sum(sums), inverse_width, params.centred);
       unrolled<VECTORS>([&](int v) {
         if (!has(v) || row >= params.rows) return;
-        const auto dx = tabulate<N>([&](int i) { return gradient(g[v][i], normalised[v][i]); });
+        auto dx = tabulate<N>([&](int i) { return gradient(g[v][i], normalised[v][i]); });
+        if constexpr (ADDS) {
+          const auto dtotal = unpack<Element, Real>(load_chunk(slot(stage, 2, v)));
+          unrolled<N>([&](int i) { dx[i] += dtotal[i]; });
+        }
         store_chunk(params.dx + row * params.width + column(v), pack<Element>(dx));
       });
     }
@@ -128,11 +143,36 @@ struct Worker {
       });
     });
   }
+
+  // A thread's sums take the place of its staged rows. Then each thread adds a few columns of all warps, in
+  // order.
+  CK_DEVICE void write_block_sums() const {
+    constexpr int SUMS = PER_CHUNK<Real>, PIECES = N / SUMS;  // of a vector
+    unrolled<VECTORS>([&](int v) {
+      unrolled<2 * PIECES>([&](int k) {
+        const Real* const sums = (k < PIECES ? weight_sums[v] : bias_sums[v]) + k % PIECES * SUMS;
+        *slot(0, k, v) = pack<Real>(tabulate<SUMS>([&](int i) { return sums[i]; }));
+      });
+    });
+    __syncthreads();
+    const int pieces = int(params.width) / SUMS;
+    for (int piece = threadIdx.x; piece < 2 * pieces; piece += blockDim.x) {
+      const int is_bias = piece >= pieces, place = piece - is_bias * pieces, vector = place / PIECES;
+      const Chunk* const first =
+          slot(0, is_bias * PIECES + place % PIECES, vector / 32) - threadIdx.x + vector % 32;
+      Values<Real, SUMS> total = {};
+      for (int thread = 0; thread < blockDim.x; thread += 32) {
+        const auto sums = unpack<Real, Real>(load_chunk(first + thread));
+        unrolled<SUMS>([&](int i) { total[i] += sums[i]; });
+      }
+      store_chunk(params.partials + (i64(blockIdx.x) * 2 * pieces + piece) * SUMS, pack<Real>(total));
+    }
+  }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * Team::MAX_WARPS)
+extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     norm_parameters(const __grid_constant__ Params params) {
   Worker worker{params};
   FUSED ? worker.run_fused() : worker.run_unfused();
-  worker.write_sums();
+  BY_WARPS ? worker.write_block_sums() : worker.write_sums();
 }

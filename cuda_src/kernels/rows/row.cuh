@@ -50,7 +50,8 @@ class Row {
   Team team;
   const bool exists;  // the last block's spare teams go through the motions on an empty row
 
-  CK_DEVICE Row(const Layout& layout, const Arrays& arrays)
+  // An op that has other loads to start may do without `waits`, and call wait() before its first pass.
+  CK_DEVICE Row(const Layout& layout, const Arrays& arrays, bool waits = true)
       : team(layout.team, ptx::dynamic_shared()), exists(team.index < layout.rows) {
     const auto offsets = layout.axes.offsets(team.index);
     unrolled<INPUTS>(
@@ -62,6 +63,11 @@ class Row {
     vectors_ = (width - head_) / N;
     singles_ = width - vectors_ * N;
     if constexpr (STAGED) stage();
+    if (waits) wait();
+  }
+
+  CK_DEVICE void wait() const {
+    if constexpr (STAGED) ptx::wait_for_copies<0>();
   }
 
   CK_DEVICE bool is_leader() const { return exists && team.rank == 0; }
@@ -98,10 +104,22 @@ class Row {
   // The same, and stores what the pass returns.
   template <class Pass>
   CK_DEVICE void write(Pass pass) const {
+    write(result_, pass);
+  }
+
+  // To another row, whose vectors are aligned where the result's are.
+  template <class Pass>
+  CK_DEVICE void write(Element* to, Pass pass) const {
     read([&](Index column, const auto&... values) {
       const auto results = pass(column, values...);
-      store_chunk<results.size * sizeof(Element)>(result_ + column, pack<Element>(results));
+      store_chunk<results.size * sizeof(Element)>(to + column, pack<Element>(results));
     });
+  }
+
+  // Over the first input, for an op with no result.
+  template <class Pass>
+  CK_DEVICE void overwrite(Pass pass) const {
+    write(const_cast<Element*>(inputs_[0]), pass);
   }
 
  private:
@@ -145,7 +163,6 @@ class Row {
       }
     });
     ptx::commit_copies();
-    ptx::wait_for_copies<0>();
   }
 };
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern import _arrays, _checks
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda import runtime, structs
 from cukern._cuda.kernel import ElementVariant, Kernel
 from cukern._cuda.layout import ceil_div
@@ -15,6 +15,7 @@ from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
 from cukern._ops.reduce.primitive import sum_to
 from cukern._ops.rows import skeleton
+from cukern._ops.rows.skeleton import READS_ONCE, REREADS_IN_PHASE
 from cukern._ops.rows.softmax import row_sum
 from cukern._primitive import Primitive
 from cukern._tape import Pullback
@@ -26,8 +27,7 @@ _SUMMARY_SIZE, _MERGE_THREADS = 5, 128
 _PROBLEM = Struct(targets=INDEX_ARRAY, statistics=POINTER, rows=I64, classes=I64, ignore_index=I64, smoothing=F64)
 KERNEL = skeleton.declare(
     "cross_entropy",
-    {"forward": 1, "backward": 1},
-    rereads=False,
+    {"forward": (1, READS_ONCE), "backward": (1, READS_ONCE), "in_place": (1, REREADS_IN_PHASE + READS_ONCE)},
     problem=_PROBLEM,
     first_class=I64,
     summaries=POINTER,
@@ -80,15 +80,22 @@ def arguments(
     (logits,) = memory.float_operands(device, logits=logits)
     if logits.ndim == 0:
         raise ValueError("logits has shape (); it must have classes on its last axis")
+    return device, logits, *loss_arguments(device, logits.shape, targets, ignore_index, label_smoothing, reduction)
+
+
+def loss_arguments(
+    device: int | None, shape: Shape, targets: Any, ignore_index: Any, label_smoothing: Any, reduction: Any
+) -> tuple[Array, Options]:
+    """For logits of that shape, and adopted targets."""
     targets = _checks.integer_array("targets", targets, device)
-    if targets.shape != logits.shape[:-1]:
-        raise ValueError(f"targets has shape {targets.shape}; it must be {logits.shape[:-1]}, a class for each row")
+    if targets.shape != shape[:-1]:
+        raise ValueError(f"targets has shape {targets.shape}; it must be {shape[:-1]}, a class for each row")
     ignore_index = _checks.integer("ignore_index", ignore_index)
     _checks.fits("ignore_index", ignore_index, INT64)
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ValueError(f"reduction must be one of {_REDUCTIONS}, got {reduction!r}")
     smoothing = _checks.number_in("label_smoothing", label_smoothing, 0, 1)
-    return device, logits, targets, Options(ignore_index, smoothing, reduction, logits.shape[-1])
+    return targets, Options(ignore_index, smoothing, reduction, shape[-1])
 
 
 def valid_targets(targets: Array, device: int | None, options: Options) -> Array:
@@ -96,7 +103,7 @@ def valid_targets(targets: Array, device: int | None, options: Options) -> Array
     return _checks.indices("targets", targets, device, 0, options.classes - 1, why, exempt=options.ignore_index)
 
 
-def _reduced(statistics: Array, shape: tuple[int, ...], reduction: str) -> tuple[Array, Array, Array | None]:
+def reduced(statistics: Array, shape: tuple[int, ...], reduction: str) -> tuple[Array, Array, Array | None]:
     """The loss, the statistics, and the count of rows for a mean."""
     if reduction == "none":
         return statistics[0].reshape(shape), statistics, None
@@ -127,7 +134,7 @@ def numpy_summaries(logits: Array, targets: Array, options: Options) -> Array:
 
 
 def numpy_merge(summaries: Array, targets: Array, shape: tuple[int, ...], options: Options) -> tuple[Array, ...]:
-    """From the summaries of all shards, (shards, rows, 5), to what `_reduced` gives."""
+    """From the summaries of all shards, (shards, rows, 5), to what `reduced` gives."""
     tops, sums, seen, gaps, chosen = np.moveaxis(summaries, -1, 0)
     top, counts = tops.max(0), targets != options.ignore_index
     total = (sums * np.exp(tops - top)).sum(0)
@@ -137,7 +144,7 @@ def numpy_merge(summaries: Array, targets: Array, shape: tuple[int, ...], option
         loss += (1 - options.smoothing) * (top - chosen.sum(0))
     if options.smoothing > 0:
         loss += options.smoothing * np.where(seen == 0, 0, gaps + seen * (top - tops)).sum(0)
-    return _reduced(np.stack([np.where(counts, loss, 0), counts, top, total]), shape, options.reduction)
+    return reduced(np.stack([np.where(counts, loss, 0), counts, top, total]), shape, options.reduction)
 
 
 def _numpy(logits: Array, targets: Array, options: Options) -> tuple[Array, ...]:
@@ -164,6 +171,7 @@ def _problem(targets: Array, statistics: Array | None, options: Options) -> byte
 
 
 def _launch(
+    op: str,
     logits: Array,
     targets: Array,
     statistics: Array | None,
@@ -174,9 +182,9 @@ def _launch(
 ) -> Array:
     return skeleton.run(
         KERNEL,
-        "forward" if scales is None else "backward",
+        op,
         [logits],
-        writes=scales is not None,
+        writes=op == "backward",
         problem=_problem(targets, statistics, options),
         first_class=options.first_class,
         summaries=structs.pointer(summaries),
@@ -187,7 +195,7 @@ def _launch(
 
 def cuda_summaries(logits: Array, targets: Array, options: Options) -> Array:
     summaries = runtime.empty((len(targets), _SUMMARY_SIZE), compute_dtype(logits.dtype))
-    _launch(_without_padding(logits, options), targets, None, options, summaries=summaries)
+    _launch("forward", _without_padding(logits, options), targets, None, options, summaries=summaries)
     return summaries
 
 
@@ -197,17 +205,30 @@ def cuda_merge(summaries: Array, targets: Array, shape: tuple[int, ...], options
     params = MERGE.params.pack(problem=problem, summaries=summaries.data.ptr, shards=len(summaries))
     variant, blocks = ElementVariant(summaries.dtype.name), ceil_div(len(targets), _MERGE_THREADS)
     MERGE.launch(variant, runtime.current_gpu(), params, blocks=blocks, threads=_MERGE_THREADS)
-    return _reduced(statistics, shape, options.reduction)
+    return reduced(statistics, shape, options.reduction)
 
 
 def _cuda(logits: Array, targets: Array, options: Options) -> tuple[Array, ...]:
     statistics = runtime.empty((4, len(targets)), compute_dtype(logits.dtype))
-    _launch(logits, targets, statistics, options)
-    return _reduced(statistics, logits.shape[:-1], options.reduction)
+    _launch("forward", logits, targets, statistics, options)
+    return reduced(statistics, logits.shape[:-1], options.reduction)
 
 
 def _cuda_backward(scales: Array, logits: Array, targets: Array, statistics: Array, options: Options) -> Array:
-    return _launch(logits, targets, statistics, options, scales=scales)
+    return _launch("backward", logits, targets, statistics, options, scales=scales)
+
+
+def _numpy_consume(logits: Array, targets: Array, scales: Array | None, options: Options) -> Array:
+    statistics = _numpy(logits, targets, options)[1]
+    if scales is not None:
+        logits[...] = _numpy_backward(scales, logits, targets, statistics, options)
+    return statistics
+
+
+def _cuda_consume(logits: Array, targets: Array, scales: Array | None, options: Options) -> Array:
+    statistics = runtime.empty((4, len(targets)), compute_dtype(logits.dtype))
+    _launch("forward" if scales is None else "in_place", logits, targets, statistics, options, scales=scales)
+    return statistics
 
 
 def gradient(
@@ -228,3 +249,6 @@ def gradient(
 
 _forward = Primitive("cross_entropy", _numpy, _cuda, gradient)
 _backward = Primitive("cross_entropy_grad", _numpy_backward, _cuda_backward)
+# Gives the statistics of contiguous rows of logits. With the gradients of the rows' losses, or one for all, it also
+# replaces the logits by their gradient.
+consume = Primitive("cross_entropy", _numpy_consume, _cuda_consume)

@@ -1,5 +1,6 @@
 """ck.layer_norm and ck.rms_norm."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ from cukern import _arrays, _checks
 from cukern._arrays import Array
 from cukern._dtypes import compute_dtype
 from cukern._ops import memory
-from cukern._ops.elementwise.api import add
 from cukern._ops.reduce.primitive import sum_to
 from cukern._ops.rows import norms_cuda
 from cukern._ops.rows.softmax import row_sum
@@ -22,7 +22,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-
     >>> ck.layer_norm([10000.0, 10002.0], bias=[5, 5], eps=0)
     array([4., 6.])
     """
-    return _norm(x, weight, bias, eps, centred=True)
+    return _LAYER_NORM(*_arguments(eps, x=x, weight=weight, bias=bias), True)[0]
 
 
 def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> Array:
@@ -31,43 +31,45 @@ def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> Array:
     >>> ck.rms_norm([3.0, -3.0], [1, 2], eps=0)
     array([ 1., -2.])
     """
-    return _norm(x, weight, None, eps, centred=False)
+    return _RMS_NORM(*_arguments(eps, x=x, weight=weight), False)[0]
 
 
 def add_layer_norm(
     x: Any, residual: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5
 ) -> tuple[Array, Array]:
-    """The `layer_norm` of x + residual, and that sum. They have one shape.
+    """The `layer_norm` of x + residual, and that sum, in one pass over memory. Both terms have one shape.
 
     >>> ck.add_layer_norm([1.0, 2.0], [1.0, 4.0], eps=0)
     (array([-1.,  1.]), array([2., 6.]))
     """
-    total = add(x, residual)
-    return layer_norm(total, weight, bias, eps=eps), total
+    result, total, _ = _ADD_LAYER_NORM(*_arguments(eps, x=x, residual=residual, weight=weight, bias=bias), True)
+    return result, total
 
 
 def add_rms_norm(x: Any, residual: Any, weight: Any = None, *, eps: float = 1e-6) -> tuple[Array, Array]:
-    """The `rms_norm` of x + residual, and that sum. They have one shape.
+    """The `rms_norm` of x + residual, and that sum, in one pass over memory. Both terms have one shape.
 
     >>> ck.add_rms_norm([1.0, -1.0], [2.0, -2.0], eps=0)
     (array([ 1., -1.]), array([ 3., -3.]))
     """
-    total = add(x, residual)
-    return rms_norm(total, weight, eps=eps), total
+    result, total, _ = _ADD_RMS_NORM(*_arguments(eps, x=x, residual=residual, weight=weight), False)
+    return result, total
 
 
-def _norm(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Array:
-    device, (x, weight, bias) = _arrays.place(x=x, weight=weight, bias=bias)
-    parameters = {name: each for name, each in (("weight", weight), ("bias", bias)) if each is not None}
-    x, *arrays = memory.float_operands(device, x=x, **parameters)
+def _arguments(eps: float, **given: Any) -> tuple[Any, ...]:
+    """The device, x, the residual, the weight, the bias and eps."""
+    given = {name: each for name, each in given.items() if each is not None or name in ("x", "residual")}
+    device, placed = _arrays.place(**given)
+    arrays = dict(zip(given, memory.float_operands(device, **dict(zip(given, placed, strict=True))), strict=True))
+    x, residual, weight, bias = arrays["x"], arrays.get("residual"), arrays.get("weight"), arrays.get("bias")
     if x.ndim == 0:
         raise ValueError("x has shape (); it must have an axis to normalise over")
-    for name, each in zip(parameters, arrays, strict=True):
-        if each.shape != x.shape[-1:]:
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(f"residual has shape {residual.shape}; it must be {x.shape}, as x has")
+    for name, each in (("weight", weight), ("bias", bias)):
+        if each is not None and each.shape != x.shape[-1:]:
             raise ValueError(f"{name} has shape {each.shape}; it must be {x.shape[-1:]}, the last axis of x")
-        parameters[name] = each
-    eps = _checks.number_in("eps", eps, 0)
-    return _FORWARD[centred](device, x, parameters.get("weight"), parameters.get("bias"), eps, centred)[0]
+    return device, x, residual, weight, bias, _checks.number_in("eps", eps, 0)
 
 
 def _normalised(x: Array, moments: Array) -> Array:
@@ -75,9 +77,13 @@ def _normalised(x: Array, moments: Array) -> Array:
     return (x.astype(moments.dtype, copy=False) - mean) * scale + offset
 
 
-def _numpy(x: Array, weight: Array | None, bias: Array | None, eps: float, centred: bool) -> tuple[Array, Array]:
-    """The result, and the moments of kernels/rows/moments.cuh."""
+def _numpy(
+    x: Array, residual: Array | None, weight: Array | None, bias: Array | None, eps: float, centred: bool
+) -> tuple[Array, Array, Array]:
+    """The result, what was normalised, and its moments as in kernels/rows/moments.cuh."""
     wide, width = compute_dtype(x.dtype), x.shape[-1]
+    if residual is not None:
+        x = (x.astype(wide, copy=False) + residual.astype(wide, copy=False)).astype(x.dtype, copy=False)
 
     def mean_of(terms: Array) -> Array:
         return row_sum(terms) / width if centred else np.zeros((*x.shape[:-1], 1), wide)
@@ -90,29 +96,47 @@ def _numpy(x: Array, weight: Array | None, bias: Array | None, eps: float, centr
     result = _normalised(x, moments)
     result *= 1 if weight is None else weight.astype(wide)
     result += 0 if bias is None else bias.astype(wide)
-    return result.astype(x.dtype, copy=False), moments
+    return result.astype(x.dtype, copy=False), x, moments
 
 
 def _numpy_backward(
-    dy: Array, x: Array, weight: Array | None, moments: Array, centred: bool, wanted: list[bool]
+    dy: Array, dtotal: Array | None, x: Array, weight: Array | None, moments: Array, centred: bool, wanted: list[bool]
 ) -> tuple[Array, Array, Array]:
     normalised, dy, width = _normalised(x, moments), dy.astype(moments.dtype, copy=False), x.shape[-1]
     g = dy if weight is None else dy * weight.astype(moments.dtype)
-    dx = (g - (row_sum(g) / width if centred else 0) - normalised * (row_sum(g * normalised) / width)) * moments[
-        ..., 1:2
-    ]
+    dx = g - (row_sum(g) / width if centred else 0) - normalised * (row_sum(g * normalised) / width)
+    dx *= moments[..., 1:2]
+    if dtotal is not None:
+        dx += dtotal.astype(moments.dtype, copy=False)
     return dx.astype(x.dtype), sum_to(dy * normalised, (width,), x.dtype), sum_to(dy, (width,), x.dtype)
 
 
 def _gradient(
-    wanted: list[bool], result: tuple[Array, Array], x: Array, weight: Any, bias: Any, eps: float, centred: bool
+    wanted: list[bool],
+    result: tuple[Array, ...],
+    x: Array,
+    residual: Any,
+    weight: Any,
+    bias: Any,
+    _: float,
+    centred: bool,
 ) -> Pullback:
-    moments = result[1]
-    return lambda dy: (*_backward(_arrays.location(x), dy, x, weight, moments, centred, wanted[:3]), None, None)
+    """It keeps the sum, and neither of its terms, which get one and the same gradient."""
+    total, moments, device = result[1], result[2], _arrays.location(x)
+    needed = [wanted[0] or wanted[1], wanted[2], wanted[3]]
+
+    def pullback(cotangents: Sequence[Array | None]) -> tuple[Array | None, ...]:
+        dy, dtotal = cotangents
+        if dy is None:
+            return dtotal, dtotal, None, None, None, None
+        dx, dweight, dbias = _backward(device, dy, dtotal, total, weight, moments, centred, needed)
+        return dx, dx, dweight, dbias, None, None
+
+    return (lambda dy: pullback((dy, None))) if residual is None else pullback
 
 
-_FORWARD = {
-    centred: Primitive(name, _numpy, norms_cuda.forward, _gradient)
-    for centred, name in ((True, "layer_norm"), (False, "rms_norm"))
-}
+_LAYER_NORM, _RMS_NORM, _ADD_LAYER_NORM, _ADD_RMS_NORM = (
+    Primitive(name, _numpy, norms_cuda.forward, _gradient, results)
+    for name, results in (("layer_norm", 1), ("rms_norm", 1), ("add_layer_norm", 2), ("add_rms_norm", 2))
+)
 _backward = Primitive("norm_grad", _numpy_backward, norms_cuda.backward)

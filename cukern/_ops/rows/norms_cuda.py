@@ -11,22 +11,30 @@ from cukern._cuda import layout, runtime
 from cukern._cuda.kernel import Kernel, Launcher
 from cukern._cuda.layout import AXES, CHUNK_BYTES, Layout, ceil_div, power_of_two
 from cukern._cuda.structs import F64, I32, I64, POINTER, TEAM_SHAPE, Struct, pointer
-from cukern._dtypes import FLOAT_NAMES, compute_dtype, float_name
+from cukern._dtypes import FLOAT_NAMES, HALF_NAMES, compute_dtype, float_name
 from cukern._ops import memory
 from cukern._ops.reduce.primitive import sum_to
 from cukern._ops.rows import skeleton
-from cukern._ops.rows.skeleton import MAX_LANES, SMALL_TEAMS_THREADS, TEAM_SCRATCH_BYTES
+from cukern._ops.rows.skeleton import MAX_LANES, REREADS, REREADS_IN_PHASE, SMALL_TEAMS_THREADS, TEAM_SCRATCH_BYTES
 
 _FEWEST_ROWS_PER_GROUP = 16  # so that the groups' sums stay small beside the input
+# For rows of 16 bits that give each lane of one warp this many vectors: the threads that registers allow an SM.
+_WARP_THREADS = {3: 384, 4: 256}
 
 
 class Variant(NamedTuple):
     element: str
     fused: bool
+    adds: bool = False
+    warp_vectors: int = 0
 
 
 ROWS = skeleton.declare(
-    "norm", {"forward": 1, "backward": 2}, weight=POINTER, bias=POINTER, moments=POINTER, eps=F64, centred=I32
+    "norm",
+    {"forward": (1, REREADS), "backward": (2, REREADS), "add_forward": (2, REREADS_IN_PHASE), "add_backward": (2, ())},
+    **dict.fromkeys(("weight", "bias", "moments", "total"), POINTER),
+    eps=F64,
+    centred=I32,
 )
 PARAMETERS = Kernel(
     "norm_parameters",
@@ -37,8 +45,10 @@ PARAMETERS = Kernel(
         team=TEAM_SHAPE,
         centred=I32,
         axes=AXES[2],
+        dtotal=POINTER,
     ),
-    [Variant(element, fused) for element in FLOAT_NAMES for fused in (False, True)],
+    [Variant(element, *how) for element in FLOAT_NAMES for how in ((False, False), (True, False), (True, True))]
+    + [Variant(element, True, adds, n) for element in HALF_NAMES for adds in (False, True) for n in _WARP_THREADS],
     dynamic_shared_bytes=227 * 1024,
 )
 
@@ -47,71 +57,88 @@ def _contiguous(x: Array | None) -> Array | None:
     return None if x is None else memory.contiguous(x)
 
 
-def forward(x: Array, weight: Array | None, bias: Array | None, eps: float, centred: bool) -> tuple[Array, Array]:
+def forward(
+    x: Array, residual: Array | None, weight: Array | None, bias: Array | None, eps: float, centred: bool
+) -> tuple[Array, Array, Array]:
+    """The result, what was normalised, and its moments."""
     weight, bias = _contiguous(weight), _contiguous(bias)
     moments = runtime.empty((*x.shape[:-1], 3), compute_dtype(x.dtype))
-    fields: dict[str, Any] = {"weight": pointer(weight), "bias": pointer(bias), "moments": pointer(moments)}
-    return skeleton.run(ROWS, "forward", [x], by_column=(weight, bias), **fields, eps=eps, centred=centred), moments
+    total = None if residual is None else runtime.empty(x.shape, x.dtype)
+    op, inputs = ("forward", [x]) if residual is None else ("add_forward", [x, residual])
+    fields = _pointers(weight=weight, bias=bias, moments=moments, total=total)
+    result = skeleton.run(ROWS, op, inputs, by_column=(weight, bias), **fields, eps=eps, centred=centred)
+    return result, x if total is None else total, moments
 
 
 def backward(
-    dy: Array, x: Array, weight: Array | None, moments: Array, centred: bool, wanted: list[bool]
+    dy: Array, dtotal: Array | None, x: Array, weight: Array | None, moments: Array, centred: bool, wanted: list[bool]
 ) -> tuple[Array | None, ...]:
-    """The gradients of x, the weight and the bias, as far as they are wanted."""
-    weight, dx, sums = _contiguous(weight), None, (None, None)
+    """The gradients of x, the weight and the bias, as far as they are wanted. That of x includes `dtotal`."""
+    weight, dtotal, dx, sums = _contiguous(weight), _contiguous(dtotal), None, (None, None)
     if wanted[1] or wanted[2]:
         x, dy = (each if skeleton.has_plain_rows(each) else memory.copy(each) for each in (x, dy))
-        may_fuse = wanted[0] and pointer(weight) % CHUNK_BYTES == 0
-        plan = _plan(layout.layout_of(x), layout.layout_of(dy), may_fuse, runtime.gpu(x.data.device_id))
+        may_fuse = wanted[0] and (pointer(weight) | pointer(dtotal)) % CHUNK_BYTES == 0
+        gpu = runtime.gpu(x.data.device_id)
+        plan = _plan(layout.layout_of(x), layout.layout_of(dy), may_fuse, dtotal is not None, gpu)
         dx = runtime.empty(x.shape, x.dtype) if plan.fused else None
-        partials = runtime.empty((plan.groups, 2, x.shape[-1]), moments.dtype)
-        arrays = {"x": x, "dy": dy, "weight": weight, "moments": moments, "dx": dx, "partials": partials}
+        partials = runtime.empty((plan.partials, 2, x.shape[-1]), moments.dtype)
+        fields = _pointers(x=x, dy=dy, weight=weight, moments=moments, dx=dx, partials=partials, dtotal=dtotal)
         _trace.note("one pass gives all gradients" if plan.fused else "the parameters' gradients take their own pass")
-        plan.launch(plan.params(**{name: pointer(each) for name, each in arrays.items()}, centred=centred))
+        plan.launch(plan.params(**fields, centred=centred))
         sums = sum_to(partials, partials.shape[1:], x.dtype)
     if wanted[0] and dx is None:
-        fields: dict[str, Any] = {"weight": pointer(weight), "bias": 0, "moments": pointer(moments)}
-        dx = skeleton.run(ROWS, "backward", [x, dy], by_column=[weight], **fields, eps=0, centred=centred)
+        op = "backward" if dtotal is None else "add_backward"
+        fields = _pointers(weight=weight, bias=None, moments=moments, total=dtotal)
+        dx = skeleton.run(ROWS, op, [x, dy], by_column=[weight, dtotal], **fields, eps=0, centred=centred)
     return dx, sums[0], sums[1]
+
+
+def _pointers(**arrays: Array | None) -> dict[str, Any]:
+    return {name: pointer(x) for name, x in arrays.items()}
 
 
 class _Plan(NamedTuple):
     launch: Launcher
     params: Callable[..., bytes]
     fused: bool
-    groups: int
+    partials: int
 
 
 @lru_cache(maxsize=1024)
-def _plan(x: Layout, dy: Layout, may_fuse: bool, gpu: runtime.Gpu) -> _Plan:
+def _plan(x: Layout, dy: Layout, may_fuse: bool, adds: bool, gpu: runtime.Gpu) -> _Plan:
     rows, width, item_size = math.prod(x.shape[:-1]), x.shape[-1], x.dtype.itemsize
     axes = skeleton.row_axes(x, dy) if rows else []
-    vectors_per_thread = 4 if item_size == 4 else 2
-    needed = ceil_div(width * item_size, CHUNK_BYTES * vectors_per_thread)
-    lanes = power_of_two(needed, MAX_LANES)
-    threads = layout.block_threads(lanes, SMALL_TEAMS_THREADS)
-    staged_bytes = 2 * 2 * vectors_per_thread * threads * CHUNK_BYTES  # two rows of x and dy
-    fused = (
-        may_fuse
-        and needed <= lanes
-        and TEAM_SCRATCH_BYTES + staged_bytes <= gpu.shared_bytes
-        and width * item_size % CHUNK_BYTES == 0
-        and all(layout.is_aligned(each.misalignment, axes, k) for k, each in enumerate((x, dy)))
-    )
-    if not fused:
-        lanes, threads = min(lanes, SMALL_TEAMS_THREADS), SMALL_TEAMS_THREADS
-    tiles = ceil_div(needed, lanes)
-    # Registers allow a multiprocessor MAX_LANES of these threads, and all teams should run at once.
-    groups = max(min(gpu.multiprocessors * MAX_LANES // (lanes * max(tiles, 1)), rows // _FEWEST_ROWS_PER_GROUP), 1)
-    launcher = PARAMETERS.launcher(
-        Variant(str(float_name(x.dtype)), fused),
-        gpu,
-        blocks=ceil_div(groups * tiles * lanes, threads),
-        threads=threads,
-        shared_bytes=TEAM_SCRATCH_BYTES + staged_bytes * fused,
-    )
+    vectors = ceil_div(width * item_size, CHUNK_BYTES)
+    may_fuse &= width * item_size % CHUNK_BYTES == 0
+    may_fuse &= all(layout.is_aligned(each.misalignment, axes, k) for k, each in enumerate((x, dy)))
+
+    def shared_bytes(vectors_per_thread: int, threads: int) -> int:
+        """For two rows of each input."""
+        return TEAM_SCRATCH_BYTES + 2 * (2 + adds) * vectors_per_thread * threads * CHUNK_BYTES
+
+    variant = Variant(str(float_name(x.dtype)), True, adds, ceil_div(vectors, 32))
+    threads = _WARP_THREADS.get(variant.warp_vectors, 0)
+    if may_fuse and item_size == 2 and threads and shared_bytes(variant.warp_vectors, threads) <= gpu.shared_bytes:
+        lanes, tiles, shared = 32, 1, shared_bytes(variant.warp_vectors, threads)
+        partials = blocks = max(min(gpu.multiprocessors, ceil_div(rows * lanes, threads)), 1)
+        groups = blocks * threads // lanes
+    else:
+        vectors_per_thread = 4 if item_size == 4 else 2
+        needed = ceil_div(vectors, vectors_per_thread)
+        lanes = power_of_two(needed, MAX_LANES)
+        threads = layout.block_threads(lanes, SMALL_TEAMS_THREADS)
+        variant, shared = variant._replace(warp_vectors=0), shared_bytes(vectors_per_thread, threads)
+        if not (may_fuse and needed <= lanes and shared <= gpu.shared_bytes):
+            variant, shared = Variant(variant.element, False), TEAM_SCRATCH_BYTES
+            lanes, threads = min(lanes, SMALL_TEAMS_THREADS), SMALL_TEAMS_THREADS
+        tiles = ceil_div(needed, lanes)
+        # Registers allow a multiprocessor MAX_LANES of these threads, and all teams should run at once.
+        most_groups = gpu.multiprocessors * MAX_LANES // (lanes * max(tiles, 1))
+        partials = groups = max(min(most_groups, rows // _FEWEST_ROWS_PER_GROUP), 1)
+        blocks = ceil_div(groups * tiles * lanes, threads)
+    launcher = PARAMETERS.launcher(variant, gpu, blocks=blocks, threads=threads, shared_bytes=shared)
     team = TEAM_SHAPE.pack(lanes=lanes, blocks=1)
     params = PARAMETERS.params.partial(
         rows=rows, width=width, groups=groups, tiles=tiles, team=team, axes=AXES[2].of(axes)
     )
-    return _Plan(launcher, params, fused, groups)
+    return _Plan(launcher, params, variant.fused, partials)

@@ -37,13 +37,20 @@ class Variant(NamedTuple):
     in_phase: bool
 
 
-def declare(name: str, inputs_of_ops: Mapping[str, int], *, rereads: bool = True, **fields: Any) -> Kernel:
-    """The kernel in kernels/rows/ of that name. Rows are staged only for ops that pass over them again."""
+# The builds of an op besides the streamed one, which takes any call: whether each is staged, and in phase.
+Builds = tuple[tuple[bool, bool], ...]
+REREADS: Builds = (True, False), (True, True)
+REREADS_IN_PHASE: Builds = ((True, True),)
+READS_ONCE: Builds = ((False, True),)
+
+
+def declare(name: str, ops: Mapping[str, tuple[int, Builds]], **fields: Any) -> Kernel:
+    """The kernel in kernels/rows/ of that name, from each op's count of inputs and its builds."""
     variants = [
-        Variant(op, element, inputs, staged, in_phase)
-        for op, inputs in inputs_of_ops.items()
+        Variant(op, element, inputs, staged, in_phase and element != "float64")
+        for op, (inputs, builds) in ops.items()
         for element in FLOAT_NAMES
-        for staged, in_phase in ((False, False), (rereads, False), (rereads, element != "float64"))
+        for staged, in_phase in ((False, False), *builds)
     ]
     return Kernel(
         f"{name}_rows",
@@ -102,7 +109,12 @@ def _plan(
     """The team depends on the width alone, so a row's result does not depend on how many others there are."""
     dtype, (*leading, width) = inputs[0].dtype, inputs[0].shape
     rows, vectors = math.prod(leading), width * dtype.itemsize // CHUNK_BYTES
-    variant = Variant(op, str(float_name(dtype)), len(inputs), staged=True, in_phase=False)
+    phases = (True, False) if _are_in_phase(inputs + others, inputs[0].shape) else (False,)
+
+    def declared(staged: bool) -> list[Variant]:
+        """Those that can take the call, the best first."""
+        variants = (Variant(op, str(float_name(dtype)), len(inputs), staged, in_phase) for in_phase in phases)
+        return [each for each in variants if each in kernel.variants]
 
     def team(block_bytes: int, chunks_per_thread: int) -> tuple[int, int]:
         chunks = vectors * len(inputs)
@@ -115,12 +127,10 @@ def _plan(
         lanes, blocks = team(*_SPREAD)
     threads = layout.block_threads(lanes, SMALL_TEAMS_THREADS)
     staged_bytes = threads * ceil_div(vectors, lanes * blocks) * len(inputs) * CHUNK_BYTES
-    if variant not in kernel.variants or staged_bytes > _MAX_STAGED_BYTES:
+    variant = (declared(staged=True) * (staged_bytes <= _MAX_STAGED_BYTES) + declared(staged=False))[0]
+    if not variant.staged:
         lanes, blocks = team(*_SPREAD if others else _ONLY_READ)
         threads, staged_bytes = layout.block_threads(lanes, SMALL_TEAMS_THREADS), 0
-        variant = variant._replace(staged=False)
-    if _are_in_phase(inputs + others, inputs[0].shape) and variant._replace(in_phase=True) in kernel.variants:
-        variant = variant._replace(in_phase=True)
 
     launcher = kernel.launcher(
         variant,

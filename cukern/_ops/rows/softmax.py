@@ -12,7 +12,8 @@ from cukern._ops.rows import skeleton
 from cukern._primitive import Primitive
 from cukern._tape import Pullback
 
-KERNEL = skeleton.declare("softmax", {"softmax": 1, "log_softmax": 1, "softmax_grad": 2, "log_softmax_grad": 2})
+_INPUTS = {"softmax": 1, "log_softmax": 1, "softmax_grad": 2, "log_softmax_grad": 2}
+KERNEL = skeleton.declare("softmax", {op: (inputs, skeleton.REREADS) for op, inputs in _INPUTS.items()})
 
 
 def softmax(x: Any, axis: int = -1) -> Array:
