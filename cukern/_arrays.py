@@ -145,8 +145,12 @@ def byte_range(x: Array) -> tuple[int, int]:
 def overlaps(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
     """All pairs of positions whose byte ranges meet, the earlier position first."""
     open_ranges: list[tuple[int, int]] = []
-    for (low, high), position in sorted((byte_range(x), i) for i, x in enumerate(arrays) if x.size):
-        open_ranges = [(end, other) for end, other in open_ranges if end > low]
+    reach = 0
+    for low, high, position in sorted([(*byte_range(x), i) for i, x in enumerate(arrays) if x.size]):
+        if low >= reach:
+            open_ranges, reach = [(high, position)], high
+            continue
+        open_ranges, reach = [(end, other) for end, other in open_ranges if end > low], max(reach, high)
         yield from ((min(position, other), max(position, other)) for _, other in open_ranges)
         open_ranges.append((high, position))
 

@@ -152,7 +152,11 @@ def writable(name: str, x: Any) -> Array:
     if not is_array(x):
         raise TypeError(f"{name} must be an array, to be changed in place; got {_summary(x)}")
     known_dtype(name, x.dtype)
-    if x.size and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.strides, strict=True)):
+    if (
+        0 in x.strides
+        and x.size
+        and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.strides, strict=True))
+    ):
         raise ValueError(f"{name} is a broadcast view, whose elements share memory; it cannot be written")
     if isinstance(x, np.ndarray) and not x.flags.writeable:
         raise ValueError(f"{name} is read-only, or not in this machine's byte order; it cannot be written")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from cukern import _arrays, _checks, _dtypes, _state_file, _tree
 from cukern._arrays import Array
-from cukern._cuda import graphs
+from cukern._cuda import graphs, runtime
 from cukern._dtypes import FLOAT32, compute_dtype
 from cukern._ops import memory
 from cukern._ops.update import adam, clip
@@ -112,9 +112,11 @@ class Adam:
 
     def step(self, grads: Tree) -> None:
         """Updates every parameter. `grads` has the structure and shapes of `params`, in any float dtypes."""
-        slots, gradients = list(self._slots.values()), []
+        slots, gradients, device_array = list(self._slots.values()), [], runtime.array_type()
         for path, x in _tree.leaves_like("grads", grads, "params", self._slots).items():
-            x = _float_array(f"grads{path}", x, self._slots[path].parameter.shape)
+            parameter = self._slots[path].parameter
+            if not (type(x) is device_array and x.shape == parameter.shape and x.dtype == parameter.dtype):
+                x = _float_array(f"grads{path}", x, parameter.shape)
             if (here := _arrays.location(x)) != self._device:
                 raise TypeError(
                     f"grads{path} is on {_arrays.describe(here)} but params is on {_arrays.describe(self._device)}"

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from cukern._cuda import sources
@@ -94,6 +95,7 @@ def wide_divisor(value: int) -> bytes:
     return _divisor(WIDE_DIVISOR, 64, value)
 
 
+@cache
 def dtype_code(dtype: DType) -> int:
     return sources.enum("DType", "core/dtypes.cuh")[str(device_name(dtype))]
 
