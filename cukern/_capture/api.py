@@ -10,7 +10,7 @@ from cukern import _optim, _trace
 from cukern._capture import places
 from cukern._capture.arguments import Arguments
 from cukern._capture.replay import Replay
-from cukern._cuda import graphs, libraries, runtime
+from cukern._cuda import graph_addresses, graphs, libraries, runtime
 from cukern._tape import Traced
 
 _P = ParamSpec("_P")
@@ -63,7 +63,13 @@ def _device_to_record_on(arguments: Arguments) -> int | None:
     if _trace.listener() is not None or any(isinstance(x, Traced) for x in arguments.arrays):
         return None
     device = arguments.device() if arguments.arrays else _current_device()
-    return None if device is None or runtime.is_capturing(device) else device
+    if device is None or runtime.is_capturing(device):
+        return None
+    if not graph_addresses.can_be_found():
+        message = "ck.capture just calls f: recording it needs a driver and cuda-bindings for CUDA 12.4 or later"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return None
+    return device
 
 
 def _current_device() -> int | None:

@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 
 from cukern._cuda import libraries
-from cukern._cuda.libraries import CudaUnavailableError, checked
+from cukern._cuda.libraries import checked
 
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # CU_LAUNCH_PARAM_*
+
+
+def can_be_found() -> bool:
+    """Whether the driver tells the sizes of a kernel's arguments."""
+    return hasattr(libraries.driver(), "cuFuncGetParamInfo") and (libraries.driver_version() or (12, 4)) >= (12, 4)
 
 
 def nodes(graph: Any) -> list[Any]:
@@ -64,8 +69,6 @@ def _kernel_arguments(params: Any, sizes: dict[int, list[int]]) -> Iterator[byte
 
 def _argument_sizes(params: Any) -> Iterator[int]:
     cu = libraries.driver()
-    if not hasattr(cu, "cuFuncGetParamInfo") or (libraries.driver_version() or (12, 4)) < (12, 4):
-        raise CudaUnavailableError("ck.capture needs a driver and cuda-bindings for CUDA 12.4 or later")
     ask, handle = (cu.cuFuncGetParamInfo, params.func) if int(params.func) else (cu.cuKernelGetParamInfo, params.kern)
     for index in itertools.count():
         if (answer := ask(handle, index))[0] == cu.CUresult.CUDA_ERROR_INVALID_VALUE:  # past the last

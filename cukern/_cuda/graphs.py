@@ -1,10 +1,12 @@
 """Records CUDA graphs, and owns the memory that they work in."""
 
+import bisect
 import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from cukern._cuda.libraries import checked
 
 _recording: ContextVar["Graph | None"] = ContextVar("recording", default=None)
 recording = _recording.get  # the graph that this thread is recording, if any
+_address = attrgetter("ptr")
 
 
 class Pool:
@@ -24,22 +27,22 @@ class Pool:
 
     def __init__(self) -> None:
         self.stream = runtime.new_stream()  # CuPy reuses a block only on the stream that it came from
-        self.segments: list[Any] = []
+        self.segments: list[Any] = []  # by address. CuPy's pool must not own them: only a collection frees that
         self.blocks = libraries.cupy().cuda.MemoryPool(_new_segment)
 
 
 def _new_segment(size: int) -> Any:
     graph = recording()
     assert graph is not None
-    graph.pool.segments.append(memory := graph.lasting_memory(size))
-    return runtime.foreign_memory(memory, graph.device, memory.ptr, size)
+    bisect.insort(graph.pool.segments, memory := graph.lasting_memory(size), key=_address)
+    return runtime.foreign_memory(None, graph.device, memory.ptr, size)
 
 
 class _Lease:
     """Lives as long as any array over a block does."""
 
-    def __init__(self, block: Any) -> None:
-        self.block = block
+    def __init__(self, block: Any, pool: Pool) -> None:
+        self.block, self.segment = block, pool.segments[bisect.bisect(pool.segments, block.ptr, key=_address) - 1]
 
 
 class Graph:
@@ -90,7 +93,7 @@ class Graph:
         block = self.pool.blocks.malloc(size)
         if not size:
             return block
-        self._leases[block.ptr] = lease = _Lease(block)
+        self._leases[block.ptr] = lease = _Lease(block, self.pool)
         return runtime.foreign_memory(lease, self.device, block.ptr, size)
 
     def lasting_memory(self, size: int) -> Any:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from cukern._capture import api
+from cukern._cuda import libraries
 from tests.capture.support import bump, counted, ramp
 from tests.ops.support import F32, F64, bits, each, normal, same, share
 
@@ -278,3 +279,9 @@ def test_a_program_of_the_vm_may_write_to_an_argument(device):
     f = ck.capture(lambda x: program.run() or ck.add(x, 0))
     for times in (3, 4):
         same(f(target), ck.asnumpy(source) * times)
+
+
+def test_with_an_old_driver_it_warns_and_calls(device, monkeypatch):
+    monkeypatch.setattr(libraries, "driver_version", lambda: (12, 2))
+    with pytest.warns(RuntimeWarning, match="CUDA 12.4"):
+        same(ck.capture(bump)(ramp(device, 2)), [1, 2], F32)

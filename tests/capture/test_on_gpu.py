@@ -92,9 +92,9 @@ def test_memory_is_reused_stays_flat_and_goes_with_the_function(cupy):
     assert [float(f(x, count)) for count in (40, 41, 42)] == [40, 41, 42]
     held = pool.used_bytes() - before
     assert 8 * MIB <= held <= 17 * MIB
-    litter = [cupy.full(MIB, 7, F32) for _ in range(8)]
+    litter = [ck.add(x, 7) for _ in range(8)]
     assert {float(f(x, 40)) for _ in range(100)} == {40}
-    assert all(bool((each == 7).all()) for each in litter)
+    assert all((each.get() == 7).all() for each in litter)
     del litter
     assert pool.used_bytes() - before == held
     del f

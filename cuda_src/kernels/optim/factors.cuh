@@ -1,5 +1,6 @@
 // The numbers that one step of Adam or AdamW shares among all parameters.
 #pragma once
+#include "core/types.cuh"
 
 namespace ck::optim {
 
