@@ -1,5 +1,6 @@
-"""The engine that decodes with one call for each operator."""
+"""The engine that decodes with the operators. On a GPU, a token's pass through the model is one CUDA graph."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -7,47 +8,62 @@ import numpy as np
 
 from cukern import _arrays, _checks
 from cukern._arrays import Array
+from cukern._capture.api import capture
+from cukern._cuda import graph_addresses, runtime
+from cukern._dtypes import INT64
 from cukern._models import engine, llama
 from cukern._models.engine import Sampling
 from cukern._ops import memory
 from cukern._ops.decode import attention_decode
+from cukern._ops.elementwise.api import add
 from cukern._ops.reduce.api import argmax
 from cukern._ops.sampling import scores
+from cukern._ops.store_token import store_token
 
 if TYPE_CHECKING:
     from cukern._models.model import Model
 
 # Looking for the end of text waits for the GPU. Looking less often wastes the steps that follow the end.
 _STEPS_PER_READ_BACK = 8
+_STEPS_WORTH_RECORDING = 8
 
 
 class OpsEngine:
     def __init__(self, model: "Model", capacity: int) -> None:
         self.cache = engine.empty_cache(model, capacity)
-        self._model, self._layers = model, engine.by_layer(self.cache)
-        # Positions and lengths are views of this, so that a step uploads nothing and has the shapes of the last.
-        self._numbers = _arrays.move(np.arange(capacity + 1), model._device)
+        self._device, self._state = model._device, _arrays.empty((3,), INT64, model._device)
+        self._step = partial(_step, model, model._checked_params(), engine.by_layer(self.cache), self._state)
+        can_record = self._device is not None and graph_addresses.can_be_found()
+        self._captured_step = capture(self._step) if can_record else self._step
 
     def decode(self, token: int, position: int, count: int, sampling: Sampling, end_ids: tuple[int, ...]) -> Array:
-        params, device = self._model._checked_params(), self._model._device
-        ids = _arrays.move(np.full(count + 1, token, np.int64), device)
+        device, state, ids = self._device, self._state, _arrays.empty((count,), INT64, self._device)
+        memory.copyto(state, _arrays.move(np.array([token, position, position + 1], INT64), device))
+        step = self._captured_step if count >= _STEPS_WORTH_RECORDING else self._step
         stretch = count if not end_ids else 1 if device is None else _STEPS_PER_READ_BACK
-        with _checks.checks(False):  # an argmax is always a valid id
+        # A function without arguments is recorded on the current GPU. An argmax is always a valid id.
+        with nullcontext() if device is None else runtime.on_device(device), _checks.checks(False):
             for first in range(0, count, stretch):
                 stop = min(first + stretch, count)
                 for i in range(first, stop):
-                    memory.copyto(ids[i + 1 : i + 2], self._step(params, ids[None, i : i + 1], position + i, sampling))
-                if end_ids and (ends := np.isin(_arrays.asnumpy(ids[first + 1 : stop + 1]), end_ids)).any():
+                    logits = step()
+                    choice = argmax(scores(logits, *sampling, position + i) if sampling.temperature else logits)
+                    memory.copyto(state[:1], choice)
+                    memory.copyto(ids[i : i + 1], choice)
+                if end_ids and (ends := np.isin(_arrays.asnumpy(ids[first:stop]), end_ids)).any():
                     count = first + int(ends.argmax()) + 1
                     break
-        return _arrays.asnumpy(ids[1 : count + 1])
+        return _arrays.asnumpy(ids[:count])
 
-    def _step(self, params: llama.Params, token: Array, position: int, sampling: Sampling) -> Array:
-        model, positions = self._model, self._numbers[position : position + 1]
-        attend = partial(self._attend, position, self._numbers[position + 1 : position + 2])
-        logits = model._logits(params, model._hidden_states(params, token, positions, attend)[0, 0])
-        return argmax(scores(logits, *sampling, position) if sampling.temperature else logits, keepdims=True)
 
-    def _attend(self, position: int, length: Array, layer: int, q: Array, k: Array, v: Array) -> Array:
-        engine.store(self._layers[layer], position, k, v)
-        return attention_decode(q, *self._layers[layer], length)
+def _step(model: "Model", params: llama.Params, layers: list[tuple[Array, Array]], state: Array) -> Array:
+    """The logits after a token. `state` is that token, its position and the cache's length; the last two move on."""
+    token, position, length = state[None, :1], state[1:2], state[2:]
+
+    def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
+        store_token(model._device, layers[layer], (k, v), position)
+        return attention_decode(q, *layers[layer], length)
+
+    x = model._hidden_states(params, token, position, attend)
+    add(state[1:], 1, out=state[1:])
+    return model._logits(params, x[0, 0])
