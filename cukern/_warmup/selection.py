@@ -23,14 +23,15 @@ _COMMON: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("dim", "qk_dim", "v_dim", "head_size"), (64, 128)),
     "masked": (False,),
     "stages_bias": (False,),
-    "value": ("float", "i64", "int"),
+    "value": ("float", "double", "i64"),
     "state": ("Sum", "Argmax"),
 }
-# Losses and sampling's scores are float32 in any model.
-_ALSO_COMMON = {
-    "merge_losses": [{"element": "float32"}],
-    "reduce_rows": [{"element": "float32", "state": state} for state in ("Sum", "Argmax")],
-}
+# In any model, losses, partial sums and sampling's scores are float32, and the norm of the gradients is float64.
+_WIDE_REDUCTIONS = [
+    {"state": state, "element": element}
+    for state, element in (("Sum", "float32"), ("Argmax", "float32"), ("Sum", "float64"))
+]
+_ALSO_COMMON = {"reduce_rows": _WIDE_REDUCTIONS, "reduce_columns": _WIDE_REDUCTIONS}
 _UNCOMMON_SOURCES = (
     "kernels/dist/",
     "kernels/rows/softmax",
@@ -67,28 +68,36 @@ def _is_common(kernel: Kernel, fields: dict[str, Any], arch: str) -> bool:
 
 def _specialised() -> Iterator[Choice]:
     """Large elementwise calls get a build for their op, dtypes and kind of layout, whatever their sizes."""
-    half, shape = np.dtype(ck.bfloat16), (8, 1024, 1024)
-
-    def array(dtype: DType, shape: tuple[int, ...] = shape) -> Layout:
-        return Layout(dtype, shape, layout.contiguous_strides(shape, dtype.itemsize), 0)
-
-    x, wide = array(half), array(FLOAT32)
-    calls: list[tuple[str, Layout, list[Layout | None]]] = [  # the op, its result, and its inputs; None is a scalar
-        ("move", x, [x]),
-        ("move", wide, [wide]),
-        ("cast", x, [wide]),
-        ("cast", wide, [x]),
-        ("cast", x, [None]),
-        ("cast", wide, [None]),
-        ("add", x, [x, x]),
-        ("add", x, [x, array(half, shape[1:])]),
-        ("swiglu", x, [x, x]),
-        ("gate_grad", x, [x, x, x]),
-    ]
-    for op, result, inputs in calls:
+    for op, result, inputs in _large_calls():
+        shape = result.shape
         strides = [each.strides_in(shape) if each else (0,) * len(shape) for each in (result, *inputs)]
         signature = elementwise.Signature(OPS[op], shape, (inputs[0] or result).dtype, result.dtype)
-        variant, _, _ = elementwise.launch_for(
-            signature, [result, *inputs], layout.merged(layout.axes_of(shape, *strides))
-        )
-        yield elementwise.KERNELS[len(inputs)], variant
+        axes = layout.merged(layout.axes_of(shape, *strides))
+        yield elementwise.KERNELS[len(inputs)], elementwise.launch_for(signature, [result, *inputs], axes)[0]
+
+
+def _large_calls() -> list[tuple[str, Layout, list[Layout | None]]]:
+    """Those of the models, as the op, its result and its inputs. None is a scalar."""
+    half = np.dtype(ck.bfloat16)
+
+    def array(dtype: DType, *shape: int) -> Layout:
+        return Layout(dtype, shape, layout.contiguous_strides(shape, dtype.itemsize), 0)
+
+    x, wide = array(half, 8, 1024, 1024), array(FLOAT32, 8, 1024, 1024)
+    return [
+        # New arrays, and the optimizer's state
+        *(("cast", result, [source]) for result, source in ((x, None), (wide, None), (x, wide), (wide, x))),
+        *(("move", result, [source]) for result, source in ((x, x), (wide, wide), (x, array(half)))),
+        # Residuals, positions, and sums of gradients
+        ("add", x, [x, x]),
+        ("add", x, [x, array(half, 1024, 1024)]),
+        ("add", wide, [x, x]),
+        ("add", wide, [wide, x]),
+        # Activations
+        ("gelu_tanh", x, [x]),
+        ("gelu_tanh_grad", x, [x, x]),
+        ("swiglu", x, [x, x]),
+        ("gate_grad", x, [x, x, x]),
+        # Keys and values, into the cache
+        ("move", x._replace(strides=(2**23, 2**12, 2)), [x._replace(strides=(2**24, 2**13, 2))]),
+    ]
