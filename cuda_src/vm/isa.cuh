@@ -126,7 +126,7 @@ struct AttentionReduce {
 struct Rows {
   LoadStoreIndex even, odd;
   u32 first_pair, run, count, columns;
-  u8 early_halves, halves;  // of pages: the most in flight before the instruction's release, and after it
+  u8 early_pages;  // the most in flight until the instruction is released
 };
 
 struct Norm {

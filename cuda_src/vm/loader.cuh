@@ -28,6 +28,7 @@ class Loader {
   }
 
  private:
+  static constexpr u32 PAGES_IN_FLIGHT = 3;  // enough to keep memory busy
   static constexpr int MY_ROWS = PAGE_ROWS / LOADERS;
 
   const Machine& machine_;
@@ -55,8 +56,7 @@ class Loader {
   CK_DEVICE bool stream(const Rows& rows, Turn turn) {
     const View half = machine_.view(parity_ ? rows.odd : rows.even);
     const u32 run = rows.run, row_bytes = rows.columns * sizeof(Element);
-    const auto own_share = [&](u32 halves) { return min((halves + 1 - parity_) / LOADERS, pages_); };
-    const u32 most = own_share(rows.halves), early = own_share(rows.early_halves);
+    const u32 most = min(PAGES_IN_FLIGHT, pages_), early = min(u32(rows.early_pages), most);
     u32 place = rows.first_pair % run;
     const u8* next_row = half.at(0, rows.first_pair / run, place, 0);
     const i64 step = half.strides[2], to_next_run = half.strides[1] - (run - 1) * step;

@@ -22,7 +22,6 @@ from cukern._ops import memory, shapes
 from cukern._vm import attention, cuda, linker, llama, machine
 from cukern._vm.builder import Builder
 from cukern._vm.isa import Flag, Level
-from cukern._vm.llama import Pace
 from cukern._vm.machine import Machine
 
 if TYPE_CHECKING:
@@ -36,8 +35,8 @@ _UNSPLIT_KEYS = 512
 _UNSPLIT_WARPS, _SPLIT_WARPS = 4, 4
 
 
-# From the end of one layer to the gate of the next, latency sets the time, and the ring fills even at a slow pace.
-_PACES = {"qkv": Pace(4, 8), "o": Pace(2, 8), "gate": Pace(2, 8), "down": Pace(4, 8), "head": Pace(4, 8)}
+# Early pages. Around attention latency sets the time, and the ring fills even at the slower pace.
+_BRISK, _SLOW = 2, 1
 _SPARE_CACHE_BYTES = 256 * 2**20
 _spare_engines: WeakKeyDictionary["Model", "MegakernelEngine"] = WeakKeyDictionary()
 
@@ -139,26 +138,24 @@ class MegakernelEngine:
                 llama.Projection(w["self_attn.k_proj"], keys, Flag.rotates | Flag.at_position),
                 llama.Projection(w["self_attn.v_proj"], values, Flag.at_position),
             ]
-            llama.norm_project_rope(
-                builder, self._norm(w["input_layernorm"]), projections, self._rotations, _PACES["qkv"]
-            )
+            llama.norm_project_rope(builder, self._norm(w["input_layernorm"]), projections, self._rotations, _BRISK)
             inputs = attention.Inputs(
                 q, keys[None], values[None], 1 / math.sqrt(config.head_size), range(len(keys)), Flag.at_position
             )
             attention.attend(builder, attention.Results(attended, None), inputs, splits, warps=warps)
-            llama.project_add(builder, x, w["self_attn.o_proj"], attended.reshape(-1), _PACES["o"])
+            llama.project_add(builder, x, w["self_attn.o_proj"], attended.reshape(-1), _SLOW)
             llama.norm_swiglu(
                 builder,
                 gated,
                 self._norm(w["post_attention_layernorm"]),
                 w["mlp.gate_proj"],
                 w["mlp.up_proj"],
-                _PACES["gate"],
+                _SLOW,
             )
-            llama.project_add(builder, x, w["mlp.down_proj"], gated, _PACES["down"])
+            llama.project_add(builder, x, w["mlp.down_proj"], gated, _BRISK)
         embedding = params[weights.EMBEDDING]
         head, norm = params.get(weights.HEAD, embedding), self._norm(params[weights.FINAL_NORM])
-        candidates = llama.norm_score(builder, norm, head, self._temperature, self._seed, _PACES["head"])
+        candidates = llama.norm_score(builder, norm, head, self._temperature, self._seed, _BRISK)
         llama.next_token(builder, candidates, embedding, self._is_end, tokens=self._tokens, x=x, stop=self._stop)
         builder.sync(Level.grid)
         return Machine(linker.link(builder, builder.sms))

@@ -1,6 +1,7 @@
 """The instructions of a Llama's decoding step: how they are made, and what they do in NumPy.
 
-Weights, gains and settings are read ahead of any wait, so no instruction may write them.
+Weights, gains and settings are read ahead of any wait, so no instruction may write them. `early_pages` is how many
+pages of weights may be in flight until then: more fill the ring sooner, but slow every counter and activation down.
 """
 
 from collections.abc import Sequence
@@ -20,15 +21,6 @@ from cukern._vm.operands import view_of
 
 _TILE_PAIRS, _MOST_PAIRS = CONSTANTS.PAGE_ROWS // 2, 32 * CONSTANTS.WARPS
 _EXCHANGE_BYTES = 128
-
-
-class Pace(NamedTuple):
-    """Half pages in flight on each SM. More stream faster, but slow every counter and activation down."""
-
-    early: int  # while the instructions before it run
-    released: int
-
-
 _LOAD, _STORE = Operation.load, Operation.store
 
 
@@ -89,7 +81,7 @@ def _share(sms: int, counts: Sequence[int]) -> int:
 
 
 def _streamed(
-    builder: Builder, opcode: Any, rows: _Rows, pace: Pace, share: int | None = None, flags: int = 0, **body: Any
+    builder: Builder, opcode: Any, rows: _Rows, early_pages: int, share: int | None = None, flags: int = 0, **body: Any
 ) -> Array:
     share = share or _share(builder.sms, [rows.total])
     _, run, columns = rows.even.shape
@@ -104,14 +96,13 @@ def _streamed(
         "run": run,
         "count": np.minimum(rows.total - 2 * firsts, 2 * share),
         "columns": columns,
-        "early_halves": pace.early,
-        "halves": pace.released,
+        "early_pages": early_pages,
     }
     return isa.encode(opcode, len(firsts), flags, weights=weights, **body)
 
 
 def norm_project_rope(
-    builder: Builder, norm: Norm, projections: Sequence[Projection], rotations: Array, pace: Pace
+    builder: Builder, norm: Norm, projections: Sequence[Projection], rotations: Array, early_pages: int
 ) -> None:
     """`rotations` is (positions, size): the cosine and the sine for each place in half a head, by turns."""
     share = _share(builder.sms, [len(each.weight) for each in projections])
@@ -124,7 +115,7 @@ def norm_project_rope(
                 builder,
                 Opcode.norm_project_rope,
                 rows,
-                pace,
+                early_pages,
                 share,
                 flags,
                 out=_operand(builder, out, _STORE),
@@ -134,21 +125,21 @@ def norm_project_rope(
     builder.add(parts, [(view_of(norm.x), _LOAD), *((view_of(each.out), _STORE) for each in projections)])
 
 
-def project_add(builder: Builder, residual: Array, weight: Array, x: Array, pace: Pace) -> None:
+def project_add(builder: Builder, residual: Array, weight: Array, x: Array, early_pages: int) -> None:
     operands = {"x": _operand(builder, x), "residual": _operand(builder, residual, Operation.add)}
-    instructions = _streamed(builder, Opcode.project_add, _neighbours(weight), pace, **operands)
+    instructions = _streamed(builder, Opcode.project_add, _neighbours(weight), early_pages, **operands)
     builder.add([instructions], [(view_of(x), _LOAD), (view_of(residual), Operation.add)])
 
 
-def norm_swiglu(builder: Builder, out: Array, norm: Norm, gate: Array, up: Array, pace: Pace) -> None:
+def norm_swiglu(builder: Builder, out: Array, norm: Norm, gate: Array, up: Array, early_pages: int) -> None:
     rows = _Rows(gate[None], up[None], 2 * len(gate))
     instructions = _streamed(
-        builder, Opcode.norm_swiglu, rows, pace, norm=_norm(builder, norm), out=_operand(builder, out, _STORE)
+        builder, Opcode.norm_swiglu, rows, early_pages, norm=_norm(builder, norm), out=_operand(builder, out, _STORE)
     )
     builder.add([instructions], [(view_of(norm.x), _LOAD), (view_of(out), _STORE)])
 
 
-def norm_score(builder: Builder, norm: Norm, weight: Array, temperature: Array, seed: Array, pace: Pace) -> Array:
+def norm_score(builder: Builder, norm: Norm, weight: Array, temperature: Array, seed: Array, early_pages: int) -> Array:
     """Returns the candidates. They and `seed` are 64-bit numbers, as pairs of int32."""
     share = _share(builder.sms, [len(weight)])
     count = ceil_div(len(weight), 2 * share)
@@ -157,7 +148,7 @@ def norm_score(builder: Builder, norm: Norm, weight: Array, temperature: Array, 
         builder,
         Opcode.norm_score,
         _neighbours(weight),
-        pace,
+        early_pages,
         share,
         norm=_norm(builder, norm),
         candidates=_operand(builder, candidates, _STORE),
