@@ -1,6 +1,8 @@
 """The Hopper GEMM. Small integers make every sum exact, so that one wrong or missing term shows."""
 
 import dataclasses
+import functools
+import math
 
 import numpy as np
 import pytest
@@ -38,11 +40,24 @@ def laid_out(xp, x, by_columns):
 )
 def test_a_tiling_covers_the_depth_with_no_idle_split(batches, sizes, may_split):
     rows, columns, depth = sizes
-    chosen = tiling.choose(132, batches, ((rows, columns),), depth, may_split=may_split)
-    assert (chosen.splits - 1) * chosen.steps * 64 < depth <= chosen.splits * chosen.steps * 64
+    chosen = tiling.Problem(132, batches, ((rows, columns),), depth).best(may_split=may_split)
+    steps = [chosen.steps] * chosen.splits + ([chosen.tails.steps] if chosen.tails else [])
+    assert sum(steps[:-1]) * 64 < depth <= sum(steps) * 64
     assert chosen.cluster == 1 or columns >= chosen.tile_columns
-    assert chosen.steps >= chosen.tile_columns // tiling.PIECE_COLUMNS[chosen.tile_columns]
-    assert chosen.splits == 1 or (may_split and 4 * chosen.splits * batches * rows * columns < 2**26)
+    assert chosen.tails or chosen.steps >= chosen.tile_columns // tiling.PIECE_COLUMNS[chosen.tile_columns]
+    assert chosen.parts == 1 or (may_split and 4 * chosen.parts * batches * rows * columns < 2**26)
+
+
+@given(sms=st.integers(8, 144), sizes=st.tuples(st.integers(1, 3000), st.integers(1, 1500), st.integers(500, 40000)))
+def test_tails_go_only_to_idle_clusters_which_finish_in_time(sms, sizes):
+    for chosen in tiling.Problem(sms, 1, (sizes[:2],), sizes[2]).candidates(may_split=True):
+        if tails := chosen.tails:
+            tiles = math.prod(chosen.jobs(*sizes[:2]))
+            idle = sms // chosen.cluster - tiles * chosen.splits
+            assert tiles == idle * tails.whole + tails.cut_tiles
+            assert tails.cut_tiles * tails.cuts <= idle
+            assert (tails.cuts - 1) * tails.cut_steps < tails.steps
+            assert tails.whole * tails.steps + bool(tails.cut_tiles) * tails.cut_steps <= chosen.steps + 1
 
 
 @given(data=st.data())
@@ -89,7 +104,7 @@ def test_products_around_tile_edges(cupy, data, dtype, sides):
         (40000, 13, 520, 64, 1, False),
         (250, 263, 9000, 64, 2, True),
         (1, 1000, 20000, 128, 1, True),
-        (768, 768, 16384, 192, 2, True),
+        (768, 768, 16384, 128, 2, True),
     ],
 )
 def test_each_tiling_with_many_jobs_for_each_block(
@@ -104,6 +119,35 @@ def test_each_tiling_with_many_jobs_for_each_block(
     (launch,) = (each for call in report.calls for each in call.launches if each.kernel == "gemm_hopper")
     assert (launch.variant["tile_columns"], launch.cluster) == (tile_columns, cluster)
     assert ("gemm_sum_splits" in report.kernels) == is_split
+
+
+@pytest.mark.hopper
+@each("sides", [(3072, 768, 8192), (2304, 768, 8192), (768, 768, 9000), (700, 3001, 9000), (380, 2500, 9001)])
+def test_every_tiling_with_tails(cupy, monkeypatch, sides):
+    rows, columns, depth = sides
+    x, weight, bias = (integers(i, BF16, shape) for i, shape in enumerate([(rows, depth), (columns, depth), columns]))
+    expected, placed = exact(x, weight.T, bias), (laid_out(cupy, x, True), cupy.asarray(weight), cupy.asarray(bias))
+    problem = tiling.Problem(runtime.current_gpu().multiprocessors, 1, ((rows, columns),), depth)
+    tilings = [chosen for chosen in problem.candidates(may_split=True) if chosen.tails]
+    assert tilings
+    monkeypatch.setattr(hopper, "_plan", hopper._plan.__wrapped__)
+    for chosen in tilings:
+        monkeypatch.setattr(tiling.Problem, "best", lambda *_, chosen=chosen, **__: chosen)
+        assert ck.asnumpy(ck.linear(*placed)).tobytes() == expected.tobytes(), chosen
+
+
+@pytest.mark.hopper
+def test_products_that_start_early_wait_for_their_operands(cupy):
+    orders = [np.random.default_rng(seed).permutation(2048) for seed in range(3)]
+    shuffles = [cupy.asarray(np.eye(2048, dtype=F16)[:, order].copy()) for order in orders]
+    for rows in (8, 700):
+        expected = integers(0, F16, (rows, 2048))
+        start = cupy.asarray(expected)
+        chain = ck.capture(lambda x: functools.reduce(ck.matmul, shuffles * 10, x))
+        for order in orders * 10:
+            expected = expected[:, order]
+        for _ in range(3):  # replays have no host time between their kernels
+            same(chain(start), expected)
 
 
 @pytest.mark.hopper

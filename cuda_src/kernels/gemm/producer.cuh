@@ -13,12 +13,13 @@ CK_DEVICE void produce(const Params& params, Shared& shared) {
     const Job job = schedule.job<Config>(index);
     const int row = schedule.shares[job.share].first_row + job.row;
     const int column = schedule.shares[job.share].first_column + job.column;
+    const int first_step = schedule.first_step(index, job.split), steps = schedule.steps_of(index);
 #pragma unroll 1
-    for (int step = 0; step < schedule.steps; ++step) {
-      const int depth = (job.split * schedule.steps + step) * Config::STEP_DEPTH;
+    for (int step = 0; step < steps; ++step) {
+      const int depth = (first_step + step) * Config::STEP_DEPTH;
       Stage& stage = shared.stages[next.stage()];
       shared.pipeline.acquire(next);
-      if (step == schedule.steps - 1) shared.jobs[next.stage()] = job;
+      if (step == steps - 1) shared.jobs[next.stage()] = job;
       MBarrier& done = shared.pipeline.expect(next++, params.stage_bytes);
       const auto load = [&](auto& panel, const TensorMap& map, bool is_flipped, int start, bool in_pair) {
         const Origin from{is_flipped ? depth : start, job.inner, job.outer};

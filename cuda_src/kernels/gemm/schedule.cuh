@@ -22,6 +22,16 @@ struct Job {
   int split;
 };
 
+// Equal splits of one matrix can leave clusters idle. The busy ones then take one job each and stop short of
+// the depth, and the others share the tail of every tile. They take whole tails while there is one for each,
+// and cut up the rest. Jobs that run together thus stay at the same depth, and share their operands in L2.
+struct Tails {
+  u32 busy_clusters;             // 0 if there are no tails
+  u32 first_job, first_cut_job;  // past the last job if there are none
+  u32 cut_tiles;                 // they are the last ones
+  int split, steps, cut_steps;
+};
+
 // A job is one tile for each block of a cluster, over one split of the depth. Clusters take them in turn.
 struct Schedule {
   Share shares[MAX_SHARES];
@@ -29,13 +39,26 @@ struct Schedule {
   u32 jobs;
   Divisor splits, inner_batches;
   int steps;  // of each split. TMA fills what lies past the depth with zeros.
+  u32 band;   // in strips
+  Tails tails;
+
+  CK_DEVICE int steps_of(u32 index) const {
+    return index < tails.first_job ? steps : index < tails.first_cut_job ? tails.steps : tails.cut_steps;
+  }
+
+  CK_DEVICE int first_step(u32 index, int split) const {
+    if (index < tails.first_cut_job) return split * steps;
+    return tails.split * steps + (split - tails.split) * tails.cut_steps;
+  }
 
   // Calls use(index) for each job of this block.
   template <class Use>
   CK_DEVICE void for_each(Use use) const {
     const u32 shift = sm90::cluster_size() / 2;
+    const u32 first = blockIdx.x >> shift;
+    const u32 stride = first < tails.busy_clusters ? jobs : (gridDim.x >> shift) - tails.busy_clusters;
 #pragma unroll 1
-    for (u32 index = blockIdx.x >> shift; index < jobs; index += gridDim.x >> shift) use(index);
+    for (u32 index = first; index < jobs; index += stride) use(index);
   }
 
   // Jobs go down a band of strips before they go across, so that those under way share their operands in L2.
@@ -44,8 +67,9 @@ struct Schedule {
     Job job;
     job.share = last_where(share_count, [&](int i) { return shares[i].first_job <= index; });
     const Share& share = shares[job.share];
-    const u32 matrix_jobs = share.strips * share.column_tiles,
-              band = Config::BAND_TILES / sm90::cluster_size();
+    const u32 matrix_jobs = share.strips * share.column_tiles;
+    if (index >= tails.first_cut_job)  // as if the other tiles had as many splits
+      index += (index - tails.first_cut_job) / tails.cut_tiles * (matrix_jobs - tails.cut_tiles);
     const u32 matrix = (index - share.first_job) / matrix_jobs,
               inside = (index - share.first_job) % matrix_jobs;
     const u32 first_strip = inside / share.column_tiles / band * band;

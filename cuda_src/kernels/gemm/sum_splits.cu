@@ -15,22 +15,34 @@ struct Params {
   Divisor row_quads;
   u32 quads;
   int splits, columns;
+  // The tiles from this corner on, in reading order, have `cut_splits` parts. See Tails in schedule.cuh.
+  u32 cut_row, cut_column, strip_rows;
+  int cut_splits;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) gemm_sum_splits(const __grid_constant__ Params params) {
   const u32 quad = blockIdx.x * THREADS + threadIdx.x;
   ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
   if (quad >= params.quads) return;
+  const u32 row = params.row_quads.quotient(quad), first = 4 * params.row_quads.remainder(quad);
+  const bool is_cut = row >= params.cut_row + (first < params.cut_column ? params.strip_rows : 0);
+  const int splits = is_cut ? params.cut_splits : params.splits;
   float sums[4] = {};
 #pragma unroll 8
-  for (int split = 0; split < params.splits; ++split) {
+  for (int split = 0; split < splits; ++split) {
     const auto part = bit_cast<Values<float, 4>>(__ldcg(params.parts + u64(split) * params.quads + quad));
     unrolled<4>([&](int i) { sums[i] += part[i]; });
   }
-  const int first = 4 * params.row_quads.remainder(quad);
-  Element* const row = params.result + u64(params.row_quads.quotient(quad)) * params.columns;
-  unrolled<4>([&](int i) {
-    if (first + i < params.columns)
-      row[first + i] = narrow<Element>(params.bias ? sums[i] + widen(params.bias[first + i]) : sums[i]);
-  });
+  const int columns = params.columns - first;
+  if (params.bias) unrolled<4>([&](int i) { sums[i] += i < columns ? widen(params.bias[first + i]) : 0; });
+  Element* const to = params.result + u64(row) * params.columns + first;
+  if (params.columns % 4 == 0 && columns > 0) {
+    *reinterpret_cast<uint2*>(to) =
+        make_uint2(narrow_pair<Element>(sums[0], sums[1]), narrow_pair<Element>(sums[2], sums[3]));
+  } else {
+    unrolled<4>([&](int i) {
+      if (i < columns) to[i] = narrow<Element>(sums[i]);
+    });
+  }
 }

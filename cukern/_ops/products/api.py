@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cukern import _arrays, _checks, _dtypes
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._dtypes import compute_dtype
 from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
@@ -27,12 +27,12 @@ def matmul(a: Any, b: Any) -> Array:
         raise ValueError(f"a has shape {a.shape} and b {b.shape}; a must have as many columns as b has rows")
     if b.ndim <= 2:
         matrix = b if b.ndim == 2 else views.index(b, (..., None))
-        return views.reshape(_product(device, _as_rows(a), matrix, None), a.shape[:-1] + b.shape[1:])
+        return views.reshape(product(device, as_rows(a), matrix, None), a.shape[:-1] + b.shape[1:])
     if not _checks.can_broadcast(a.shape[:-2], b.shape[:-2]):
         raise ValueError(f"a has shape {a.shape} and b {b.shape}; their batch axes must broadcast together")
     if a.ndim == 1:
-        return views.index(_product(device, _as_rows(a), b, None), (..., 0, slice(None)))
-    return _product(device, a, b, None)
+        return views.index(product(device, as_rows(a), b, None), (..., 0, slice(None)))
+    return product(device, a, b, None)
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Array:
@@ -43,14 +43,9 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Array:
     """
     device, (x, weight, bias) = _arrays.place(x=x, weight=weight, bias=bias)
     x, weight, *biases = promoted(device, x=x, weight=weight, **({} if bias is None else {"bias": bias}))
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
-        raise ValueError(
-            f"x has shape {x.shape} and weight {weight.shape}; they must be (..., inputs) and (outputs, inputs)"
-        )
     bias = biases[0] if biases else None
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias has shape {bias.shape}; it must be {weight.shape[:1]}, one for each row of weight")
-    return views.reshape(_product(device, _as_rows(x), views.transpose(weight), bias), (*x.shape[:-1], len(weight)))
+    check_layer("x", x.shape, "", weight, bias)
+    return views.reshape(product(device, as_rows(x), views.transpose(weight), bias), (*x.shape[:-1], len(weight)))
 
 
 def outer(a: Any, b: Any) -> Array:
@@ -71,7 +66,20 @@ def promoted(device: int | None, **operands: Any) -> list[Array]:
     return [memory.in_dtype(x, dtype) for x in arrays]
 
 
-def _as_rows(x: Array) -> Array:
+def check_layer(name: str, shape: Shape, prefix: str, weight: Array, bias: Array | None) -> None:
+    """For an input of that name and shape. `prefix` starts the names of the other two."""
+    if weight.ndim != 2 or shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"{name} has shape {shape} and {prefix}weight {weight.shape}; "
+            "they must be (..., inputs) and (outputs, inputs)"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"{prefix}bias has shape {bias.shape}; it must be {weight.shape[:1]}, one for each row of {prefix}weight"
+        )
+
+
+def as_rows(x: Array) -> Array:
     """One tall matrix, so that the other operand's gradient is a single product."""
     return views.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
@@ -96,17 +104,17 @@ def gradient(wanted: list[bool], result: Array, a: Array, b: Array, bias: Array 
     device, a_by_columns, b_by_columns = _arrays.location(a), _is_by_columns(a), _is_by_columns(b)
     for_a, for_b = _transposed(b) if wanted[0] else None, _transposed(a) if wanted[1] else None
 
-    def product(left: Array, right: Array, by_columns: bool) -> Array:
+    def laid_out(left: Array, right: Array, by_columns: bool) -> Array:
         """Laid out as its input is, so that a weight's gradient needs no transposed copy."""
         if by_columns:
-            return _transposed(_product(device, _transposed(right), _transposed(left), None))
-        return _product(device, left, right, None)
+            return _transposed(product(device, _transposed(right), _transposed(left), None))
+        return product(device, left, right, None)
 
     return lambda dy: (
-        None if for_a is None else product(dy, for_a, a_by_columns),
-        None if for_b is None else product(for_b, dy, b_by_columns),
+        None if for_a is None else laid_out(dy, for_a, a_by_columns),
+        None if for_b is None else laid_out(for_b, dy, b_by_columns),
         dy,
     )
 
 
-_product = Primitive("matmul", _numpy, cuda.multiply, gradient)
+product = Primitive("matmul", _numpy, cuda.multiply, gradient)

@@ -5,19 +5,34 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cukern._arrays import Array
-from cukern._cuda import runtime, sources, structs
+from cukern._cuda import runtime, sources
 from cukern._cuda.kernel import HOPPER_SHARED_BYTES, ElementVariant, Kernel, Launcher
 from cukern._cuda.layout import CHUNK_BYTES, ceil_div
 from cukern._cuda.runtime import Gpu
-from cukern._cuda.structs import DIVISOR, ENUM, I32, POINTER, ROW_ARRAY, TENSOR_MAP, U32, ArrayOf, Struct, divisor
+from cukern._cuda.structs import (
+    DIVISOR,
+    ENUM,
+    I32,
+    POINTER,
+    ROW_ARRAY,
+    TENSOR_MAP,
+    U32,
+    ArrayOf,
+    Struct,
+    divisor,
+    pointer,
+)
 from cukern._cuda.tensor_map import encode
 from cukern._dtypes import FLOAT32, HALF_NAMES, DType, float_name
 from cukern._ops import memory
-from cukern._ops.products import operands, tiling
+from cukern._ops.products import operands, schedule, tiling
 from cukern._ops.products.operands import Operand
+from cukern._ops.products.schedule import MAX_SHARES, SCHEDULE, Share
 from cukern._ops.products.tiling import TILE_ROWS, Tiling
 
-_THREADS, _SUM_THREADS, _WARP_ROWS, _MAX_SHARES = 384, 128, 16, 8
+_THREADS, _SUM_THREADS, WARP_ROWS = 384, 128, 16
+# The other epilogues than AddBias have one width of tile each, and never split the depth.
+_TILE_COLUMNS = {"Gelu<ErfForm>": 192, "Gelu<TanhForm>": 256, "TimesSlopes": 256, "AddToTotal": 192}
 
 
 class Variant(NamedTuple):
@@ -29,20 +44,21 @@ class Variant(NamedTuple):
     epilogue: str = "AddBias"
 
 
-_SHARE = Struct(first_row=I32, first_column=I32, strips=I32, column_tiles=I32, first_job=U32)
-_SHARES = ArrayOf(_SHARE, _MAX_SHARES)
-_SCHEDULE = Struct(shares=_SHARES, share_count=I32, jobs=U32, splits=DIVISOR, inner_batches=DIVISOR, steps=I32)
-_ADD_BIAS = Struct(pairs=POINTER)
+def _variant(element: str, epilogue: str, tile_columns: int) -> Variant:
+    return Variant(element, tile_columns, tiling.PIECE_COLUMNS[tile_columns], epilogue)
+
+
 KERNEL = Kernel(
     "gemm_hopper",
     "kernels/gemm/hopper.cu",
     Struct(
         a=TENSOR_MAP,
         b=TENSOR_MAP,
-        out=ArrayOf(TENSOR_MAP, _MAX_SHARES),
+        out=ArrayOf(TENSOR_MAP, MAX_SHARES),
         array=ROW_ARRAY,
-        schedule=_SCHEDULE,
-        epilogue=_ADD_BIAS,
+        schedule=SCHEDULE,
+        bias_pairs=POINTER,
+        slopes=POINTER,
         destination=ENUM,
         rows=I32,
         columns=I32,
@@ -50,13 +66,29 @@ KERNEL = Kernel(
         a_is_flipped=I32,
         b_is_flipped=I32,
     ),
-    [Variant(element, *columns) for element in HALF_NAMES for columns in tiling.PIECE_COLUMNS.items()],
+    [
+        _variant(element, *each)
+        for element in HALF_NAMES
+        for each in (*(("AddBias", columns) for columns in tiling.PIECE_COLUMNS), *_TILE_COLUMNS.items())
+    ],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
 )
 _SUM_SPLITS = Kernel(
     "gemm_sum_splits",
     "kernels/gemm/sum_splits.cu",
-    Struct(result=POINTER, parts=POINTER, bias=POINTER, row_quads=DIVISOR, quads=U32, splits=I32, columns=I32),
+    Struct(
+        result=POINTER,
+        parts=POINTER,
+        bias=POINTER,
+        row_quads=DIVISOR,
+        quads=U32,
+        splits=I32,
+        columns=I32,
+        cut_row=U32,
+        cut_column=U32,
+        strip_rows=U32,
+        cut_splits=I32,
+    ),
     map(ElementVariant, HALF_NAMES),
 )
 
@@ -72,11 +104,15 @@ def obstacle(gpu: Gpu, dtype: DType, rows: int, columns: int, depth: int) -> str
     return None
 
 
-class _Share(NamedTuple):
-    first_row: int
-    first_column: int
-    rows: int
-    columns: int
+@lru_cache(maxsize=1024)
+def suits_whole_tiles(gpu: Gpu, dtype: DType, rows: int, columns: int, depth: int) -> bool:
+    """Whether this kernel takes a product in the widest tiles, and unsplit, nearly as fast as in any way."""
+    if not rows * columns * depth or obstacle(gpu, dtype, rows, columns, depth):
+        return False
+    problem = tiling.Problem(gpu.multiprocessors, 1, ((rows, columns),), depth)
+    return problem.clocks(problem.even(max(tiling.PIECE_COLUMNS))) <= 1.25 * problem.clocks(
+        problem.best(may_split=True)
+    )
 
 
 class _Plan(NamedTuple):
@@ -84,41 +120,77 @@ class _Plan(NamedTuple):
     launch: Launcher
     pack: Callable[..., bytes]
 
-    def params(self, a: Array, b: Array, left: Operand, right: Operand, bias: Array | None, **rest: object) -> bytes:
-        return self.pack(
-            a=left.tensor_map(a, TILE_ROWS),
-            b=right.tensor_map(b, self.tiling.tile_columns, self.tiling.cluster),
-            epilogue=_ADD_BIAS.pack(pairs=structs.pointer(bias)),
-            **rest,
+
+class Product(NamedTuple):
+    """a @ b, ready to launch. It keeps alive any copies that TMA needed."""
+
+    a: Array
+    b: Array
+    left: Operand
+    right: Operand
+    plan: _Plan
+
+    def launch(
+        self, destination: str, *, out: bytes = b"", array: bytes = b"", bias: Array = None, slopes: Array = None
+    ) -> None:
+        """See Params in gemm/config.cuh."""
+        if bias is not None and (bias.data.ptr % 4 or not bias.flags.c_contiguous):
+            bias = memory.copy(bias)
+        chosen = self.plan.tiling
+        params = self.plan.pack(
+            a=self.left.tensor_map(self.a, TILE_ROWS),
+            b=self.right.tensor_map(self.b, chosen.tile_columns, chosen.cluster),
+            out=out,
+            array=array,
+            bias_pairs=pointer(bias),
+            slopes=pointer(slopes),
+            destination=sources.enum("Destination", "kernels/gemm/config.cuh")[destination],
         )
+        self.plan.launch(params)
+
+
+def product(gpu: Gpu, a: Array, b: Array, epilogue: str = "AddBias") -> Product:
+    """Of two matrices with no empty axis. The depth is not split."""
+    a, b, left, right = operands.readable(a, b, ())
+    shares = (Share(0, 0, len(a), b.shape[1]),)
+    return Product(a, b, left, right, _plan(gpu, a.dtype, left, right, shares, epilogue))
+
+
+def matrix_map(x: Array) -> bytes:
+    """For storing to a matrix whose rows are contiguous and start on 16 bytes."""
+    return encode(x.data.ptr, (1, len(x), 1, x.shape[1]), (0, x.strides[0], 0, x.itemsize), WARP_ROWS)
+
+
+def matrix_array(x: Array) -> bytes:
+    """For ordinary stores to a matrix whose rows are contiguous."""
+    return ROW_ARRAY.pack(data=x.data.ptr, place_step=0, row_step=x.strides[0], head_step=0, columns=x.shape[1])
 
 
 def multiply(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> None:
     """Sets the contiguous `result` to a @ b + bias. No axis is empty."""
     *batch, rows, columns = result.shape
     a, b, left, right = operands.readable(a, b, tuple(batch))
-    if bias is not None and (bias.data.ptr % 4 or not bias.flags.c_contiguous):
-        bias = memory.copy(bias)
-    plan = _plan(gpu, a.dtype, left, right, (_Share(0, 0, rows, columns),), may_split=True)
+    plan = _plan(gpu, a.dtype, left, right, (Share(0, 0, rows, columns),), "AddBias", may_split=True)
+    launch = Product(a, b, left, right, plan).launch
     row_bytes, (outer, _, inner, _) = columns * result.itemsize, left.shape
 
-    if (splits := plan.tiling.splits) > 1:
-        parts = runtime.empty((splits, outer * inner, rows, ceil_div(columns, 8) * 8), FLOAT32)
+    if plan.tiling.parts > 1:
+        bias = None if bias is None else memory.contiguous(bias)
+        parts = runtime.empty((plan.tiling.parts, outer * inner, rows, ceil_div(columns, 8) * 8), FLOAT32)
         split_step, batch_step, row_step, _ = parts.strides
         array = ROW_ARRAY.pack(
             data=parts.data.ptr, place_step=batch_step, row_step=row_step, head_step=split_step, columns=parts.shape[3]
         )
-        plan.launch(plan.params(a, b, left, right, None, out=b"", array=array, destination=_destination("splits")))
-        _sum_splits(gpu, parts, bias, result)
+        launch("splits", array=array)
+        _sum_splits(gpu, plan.tiling, parts, bias, result)
     elif row_bytes % CHUNK_BYTES:
         array = ROW_ARRAY.pack(
             data=result.data.ptr, place_step=rows * row_bytes, row_step=row_bytes, head_step=0, columns=columns
         )
-        plan.launch(plan.params(a, b, left, right, bias, out=b"", array=array, destination=_destination("unaligned")))
+        launch("unaligned", array=array, bias=bias)
     else:
         strides = inner * rows * row_bytes, row_bytes, rows * row_bytes, result.itemsize
-        out = encode(result.data.ptr, (outer, rows, inner, columns), strides, _WARP_ROWS)
-        plan.launch(plan.params(a, b, left, right, bias, out=out, array=b"", destination=_destination("shares")))
+        launch("shares", out=encode(result.data.ptr, (outer, rows, inner, columns), strides, WARP_ROWS), bias=bias)
 
 
 def prepare_shares(gpu: Gpu, a: Array, b: Array, axis: int, shares: Sequence[tuple[int, Array]]) -> Callable[[], None]:
@@ -129,60 +201,43 @@ def prepare_shares(gpu: Gpu, a: Array, b: Array, axis: int, shares: Sequence[tup
     """
     a, b, left, right = operands.readable(a, b, ())
     launches = []
-    for first in range(0, len(shares), _MAX_SHARES):
-        some = shares[first : first + _MAX_SHARES]
-        rectangles = tuple(_Share(start * (1 - axis), start * axis, *x.shape) for start, x in some)
-        plan = _plan(gpu, a.dtype, left, right, rectangles, may_split=False)
-        out = b"".join(
-            encode(x.data.ptr, (1, len(x), 1, x.shape[1]), (0, x.strides[0], 0, 2), _WARP_ROWS) for _, x in some
-        )
-        params = plan.params(a, b, left, right, None, out=out, array=b"", destination=_destination("shares"))
-        launches.append((plan.launch, params))
+    for first in range(0, len(shares), MAX_SHARES):
+        some = shares[first : first + MAX_SHARES]
+        rectangles = tuple(Share(start * (1 - axis), start * axis, *x.shape) for start, x in some)
+        # Blocks that started early would hold SMs which another rank on this GPU may need first.
+        plan = _plan(gpu, a.dtype, left, right, rectangles, "AddBias", early=False)
+        launches.append((Product(a, b, left, right, plan), b"".join(matrix_map(x) for _, x in some)))
 
-    def run(_operands: object = (a, b)) -> None:  # the argument keeps any copies alive
-        for launch, params in launches:
-            launch(params)
+    def run() -> None:
+        for each, out in launches:
+            each.launch("shares", out=out)
 
     return run
 
 
-def _destination(name: str) -> int:
-    return sources.enum("Destination", "kernels/gemm/config.cuh")[name]
-
-
 @lru_cache(maxsize=1024)
-def _plan(gpu: Gpu, dtype: DType, left: Operand, right: Operand, shares: tuple[_Share, ...], may_split: bool) -> _Plan:
+def _plan(
+    gpu: Gpu,
+    dtype: DType,
+    left: Operand,
+    right: Operand,
+    shares: tuple[Share, ...],
+    epilogue: str,
+    *,
+    may_split: bool = False,
+    early: bool = True,
+) -> _Plan:
     outer, lines, inner, contiguous = left.shape
-    batches, depth = outer * inner, lines if left.is_flipped else contiguous
     sizes = tuple((share.rows, share.columns) for share in shares)
-    chosen = tiling.choose(gpu.multiprocessors, batches, sizes, depth, may_split=may_split)
-    packed, jobs = [], 0
-    for share in shares:
-        strips, across = chosen.jobs(share.rows, share.columns)
-        packed.append(
-            _SHARE.pack(
-                first_row=share.first_row,
-                first_column=share.first_column,
-                strips=strips,
-                column_tiles=across,
-                first_job=jobs,
-            )
-        )
-        jobs += batches * chosen.splits * strips * across
-    schedule = _SCHEDULE.pack(
-        shares=_SHARES.pack(packed),
-        share_count=len(shares),
-        jobs=jobs,
-        splits=divisor(chosen.splits),
-        inner_batches=divisor(inner),
-        steps=chosen.steps,
-    )
+    problem = tiling.Problem(gpu.multiprocessors, outer * inner, sizes, lines if left.is_flipped else contiguous)
+    chosen = problem.even(_TILE_COLUMNS[epilogue]) if epilogue in _TILE_COLUMNS else problem.best(may_split=may_split)
+    packed, jobs = schedule.pack(chosen, shares, outer, inner)
     blocks = min(jobs, gpu.multiprocessors // chosen.cluster) * chosen.cluster
-    variant = Variant(dtype.name, chosen.tile_columns, tiling.PIECE_COLUMNS[chosen.tile_columns])
-    launch = KERNEL.launcher(variant, gpu, blocks=blocks, threads=_THREADS, cluster=chosen.cluster)
+    variant = _variant(dtype.name, epilogue, chosen.tile_columns)
+    launch = KERNEL.launcher(variant, gpu, blocks=blocks, threads=_THREADS, cluster=chosen.cluster, early=early)
     # Only the bias and the destinations that have one share read the sizes.
     pack = KERNEL.params.partial(
-        schedule=schedule,
+        schedule=packed,
         rows=shares[0].rows,
         columns=shares[0].columns,
         stage_bytes=(left.loaded(TILE_ROWS) + right.loaded(chosen.tile_columns)) * tiling.STEP_DEPTH * dtype.itemsize,
@@ -192,18 +247,22 @@ def _plan(gpu: Gpu, dtype: DType, left: Operand, right: Operand, shares: tuple[_
     return _Plan(chosen, launch, pack)
 
 
-def _sum_splits(gpu: Gpu, parts: Array, bias: Array | None, result: Array) -> None:
+def _sum_splits(gpu: Gpu, chosen: Tiling, parts: Array, bias: Array | None, result: Array) -> None:
     quads = parts.size // len(parts) // 4
+    strips, across = chosen.jobs(*result.shape[-2:])
+    cut_strip, cut_tile = divmod(strips * across - chosen.tails.cut_tiles, across) if chosen.tails else (0, 0)
     params = _SUM_SPLITS.params.pack(
         result=result.data.ptr,
         parts=parts.data.ptr,
-        bias=structs.pointer(bias),
+        bias=pointer(bias),
         row_quads=divisor(parts.shape[3] // 4),
         quads=quads,
-        splits=len(parts),
+        splits=chosen.splits + bool(chosen.tails),
         columns=result.shape[-1],
+        cut_row=cut_strip * TILE_ROWS * chosen.cluster,
+        cut_column=cut_tile * chosen.tile_columns,
+        strip_rows=TILE_ROWS * chosen.cluster,
+        cut_splits=chosen.parts,
     )
-    blocks = ceil_div(quads, _SUM_THREADS)
-    _SUM_SPLITS.launcher(ElementVariant(result.dtype.name), gpu, blocks=blocks, threads=_SUM_THREADS, early=True)(
-        params
-    )
+    variant, blocks = ElementVariant(result.dtype.name), ceil_div(quads, _SUM_THREADS)
+    _SUM_SPLITS.launcher(variant, gpu, blocks=blocks, threads=_SUM_THREADS, early=True)(params)

@@ -3,10 +3,15 @@
 `a` and `b` are untraced matrices of one float dtype, which share no memory with the destination.
 """
 
+from cukern import _arrays
 from cukern._arrays import Array
+from cukern._cuda import runtime
+from cukern._cuda.layout import CHUNK_BYTES
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
+from cukern._ops.products import hopper
 from cukern._ops.products.api import matmul
+from cukern._primitive import Primitive
 
 
 def multiply_into(out: Array, a: Array, b: Array) -> Array:
@@ -14,7 +19,7 @@ def multiply_into(out: Array, a: Array, b: Array) -> Array:
 
     Such a row owns the rest of its last 16 bytes, which may be overwritten.
     """
-    return engine.write(out, matmul(a, b))
+    return _multiply_into(_arrays.location(out), out, a, b)
 
 
 def accumulate_product(total: Array, a: Array, b: Array, *, first: bool) -> Array:
@@ -22,5 +27,41 @@ def accumulate_product(total: Array, a: Array, b: Array, *, first: bool) -> Arra
 
     It is fastest if `total` is contiguous, by rows or by columns.
     """
+    _accumulate(_arrays.location(total), total, a, b, first)
+    return total
+
+
+def _composed_into(out: Array, a: Array, b: Array) -> Array:
+    return engine.write(out, matmul(a, b))
+
+
+def _composed_total(total: Array, a: Array, b: Array, first: bool) -> Array:
     term = matmul(memory.in_dtype(a, total.dtype), memory.in_dtype(b, total.dtype))
     return engine.write(total, term) if first else engine.apply("add", total, term, out=total)
+
+
+def _has_rows_on(x: Array, alignment: int) -> bool:
+    down, across = x.strides
+    return across == x.itemsize and down > 0 and down % alignment == 0 and x.data.ptr % alignment == 0
+
+
+def _cuda_into(out: Array, a: Array, b: Array) -> Array:
+    gpu = runtime.gpu(out.data.device_id)
+    if not (hopper.suits_whole_tiles(gpu, a.dtype, *out.shape, len(b)) and _has_rows_on(out, CHUNK_BYTES)):
+        return _composed_into(out, a, b)
+    hopper.product(gpu, a, b).launch("shares", out=hopper.matrix_map(out))
+    return out
+
+
+def _cuda_total(total: Array, a: Array, b: Array, first: bool) -> Array:
+    if total.strides[0] < total.strides[1]:
+        total, a, b = total.T, b.T, a.T
+    gpu, is_in_pairs = runtime.gpu(total.data.device_id), total.shape[1] % 2 == 0 and _has_rows_on(total, 8)
+    if not (total.size and len(b) and is_in_pairs) or hopper.obstacle(gpu, a.dtype, *total.shape, len(b)):
+        return _composed_total(total, a, b, first)
+    hopper.product(gpu, a, b, "AddToTotal").launch("new_total" if first else "total", array=hopper.matrix_array(total))
+    return total
+
+
+_multiply_into = Primitive("multiply_into", _composed_into, _cuda_into)
+_accumulate = Primitive("accumulate_product", _composed_total, _cuda_total)

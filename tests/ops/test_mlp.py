@@ -1,0 +1,183 @@
+"""gelu_mlp and its gradient, composed and in the Hopper GEMM's epilogues."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cukern as ck
+from cukern._ops.products import hopper
+from tests.ops import support
+from tests.ops.support import BF16, F16, F32, F64, bits, each, run, same, share, wide, with_gradients
+
+SIDES = st.sampled_from([3, 1, 8, 17, 0])
+FORMS = each("approximate", [False, True])
+
+
+def gelu_and_slope(x, approximate):
+    if approximate:
+        scale = math.sqrt(2 / math.pi)
+        inner = np.clip(scale * (x + 0.044715 * x**3), -300, 300)
+        gate, density = 1 / (1 + np.exp(-2 * inner)), scale * (1 + 3 * 0.044715 * x**2) / 2 / np.cosh(inner) ** 2
+    else:
+        gate = np.vectorize(math.erfc, otypes=[F64])(-x / math.sqrt(2)) / 2
+        density = np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
+    return x * gate, gate + x * density
+
+
+def reference(approximate, *arrays):
+    """The result and all gradients, in float64."""
+    dy, x, up, up_bias, down, down_bias = (None if each is None else wide(each) for each in arrays)
+    rows, dy_rows = (each.reshape(math.prod(x.shape[:-1]), each.shape[-1]) for each in (x, dy))
+    hidden, slope = gelu_and_slope(rows @ up.T + (0 if up_bias is None else up_bias), approximate)
+    y, inner = hidden @ down.T + (0 if down_bias is None else down_bias), dy_rows @ down * slope
+    gradients = (inner @ up).reshape(x.shape), inner.T @ rows, inner.sum(0), dy_rows.T @ hidden, dy_rows.sum(0)
+    return [y.reshape(dy.shape), *(g for g, given in zip(gradients, arrays[1:], strict=True) if given is not None)]
+
+
+def draw(seed, dtype, leading, inputs, hidden, outputs, biased=(True, True)):
+    """dy, then the arguments."""
+    shapes = (*leading, outputs), (*leading, inputs), (hidden, inputs), (hidden,), (outputs, hidden), (outputs,)
+    scales = 1, 1, max(inputs, 1) ** -0.5, biased[0], max(hidden, 1) ** -0.5, biased[1]
+    return [
+        (support.normal(seed + i, F32, shape) * scale).astype(dtype) if scale else None
+        for i, (shape, scale) in enumerate(zip(shapes, scales, strict=True))
+    ]
+
+
+def both(approximate):
+    return with_gradients(lambda *arguments: ck.gelu_mlp(*arguments, approximate=approximate))
+
+
+def check(results, approximate, arrays):
+    """A few roundings of the hidden layer, each at random, on values of about 1 or more."""
+    dtype = arrays[0].dtype
+    for got, expected in zip(results, reference(approximate, *arrays), strict=True):
+        assert (got.dtype, got.shape) == (dtype, expected.shape)
+        bound = (4 if dtype.itemsize == 2 else 32) * float(ml_dtypes.finfo(dtype).eps) * abs(expected).max(initial=1)
+        np.testing.assert_allclose(wide(ck.asnumpy(got)), expected, rtol=0, atol=bound)
+
+
+@share(0.3)
+@given(
+    data=st.data(),
+    dtype=support.floats,
+    sides=st.tuples(SIDES, SIDES, SIDES),
+    biased=st.tuples(st.booleans(), st.booleans()),
+    approximate=st.booleans(),
+    seed=support.seeds,
+)
+def test_against_the_formulas(place, data, dtype, sides, biased, approximate, seed):
+    arrays = draw(seed, dtype, data.draw(support.shapes(max_rank=3, limit=20)), *sides, biased)
+    check(run(place, both(approximate), *arrays, data=data), approximate, arrays)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({0: np.ones((2, 9))}, ValueError, r"x has shape \(2, 9\) and up_weight \(4, 3\)"),
+        ({2: np.ones(3)}, ValueError, r"up_bias has shape \(3,\); it must be \(4,\)"),
+        ({3: np.ones((4, 5))}, ValueError, r"the hidden layer has shape \(2, 4\) and down_weight \(4, 5\)"),
+        ({4: np.ones((1, 5))}, ValueError, r"down_bias has shape \(1, 5\); it must be \(5,\)"),
+        ({3: None}, TypeError, "down_weight"),
+    ],
+)
+def test_bad_arguments_are_named(place, changes, error, message):
+    arguments = dict(enumerate(draw(0, F64, (2,), 3, 4, 5)[1:])) | changes
+    with pytest.raises(error, match=message):
+        ck.gelu_mlp(*(support.put(place, x) for x in arguments.values()))
+
+
+def test_weights_stored_as_inputs_by_outputs_get_gradients_in_that_order(place):
+    _, x, up, _, down, _ = draw(0, F32, (2, 5), 3, 4, 6)
+    x, *weights = map(place.put, (x, up.T.copy(), down.T.copy()))
+    for layers in (lambda u, d: ck.gelu_mlp(x, u.T, None, d.T, None), lambda u, d: ck.matmul(ck.linear(x, u.T), d)):
+        report = ck.explain(ck.grad(lambda pair, layers=layers: layers(*pair).sum()), weights)
+        assert all(gradient.flags.c_contiguous for gradient in report.result)
+        assert "copy" not in [call.op for call in report.calls]
+
+
+@pytest.fixture
+def always_fused(monkeypatch):
+    monkeypatch.setattr(hopper, "suits_whole_tiles", lambda *_: True)
+
+
+def epilogues(report):
+    launches = (each for call in report.calls for each in call.launches if each.kernel == "gemm_hopper")
+    return [each.variant["epilogue"] for each in launches if "epilogue" in each.variant]
+
+
+@pytest.mark.hopper
+@share(0.25)
+@given(
+    data=st.data(),
+    dtype=st.sampled_from([F16, BF16]),
+    sides=st.tuples(st.integers(1, 600), st.integers(1, 800), st.integers(1, 70).map((8).__mul__), st.integers(1, 800)),
+    biased=st.tuples(st.booleans(), st.booleans()),
+    approximate=st.booleans(),
+)
+def test_the_epilogues_around_tile_edges(device, always_fused, data, dtype, sides, biased, approximate):
+    arrays = draw(0, dtype, sides[:1], *sides[1:], biased)
+    check(run(device, both(approximate), *arrays, data=data), approximate, arrays)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("dtype", "sides"), [(BF16, (4000, 768, 3072, 768)), (F16, (2100, 72, 4040, 136))], ids=str)
+def test_many_jobs_for_each_block_are_as_accurate_as_the_composition(cupy, dtype, sides):
+    arrays = draw(0, dtype, sides[:1], *sides[1:])
+    placed = list(map(cupy.asarray, arrays))
+    report = ck.explain(both(True), *placed)
+    assert epilogues(report) == ["Gelu<TanhForm>", "TimesSlopes"]
+    assert "map_elements" not in report.kernels
+    composed = with_gradients(lambda x, a, b, c, d: ck.linear(ck.gelu(ck.linear(x, a, b), True), c, d))(*placed)
+    for *results, expected in zip(report.result, composed, reference(True, *arrays), strict=True):
+        ours, theirs = (abs(wide(ck.asnumpy(x)) - expected) for x in results)
+        assert np.linalg.norm(ours) <= 1.25 * np.linalg.norm(theirs)
+        assert ours.max() <= 2 * theirs.max()
+    for _ in range(10):
+        assert bits(both(True)(*placed)) == bits(report.result)
+
+
+@pytest.mark.hopper
+@FORMS
+@each("dtype", [F16, BF16])
+def test_every_finite_value_through_the_epilogues(cupy, always_fused, dtype, approximate):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 8)
+    x = x[np.isfinite(wide(x)).all(1)]
+    identity = cupy.asarray(np.eye(8, dtype=dtype))
+    y, pullback = ck.vjp(
+        lambda x: ck.gelu_mlp(x, identity, None, identity, None, approximate=approximate), cupy.asarray(x)
+    )
+    (dx,) = pullback(cupy.asarray(np.ones_like(x)))
+    value, slope = gelu_and_slope(wide(x), approximate)
+    info = ml_dtypes.finfo(dtype)
+    # The slope crosses 0, where it is a difference of terms of about 0.2.
+    for got, expected, crossing in ((y, value, 0), (dx, slope, 1e-5 * (abs(wide(x) + 0.75) < 0.1))):
+        bound = 0.6 * float(info.eps) * abs(expected) + float(info.smallest_subnormal) + crossing
+        assert (abs(wide(ck.asnumpy(got)) - expected) <= bound).all()
+
+
+@pytest.mark.hopper
+@each("wanted", range(5))
+def test_one_gradient_alone_has_the_same_bits_and_no_needless_product(cupy, always_fused, wanted):
+    dy, *arguments = map(cupy.asarray, draw(0, BF16, (3, 100), 40, 264, 24))
+    expected = both(False)(dy, *arguments)
+    alone = with_gradients(lambda x: ck.gelu_mlp(*arguments[:wanted], x, *arguments[wanted + 1 :]))
+    report = ck.explain(alone, dy, arguments[wanted])
+    assert bits(report.result) == bits([expected[0], expected[1 + wanted]])
+    assert report.kernels.count("gemm_hopper") == [4, 4, 3, 3, 2][wanted]
+
+
+@pytest.mark.hopper
+def test_nan_stays_in_its_row_and_a_graph_replays_the_epilogues(cupy, always_fused):
+    dy, x, *weights = map(cupy.asarray, draw(0, BF16, (300,), 40, 264, 24))
+    step = ck.capture(both(True))
+    clean = step(dy, x, *weights)
+    assert bits(clean) == bits(both(True)(dy, x, *weights))
+    ck.fill(x[7, 3:4], math.nan)
+    for got, expected in zip(step(dy, x, *weights)[:2], map(ck.asnumpy, clean), strict=False):
+        expected[7] = np.nan
+        same(got, expected)
