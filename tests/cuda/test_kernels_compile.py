@@ -62,7 +62,8 @@ def test_compiles_cleanly(kernel, variant, arch):
             assert ("MULTICAST" in code) == variant.can_pair
             assert any(stretch.count("MUFU.EX2") >= variant.block_keys // 2 for stretch in overlaps)
         elif kernel is gemm.KERNEL:
-            assert all(instruction in code for instruction in ("UTMASTG", "MULTICAST", "DEPBAR.LE gsb0, 0x1"))
+            assert all(instruction in code for instruction in ("MULTICAST", "DEPBAR.LE gsb0, 0x1"))
+            assert ("UTMASTG" in code) == (variant.epilogue != "AddToTotal")
         else:
             assert ("UBLKRED" in code) == (variant.dq and variant.dk)
 

@@ -42,7 +42,7 @@ def _composed_total(total: Array, a: Array, b: Array, first: bool) -> Array:
 
 def _has_rows_on(x: Array, alignment: int) -> bool:
     down, across = x.strides
-    return across == x.itemsize and down > 0 and down % alignment == 0 and x.data.ptr % alignment == 0
+    return bool(across == x.itemsize and down > 0 and down % alignment == 0 and x.data.ptr % alignment == 0)
 
 
 def _cuda_into(out: Array, a: Array, b: Array) -> Array:
@@ -57,7 +57,7 @@ def _cuda_total(total: Array, a: Array, b: Array, first: bool) -> Array:
     if total.strides[0] < total.strides[1]:
         total, a, b = total.T, b.T, a.T
     gpu, is_in_pairs = runtime.gpu(total.data.device_id), total.shape[1] % 2 == 0 and _has_rows_on(total, 8)
-    if not (total.size and len(b) and is_in_pairs) or hopper.obstacle(gpu, a.dtype, *total.shape, len(b)):
+    if not (total.size and len(b) and is_in_pairs) or hopper.obstacle(gpu, a.dtype, len(a), b.shape[1], len(b)):
         return _composed_total(total, a, b, first)
     hopper.product(gpu, a, b, "AddToTotal").launch("new_total" if first else "total", array=hopper.matrix_array(total))
     return total
