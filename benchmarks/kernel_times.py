@@ -23,7 +23,7 @@ def print_profile(call: Callable[[], Any], plain_call: Callable[[], Any], *, eac
             )
             labels[launch.kernel].append((op.op, " ".join(choices)))
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(REPEATS):
             call()
         torch.cuda.synchronize()

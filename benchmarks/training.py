@@ -140,7 +140,8 @@ def compare(task: Task, names: tuple[str, ...]) -> None:
         time = f"{medians[name]:.2f} ({min(each):.2f} to {max(each):.2f})"
         ratio = f"{medians[THEIRS[0]] / medians[name]:.2f}" if THEIRS[0] in names else ""
         fall = f"{losses[name][0]:.4f} to {losses[name][-1]:.4f}"
-        print("|", " | ".join([str(task.config["vocab_size"]), name, time, ratio, memory(task, name), fall]), "|")
+        cells = str(task.config["vocab_size"]), name, time, ratio, memory(task, name), fall
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 def profile(task: Task, *, each_launch: bool) -> None:

@@ -23,7 +23,7 @@ _COMMON: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("dim", "qk_dim", "v_dim", "head_size"), (64, 128)),
     "masked": (False,),
     "stages_bias": (False,),
-    "value": ("float", "double", "i64"),
+    "value": ("float", "double", "int", "i64"),
     "state": ("Sum", "Argmax"),
 }
 # In any model, losses, partial sums and sampling's scores are float32, and the norm of the gradients is float64.
