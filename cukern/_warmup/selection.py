@@ -93,6 +93,8 @@ def _large_calls() -> list[tuple[str, Layout, list[Layout | None]]]:
         ("add", x, [x, array(half, 1024, 1024)]),
         ("add", wide, [x, x]),
         ("add", wide, [wide, x]),
+        # The loss's gradients, times the one that reaches it
+        ("multiply", x, [wide, array(FLOAT32)]),
         # Activations
         ("gelu_tanh", x, [x]),
         ("gelu_tanh_grad", x, [x, x]),
