@@ -1,10 +1,28 @@
-"""ck.linear_cross_entropy."""
+"""ck.linear_cross_entropy. Both paths share its loop over chunks of rows, whose steps are primitives."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from cukern import _arrays, _trace
 from cukern._arrays import Array
-from cukern._ops.products.api import linear
-from cukern._ops.rows.cross_entropy import cross_entropy
+from cukern._cuda.layout import ceil_div
+from cukern._dtypes import compute_dtype
+from cukern._ops import memory, views
+from cukern._ops.elementwise import engine
+from cukern._ops.elementwise.primitive import compute
+from cukern._ops.products.into import accumulate_product, multiply_into
+from cukern._ops.reduce import api as reductions
+from cukern._ops.rows import cross_entropy
+from cukern._ops.rows.cross_entropy import Options
+from cukern._primitive import Primitive
+from cukern._tape import Fresh, Pullback, Traced
+
+LOGITS_BYTES = 576 * 2**20  # the most that are held at once, unless one row is more
+_ROW_UNIT, _LINE_BYTES = 256, 128  # rows of a pair of GEMM tiles, and a cache line
+# The logits' gradient is made this much larger in float16, where a typical probability would be subnormal.
+_FLOAT16_GAIN = 2.0**15
 
 
 def linear_cross_entropy(
@@ -16,12 +34,111 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> Array:
-    """`cross_entropy(linear(x, weight), targets, ...)`.
+    """`cross_entropy(linear(x, weight), targets, ...)`, which holds the logits of only some rows at a time.
+
+    When a "mean" or "sum" is being differentiated, the call also makes the gradients, so that each logit is computed
+    once. With "none" the backward pass computes them again.
+
+    Args:
+        x: (..., inputs).
+        weight: (classes, inputs).
+        targets: (...) integers, each a class or `ignore_index`. The options are those of `cross_entropy`.
 
     >>> ck.linear_cross_entropy(np.ones((2, 3)), np.ones((8, 3)), [3, -100], reduction="none")
     array([2.07944154, 0.        ])
     """
-    logits = linear(x, weight)
-    return cross_entropy(
-        logits, targets, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction
+    device, (x, weight, targets) = _arrays.place(x=x, weight=weight, targets=targets)
+    x, weight = memory.float_operands(device, x=x, weight=weight)
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"x has shape {x.shape} and weight {weight.shape}; they must be (..., inputs) and (classes, inputs)"
+        )
+    targets, options = cross_entropy.loss_arguments(
+        device, (*x.shape[:-1], len(weight)), targets, ignore_index, label_smoothing, reduction
     )
+    flat = views.reshape(cross_entropy.valid_targets(targets, device, options), -1)
+    eager = [isinstance(each, Traced) and reduction != "none" for each in (x, weight)]
+    loss = _forward(device, views.reshape(x, (len(flat), x.shape[-1])), weight, flat, options, eager)[0]
+    return views.reshape(loss, targets.shape) if reduction == "none" else loss
+
+
+class _Sweep(NamedTuple):
+    statistics: Array
+    gradients: list[Array | None]  # of x and the weight, in the dtype of the arithmetic
+
+
+def _chunk_rows(rows: int, row_bytes: int) -> int:
+    """As few chunks as fit, of about one size: each costs a pass over the weight's gradient."""
+    most = max(LOGITS_BYTES // max(row_bytes, 1), 1)
+    unit = _ROW_UNIT if most >= _ROW_UNIT else 1
+    chunks = max(ceil_div(rows, most // unit * unit), 1)
+    return max(min(ceil_div(rows, chunks * unit) * unit, rows), 1)
+
+
+def _sweep(x: Array, weight: Array, targets: Array, options: Options, scales: Array, wanted: Sequence[bool]) -> _Sweep:
+    """`scales` has the gradient of each row's loss, or is None if no gradient is wanted."""
+    device, wide, rows, classes = _arrays.location(x), compute_dtype(x.dtype), len(x), len(weight)
+    pitch = ceil_div(classes * x.itemsize, _LINE_BYTES) * _LINE_BYTES
+    step = _chunk_rows(rows, pitch)
+    _trace.note(f"the logits are made {step} rows at a time")
+    room = _arrays.empty((step, pitch // x.itemsize), x.dtype, device)
+    statistics = _arrays.empty((4, rows), wide, device)
+    dx = _arrays.empty(x.shape, wide, device) if wanted[0] else None
+    dweight = _empty_like(weight, wide) if wanted[1] else None
+    for start in range(0, max(rows, 1), step):  # with no rows, one empty chunk sets the weight's gradient to 0
+        some = slice(start, start + step)
+        logits = multiply_into(room[: len(x[some]), :classes], x[some], weight.T)
+        found = cross_entropy.consume(device, logits, targets[some], None if scales is None else scales[some], options)
+        engine.write(statistics[:, some], found)
+        if dx is not None:
+            accumulate_product(dx[some], logits, weight, first=True)
+        if dweight is not None:
+            accumulate_product(dweight, logits.T, x[some], first=start == 0)
+    return _Sweep(statistics, [dx, dweight])
+
+
+def _empty_like(matrix: Array, dtype: Any) -> Array:
+    """By columns if the matrix is, so that a transposed weight's gradient is laid out as the weight."""
+    device = _arrays.location(matrix)
+    if matrix.strides[0] == matrix.itemsize != matrix.strides[1]:
+        return _arrays.empty(matrix.shape[::-1], dtype, device).T
+    return _arrays.empty(matrix.shape, dtype, device)
+
+
+def _gain(x: Array) -> float:
+    return _FLOAT16_GAIN if x.dtype == np.float16 else 1.0
+
+
+def _body(x: Array, weight: Array, targets: Array, options: Options, eager: Sequence[bool]) -> tuple[Any, ...]:
+    """The loss, the count of rows for a mean, and the gradients of the losses' sum times the gain."""
+    scales = None
+    if any(eager):
+        scales = _arrays.broadcast_to(memory.full((), _gain(x), compute_dtype(x.dtype), _arrays.location(x)), (len(x),))
+    statistics, gradients = _sweep(x, weight, targets, options, scales, eager)
+    loss, _, count = cross_entropy.reduced(statistics, (len(x),), options.reduction)
+    return loss, count, gradients
+
+
+def _gradient(
+    wanted: list[bool], result: tuple[Any, ...], x: Array, weight: Array, targets: Array, options: Options, _: Any
+) -> Pullback:
+    (_, count, ready), dtype, gain = result, x.dtype, _gain(x)
+
+    def scaled(gradients: Sequence[Array | None], factor: Any) -> list[Array | None]:
+        factor = factor if gain == 1 else engine.apply("divide", factor, gain)
+        results = [None if g is None else Fresh(compute("multiply", g, g, factor, dtype=dtype)) for g in gradients]
+        return [*results, None, None, None]
+
+    def recompute(dy: Array) -> list[Array | None]:
+        if gain == 1 or not dy.size:
+            return [*_sweep(x, weight, targets, options, dy, wanted).gradients, None, None, None]
+        largest = reductions.max(engine.apply("abs", dy))
+        scales = engine.apply("multiply", engine.apply("average", dy, largest), gain)
+        return scaled(_sweep(x, weight, targets, options, scales, wanted).gradients, largest)
+
+    if options.reduction == "none":
+        return recompute
+    return lambda dy: scaled(ready, dy if count is None else engine.apply("average", dy, count))
+
+
+_forward = Primitive("linear_cross_entropy", _body, _body, _gradient)
