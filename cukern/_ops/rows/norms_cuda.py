@@ -104,41 +104,62 @@ class _Plan(NamedTuple):
     partials: int
 
 
+class _Grid(NamedTuple):
+    variant: Variant
+    lanes: int
+    threads: int
+    tiles: int
+    groups: int
+    shared_bytes: int
+
+
 @lru_cache(maxsize=1024)
 def _plan(x: Layout, dy: Layout, may_fuse: bool, adds: bool, gpu: runtime.Gpu) -> _Plan:
     rows, width, item_size = math.prod(x.shape[:-1]), x.shape[-1], x.dtype.itemsize
     axes = skeleton.row_axes(x, dy) if rows else []
-    vectors = ceil_div(width * item_size, CHUNK_BYTES)
-    may_fuse &= width * item_size % CHUNK_BYTES == 0
-    may_fuse &= all(layout.is_aligned(each.misalignment, axes, k) for k, each in enumerate((x, dy)))
-
-    def shared_bytes(vectors_per_thread: int, threads: int) -> int:
-        """For two rows of each input."""
-        return TEAM_SCRATCH_BYTES + 2 * (2 + adds) * vectors_per_thread * threads * CHUNK_BYTES
-
-    variant = Variant(str(float_name(x.dtype)), True, adds, ceil_div(vectors, 32))
-    threads = _WARP_THREADS.get(variant.warp_vectors, 0)
-    if may_fuse and item_size == 2 and threads and shared_bytes(variant.warp_vectors, threads) <= gpu.shared_bytes:
-        lanes, tiles, shared = 32, 1, shared_bytes(variant.warp_vectors, threads)
-        partials = blocks = max(min(gpu.multiprocessors, ceil_div(rows * lanes, threads)), 1)
-        groups = blocks * threads // lanes
-    else:
-        vectors_per_thread = 4 if item_size == 4 else 2
-        needed = ceil_div(vectors, vectors_per_thread)
-        lanes = power_of_two(needed, MAX_LANES)
-        threads = layout.block_threads(lanes, SMALL_TEAMS_THREADS)
-        variant, shared = variant._replace(warp_vectors=0), shared_bytes(vectors_per_thread, threads)
-        if not (may_fuse and needed <= lanes and shared <= gpu.shared_bytes):
-            variant, shared = Variant(variant.element, False), TEAM_SCRATCH_BYTES
-            lanes, threads = min(lanes, SMALL_TEAMS_THREADS), SMALL_TEAMS_THREADS
-        tiles = ceil_div(needed, lanes)
-        # Registers allow a multiprocessor MAX_LANES of these threads, and all teams should run at once.
-        most_groups = gpu.multiprocessors * MAX_LANES // (lanes * max(tiles, 1))
-        partials = groups = max(min(most_groups, rows // _FEWEST_ROWS_PER_GROUP), 1)
-        blocks = ceil_div(groups * tiles * lanes, threads)
-    launcher = PARAMETERS.launcher(variant, gpu, blocks=blocks, threads=threads, shared_bytes=shared)
+    fused = (
+        may_fuse
+        and width * item_size % CHUNK_BYTES == 0
+        and all(layout.is_aligned(each.misalignment, axes, k) for k, each in enumerate((x, dy)))
+    )
+    wish, vectors = Variant(str(float_name(x.dtype)), fused, adds), ceil_div(width * item_size, CHUNK_BYTES)
+    grid = _by_warps(wish, rows, vectors, gpu) or _by_teams(wish, rows, vectors, gpu)
+    variant, lanes, threads, tiles, groups, shared_bytes = grid
+    blocks = ceil_div(groups * tiles * lanes, threads)
+    launcher = PARAMETERS.launcher(variant, gpu, blocks=blocks, threads=threads, shared_bytes=shared_bytes)
     team = TEAM_SHAPE.pack(lanes=lanes, blocks=1)
     params = PARAMETERS.params.partial(
         rows=rows, width=width, groups=groups, tiles=tiles, team=team, axes=AXES[2].of(axes)
     )
-    return _Plan(launcher, params, variant.fused, partials)
+    return _Plan(launcher, params, variant.fused, blocks if variant.warp_vectors else groups)
+
+
+def _shared_bytes(variant: Variant, vectors_per_thread: int, threads: int) -> int:
+    """For two rows of each input."""
+    return TEAM_SCRATCH_BYTES + 2 * (2 + variant.adds) * vectors_per_thread * threads * CHUNK_BYTES
+
+
+def _by_warps(wish: Variant, rows: int, vectors: int, gpu: runtime.Gpu) -> _Grid | None:
+    """One block on each multiprocessor, if there is a variant for this width."""
+    variant = wish._replace(warp_vectors=ceil_div(vectors, 32))
+    if not variant.warp_vectors or variant not in PARAMETERS.variants:
+        return None
+    threads = _WARP_THREADS[variant.warp_vectors]
+    warps, shared_bytes = threads // 32, _shared_bytes(variant, variant.warp_vectors, threads)
+    blocks = max(min(gpu.multiprocessors, ceil_div(rows, warps)), 1)
+    return _Grid(variant, 32, threads, 1, blocks * warps, shared_bytes) if shared_bytes <= gpu.shared_bytes else None
+
+
+def _by_teams(variant: Variant, rows: int, vectors: int, gpu: runtime.Gpu) -> _Grid:
+    vectors_per_thread = 4 if variant.element == "float32" else 2
+    needed = ceil_div(vectors, vectors_per_thread)
+    lanes = power_of_two(needed, MAX_LANES)
+    threads = layout.block_threads(lanes, SMALL_TEAMS_THREADS)
+    shared_bytes = _shared_bytes(variant, vectors_per_thread, threads)
+    if not (variant.fused and needed <= lanes and shared_bytes <= gpu.shared_bytes):
+        variant, shared_bytes = Variant(variant.element, fused=False), TEAM_SCRATCH_BYTES
+        lanes, threads = min(lanes, SMALL_TEAMS_THREADS), SMALL_TEAMS_THREADS
+    tiles = ceil_div(needed, lanes)
+    # Registers allow a multiprocessor MAX_LANES of these threads, and all teams should run at once.
+    groups = max(min(gpu.multiprocessors * MAX_LANES // (lanes * max(tiles, 1)), rows // _FEWEST_ROWS_PER_GROUP), 1)
+    return _Grid(variant, lanes, threads, tiles, groups, shared_bytes)
