@@ -27,7 +27,7 @@ _SUMMARY_SIZE, _MERGE_THREADS = 5, 128
 _PROBLEM = Struct(targets=INDEX_ARRAY, statistics=POINTER, rows=I64, classes=I64, ignore_index=I64, smoothing=F64)
 KERNEL = skeleton.declare(
     "cross_entropy",
-    {"forward": (1, READS_ONCE), "backward": (1, READS_ONCE), "in_place": (1, REREADS_IN_PHASE + READS_ONCE)},
+    {"forward": (1, READS_ONCE), "backward": (1, READS_ONCE), "in_place": (1, REREADS_IN_PHASE)},
     problem=_PROBLEM,
     first_class=I64,
     summaries=POINTER,

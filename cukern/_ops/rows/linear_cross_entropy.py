@@ -19,7 +19,7 @@ from cukern._ops.rows.cross_entropy import Options
 from cukern._primitive import Primitive
 from cukern._tape import Fresh, Pullback, Traced
 
-LOGITS_BYTES = 576 * 2**20  # the most that are held at once, unless one row is more
+LOGITS_BYTES = 800 * 2**20  # the most that are held at once, unless one row is more
 _ROW_UNIT, _LINE_BYTES = 256, 128  # rows of a pair of GEMM tiles, and a cache line
 # The logits' gradient is made this much larger in float16, where a typical probability would be subnormal.
 _FLOAT16_GAIN = 2.0**15

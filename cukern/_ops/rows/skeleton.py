@@ -23,6 +23,7 @@ _MAX_STAGED_BYTES = 96 * 1024  # every GPU from sm_80 on allows this
 _ONE_BLOCK = 64 * 1024, 8
 _SPREAD = 32 * 1024, 16
 _ONLY_READ = 256 * 1024, 64
+_IN_PLACE = 112 * 1024, 16  # two such blocks fit a multiprocessor, and beat a cluster
 
 _ARRAYS = Struct(inputs=ArrayOf(POINTER, 2), result=POINTER)
 _pack_arrays = struct.Struct("<3Q").pack
@@ -57,7 +58,7 @@ def declare(name: str, ops: Mapping[str, tuple[int, Builds]], **fields: Any) -> 
         f"kernels/rows/{name}.cu",
         Struct(arrays=_ARRAYS, layout=_LAYOUT, **fields),
         variants,
-        dynamic_shared_bytes=TEAM_SCRATCH_BYTES + _MAX_STAGED_BYTES,
+        dynamic_shared_bytes=TEAM_SCRATCH_BYTES + max(_MAX_STAGED_BYTES, _IN_PLACE[0]),
     )
 
 
@@ -123,11 +124,14 @@ def _plan(
         return max(lanes, power_of_two(vectors, 8)), blocks  # 8 lanes take a whole cache line
 
     lanes, blocks = team(*_ONE_BLOCK)
-    if blocks > 1:
+    most_bytes = _MAX_STAGED_BYTES
+    if blocks > 1 and not others and vectors * CHUNK_BYTES <= _IN_PLACE[0] <= gpu.shared_bytes - TEAM_SCRATCH_BYTES:
+        (lanes, blocks), most_bytes = team(*_IN_PLACE), _IN_PLACE[0]
+    elif blocks > 1:
         lanes, blocks = team(*_SPREAD)
     threads = layout.block_threads(lanes, SMALL_TEAMS_THREADS)
     staged_bytes = threads * ceil_div(vectors, lanes * blocks) * len(inputs) * CHUNK_BYTES
-    variant = (declared(staged=True) * (staged_bytes <= _MAX_STAGED_BYTES) + declared(staged=False))[0]
+    variant = (declared(staged=True) * (staged_bytes <= most_bytes) + declared(staged=False))[0]
     if not variant.staged:
         lanes, blocks = team(*_SPREAD if others else _ONLY_READ)
         threads, staged_bytes = layout.block_threads(lanes, SMALL_TEAMS_THREADS), 0
