@@ -16,8 +16,7 @@ from cukern._cuda.timing import DeviceTimer
 from cukern._models import generation
 from cukern._models.engine import Sampling
 
-CONTEXTS, ROUNDS = (128, 4096, 32768), 5
-NEW_TOKENS = {"megakernel": 64, "ops": 8}
+CONTEXTS, NEW_TOKENS, ROUNDS = (128, 4096, 32768), 64, 5
 CHAIN = 1000
 
 
@@ -39,17 +38,16 @@ def random_array(size: int, dtype: Any) -> Any:
 
 
 def seconds_per_token(model: Any, engine: str, context: int) -> float:
-    """Wall time, of tokens whose contexts are centred on `context`."""
-    count = NEW_TOKENS[engine]
-    prompt = np.random.default_rng(0).integers(model.config.vocab, size=context - count // 2)
+    """Wall time, of tokens whose contexts are centred on `context`. The first round builds, and is left out."""
+    prompt = np.random.default_rng(0).integers(model.config.vocab, size=context - NEW_TOKENS // 2)
     samples = []
-    with generation.ENGINES[engine](model, len(prompt) + count) as decoder:
+    with generation.ENGINES[engine](model, len(prompt) + NEW_TOKENS) as decoder:
         generation.prefill(model, decoder.cache, prompt[:-1])
         for _ in range(1 + ROUNDS):
             cupy.cuda.runtime.deviceSynchronize()
             start = time.perf_counter()
-            decoder.decode(int(prompt[-1]), len(prompt) - 1, count, Sampling(0.0, 0), ())
-            samples.append((time.perf_counter() - start) / count)
+            decoder.decode(int(prompt[-1]), len(prompt) - 1, NEW_TOKENS, Sampling(0.0, 0), ())
+            samples.append((time.perf_counter() - start) / NEW_TOKENS)
     return statistics.median(samples[1:])
 
 
@@ -59,7 +57,7 @@ def tokens(rate: float) -> None:
     rows = []
     for context in CONTEXTS:
         cache = context * config.layers * 2 * config.kv_heads * config.head_size * model.dtype.itemsize
-        for engine in NEW_TOKENS:
+        for engine in ("megakernel", "ops"):
             seconds = seconds_per_token(model, engine, context)
             shares = (f"{size / seconds / rate:.0%}" for size in (weights, weights + cache))
             rows.append((context, engine, f"{seconds * 1e3:.3f}", f"{1 / seconds:.0f}", *shares))
