@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from cukern._cuda import runtime
-from cukern._ops.products import hopper, operands, tiling
+from cukern._ops.products import hopper, operands, splits, tiling
 from tests.ops import support
-from tests.ops.support import BF16, F16, FLOATS, each, same
+from tests.ops.support import BF16, F16, F32, FLOATS, each, same
 
 SIDES = st.integers(1, 700) | st.builds(
     int.__add__, st.sampled_from([8, 64, 128, 256, 512]), st.sampled_from([0, 0, -1, 1])
@@ -58,6 +58,17 @@ def test_tails_go_only_to_idle_clusters_which_finish_in_time(sms, sizes):
             assert tails.cut_tiles * tails.cuts <= idle
             assert (tails.cuts - 1) * tails.cut_steps < tails.steps
             assert tails.whole * tails.steps + bool(tails.cut_tiles) * tails.cut_steps <= chosen.steps + 1
+
+
+@pytest.mark.parametrize(("dtype", "columns", "cut_tiles"), [(BF16, 132, 4), (F16, 131, 3), (F32, 132, 0)], ids=str)
+def test_each_tile_adds_up_its_own_parts(device, dtype, columns, cut_tiles):
+    parts, bias = integers(0, F32, (4, 1, 260, 136)), integers(1, dtype, columns)
+    tiles = np.add.outer(np.arange(260) // 128 * 3, np.arange(136) // 64)
+    parts[2:, 0, tiles < 9 - cut_tiles] = np.nan  # only cut tails have these
+    result = device.put(np.zeros((260, columns), dtype))
+    chosen = tiling.Tiling(64, 1, 1, 50, tiling.Tails(steps=9, whole=1, cut_tiles=cut_tiles, cuts=3))
+    splits.add_up(runtime.current_gpu(), chosen, device.put(parts), device.put(bias), result)
+    same(result, np.nansum(parts, 0)[0, :, :columns] + bias.astype(F32), dtype)
 
 
 @given(data=st.data())

@@ -47,6 +47,17 @@ def test_a_total_takes_one_launch_and_nothing_beside_it(cupy, dtype, sides, by_c
 
 
 @pytest.mark.hopper
+@each("columns", [768, 77])
+def test_a_small_total_splits_the_depth(cupy, columns):
+    a, b = factors(BF16, 600, 9001, columns)
+    total = cupy.asarray(np.full((600, columns), np.nan, F32))
+    for first in (True, False):
+        report = ck.explain(accumulate_product, total, cupy.asarray(a), cupy.asarray(b), first=first)
+        assert "gemm_sum_splits" in report.kernels
+    same(total, 2 * a.astype(F32) @ b.astype(F32))
+
+
+@pytest.mark.hopper
 def test_padded_rows_take_one_launch(cupy):
     a, b = factors(BF16, 1000, 72, 9001)
     room = cupy.asarray(np.full((1001, 9016), 99, BF16))

@@ -38,8 +38,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm_sum_splits(const __gr
   if (params.bias) unrolled<4>([&](int i) { sums[i] += i < columns ? widen(params.bias[first + i]) : 0; });
   Element* const to = params.result + u64(row) * params.columns + first;
   if (params.columns % 4 == 0 && columns > 0) {
-    *reinterpret_cast<uint2*>(to) =
-        make_uint2(narrow_pair<Element>(sums[0], sums[1]), narrow_pair<Element>(sums[2], sums[3]));
+    struct alignas(4 * sizeof(Element)) Quad {
+      Values<Element, 4> values;
+    };
+    *reinterpret_cast<Quad*>(to) = {tabulate<4>([&](int i) { return narrow<Element>(sums[i]); })};
   } else {
     unrolled<4>([&](int i) {
       if (i < columns) to[i] = narrow<Element>(sums[i]);

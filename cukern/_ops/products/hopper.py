@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from cukern._arrays import Array
 from cukern._cuda import runtime, sources
-from cukern._cuda.kernel import HOPPER_SHARED_BYTES, ElementVariant, Kernel, Launcher
+from cukern._cuda.kernel import HOPPER_SHARED_BYTES, Kernel, Launcher
 from cukern._cuda.layout import CHUNK_BYTES, ceil_div
 from cukern._cuda.runtime import Gpu
 from cukern._cuda.structs import (
-    DIVISOR,
     ENUM,
     I32,
     POINTER,
@@ -19,18 +18,17 @@ from cukern._cuda.structs import (
     U32,
     ArrayOf,
     Struct,
-    divisor,
     pointer,
 )
 from cukern._cuda.tensor_map import encode
 from cukern._dtypes import FLOAT32, HALF_NAMES, DType, float_name
 from cukern._ops import memory
-from cukern._ops.products import operands, schedule, tiling
+from cukern._ops.products import operands, schedule, splits, tiling
 from cukern._ops.products.operands import Operand
 from cukern._ops.products.schedule import MAX_SHARES, SCHEDULE, Share
 from cukern._ops.products.tiling import TILE_ROWS, Tiling
 
-_THREADS, _SUM_THREADS, WARP_ROWS = 384, 128, 16
+_THREADS, WARP_ROWS = 384, 16
 # The other epilogues than AddBias have one width of tile each, and never split the depth.
 _TILE_COLUMNS = {"Gelu<ErfForm>": 192, "Gelu<TanhForm>": 256, "TimesSlopes": 256, "AddToTotal": 192}
 
@@ -73,24 +71,6 @@ KERNEL = Kernel(
     ],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
 )
-_SUM_SPLITS = Kernel(
-    "gemm_sum_splits",
-    "kernels/gemm/sum_splits.cu",
-    Struct(
-        result=POINTER,
-        parts=POINTER,
-        bias=POINTER,
-        row_quads=DIVISOR,
-        quads=U32,
-        splits=I32,
-        columns=I32,
-        cut_row=U32,
-        cut_column=U32,
-        strip_rows=U32,
-        cut_splits=I32,
-    ),
-    map(ElementVariant, HALF_NAMES),
-)
 
 
 def obstacle(gpu: Gpu, dtype: DType, rows: int, columns: int, depth: int) -> str | None:
@@ -113,6 +93,12 @@ def suits_whole_tiles(gpu: Gpu, dtype: DType, rows: int, columns: int, depth: in
     return problem.clocks(problem.even(max(tiling.PIECE_COLUMNS))) <= 1.25 * problem.clocks(
         problem.best(may_split=True)
     )
+
+
+@lru_cache(maxsize=1024)
+def splits_depth(gpu: Gpu, rows: int, columns: int, depth: int) -> bool:
+    """Whether `multiply` does, for one matrix."""
+    return tiling.Problem(gpu.multiprocessors, 1, ((rows, columns),), depth).best(may_split=True).parts > 1
 
 
 class _Plan(NamedTuple):
@@ -167,7 +153,7 @@ def matrix_array(x: Array) -> bytes:
 
 
 def multiply(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> None:
-    """Sets the contiguous `result` to a @ b + bias. No axis is empty."""
+    """Sets the contiguous `result` to a @ b + bias. No axis is empty. It may be float32 if the depth is split."""
     *batch, rows, columns = result.shape
     a, b, left, right = operands.readable(a, b, tuple(batch))
     plan = _plan(gpu, a.dtype, left, right, (Share(0, 0, rows, columns),), "AddBias", may_split=True)
@@ -182,7 +168,7 @@ def multiply(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) ->
             data=parts.data.ptr, place_step=batch_step, row_step=row_step, head_step=split_step, columns=parts.shape[3]
         )
         launch("splits", array=array)
-        _sum_splits(gpu, plan.tiling, parts, bias, result)
+        splits.add_up(gpu, plan.tiling, parts, bias, result)
     elif row_bytes % CHUNK_BYTES:
         array = ROW_ARRAY.pack(
             data=result.data.ptr, place_step=rows * row_bytes, row_step=row_bytes, head_step=0, columns=columns
@@ -245,24 +231,3 @@ def _plan(
         b_is_flipped=right.is_flipped,
     )
     return _Plan(chosen, launch, pack)
-
-
-def _sum_splits(gpu: Gpu, chosen: Tiling, parts: Array, bias: Array | None, result: Array) -> None:
-    quads = parts.size // len(parts) // 4
-    strips, across = chosen.jobs(*result.shape[-2:])
-    cut_strip, cut_tile = divmod(strips * across - chosen.tails.cut_tiles, across) if chosen.tails else (0, 0)
-    params = _SUM_SPLITS.params.pack(
-        result=result.data.ptr,
-        parts=parts.data.ptr,
-        bias=pointer(bias),
-        row_quads=divisor(parts.shape[3] // 4),
-        quads=quads,
-        splits=chosen.splits + bool(chosen.tails),
-        columns=result.shape[-1],
-        cut_row=cut_strip * TILE_ROWS * chosen.cluster,
-        cut_column=cut_tile * chosen.tile_columns,
-        strip_rows=TILE_ROWS * chosen.cluster,
-        cut_splits=chosen.parts,
-    )
-    variant, blocks = ElementVariant(result.dtype.name), ceil_div(quads, _SUM_THREADS)
-    _SUM_SPLITS.launcher(variant, gpu, blocks=blocks, threads=_SUM_THREADS, early=True)(params)

@@ -36,7 +36,10 @@ def _composed_into(out: Array, a: Array, b: Array) -> Array:
 
 
 def _composed_total(total: Array, a: Array, b: Array, first: bool) -> Array:
-    term = matmul(memory.in_dtype(a, total.dtype), memory.in_dtype(b, total.dtype))
+    return _include(total, matmul(memory.in_dtype(a, total.dtype), memory.in_dtype(b, total.dtype)), first)
+
+
+def _include(total: Array, term: Array, first: bool) -> Array:
     return engine.write(total, term) if first else engine.apply("add", total, term, out=total)
 
 
@@ -56,8 +59,15 @@ def _cuda_into(out: Array, a: Array, b: Array) -> Array:
 def _cuda_total(total: Array, a: Array, b: Array, first: bool) -> Array:
     if total.strides[0] < total.strides[1]:
         total, a, b = total.T, b.T, a.T
-    gpu, is_in_pairs = runtime.gpu(total.data.device_id), total.shape[1] % 2 == 0 and _has_rows_on(total, 8)
-    if not (total.size and len(b) and is_in_pairs) or hopper.obstacle(gpu, a.dtype, len(a), b.shape[1], len(b)):
+    gpu, sizes = runtime.gpu(total.data.device_id), (len(a), b.shape[1], len(b))
+    if not all(sizes) or hopper.obstacle(gpu, a.dtype, *sizes):
+        return _composed_total(total, a, b, first)
+    if hopper.splits_depth(gpu, *sizes):  # so the total is small
+        is_direct = first and total.flags.c_contiguous and _has_rows_on(total, CHUNK_BYTES)
+        term = total if is_direct else runtime.empty(total.shape, total.dtype)
+        hopper.multiply(gpu, a, b, None, term)
+        return total if is_direct else _include(total, term, first)
+    if total.shape[1] % 2 or not _has_rows_on(total, 2 * total.itemsize):  # the kernel takes columns in pairs
         return _composed_total(total, a, b, first)
     hopper.product(gpu, a, b, "AddToTotal").launch("new_total" if first else "total", array=hopper.matrix_array(total))
     return total
