@@ -84,6 +84,7 @@ COUNTERPARTS = {
     "tril": lambda x: x.tril(1),
     "masked_fill": lambda x, mask: x.masked_fill(mask, -2.0),
     "linear": F.linear,
+    "gelu_mlp": lambda x, up, up_bias, *down: F.linear(F.gelu(F.linear(x, up, up_bias)), *down),
     "rope": rope,
     "interleaved_rope": interleaved_rope,
     "attention": attention,
