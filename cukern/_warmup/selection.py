@@ -86,8 +86,13 @@ def _large_calls() -> list[tuple[str, Layout, list[Layout | None]]]:
     x, wide = array(half, 8, 1024, 1024), array(FLOAT32, 8, 1024, 1024)
     return [
         # New arrays, and the optimizer's state
-        *(("cast", result, [source]) for result, source in ((x, None), (wide, None), (x, wide), (wide, x))),
-        *(("move", result, [source]) for result, source in ((x, x), (wide, wide), (x, array(half)))),
+        ("cast", x, [None]),
+        ("cast", wide, [None]),
+        ("cast", x, [wide]),
+        ("cast", wide, [x]),
+        ("move", x, [x]),
+        ("move", wide, [wide]),
+        ("move", x, [array(half)]),
         # Residuals, positions, and sums of gradients
         ("add", x, [x, x]),
         ("add", x, [x, array(half, 1024, 1024)]),
