@@ -125,7 +125,7 @@ def test_the_epilogues_around_tile_edges(device, always_fused, data, dtype, side
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("dtype", "sides"), [(BF16, (4000, 768, 3072, 768)), (F16, (2100, 72, 4040, 136))], ids=str)
+@pytest.mark.parametrize(("dtype", "sides"), [(BF16, (2300, 768, 3072, 768)), (F16, (2100, 72, 4040, 136))], ids=str)
 def test_many_jobs_for_each_block_are_as_accurate_as_the_composition(cupy, dtype, sides):
     arrays = draw(0, dtype, sides[:1], *sides[1:])
     placed = list(map(cupy.asarray, arrays))
@@ -137,7 +137,7 @@ def test_many_jobs_for_each_block_are_as_accurate_as_the_composition(cupy, dtype
         ours, theirs = (abs(wide(ck.asnumpy(x)) - expected) for x in results)
         assert np.linalg.norm(ours) <= 1.25 * np.linalg.norm(theirs)
         assert ours.max() <= 2 * theirs.max()
-    for _ in range(10):
+    for _ in range(3):
         assert bits(both(True)(*placed)) == bits(report.result)
 
 

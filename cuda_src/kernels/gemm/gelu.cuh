@@ -84,7 +84,7 @@ class Gelu : public BySlices {
     unrolled<Slice::size>([&](int i) {
       const float2 low = Form::at(half_of(pairs[i], 0)), high = Form::at(half_of(pairs[i], 1));
       pairs[i] = narrow_pair<Element>(low.x, high.x), slopes[i] = narrow_pair<Element>(low.y, high.y);
-      asm volatile("" : "+r"(slopes[i]));  // or the packing sinks past the stores, and registers run out
+      asm volatile("" : "+r"(slopes[i]), "+r"(pairs[i]));  // or the packing sinks past the stores
     });
     store_slice(turn, pairs);
     if (!params.slopes || !has_slopes(turn)) return;

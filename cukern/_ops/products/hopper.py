@@ -30,7 +30,7 @@ from cukern._ops.products.tiling import TILE_ROWS, Tiling
 
 _THREADS, WARP_ROWS = 384, 16
 # The other epilogues than AddBias have one width of tile each, and never split the depth.
-_TILE_COLUMNS = {"Gelu<ErfForm>": 192, "Gelu<TanhForm>": 256, "TimesSlopes": 256, "AddToTotal": 192}
+_TILE_COLUMNS = {"Gelu<ErfForm>": 192, "Gelu<TanhForm>": 192, "TimesSlopes": 256, "AddToTotal": 192}
 
 
 class Variant(NamedTuple):
