@@ -43,9 +43,12 @@ def _check(status: int) -> None:
         raise (MemoryError if status == 3 else RuntimeError)(f"a cuBLAS call failed with status {status}")
 
 
-def multiply(out: Any, a: Matrices, b: Matrices, sizes: tuple[int, int, int, int], *, add: bool) -> None:
-    """Sets the contiguous `out` to a @ b, or adds that to it. `sizes` is batches, rows, columns and depth."""
-    library, dtype = libraries.cublas(), out.dtype
+def multiply(out: Any, a: Matrices, b: Matrices, sizes: tuple[int, int, int, int], dtype: DType, *, add: bool) -> None:
+    """Sets the contiguous `out` to a @ b, or adds that to it. `sizes` is batches, rows, columns and depth.
+
+    `out` has the operands' `dtype`, or the one that they compute in.
+    """
+    library = libraries.cublas()
     handles, device = vars(_handles), str(out.data.device_id)
     handle = (handles.get(device) or handles.setdefault(device, _Handle())).value
     # A workspace from the pool belongs to this stream, which keeps the bits the same beside other streams.
@@ -60,7 +63,7 @@ def multiply(out: Any, a: Matrices, b: Matrices, sizes: tuple[int, int, int, int
     # cuBLAS stores by columns, so it is asked for the transpose, b^T a^T.
     status = library.cublasGemmStridedBatchedEx_64(
         *(handle, int(b.by_columns), int(a.by_columns), columns, rows, depth),
-        *(alpha, *_arguments(b, dtype), *_arguments(a, dtype), beta, *_arguments(result, dtype)),
+        *(alpha, *_arguments(b, dtype), *_arguments(a, dtype), beta, *_arguments(result, out.dtype)),
         *(batches, _COMPUTE_TYPES[factors.itemsize], _DEFAULT_ALGORITHM),
     )
     _check(status)

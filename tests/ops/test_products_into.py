@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from cukern._ops.products import hopper
 from cukern._ops.products.into import accumulate_product, multiply_into
 from tests.ops import support
 from tests.ops.support import BF16, F16, F32, each, same, share, small, wide
@@ -29,6 +30,17 @@ def test_any_views(place, data, dtype, sides, first):
     out = place.put(np.full((len(a), 24), np.nan, dtype))[:, : b.shape[1]]
     multiply_into(out, *placed)
     same(out, expected, dtype)
+
+
+@each("dtype", [BF16, F16, F32])
+@each("by_columns", [False, True])
+def test_other_gpus_add_to_a_total_with_no_cast_or_temporary(device, monkeypatch, dtype, by_columns):
+    monkeypatch.setattr(hopper, "obstacle", lambda *_: "a test asks for it")
+    (a, b), before = factors(dtype, 37, 300, 24), np.full((37, 24), np.nan, F32)
+    total = device.put(before.T.copy()).T if by_columns else device.put(before)
+    for first in (True, False):
+        assert not ck.explain(accumulate_product, total, device.put(a), device.put(b), first=first).kernels
+    same(total, 2 * wide(a) @ wide(b), F32)
 
 
 @pytest.mark.hopper

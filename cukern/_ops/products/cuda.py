@@ -44,11 +44,17 @@ def multiply(a: Array, b: Array, bias: Array | None) -> Array:
         return result
     if bias is not None:
         engine.write(result, bias)
+    _trace.note(f"cuBLAS multiplies, because {obstacle}")
+    multiply_by_cublas(result, a, b, add=bias is not None)
+    return result
+
+
+def multiply_by_cublas(result: Array, a: Array, b: Array, *, add: bool) -> None:
+    """`result` is contiguous, and may have the dtype that `a` and `b` compute in. No axis is empty."""
+    batch, (rows, columns) = result.shape[:-2], result.shape[-2:]
     # A copy must outlive the launch, or the pool could hand its memory to the workspace.
     (a, left), (b, right) = _for_cublas(a, batch), _for_cublas(b, batch)
-    _trace.note(f"cuBLAS multiplies, because {obstacle}")
-    blas.multiply(result, left, right, (math.prod(batch), rows, columns, depth), add=bias is not None)
-    return result
+    blas.multiply(result, left, right, (math.prod(batch), rows, columns, a.shape[-1]), a.dtype, add=add)
 
 
 def _for_cublas(x: Array, batch: tuple[int, ...]) -> tuple[Array, blas.Matrices]:

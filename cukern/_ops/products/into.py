@@ -9,7 +9,7 @@ from cukern._cuda import runtime
 from cukern._cuda.layout import CHUNK_BYTES
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
-from cukern._ops.products import hopper
+from cukern._ops.products import cuda, hopper
 from cukern._ops.products.api import matmul
 from cukern._primitive import Primitive
 
@@ -60,8 +60,12 @@ def _cuda_total(total: Array, a: Array, b: Array, first: bool) -> Array:
     if total.strides[0] < total.strides[1]:
         total, a, b = total.T, b.T, a.T
     gpu, sizes = runtime.gpu(total.data.device_id), (len(a), b.shape[1], len(b))
-    if not all(sizes) or hopper.obstacle(gpu, a.dtype, *sizes):
+    obstacle = hopper.obstacle(gpu, a.dtype, *sizes)
+    if not all(sizes) or (obstacle and not total.flags.c_contiguous):
         return _composed_total(total, a, b, first)
+    if obstacle:  # 16-bit operands stay so, for the tensor cores
+        cuda.multiply_by_cublas(total, a, b, add=not first)
+        return total
     if hopper.splits_depth(gpu, *sizes):  # so the total is small
         is_direct = first and total.flags.c_contiguous and _has_rows_on(total, CHUNK_BYTES)
         term = total if is_direct else runtime.empty(total.shape, total.dtype)
