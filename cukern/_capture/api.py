@@ -18,6 +18,8 @@ _R = TypeVar("_R")
 
 MAX_GRAPHS = 32  # for each function and GPU
 LARGE_BYTES = 64 * 2**20  # an argument of this size is taken to stay where it is, until it is seen to move
+# A recording holds every live array, so one in another thread would take that for f keeping its own.
+_one_recording = threading.RLock()
 
 
 def capture(f: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -115,7 +117,8 @@ class _Cache:
         fixed, call = self._fixed(arguments), functools.partial(arguments.call, self._f)
         pool, self._pool = self._pool or graphs.Pool(), None  # after a failure, its traceback may hold blocks
         while True:
-            replay = Replay(call, arguments.arrays, fixed, graphs.Graph(self._device, pool))
+            with _one_recording:
+                replay = Replay(call, arguments.arrays, fixed, graphs.Graph(self._device, pool))
             if not (shared := replay.shared(arguments.arrays)):
                 break
             if replay.keeps_arrays:

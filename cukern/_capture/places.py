@@ -47,8 +47,11 @@ def extent(x: Array) -> Range:
 
 def live_arrays() -> list[Array]:
     """All arrays on GPUs. Nothing else tells which a function will reach through closures, objects and caches."""
-    kind = runtime.array_type()
-    return [x for x in gc.get_objects() if issubclass(type(x), kind) and getattr(x, "data", None) is not None]
+    kinds = [runtime.array_type()]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    # Not gc.get_objects: it would hold the tuples that other threads are still building, which makes those fail.
+    return [x for x in gc.get_referrers(*kinds) if type(x) in kinds and getattr(x, "data", None) is not None]
 
 
 class Ranges:

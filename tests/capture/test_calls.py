@@ -1,6 +1,8 @@
 """A captured function does what the function does, whatever its arguments and results share."""
 
 import gc
+import threading
+import time
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
-from cukern._capture import api
+from cukern._capture import api, places
 from cukern._cuda import libraries
 from tests.capture.support import bump, counted, ramp
 from tests.ops.support import F32, F64, bits, each, normal, same, share
@@ -285,3 +287,44 @@ def test_with_an_old_driver_it_warns_and_calls(device, monkeypatch):
     monkeypatch.setattr(libraries, "driver_version", lambda: (12, 2))
     with pytest.warns(RuntimeWarning, match="CUDA 12.4"):
         same(ck.capture(bump)(ramp(device, 2)), [1, 2], F32)
+
+
+def test_one_threads_recording_does_not_hold_anothers_arrays(device):
+    second_began, first_ended = threading.Event(), threading.Event()
+
+    def second(x):
+        second_began.set()
+        first_ended.wait(10)
+        return ck.add(x, 2)
+
+    def first(x):
+        others.append(pool.submit(lambda: ck.asnumpy(ck.capture(second)(y))))
+        second_began.wait(0.5)
+        return ck.add(x, 1)
+
+    others, x, y = [], ramp(device, 2), ramp(device, 2)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            same(ck.capture(first)(x), [1, 2], F32)
+        finally:
+            first_ended.set()
+    same(others[0].result(), [2, 3], F32)
+
+
+def test_the_search_for_arrays_finds_subclasses_and_spares_other_threads(device):
+    """Python raises a SystemError if anyone else holds a tuple that is still being built."""
+    kind, done = type("Grandchild", (type("Child", (device.xp.ndarray,), {}),), {}), threading.Event()
+    arrays = [ramp(device, 2), kind((2,), F32)]
+
+    def build_tuples():
+        while not done.is_set():
+            tuple(time.sleep(1e-4) for _ in range(3))
+
+    with ThreadPoolExecutor(1) as pool:
+        builder = pool.submit(build_tuples)
+        try:
+            for _ in range(10):
+                assert set(map(id, arrays)) <= set(map(id, places.live_arrays()))
+        finally:
+            done.set()
+    builder.result()
