@@ -1,6 +1,7 @@
 """cukern.torch uses torch's memory and streams, and can be captured in its graphs."""
 
 import functools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -30,7 +31,10 @@ def test_all_memory_is_torchs_and_none_is_kept(target):
         assert cuda.get_allocator() is refuse
     finally:
         cuda.set_allocator(previous)
-    assert torch.cuda.memory_allocated() == before
+    deadline = time.monotonic() + 10  # autograd's thread drops the gradients only after it has handed them over
+    while torch.cuda.memory_allocated() != before:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @on_gpu
