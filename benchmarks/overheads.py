@@ -59,10 +59,11 @@ def main() -> None:
 
     q, k, v = normal((1, 128, 2, 64), ck.bfloat16)
     last, x = q[:, -1:], cupy.ones((32, 32), cupy.float32)
-    half = ck.astype(x, ck.bfloat16)
+    half, tensor = ck.astype(x, ck.bfloat16), torch.from_dlpack(x)
     tensors = [torch.from_dlpack(each).transpose(1, 2) for each in (q, k, v)]
     calls = {
         "cupy.add": lambda: cupy.add(x, x),
+        "torch.add": lambda: torch.add(tensor, tensor),
         "ck.add": lambda: ck.add(x, x),
         "ck.softmax": lambda: ck.softmax(x),
         "ck.matmul": lambda: ck.matmul(x, x),

@@ -9,6 +9,7 @@ from cukern._cuda import libraries
 from cukern._ops.attention.cuda import force_portable
 from cukern._ops.elementwise import cuda as elementwise
 from cukern._ops.elementwise import engine
+from cukern._ops.shortcuts import Shortcuts
 from tests import emulator
 
 
@@ -84,5 +85,5 @@ def device(request):
 def specialised(monkeypatch):
     """Gives every elementwise call the kernel that a large one would get."""
     monkeypatch.setattr(elementwise, "SPECIALISED_FROM", 0)
-    monkeypatch.setattr(engine, "_shortcuts", {})
+    monkeypatch.setattr(engine, "_shortcuts", Shortcuts())
     monkeypatch.setattr(elementwise, "_plan", functools.cache(elementwise._plan.__wrapped__))

@@ -92,13 +92,14 @@ class Kernel:
         loaded = self._loaded.get((variant, gpu)) or self._load(variant, gpu)
         function, size, start = loaded.function, self.params.size, libraries.driver().cuLaunchKernelEx
         current_stream, device = libraries.cupy().cuda.get_current_stream, gpu.index
-        early = early and gpu.capability >= (9, 0)
+        shape = blocks, threads, cluster, dynamic_bytes, early and gpu.capability >= (9, 0), cooperative
+        on_default_stream = _launch_config(*shape, 0)
 
         def launch(params: bytes) -> None:
             if len(params) != size:
                 raise ValueError(f"{self.name} takes {size} bytes of arguments, not {len(params)}")
             stream = current_stream(device).ptr
-            config = _launch_config(blocks, threads, cluster, dynamic_bytes, early, cooperative, stream)
+            config = _launch_config(*shape, stream) if stream else on_default_stream
             arguments = ctypes.c_char_p(params)  # the driver takes an array of pointers; this is an array of one
             if (status := start(config, function, ctypes.addressof(arguments), 0))[0]:
                 checked(status)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -140,6 +140,11 @@ def from_dlpack(x: Any, device: int) -> Any:
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Any:
     return libraries.cupy().ndarray(shape, dtype)
+
+
+def maker(shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
+    """`empty` for a plan to keep, with no Python between it and CuPy."""
+    return partial(libraries.cupy().ndarray, shape, dtype)
 
 
 def _refuse_in_graph(device: int, what: str, advice: str) -> None:

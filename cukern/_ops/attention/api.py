@@ -4,8 +4,9 @@ from typing import Any
 
 from cukern import _arrays, _checks
 from cukern._arrays import Array, place
+from cukern._cuda import runtime
 from cukern._dtypes import compute_dtype
-from cukern._ops.attention import arguments, options, primitive
+from cukern._ops.attention import arguments, options, primitive, shortcut
 from cukern._ops.attention.arguments import with_axes
 from cukern._ops.attention.problem import Problem
 from cukern._ops.memory import float_operands, in_dtype
@@ -58,8 +59,14 @@ def attention(
     >>> ck.attention(q, k, v, causal=True, mask=[False, True, True]).ravel()
     array([0., 2., 4.])
     """
-    device, (q, k, v, mask, bias, kv_lengths) = place(q=q, k=k, v=v, mask=mask, bias=bias, kv_lengths=kv_lengths)
-    q, k, v = float_operands(device, q=q, k=k, v=v)
+    key = None
+    if mask is None and bias is None and kv_lengths is None and window is None:
+        key = shortcut.key_of(q, k, v, (causal, scale, softcap, deterministic, return_lse))
+        if key and (known := shortcut.known.get(key)) and runtime.claim_if_current(known.device):
+            return known.run(q, k, v)
+
+    device, (*given, mask, bias, kv_lengths) = place(q=q, k=k, v=v, mask=mask, bias=bias, kv_lengths=kv_lengths)
+    q, k, v = float_operands(device, q=given[0], k=given[1], v=given[2])
     arguments.check_shapes(q.shape, k.shape, v.shape)
     parsed = options.parse(
         q.shape[-1],
@@ -71,7 +78,11 @@ def attention(
         return_lse=return_lse,
         deterministic=deterministic,
     )
-    return _results(device, arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias), q.ndim)
+    problem = arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias)
+    results = _results(device, problem, q.ndim)
+    if key:
+        shortcut.learn(key, problem, *given)
+    return results
 
 
 def attention_qkv(

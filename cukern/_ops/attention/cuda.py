@@ -15,6 +15,7 @@ from cukern._ops.attention.hopper import plan
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
 
 _portable_forced: ContextVar[bool] = ContextVar("portable_forced", default=False)
+is_portable_forced = _portable_forced.get
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def forward(problem: Problem) -> tuple[Array, Array]:
         return out, lse
 
     if call := _hopper_call(gpu, problem):
-        hopper_forward.run(call, problem, out, lse)
+        hopper_forward.run(call, problem, out, lse, hopper_forward.plan_of(call).counter())
     else:
         portable.forward(gpu, problem, out, lse)
     return out, lse
@@ -63,7 +64,7 @@ def backward(problem: Problem, outputs: Outputs, wants_dbias: bool, into: Sequen
 
 def _hopper_call(gpu: runtime.Gpu, problem: Problem) -> plan.Call | None:
     call = plan.call_of(gpu, problem)
-    if obstacle := "a test asks for it" if _portable_forced.get() else plan.obstacle(call):
+    if obstacle := "a test asks for it" if is_portable_forced() else plan.obstacle(call):
         _trace.note(f"the portable kernel, because {obstacle}")
         return None
     _trace.note("the Hopper kernel, because the GPU is SM90, the dtype has 16 bits and the head sizes fit")

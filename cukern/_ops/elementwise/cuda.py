@@ -4,14 +4,15 @@ import ctypes
 import itertools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cukern import _trace
 from cukern._arrays import Array, broadcast_to
 from cukern._cuda import layout, runtime, sources, structs
-from cukern._cuda.kernel import Kernel, Launcher
+from cukern._cuda.kernel import MAX_BLOCKS, Kernel, Launcher
 from cukern._cuda.layout import AXES, CHUNK_BYTES, MAX_AXES, Axis, Layout, ceil_div
 from cukern._cuda.structs import ENUM, I32, I64, POINTER, WIDE_DIVISOR, ArrayOf, Struct
 from cukern._dtypes import BOOL, UINT64, DType, device_name, float_name
@@ -90,27 +91,28 @@ class Signature(NamedTuple):
     result: DType
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Plan:
     """A launch that lacks only its pointers and scalars."""
 
     device: int
-    stored_shape: tuple[int, ...]
-    transposition: tuple[int, ...] | None  # from the stored axes to the result's
-    dtype: DType
-    scalar_type: Any
-    launch: Launcher
+    new_result: Callable[[], Array]
+    scalar_type: Any  # None if all operands are arrays
+    pack_pointers: Callable[..., bytes]
     constants: bytes
+    launch: Launcher
     reason: str
 
     def run(self, operands: Sequence[Any], out: Array | None = None) -> Array:
         """`device` must be current. This is most of a small call's host time, so it calls little else."""
-        _, shape, transposition, dtype, scalar_type, launch, constants, _ = self
         if out is None:
-            out = runtime.empty(shape, dtype).transpose(transposition) if transposition else runtime.empty(shape, dtype)
-        slots = [out.data.ptr]
+            out = self.new_result()
+        slots, scalar_type = [out.data.ptr], self.scalar_type
         for x in operands:
-            slots.append(int.from_bytes(scalar_type(x), "little") if type(x) in _SCALARS else x.data.ptr)
-        launch(_pack_pointers[len(slots)](*slots) + constants)
+            slots.append(
+                int.from_bytes(scalar_type(x), "little") if scalar_type and type(x) in _SCALARS else x.data.ptr
+            )
+        self.launch(self.pack_pointers(*slots) + self.constants)
         return out
 
 
@@ -118,7 +120,7 @@ def run(signature: Signature, device: int, operands: Sequence[Any], out: Array |
     if planned := plan(signature, device, operands, out):
         _trace.note(planned.reason)
         return planned.run(operands, out)
-    # Too many axes for one launch: take the first apart.
+    # Too many axes or blocks for one launch: take the first apart.
     shape = signature.shape
     out = runtime.empty(shape, signature.result) if out is None else out
     for i in range(shape[0]):
@@ -149,17 +151,17 @@ def _plan(signature: Signature, gpu: runtime.Gpu, inputs: tuple[Layout | None, .
     if len(axes) > MAX_AXES and 0 not in shape:
         return None
     variant, blocks, params = launch_for(signature, operands, [Axis(0, axes[0].strides)] if 0 in shape else axes)
+    if blocks > MAX_BLOCKS:
+        return None
     kind = "is large, so its kernel is compiled for it" if variant.specialised else "is small, so it shares a kernel"
+    kernel, new_stored = KERNELS[variant.inputs], runtime.maker(stored_shape, signature.result)
     return Plan(
         gpu.index,
-        stored_shape,
-        None if order == sorted(order) else back,
-        signature.result,
-        _SCALAR_TYPES[variant.value],
-        KERNELS[variant.inputs].launcher(
-            variant, gpu, blocks=blocks, threads=_TILE_THREADS if variant.tiled else _THREADS
-        ),
-        params[KERNELS[variant.inputs].params.offsets["width"] :],
+        new_stored if order == sorted(order) else lambda: new_stored().transpose(back),
+        _SCALAR_TYPES[variant.value] if None in inputs else None,
+        _pack_pointers[len(operands)],
+        params[kernel.params.offsets["width"] :],
+        kernel.launcher(variant, gpu, blocks=blocks, threads=_TILE_THREADS if variant.tiled else _THREADS),
         f"an elementwise {signature.op.name} {kind}"
         + "; a transposed input goes through shared memory" * variant.tiled,
     )

@@ -15,11 +15,10 @@ from cukern._ops.elementwise import cuda
 from cukern._ops.elementwise.cuda import Signature
 from cukern._ops.elementwise.primitive import run
 from cukern._ops.elementwise.table import OPS, Op, Typing
+from cukern._ops.shortcuts import Key, Shortcuts
 from cukern._tape import Traced
 
-_SHORTCUT_LIMIT = 4096
-# Calls that have been validated and planned once, by all that either step looked at.
-_shortcuts: dict[tuple[Any, ...], cuda.Plan | None] = {}
+_shortcuts: Shortcuts[cuda.Plan | None] = Shortcuts()
 
 
 def apply(name: str, *operands: Any, out: Any = None) -> Array:
@@ -37,15 +36,13 @@ def apply(name: str, *operands: Any, out: Any = None) -> Array:
     # What the op changed or checked by value must take this way again.
     is_plain = all(a is b for a, b in zip(operands, canonical, strict=True)) and not _depends_on_values(signature)
     if key and device is not None and is_plain and runtime.claim_if_current(device):
-        if len(_shortcuts) >= _SHORTCUT_LIMIT:
-            _shortcuts.clear()
-        _shortcuts[key] = cuda.plan(signature, device, canonical, None)
+        _shortcuts.keep(key, cuda.plan(signature, device, canonical, None))
     return result
 
 
-def _shortcut_key(name: str, operands: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _shortcut_key(name: str, operands: tuple[Any, ...]) -> Key | None:
     device_array = runtime.array_type()
-    key: tuple[Any, ...] = (name,)
+    key: Key = (name,)
     for x in operands:
         kind = type(x)
         if kind is device_array:

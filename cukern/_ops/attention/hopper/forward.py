@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
-from cukern._cuda.kernel import HOPPER_SHARED_BYTES, Kernel
+from cukern._cuda.kernel import HOPPER_SHARED_BYTES, Kernel, Launcher
 from cukern._cuda.structs import POINTER, ROW_ARRAY, TENSOR_MAP, Struct
 from cukern._dtypes import HALF_NAMES
 from cukern._ops.attention import sequences
@@ -80,22 +80,27 @@ KERNEL = Kernel(
 )
 
 
-class _Launch(NamedTuple):
+class Plan(NamedTuple):
+    device: int
     variant: Variant
-    blocks: int
     cluster: int
     needs_counter: bool
-    plan: bytes
+    packed: bytes
+    launch: Launcher
+
+    def counter(self) -> Array | None:
+        """What the next launch on the current stream draws its tiles from, if it does."""
+        return runtime.zeroed_counter(self.device) if self.needs_counter else None
 
 
-def run(call: Call, problem: Problem, out: Array, lse: Array | None) -> None:
-    variant, blocks, cluster, needs_counter, packed_plan = _launch(call)
+def run(call: Call, problem: Problem, out: Array, lse: Array | None, counter: Array | None) -> bytes:
+    """Returns the arguments that the kernel got."""
+    _, variant, cluster, _, packed_plan, launch = plan_of(call)
     described = sequences.describe(call.gpu, problem)
     q, k, v = arrays.inputs(call, problem, described)
     tile_rows, box_keys = WARPGROUP_ROWS * variant.consumers, variant.block_keys // cluster
     mask = masks.pack_mask(call, problem.mask, rows_are_keys=False, tile_rows=tile_rows, block_columns=box_keys)
     bias = masks.readable_bias(call, problem.bias)
-    counter = runtime.zeroed_counter(call.gpu.index) if needs_counter else None
     params = _PARAMS.pack(
         q=arrays.token_map(call, q, WARPGROUP_ROWS),
         k=arrays.token_map(call, k, box_keys),
@@ -109,11 +114,13 @@ def run(call: Call, problem: Problem, out: Array, lse: Array | None) -> None:
         sequences=described.packed,
         plan=packed_plan,
     )
-    KERNEL.launch(variant, call.gpu, params, blocks=blocks, threads=128 * (1 + variant.consumers), cluster=cluster)
+    launch(params)
+    return params
 
 
 @lru_cache(maxsize=1024)
-def _launch(call: Call) -> _Launch:
+def plan_of(call: Call) -> Plan:
+    """The call's GPU must be current."""
     kind = "masked" if call.masked else "windowed" if call.windowed else "full"
     variant = _variant(call.dtype.name, call.qk_dim, call.v_dim, kind)
     row_tiles = call.slots(call.q_len, WARPGROUP_ROWS * variant.consumers)
@@ -128,4 +135,5 @@ def _launch(call: Call) -> _Launch:
         sharing_heads=call.heads // call.kv_heads,
         column_bytes=call.capacity * (call.qk_dim + call.v_dim) * call.dtype.itemsize,
     )
-    return _Launch(variant, blocks, cluster, call.tiles_differ and tiles > blocks, packed)
+    launch = KERNEL.launcher(variant, call.gpu, blocks=blocks, threads=128 * (1 + variant.consumers), cluster=cluster)
+    return Plan(call.gpu.index, variant, cluster, call.tiles_differ and tiles > blocks, packed, launch)
