@@ -7,7 +7,7 @@ import cukern as ck
 from tests.conftest import Path
 from tests.ops.attention import oracle
 from tests.ops.decode.support import ramp
-from tests.ops.support import BF16, F16, F32, bits, each
+from tests.ops.support import BF16, F16, F32, each
 from tests.vm.random_programs import KINDS, Script
 from tests.vm.support import I32
 
@@ -127,8 +127,7 @@ def test_what_cannot_be_captured_says_so(cupy):
 
 
 @each("dtype", [BF16, F32])
-def test_200_reruns_give_the_same_bits(cupy, dtype):
-    """The cache is rewritten within each run, so attention that starts early, or reads stale lines, gets zeros."""
+def test_attention_sees_a_cache_that_the_same_run_writes(cupy, dtype):
     arrays = oracle.normal(0, dtype, (2, 3, 8, 64), *[(2, 3000, 2, 64)] * 2)
     (q, k, v), program = map(cupy.asarray, arrays), ck.vm.Program()
     out, lse, cache = cupy.empty(q.shape, dtype), cupy.empty((2, 8, 3), F32), cupy.empty((2, *k.shape), dtype)
@@ -138,10 +137,6 @@ def test_200_reruns_give_the_same_bits(cupy, dtype):
     program.zero(cache)
     program.run()
     oracle.check(out, lse, *arrays, causal=True)
-    first = bits([out, lse])
-    for _ in range(200):
-        program.run()
-        assert bits([out, lse]) == first
 
 
 def test_torch_tensors_by_dlpack():

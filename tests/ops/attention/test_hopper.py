@@ -87,8 +87,7 @@ def test_a_gqa_group_in_one_job_or_in_several(path, head_size, batches, is_share
 @pytest.mark.hopper
 @pytest.mark.parametrize("kind", ["plain", "causal", "mask", "bias"])
 @pytest.mark.parametrize("head_size", [64, 128, 192, 256])
-def test_a_full_gpu_repeats_bit_for_bit(cupy, head_size, kind):
-    """A buffer that is refilled while it is still being read shows only here, as a change between runs."""
+def test_on_a_full_gpu_deterministic_changes_only_the_rounding_of_dq(cupy, head_size, kind):
     *inputs, dout, bias = normal_on_gpu(cupy, 0, *[(2, 2000, 16, head_size)] * 4, (2000, 2000))
     chosen = {"plain": {}, "causal": {"causal": True}, "mask": {"mask": ck.less(bias, 0)}, "bias": {"bias": bias}}[kind]
 
@@ -96,13 +95,9 @@ def test_a_full_gpu_repeats_bit_for_bit(cupy, head_size, kind):
         out, lse = ck.attention(*inputs, **chosen, return_lse=True)
         return out, *ck.attention_backward(dout, *inputs, out, lse, **chosen, deterministic=deterministic)
 
-    first = run(True)
-    for _ in range(20):
-        out, dq, dk, dv = run(False)
-        assert same_bits(run(True), first)
-        assert same_bits([out, dk, dv], [first[0], *first[2:]])
-        # Only dQ is summed in any order, which may change a rounding.
-        assert ck.max(ck.abs(ck.subtract(dq, first[1]))).item() <= 2**-7 * ck.max(ck.abs(dq)).item()
+    first, (out, dq, dk, dv) = run(True), run(False)
+    assert same_bits([out, dk, dv], [first[0], *first[2:]])
+    assert ck.max(ck.abs(ck.subtract(dq, first[1]))).item() <= 2**-7 * ck.max(ck.abs(dq)).item()
 
 
 @pytest.mark.hopper

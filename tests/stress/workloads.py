@@ -1,0 +1,182 @@
+"""Calls that fill a Hopper GPU, give the same bits every time, and between them launch every kernel."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+import cukern as ck
+from cukern._ops.attention.cuda import force_portable
+from tests.models.support import TINY, TINY_GPT2
+from tests.ops.support import BF16, F32, with_gradients
+
+PIPELINED_REPEATS = 1000  # a buffer that is refilled while it is still being read shows only as a rare change
+
+
+class Workload(NamedTuple):
+    prepare: Callable  # from CuPy to a function of no arguments, which returns arrays
+    repeats: int = 10
+
+
+def normal(xp, *shapes, dtype=BF16):
+    random = xp.random.default_rng(0)
+    return [ck.astype(random.standard_normal(shape, np.float32), dtype) for shape in shapes]
+
+
+def integers(xp, limit, *shape):
+    return xp.asarray(np.random.default_rng(0).integers(limit, size=shape))
+
+
+def attention(head_size, kind, xp):
+    *inputs, dout, bias = normal(xp, *[(2, 1100, 16, head_size)] * 4, (1100, 1100))
+    options = {"plain": {}, "causal": {"causal": True}, "mask": {"mask": ck.less(bias, 0)}, "bias": {"bias": bias}}[
+        kind
+    ]
+
+    def call():
+        out, lse = ck.attention(*inputs, **options, return_lse=True)
+        backward = partial(ck.attention_backward, dout, *inputs, out, lse, **options)
+        return [out, lse, *backward(deterministic=True), *backward()[1:]]  # only dq is summed in any order
+
+    return call
+
+
+def ragged_attention(xp):
+    q, k, v, dout, bias = normal(xp, (3, 300, 4, 64), *[(3, 300, 2, 64)] * 2, (3, 300, 4, 64), (300, 300))
+    lengths, offsets = xp.asarray([300, 0, 77]), xp.asarray([0, 100, 100, 290])
+    padded = with_gradients(lambda *x: ck.attention(*x[:3], bias=x[3], kv_lengths=lengths, deterministic=True))
+    packed = with_gradients(lambda *x: ck.attention_varlen(*x, offsets, offsets, causal=True, deterministic=True))
+    return lambda: [*padded(dout, q, k, v, bias), *packed(dout[0], q[0], k[0], v[0])]
+
+
+def portable_attention(xp):
+    call = ragged_attention(xp)
+    return force_portable()(call)
+
+
+def decoding(is_paged, xp):
+    q, k, v = normal(xp, (8, 2, 16, 128), *[(8, 2048, 4, 128)] * 2)
+    lengths, table = integers(xp, 2048, 8), None
+    if is_paged:
+        k, v, table = k.reshape(-1, 16, 4, 128), v.reshape(-1, 16, 4, 128), integers(xp, 1024, 8, 128)
+
+    def call():
+        with ck.checks(False):
+            out, lse = ck.attention_decode(q, k, v, lengths, page_table=table, return_lse=True)
+        return [out, lse, *ck.merge_attention([out, q], [lse, lse])]
+
+    return call
+
+
+def differentiated(function, result, *shapes, classes=None, dtype=BF16):
+    """With `classes`, the last argument is integers below it."""
+
+    def prepare(xp):
+        dy, *arguments = normal(xp, result, *(shapes[:-1] if classes else shapes), dtype=dtype)
+        arguments += [integers(xp, classes, *shapes[-1])] if classes else []
+        both = with_gradients(function)
+
+        def call():
+            with ck.checks(False):
+                return both(dy, *arguments)
+
+        return call
+
+    return prepare
+
+
+def small_operators(xp):
+    (x,), ids = normal(xp, (4, 333, 6, 64)), integers(xp, 50, 70, 90)
+    joined = partial(ck.concatenate, [x, x[:, ::2]], 1)
+    return lambda: [ck.rope(joined()), ck.sum(x, 1), ck.argmax(x, -1), ck.add(x.T, 1), ck.matmul(ids, ids.T)]
+
+
+def virtual_machine(xp):
+    """The cache is rewritten within each run, so attention that starts early, or reads stale lines, gets zeros."""
+    (q, k, v), program = normal(xp, (2, 3, 8, 64), *[(2, 3000, 2, 64)] * 2), ck.vm.Program()
+    out, cache = xp.empty(q.shape, BF16), xp.empty((2, *k.shape), BF16)
+    program.zero(out)
+    program.copy(cache[0], k)
+    program.copy(cache[1], v)
+    program.attention(out, q, cache[0], cache[1], causal=True)
+    program.zero(cache)
+
+    def call():
+        program.run()
+        return [out]
+
+    return call
+
+
+def generation(engine, xp):
+    model = ck.models.from_config(TINY, dtype=BF16, device="cpu" if xp is np else "cuda")
+    return lambda: [xp.asarray(model.generate([5, 6, 7], 30, engine=engine, temperature=1.0, seed=0))]
+
+
+def training(is_captured, xp):
+    model = ck.models.from_config(TINY_GPT2 | {"n_layer": 1}, dtype=BF16, device="cpu" if xp is np else "cuda")
+    ids = integers(xp, 211, 4, 41)
+
+    def call():
+        params = {name: x.copy(order="K") for name, x in model.params.items()}
+        optimizer = ck.optim.AdamW(params)
+
+        def step(ids):
+            grads = ck.grad(model.loss)(params, ids[:, :-1], ids[:, 1:], deterministic=True)
+            ck.optim.clip_grad_norm(grads, 0.1)
+            optimizer.step(grads)
+
+        step = ck.capture(step) if is_captured else step
+        for _ in range(3 if is_captured else 1):
+            step(ids)
+        return list(params.values())
+
+    return call
+
+
+def collectives(xp):
+    (a, b), targets = normal(xp, (2, 1000, 256), (2, 256, 1000)), integers(xp, 512, 1000)
+
+    def rank(group):
+        mine = a[group.rank]
+        loss = ck.dist.vocab_parallel_cross_entropy(mine, targets, group)
+        return [ck.dist.matmul_reduce_scatter(mine, b[group.rank], group), ck.dist.all_reduce(mine, group), loss]
+
+    return lambda: [x for results in ck.dist.run_local(rank, 2) for x in results]
+
+
+MLP = (2300, 256), (2300, 256), (3072, 256), (3072,), (256, 3072), (256,)
+PIPELINED = {
+    **{
+        f"attention-{size}-{kind}": partial(attention, size, kind)
+        for size in (64, 128, 192, 256)
+        for kind in ("plain", "causal", "mask", "bias")
+    },
+    "decode": partial(decoding, False),
+    "decode-paged": partial(decoding, True),
+    "gemm": differentiated(ck.linear, (3000, 2048), (3000, 520), (2048, 520), (2048,)),
+    "gemm-split": differentiated(ck.matmul, (200, 250), (200, 8192), (8192, 250)),
+    "gemm-gelu": differentiated(ck.gelu_mlp, *MLP),
+    "gemm-tanh-gelu": differentiated(partial(ck.gelu_mlp, approximate=True), *MLP),
+    "gemm-loss": differentiated(ck.linear_cross_entropy, (), (2048, 256), (9001, 256), (2048,), classes=9001),
+    "rows-in-clusters": differentiated(ck.softmax, (100, 70001), (100, 70001)),
+    "vm": virtual_machine,
+}
+OTHERS = {
+    "attention-ragged": ragged_attention,
+    "attention-portable": portable_attention,
+    "norm": differentiated(ck.layer_norm, (3000, 777), (3000, 777), (777,), (777,)),
+    "loss": differentiated(ck.cross_entropy, (), (300, 5001), (300,), classes=5001, dtype=F32),
+    "embedding": differentiated(lambda w, ids: ck.embedding(ids, w), (9000, 72), (50, 72), (9000,), classes=50),
+    "operators": small_operators,
+    "generate-ops": partial(generation, "ops"),
+    "generate-megakernel": partial(generation, "megakernel"),
+    "training": partial(training, False),
+    "training-captured": partial(training, True),
+    "collectives": collectives,
+}
+WORKLOADS = {
+    **{name: Workload(prepare, PIPELINED_REPEATS) for name, prepare in PIPELINED.items()},
+    **{name: Workload(prepare) for name, prepare in OTHERS.items()},
+}
