@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
@@ -15,6 +15,7 @@ from cukern._cuda import runtime
 from cukern._models import megakernel
 from cukern._vm.interpreter import Interpreter
 from tests.models.support import assert_follows, device_name, prompt, tiny
+from tests.ops.support import share
 from tests.vm.conftest import suitable_gpu  # noqa: F401
 
 SIZES = {
@@ -76,7 +77,7 @@ def test_no_launch_goes_on_after_the_end_of_text(place, monkeypatch):
     assert ck.asnumpy(tokens)[:9].tolist() == whole[1:4] + [-1] * 6
 
 
-@settings(max_examples=5)
+@share(0.05)
 @given(seed=st.integers(0, 2**32))
 def test_any_interleaving_gives_the_same_tokens(seed):
     model = tiny()
