@@ -59,13 +59,14 @@ struct Math {
 
   static CK_DEVICE Real normal_cdf(Real x) {
     if constexpr (is_half<T>) {
-      // A minimax fit of the tail over exp(-x^2 / 2), with a relative error under 5e-6 for |x| <= 14.5.
-      const float t = inverse(fma(0.31f, fabs(x), 1.f));
-      float ratio = fma(-0.0739254677f, t, 0.18043984f);
-      ratio = fma(ratio, t, 0.0157562486f);
-      ratio = fma(ratio, t, 0.133423711f);
-      ratio = fma(ratio, t, 0.120442808f);
-      ratio = fma(ratio, t, 0.123860554f);
+      // A minimax fit of the tail over exp(-x^2 / 2). The tail's error is under 2.3e-7, and relative to it
+      // under 2.3e-5 for |x| <= 14.5.
+      const float t = inverse(fma(0.3f, fabs(x), 1.f));
+      float ratio = fma(-0.0788610131f, t, 0.220412299f);
+      ratio = fma(ratio, t, -0.0207142811f);
+      ratio = fma(ratio, t, 0.145474404f);
+      ratio = fma(ratio, t, 0.113620646f);
+      ratio = fma(ratio, t, 0.120067731f);
       const float root = ptx::exp2_approx(-0.36067376f * x * x), tail = ratio * t * root * root;
       return x < 0 ? tail : 1 - tail;
     } else {

@@ -57,6 +57,18 @@ def test_unary(place, name, data):
     pointwise.check(name, run(place, operator(name), x, data=data), x)
 
 
+@each("name", sorted(set(pointwise.FLOAT_FUNCTIONS) & set(UNARY)))
+@each("dtype", [F16, BF16])
+def test_every_16_bit_value(place, name, dtype):
+    """The kernels' quick forms for 16 bits can be wrong at a few values, which drawing would seldom find."""
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)
+    pointwise.check(name, run(place, operator(name), x), x)
+    if name in SATURATING:
+        x = x[abs(np.float32(x)) < 3e4]
+        dy = np.ones_like(x)
+        check_gradients(name, run(place, support.with_gradients(operator(name)), dy, x)[1:], dy, [x])
+
+
 @each("name", BINARY)
 @share(0.25)
 @given(data=st.data())
