@@ -11,6 +11,7 @@ from cukern._dtypes import DType, compute_dtype
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
 
 _BLOCK_ROWS, _BLOCK_KEYS = 256, 1024
+_SUM_PARTS = 4  # a BLAS adds term by term, which loses digits where the values share a large offset
 
 
 class _Sequence(NamedTuple):
@@ -145,7 +146,8 @@ def _attend(problem: Problem, block: _Block) -> tuple[Array, Array]:
         scores -= base
         weights, shrink = np.exp(scores, out=scores), np.exp(old_top - base)
         total = total * shrink + weights.sum(axis=3, keepdims=True)
-        out = out * shrink + weights @ v
+        parts = zip(np.array_split(weights, _SUM_PARTS, 3), np.array_split(v, _SUM_PARTS, 2), strict=True)
+        out = out * shrink + sum(some @ values for some, values in parts)
 
     out = np.where(total == 0, 0, out / total)
     return _by_head(out).transpose(1, 0, 2), _by_head(top + np.log(total))[..., 0]
