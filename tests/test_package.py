@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -100,6 +101,23 @@ def test_demo_on_hopper():
     output = python("-m", "cukern", "demo")
     assert "attention_hopper" in output
     assert "TFLOP/s on NVIDIA" in output
+
+
+@pytest.mark.gpu
+def test_the_example_in_the_readme():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert abs(names["weight"].get()).max() == pytest.approx(1e-3, rel=0.01)  # Adam's first step is its rate
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            anchors = {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+            assert not anchor or anchor in anchors, f"{page.name} links to {path}#{anchor}"
 
 
 def test_the_demo_fails_on_a_wrong_answer(monkeypatch, capsys):
