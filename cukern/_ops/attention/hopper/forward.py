@@ -136,4 +136,7 @@ def plan_of(call: Call) -> Plan:
         column_bytes=call.capacity * (call.qk_dim + call.v_dim) * call.dtype.itemsize,
     )
     launch = KERNEL.launcher(variant, call.gpu, blocks=blocks, threads=128 * (1 + variant.consumers), cluster=cluster)
-    return Plan(call.gpu.index, variant, cluster, call.tiles_differ and tiles > blocks, packed, launch)
+    # A ragged tile is quicker if a whole warpgroup can skip it.
+    has_short_tile = not call.masked and -call.q_len % (WARPGROUP_ROWS * variant.consumers) >= WARPGROUP_ROWS
+    needs_counter = (call.tiles_differ or has_short_tile) and cluster == 1 and tiles > blocks
+    return Plan(call.gpu.index, variant, cluster, needs_counter, packed, launch)

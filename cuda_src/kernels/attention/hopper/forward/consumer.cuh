@@ -26,6 +26,8 @@ class Consumer {
     weights.assign(scores);
 
     while (true) {
+      if (!Config::MASKED && warp_uniform(shared.jobs[job_at].first_row) + 64 * (turn.group + 1) <= 0)
+        skip_job();
       bool has_output = false;
 #pragma unroll 1
       for (; blocks_left > 0; has_output = true) step_within_job(has_output);
@@ -71,6 +73,19 @@ class Consumer {
     }
     finish_values(values);
     weights.assign(scores);
+  }
+
+  // For a warpgroup whose rows all lie before the sequence: it only keeps its turns, so the others run
+  // faster.
+  CK_DEVICE void skip_job() {
+#pragma unroll 1
+    while (blocks_left > 0) {
+      const KvPosition keys = wait_for_keys();
+      turn.take(), turn.pass();
+      release_block(keys);
+      shared.q_pipeline[turn.group].release(q_at, lane, --blocks_left == 0);
+      release_block(wait_for_block());
+    }
   }
 
   CK_DEVICE void step_across_jobs(JobPosition finished, bool has_output) {

@@ -18,12 +18,22 @@ struct LazySoftmax {
   float shift[2];   // -reference * scale
   float sum[2];     // of this lane's weights only
   float factor[2];  // what the latest move asks the output to be multiplied by
-  u32 unfused;      // in the whole warp: some reference is -inf, or too large for the fused form
+  // Of the references in the whole warp.
+  enum : u32 {
+    USUAL,
+    LOW,      // for some, even a score below 0 may pass the headroom
+    UNFUSED,  // some is -inf, or too large for the fused form
+  } state;
 
   // Turns scores into weights. Returns whether the references moved, the same in the whole warp.
   template <bool FIRST_BLOCK, int N>
   CK_DEVICE bool update(sm90::Accumulator<N>& scores, float scale) {
-    const float top[2] = {lane_max(scores, 0), lane_max(scores, 1)};
+    float top[2];
+    if (FIRST_BLOCK || state != USUAL) {
+      top[0] = lane_max<float>(scores, 0), top[1] = lane_max<float>(scores, 1);
+    } else {
+      top[0] = lane_max<int>(scores, 0), top[1] = lane_max<int>(scores, 1);
+    }
     const bool moves = FIRST_BLOCK || __any_sync(ALL_LANES, must_move(top, scale));
     if (moves) move<FIRST_BLOCK>(scores, top, scale);
 #pragma unroll
@@ -36,16 +46,19 @@ struct LazySoftmax {
   }
 
  private:
-  template <int N>
+  // Hopper has a maximum of three for ints only. Compared so, scores that are all below 0 give any of them.
+  template <class As, int N>
   static CK_DEVICE float lane_max(const sm90::Accumulator<N>& scores, int r) {
-    float top[2] = {scores[scores.index(r, 0)], scores[scores.index(r, 1)]};  // two chains hide the latency
+    const auto at = [&](int e) { return bit_cast<As>(scores[scores.index(r, e)]); };
+    As top[2] = {at(0), at(1)};  // two chains hide the latency
 #pragma unroll
-    for (int e = 2; e < N / 4; ++e) top[e % 2] = fmaxf(top[e % 2], scores[scores.index(r, e)]);
-    return fmaxf(top[0], top[1]);
+    for (int e = 2; e < N / 4; e += 2) top[e / 2 % 2] = max(max(top[e / 2 % 2], at(e)), at(e + 1));
+    return bit_cast<float>(max(top[0], top[1]));
   }
 
   CK_DEVICE bool must_move(const float (&top)[2], float scale) const {
-    return unfused | (fmaxf(fmaf(top[0], scale, shift[0]), fmaf(top[1], scale, shift[1])) > HEADROOM);
+    return (state == UNFUSED) |
+           (fmaxf(fmaf(top[0], scale, shift[0]), fmaf(top[1], scale, shift[1])) > HEADROOM);
   }
 
   template <bool FIRST_BLOCK, int N>
@@ -66,8 +79,9 @@ struct LazySoftmax {
       shift[r] = -reference[r] * scale;
       fusable &= fabsf(shift[r]) < LARGEST_SHIFT;
     }
-    unfused = !__all_sync(ALL_LANES, fusable);
-    if (unfused) {
+    const bool is_low = __any_sync(ALL_LANES, fmaxf(shift[0], shift[1]) > HEADROOM);
+    state = !__all_sync(ALL_LANES, fusable) ? UNFUSED : is_low ? LOW : USUAL;
+    if (state == UNFUSED) {
 #pragma unroll
       for (int i = 0; i < scores.SIZE; ++i) scores[i] -= base[scores.row_of(i)];
       shift[0] = shift[1] = 0;
