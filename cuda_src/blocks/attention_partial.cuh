@@ -91,7 +91,7 @@ struct PartialTask {
   }
 };
 
-// A lane's place in its team. The warps take the keys in turns.
+// A lane's place among the warps that take the keys in turns.
 struct WarpPlace {
   int lane, warp, warps;
 };
@@ -103,36 +103,68 @@ struct WarpPartials {
   SoftmaxState<Real> softmax[ROWS];
 };
 
-// Calls store(row, column, partial), with both counted within the tile, from some thread for each row and
-// each PARTIAL_COLUMNS columns. A bad length or page makes the sum of the weights NaN.
-//
-// Warp is one of attention_partial_*.cuh. The team is whole warps, and has `rank`, `size` and `sync()`.
-// `scratch` is shared memory, Warp::WARP_BYTES for each warp and then TEAM_BYTES, and is free again on
-// return.
-template <class Warp, class Team, class Store>
-CK_DEVICE void attend_partially(const Team& team, u8* scratch, const PartialTask<typename Warp::Int>& task,
-                                Store store) {
+// Warp is one of attention_partial_*.cuh. A team is whole warps, and has `rank`, `size` and `sync()`. Its
+// `scratch` is shared memory, Warp::WARP_BYTES for each warp and then TEAM_BYTES.
+template <class Warp>
+struct PartialAttention {
   using Real = typename Warp::Real;
   using Left = WarpPartials<Real, Warp::ROWS, Warp::COLUMNS>;
   static_assert(sizeof(Left) <= Warp::WARP_BYTES);
-  // The shuffle tells the compiler that the lanes agree on their warp.
-  const WarpPlace place = {team.rank % 32, __shfl_sync(ALL_LANES, team.rank / 32, 0), team.size / 32};
-  u8* const team_scratch = scratch + place.warps * Warp::WARP_BYTES;
-  Warp{task, place, scratch + place.warp * Warp::WARP_BYTES}.run(team, team_scratch);
-  team.sync();  // every warp has left its partials
+  static constexpr int PER_ROW = Warp::COLUMNS / PARTIAL_COLUMNS, PARTS = Warp::ROWS * PER_ROW;
 
-  constexpr int PER_ROW = Warp::COLUMNS / PARTIAL_COLUMNS;
-#pragma unroll 1
-  for (int i = team.rank; i < Warp::ROWS * PER_ROW && task.has_row(i / PER_ROW); i += team.size) {
-    const int row = i / PER_ROW, part = i % PER_ROW;
-    Partial<Real> total = merge_in_thread<4>(0, 1, place.warps, [&](int warp) {
-      const Left& left = *reinterpret_cast<const Left*>(scratch + warp * Warp::WARP_BYTES);
-      return Partial<Real>{left.softmax[row], left.columns[row][part]};
-    });
-    if (task.kv_len == BAD_LENGTH) total.softmax.sum = not_a_number();
-    store(row, part * PARTIAL_COLUMNS, total);
+  u8* const scratch;
+  const PartialTask<typename Warp::Int>& task;
+
+  // Has each warp leave its partials. The keys are shared among `teams`, of which this is number `which`.
+  template <class Team>
+  CK_DEVICE void attend(const Team& team, int which = 0, int teams = 1) const {
+    // The shuffle tells the compiler that the lanes agree on their warp.
+    const int warp = __shfl_sync(ALL_LANES, team.rank / 32, 0), warps = team.size / 32;
+    const WarpPlace place = {team.rank % 32, which * warps + warp, teams * warps};
+    Warp{task, place, scratch + warp * Warp::WARP_BYTES}.run(team, scratch + warps * Warp::WARP_BYTES);
   }
-  team.sync();  // and they are read
-}
+
+  // The two merges call store(row, column, partial), with both counted within the tile, from some thread for
+  // each row and each PARTIAL_COLUMNS columns. A bad length or page makes the sum of the weights NaN. The
+  // scratch is free again on return.
+  template <class Team, class Store>
+  CK_DEVICE void merge(const Team& team, Store store) const {
+    team.sync();  // every warp has left its partials
+#pragma unroll 1
+    for (int i = team.rank; i < PARTS && task.has_row(i / PER_ROW); i += team.size)
+      finish(i, merge_in_thread<4>(0, 1, team.size / 32, [&](int warp) { return left(scratch, warp, i); }),
+             store);
+    team.sync();  // and they are read
+  }
+
+  // For teams that are the blocks of a cluster, with WARPS each.
+  template <int WARPS, class Store>
+  CK_DEVICE void merge_in_cluster(int which, int teams, MergeLanes lanes, Store store) const {
+    ptx::cluster_barrier<true>();  // every warp has left its partials
+    const int lane = threadIdx.x % 32, step = lanes.merges_per_warp();
+#pragma unroll 1
+    for (int first = (which * WARPS + threadIdx.x / 32) * step;
+         first < PARTS && task.has_row(first / PER_ROW); first += teams * WARPS * step) {
+      const int i = first + lanes.merge_of(lane);
+      const bool has_work = task.has_row(i / PER_ROW);
+      const Partial<Real> total = lanes.merge<4>(lane, has_work ? teams * WARPS : 0, [&](u32 warp) {
+        return left(ptx::in_block(scratch, warp / WARPS), warp % WARPS, i);
+      });
+      if (has_work && lanes.share_of(lane) == 0) finish(i, total, store);
+    }
+    ptx::cluster_barrier<false>();  // and they are read: a block's shared memory ends with it
+  }
+
+  static CK_DEVICE Partial<Real> left(const u8* scratch, int warp, int i) {
+    const Left& all = *reinterpret_cast<const Left*>(scratch + warp * Warp::WARP_BYTES);
+    return {all.softmax[i / PER_ROW], all.columns[i / PER_ROW][i % PER_ROW]};
+  }
+
+  template <class Store>
+  CK_DEVICE void finish(int i, Partial<Real> total, Store store) const {
+    if (task.kv_len == BAD_LENGTH) total.softmax.sum = not_a_number();
+    store(i / PER_ROW, i % PER_ROW * PARTIAL_COLUMNS, total);
+  }
+};
 
 }  // namespace ck::attention

@@ -1,4 +1,4 @@
-// One warp's part of attend_partially, on ordinary FMAs, for any float dtypes, head sizes and strides.
+// One warp's part of PartialAttention, on ordinary FMAs, for any float dtypes, head sizes and strides.
 //
 // The lanes lie along the head. A head wider than COLUMNS takes several tasks, which each compute the scores.
 #pragma once

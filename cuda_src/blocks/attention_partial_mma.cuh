@@ -1,4 +1,4 @@
-// One warp's part of attend_partially, on the tensor cores.
+// One warp's part of PartialAttention, on the tensor cores.
 //
 // It takes one 16-bit dtype, sizes under 2^29, and heads of at most SIZE that are whole aligned chunks. Each
 // warp streams tiles of 16 keys through stages of its own, so no warp waits for another.
@@ -58,20 +58,20 @@ struct MmaWarp {
                               task.has_row(row) && 8 * chunk < int(inputs.k.size));
     }
 #pragma unroll 1
-    for (int i = 0; i < STAGES - 1; ++i) copy_next_tile(scratch + i * STAGE_BYTES);
+    for (int i = 0; i < STAGES; ++i) copy_next_tile(scratch + i * STAGE_BYTES);
     const auto seen = tabulate<MY_ROWS>([&](int r) { return task.keys_seen_by(lane / 4 + 8 * r); });
-    ptx::wait_for_copies<STAGES - 2>();
+    ptx::wait_for_copies<STAGES - 1>();
     team.sync();  // the queries have arrived
 
-    u8 *stage = scratch, *free_stage = scratch + WARP_BYTES - STAGE_BYTES;
+    u8* stage = scratch;
 #pragma unroll 1
     for (int key = first_key; key < task.keys.end; key += key_step) {
-      copy_next_tile(free_stage);
       add_values(stage + KEYS * ROW_BYTES, weights(scores(queries, stage), key, seen));
-      free_stage = stage;
+      __syncwarp();  // all lanes have read this tile
+      copy_next_tile(stage);
       stage = stage + STAGE_BYTES == scratch + WARP_BYTES ? scratch : stage + STAGE_BYTES;
-      ptx::wait_for_copies<STAGES - 2>();
-      __syncwarp();  // all lanes' copies of the next tile have arrived, and all have read this one
+      ptx::wait_for_copies<STAGES - 1>();
+      __syncwarp();  // all lanes' copies of the next tile have arrived
     }
     leave_partials();
   }

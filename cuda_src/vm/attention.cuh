@@ -68,11 +68,12 @@ struct AttentionPartialOp {
     const attention::PartialTask<Int> task = {
         inputs, Int(body.sequence), kv_len, Int(body.kv_head), Int(body.first_row), Int(body.first_column),
         keys};
-    attention::attend_partially<Warp>(
-        crew, context.machine.scratch, task, [&](int row, int column, const Partial<float>& partial) {
-          AttentionResults(context, body, body.v_size)
-              .finish(body.slot, task.query(row), task.head(row), body.first_column + column, partial);
-        });
+    const attention::PartialAttention<Warp> piece = {context.machine.scratch, task};
+    piece.attend(crew);
+    piece.merge(crew, [&](int row, int column, const Partial<float>& partial) {
+      AttentionResults(context, body, body.v_size)
+          .finish(body.slot, task.query(row), task.head(row), body.first_column + column, partial);
+    });
   }
 
   CK_DEVICE attention::Heads heads(const LoadStoreIndex& operand, u32 size) const {

@@ -1,4 +1,5 @@
-// Decoding's first kernel. A block takes the pieces of one run, for one tile of one KV head's rows.
+// Decoding's first kernel. A block takes the pieces of one run, for one tile of one KV head's rows. If each
+// run is one piece, a cluster may take the block's place.
 //
 // The blocks of a run are neighbours, so they read the same tokens at about the same time. A sequence that
 // lies within one run is finished here. CK_HEAD_SIZE is 0 for the general warp, and CK_ELEMENT then what it
@@ -15,11 +16,14 @@ using Warp = Choose<CK_HEAD_SIZE == 0, FmaWarp<CK_ELEMENT>, MmaWarp<CK_ELEMENT, 
 using Real = Warp::Real;
 using Int = Warp::Int;
 
+constexpr int WARPS = 4;  // or fewer, on a GPU with little shared memory and no clusters
+
 struct Params {
   DecodeInputs inputs;
   Schedule schedule;
   Results<Real> results;
-  Divisor column_tiles, row_tiles, kv_heads;
+  MergeLanes cluster_lanes;
+  Divisor cluster, column_tiles, row_tiles, kv_heads;
 };
 
 struct WholeBlock {
@@ -28,7 +32,7 @@ struct WholeBlock {
   CK_DEVICE void sync() const { __syncthreads(); }
 };
 
-extern "C" __global__ void __launch_bounds__(128, CK_BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, CK_BLOCKS_PER_SM)
     decode_partial(const __grid_constant__ Params params) {
   ptx::let_next_kernel_start();
   Int run = blockIdx.x;
@@ -37,6 +41,7 @@ extern "C" __global__ void __launch_bounds__(128, CK_BLOCKS_PER_SM)
     run = count.quotient(run);
     return index;
   };
+  const int member = peel(params.cluster), cluster = params.cluster.value;
   const Int first_column = peel(params.column_tiles) * Warp::COLUMNS;
   const Int first_row = peel(params.row_tiles) * Warp::ROWS;
   const Int kv_head = peel(params.kv_heads);
@@ -53,7 +58,10 @@ extern "C" __global__ void __launch_bounds__(128, CK_BLOCKS_PER_SM)
       if (stretch.lies_within(run)) return result.finish(stretch.sequence, partial);
       result.keep(stretch.slot(run), partial);
     };
-    attend_partially<Warp>(WholeBlock{}, ptx::dynamic_shared(), task, store);
+    const PartialAttention<Warp> partial = {ptx::dynamic_shared(), task};
+    partial.attend(WholeBlock{}, member, cluster);
+    if (cluster > 1) return partial.merge_in_cluster<WARPS>(member, cluster, params.cluster_lanes, store);
+    partial.merge(WholeBlock{}, store);
     if (!params.schedule.advance(stretch)) return;
   }
 }

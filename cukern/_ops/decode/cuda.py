@@ -79,7 +79,11 @@ PARTIAL = Kernel(
     "decode_partial",
     "kernels/decode/partial.cu",
     Struct(
-        inputs=_INPUTS, schedule=_SCHEDULE, results=_RESULTS, column_tiles=DIVISOR, row_tiles=DIVISOR, kv_heads=DIVISOR
+        inputs=_INPUTS,
+        schedule=_SCHEDULE,
+        results=_RESULTS,
+        cluster_lanes=MERGE_LANES,
+        **dict.fromkeys(("cluster", "column_tiles", "row_tiles", "kv_heads"), DIVISOR),
     ),
     _VARIANTS,
     dynamic_shared_bytes=max(variant.shared_bytes(_WARPS) for variant in _VARIANTS),
@@ -216,17 +220,21 @@ def _plan(call: _Call) -> _Plan:
     room = _room(gpu, variant, shared_bytes, blocks_per_run)
     split = plan.split(room, sequences, call.reach, call.is_ragged, call.splits)
     cut = f"each sequence has {split.splits}" if split.splits else f"the batch is balanced over {split.runs}"
+    cut += " runs of keys" + f", shared by a cluster of {split.cluster} blocks" * (split.cluster > 1)
 
     window = WINDOW_64.pack(left=call.reach if options.left is None else min(options.left, call.reach), right=0)
     is_split = split.splits != 1 and split.runs > 1
     slot_rows, parts = (split.runs + sequences) * q_len * heads, plan.parts_of(size)
     slot_values = slot_rows * parts * plan.PARTIAL_COLUMNS
+    blocks = split.runs * blocks_per_run * split.cluster
     launch = PARTIAL.launcher(
-        variant, gpu, blocks=split.runs * blocks_per_run, threads=32 * warps, shared_bytes=shared_bytes
+        variant, gpu, blocks=blocks, threads=32 * warps, cluster=split.cluster, shared_bytes=shared_bytes
     )
-    tiles = {"column_tiles": column_tiles, "row_tiles": row_tiles, "kv_heads": kv_heads}
+    cluster_lanes = MERGE_LANES.pack(shift=(split.cluster - 1).bit_length())
+    tiles = {"cluster": split.cluster, "column_tiles": column_tiles, "row_tiles": row_tiles, "kv_heads": kv_heads}
+    divisors = {name: structs.divisor(count) for name, count in tiles.items()}
     return _Plan(
-        [reason, f"{cut} runs of keys"],
+        [reason, cut],
         slot_values,
         slot_values + 2 * slot_rows,
         [_heads(x) for x in (call.q, call.k, call.v)],
@@ -248,7 +256,7 @@ def _plan(call: _Call) -> _Plan:
             least_run_grains=split.least_run_grains,
         ),
         _RESULTS.partial(q_len=q_len, heads=heads, size=size, parts=parts, dtype=structs.dtype_code(call.q.dtype)),
-        (launch, PARTIAL.params.partial(**{name: structs.divisor(count) for name, count in tiles.items()})),
+        (launch, PARTIAL.params.partial(cluster_lanes=cluster_lanes, **divisors)),
         _reduce(call, split, parts) if is_split else None,
     )
 
@@ -257,7 +265,9 @@ def _room(gpu: Gpu, variant: Variant, shared_bytes: int, blocks_per_run: int) ->
     blocks_per_sm = min(variant.blocks_per_sm, gpu.shared_bytes // shared_bytes)
     resident = gpu.multiprocessors * blocks_per_sm // blocks_per_run
     enough_blocks = gpu.multiprocessors * ceil_div(_ENOUGH_SHARED_BYTES, shared_bytes)
-    return plan.Room(resident, min(max((enough_blocks + blocks_per_run // 4) // blocks_per_run, 1), resident))
+    enough = min(max((enough_blocks + blocks_per_run // 4) // blocks_per_run, 1), resident)
+    # Clusters do not pack tightly, so they need room to spare.
+    return plan.Room(resident, enough, has_clusters=gpu.has_clusters and resident >= 2 * enough)
 
 
 def _heads(x: Layout) -> _Packer:

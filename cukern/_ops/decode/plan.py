@@ -7,6 +7,9 @@ from cukern._cuda.layout import ceil_div, power_of_two
 GRAIN_KEYS, GAP_GRAINS, PARTIAL_COLUMNS = 64, 2, 4
 _LEAST_RUN_GRAINS = 2  # a block has that much in flight at once, so it takes no longer than less would
 _UNSPLIT_GRAINS = 4  # up to here a second launch costs more than it saves
+_LARGEST_CLUSTER = 8
+# For each block of a cluster, and less if fewer blocks then run. Only pairs spread evenly enough for longer work.
+_MOST_CLUSTER_GRAINS = 16
 _PARTIALS_PER_LANE = 4
 
 
@@ -17,6 +20,7 @@ class Split(NamedTuple):
     runs: int  # in all
     least_run_grains: int
     most_pieces: int  # of one sequence
+    cluster: int = 1  # the blocks that share each run, and merge through their shared memory
 
 
 class Room(NamedTuple):
@@ -24,6 +28,7 @@ class Room(NamedTuple):
 
     resident: int  # how many fit the GPU at once
     enough: int  # how many keep its memory busy, as long as none stops to change sequences
+    has_clusters: bool
 
 
 def split(room: Room, sequences: int, keys: int, is_ragged: bool, asked: int | None) -> Split:
@@ -34,12 +39,23 @@ def split(room: Room, sequences: int, keys: int, is_ragged: bool, asked: int | N
         return Split(splits, sequences * splits, 1, asked)
     if grains <= _UNSPLIT_GRAINS or room.resident == 0:
         return Split(1, sequences, 1, 1)
-    # Equal sequences need no search and few partials, if their runs fit at once and load the SMs about evenly.
-    for runs in () if is_ragged else (room.enough, room.resident):
+    if not is_ragged and (equal := _split_equally(room, sequences, grains)):
+        return equal
+    return Split(0, room.resident, _LEAST_RUN_GRAINS, room.resident)
+
+
+def _split_equally(room: Room, sequences: int, grains: int) -> Split | None:
+    """Equal sequences need no search and few partials, if their runs load the SMs about evenly."""
+    for runs in room.enough, room.resident:
         if 8 * sequences * (runs // sequences) >= 7 * room.enough:
             splits = min(runs // sequences, ceil_div(grains, _LEAST_RUN_GRAINS))
+            cluster = min(splits, _LARGEST_CLUSTER)
+            is_short = splits == 2 or grains * splits <= _MOST_CLUSTER_GRAINS * cluster**2
+            if room.has_clusters and runs == room.enough and is_short:
+                return Split(1, sequences, 1, 1, cluster)
             return Split(splits, sequences * splits, _LEAST_RUN_GRAINS, splits)
-    return Split(0, room.resident, _LEAST_RUN_GRAINS, room.resident)
+    last_wave = sequences % room.resident or room.resident
+    return Split(1, sequences, 1, 1) if sequences > room.resident and last_wave >= room.enough else None
 
 
 def parts_of(size: int, columns: int = PARTIAL_COLUMNS) -> int:

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
-from cukern._ops.decode import cuda
+from cukern._cuda import runtime
+from cukern._ops.decode import cuda, plan
 from tests.ops.attention import oracle
 from tests.ops.decode import support
 
@@ -88,6 +89,38 @@ def test_a_ragged_batch_is_balanced(device, dtype, lengths):
     report = ck.explain(ck.attention_decode, *map(device.put, (q, k, v, lengths)), return_lse=True)
     assert "balanced" in str(report)
     support.check(report.result, q, k, v, lengths)
+
+
+@pytest.mark.parametrize("variant", cuda.PARTIAL.variants[5:], ids=lambda v: f"{v.element}-{v.head_size}-{v.rows}")
+@pytest.mark.parametrize(("cluster", "length"), [(2, 300), (3, 700), (8, 70), (8, 1100), (4, 0)])
+def test_a_cluster_shares_a_sequence_and_merges_it(device, monkeypatch, variant, cluster, length):
+    if not runtime.current_gpu().has_clusters:
+        pytest.skip("needs clusters")
+    monkeypatch.setattr(cuda, "_plan", cuda._plan.__wrapped__)
+    monkeypatch.setattr(plan, "split", lambda room, sequences, *_: plan.Split(1, sequences, 1, 1, cluster))
+    dtype, size = np.dtype(variant.element), variant.head_size or 20
+    q, k, v = oracle.normal(0, dtype, (2, 7 if variant.rows == 32 else 1, 3, size), *[(2, 1100, 1, size)] * 2)
+    lengths = np.array([length, 5])
+    *pools, table = support.paged(k, v, 16, lengths)
+    table[1, 0] = -1
+    with ck.checks(False):
+        out, lse = support.decode(device, q, *pools, lengths, page_table=table)
+    support.check((out[:1], lse[:1]), q[:1], k[:1], v[:1], lengths[:1])
+    assert np.isnan(out[1, -1]).all()
+
+
+@pytest.mark.parametrize(
+    ("sequences", "keys", "is_ragged", "splits", "cluster"),
+    [
+        *((1, 200, False, 1, 1), (1, 1000, False, 1, 8), (1, 30000, False, 16, 1), (4, 1000, False, 1, 4)),
+        *((4, 30000, False, 4, 1), (8, 30000, False, 1, 2), (8, 30000, True, 0, 1), (130, 999, False, 1, 1)),
+        (135, 999, False, 0, 1),
+    ],
+)
+def test_the_choice_of_split(sequences, keys, is_ragged, splits, cluster):
+    chosen = plan.split(plan.Room(33, 16, has_clusters=True), sequences, keys, is_ragged, None)
+    assert (chosen.splits, chosen.cluster) == (splits, cluster)
+    assert plan.split(plan.Room(33, 16, has_clusters=False), sequences, keys, is_ragged, None).cluster == 1
 
 
 def test_with_splits_a_sequence_has_the_same_bits_in_any_batch(device):
