@@ -2,6 +2,7 @@
 #pragma once
 #include "core/ptx.cuh"
 #include "sm90/bulk.cuh"
+#include "sm90/pipeline.cuh"
 #include "vm/isa.cuh"
 
 namespace ck::vm {

@@ -87,7 +87,7 @@ class Matvec {
         const auto weights = load(machine.page(cursor.page) + row * PAGE_PITCH, true);
         unrolled<STEPS>([&](int step) { add_dots(dots[step % 2], weights[step], x[step], row); });
         sm90::finish_reads_for_tma();
-        machine.control.empty[cursor.page].arrive(crew_.lane() == 0);
+        machine.control.empty[cursor.page].arrive(sm90::RELEASING_LANES > 1 || crew_.lane() == 0);
         cursor.advance(machine.params.pages);
       }
       float sum = (dots[0][0] + dots[0][3]) + (dots[1][0] + dots[1][3]);

@@ -17,6 +17,7 @@ using Element = CK_ELEMENT;
 using GeneralWarp = attention::FmaWarp<float>;
 using FastWarp = Choose<CK_HEAD_SIZE == 0, GeneralWarp, attention::MmaWarp<Element, CK_HEAD_SIZE, 16>>;
 constexpr int THREADS = CONSUMERS + sm90::WARPGROUP_THREADS, CONSUMER_BARRIER = 1;
+constexpr int FREEING_CONSUMERS = sm90::RELEASING_LANES > 1 ? CONSUMERS : 1;
 
 // The controller does all the waiting, and every instruction ends with a barrier for the block.
 struct WaitOp {
@@ -75,6 +76,7 @@ CK_DEVICE void consume(const Machine& machine) {
     });
     if (!has_run) return ptx::wait_for_copies<0>();
     crew.sync();  // all writes precede the signal, and the slot and the scratch are free
+    if (FREEING_CONSUMERS > 1) control.freed[turn.slot()].arrive(crew.rank != 0);
     if (crew.rank != 0) continue;
     stamp(1);
     if (instruction.header.signal != NO_COUNTER)
@@ -89,8 +91,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) megakernel(const __grid
   Control& control = machine.control;
   if (const u32 i = threadIdx.x; i < SLOTS) {
     control.fetched[i].init(1), control.released[i].init(1);
-    control.freed[i].init(1 + LOADERS);
-    if (i < MAX_PAGES) control.full[i].init(LOADERS), control.empty[i].init(WARPS);
+    control.freed[i].init(FREEING_CONSUMERS + LOADERS);
+    if (i < MAX_PAGES) control.full[i].init(LOADERS), control.empty[i].init(WARPS * sm90::RELEASING_LANES);
     if (i == 0) {
       control.first = params.starts[blockIdx.x],
       control.count = params.starts[blockIdx.x + 1] - control.first;
