@@ -128,6 +128,8 @@ def memory(task: Task, name: str) -> str:
         step()
         most = max(most, bytes_in_use(after_emptying_caches=False) - before)
     tensors = f" ({(torch.cuda.max_memory_allocated() - allocated) / 2**30:.2f} in tensors)" if name in THEIRS else ""
+    if name == THEIRS[0] and task.compile_mode != "default":
+        return tensors.strip(" ()")  # torch keeps the pool of its graphs, so the driver has handed that out before
     return f"{most / 2**30:.2f}{tensors}"
 
 
