@@ -36,8 +36,8 @@ class Program:
     >>> program.copy(y, x[::-1], op="add")
     >>> program.zero(x[:4])  # waits for the copy, which reads x
     >>> program.run()
-    >>> x, y
-    (array([0., 0., 0., 0., 4., 5.], dtype=float32), array([6, 5, 4, 3, 2, 1], dtype=bfloat16))
+    >>> x.tolist(), y.tolist()
+    ([0.0, 0.0, 0.0, 0.0, 4.0, 5.0], [6.0, 5.0, 4.0, 3.0, 2.0, 1.0])
     """
 
     __module__ = "cukern.vm"
