@@ -23,7 +23,7 @@ class Consumer {
     start_scores(keys);
     wait_for_product<0>(scores);
     weigh_scores<true>(keys);
-    weights.assign(scores);
+    weights.assign(softmax.weights(scores));
 
     while (true) {
       if (!Config::MASKED && warp_uniform(shared.jobs[job_at].first_row) + 64 * (turn.group + 1) <= 0)
@@ -66,13 +66,12 @@ class Consumer {
     const KvPosition values = start_both(keys, has_output);
     wait_for_product<1>(scores);
     const bool moved = weigh_scores<false>(keys);
-    // This branch also ends the basic block, without which ptxas would wait for P V before the exponentials.
-    if (moved) {
-      wait_for_product<0>(out);
-      out.scale_rows(softmax.factor);
-    }
+    // Long over; it only ends the basic block, within which ptxas would wait for P V before the exponentials.
+    // That wait cannot go in a branch that only some warps take.
+    if (moved) shared.kv_pipeline.wait(values);
     finish_values(values);
-    weights.assign(scores);
+    if (moved) out.scale_rows(softmax.factor);
+    weights.assign(softmax.weights(scores));
   }
 
   // For a warpgroup whose rows all lie before the sequence: it only keeps its turns, so the others run
@@ -97,7 +96,7 @@ class Consumer {
     weigh_scores<true>(keys);
     shared.kv_pipeline.wait(values);  // long over; it only ends the basic block, as above
     finish_values(values);
-    weights.assign(scores);
+    weights.assign(softmax.weights(scores));
     close_job(finished, normaliser);
   }
 
