@@ -13,7 +13,6 @@ _STEP_CLOCKS = {256: 1024, 192: 790, 128: 560, 64: 400}
 _JOB_CLOCKS, _PART_CLOCKS_PER_COLUMN, _SECOND_LAUNCH_CLOCKS, _BYTES_PER_CLOCK = 600, 20, 6000, 1500
 _MOST_SPLIT_ELEMENTS = 2**24 - 1  # of all parts. Only a result of a few tiles for each SM can gain by splitting.
 _LEAST_PADDED_TILES = 15  # from here on, pairing up gains more than an empty tile costs
-_MOST_UNPAIRED_STEPS = 64  # in one short wave, a pair's start and end cost more than its sharing saves
 
 
 class Tails(NamedTuple):
@@ -55,9 +54,7 @@ class Problem(NamedTuple):
     depth: int
 
     def best(self, *, may_split: bool) -> Tiling:
-        chosen = min(self.candidates(may_split=may_split), key=self.clocks)
-        is_one_wave = chosen.parts == 1 and self._tiles(chosen) * chosen.cluster <= self.multiprocessors
-        return chosen._replace(cluster=1) if is_one_wave and chosen.steps <= _MOST_UNPAIRED_STEPS else chosen
+        return min(self.candidates(may_split=may_split), key=self.clocks)
 
     def candidates(self, *, may_split: bool) -> Iterator[Tiling]:
         most_parts = min(self._steps, self.multiprocessors, _MOST_SPLIT_ELEMENTS // self._elements) if may_split else 1
