@@ -36,6 +36,7 @@ _UNCOMMON_SOURCES = (
     "kernels/dist/",
     "kernels/rows/softmax",
     "kernels/attention/portable_bias",
+    "kernels/attention/weight_sums",
     "kernels/attention/hopper/pack_mask",
 )
 

@@ -13,6 +13,7 @@ from cukern._ops.attention.hopper import backward as hopper_backward
 from cukern._ops.attention.hopper import forward as hopper_forward
 from cukern._ops.attention.hopper import plan
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
+from cukern._ops.elementwise import engine
 
 _portable_forced: ContextVar[bool] = ContextVar("portable_forced", default=False)
 is_portable_forced = _portable_forced.get
@@ -51,6 +52,8 @@ def backward(problem: Problem, outputs: Outputs, wants_dbias: bool, into: Sequen
     dq, dk, dv = into or (runtime.empty(x.shape, x.dtype) for x in (q, k, v))
     dbias = runtime.empty(bias.shape, compute_dtype(q.dtype)) if wants_dbias and bias is not None else None
     gradients = Gradients(dq, dk, dv, dbias)
+    if bias is not None:
+        outputs = _normalised(gpu, problem, outputs)
     if not (call := _hopper_call(gpu, problem)):
         portable.backward(gpu, problem, outputs, gradients)
     elif dbias is not None and call.options.deterministic and dbias.size < outputs.lse.size * call.capacity:
@@ -60,6 +63,14 @@ def backward(problem: Problem, outputs: Outputs, wants_dbias: bool, into: Sequen
     else:
         hopper_backward.run(call, problem, outputs, gradients)
     return gradients
+
+
+def _normalised(gpu: runtime.Gpu, problem: Problem, outputs: Outputs) -> Outputs:
+    """Gradients are linear in a row's dout and dlse, so dividing those makes up for weights that are too large."""
+    out, lse, dout, dlse = outputs
+    sums = portable.weight_sums(gpu, problem, outputs)
+    dout = engine.apply("divide", dout, sums.transpose(0, 2, 1)[..., None], out=runtime.empty(dout.shape, dout.dtype))
+    return Outputs(out, lse, dout, None if dlse is None else engine.apply("divide", dlse, sums))
 
 
 def _hopper_call(gpu: runtime.Gpu, problem: Problem) -> plan.Call | None:

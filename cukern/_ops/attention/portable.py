@@ -1,4 +1,4 @@
-"""Launches the kernels/attention/portable*.cu, which take every valid call."""
+"""Launches the kernels/attention/portable*.cu and weight_sums.cu, which take every valid call."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from cukern._cuda.runtime import Gpu
 from cukern._cuda.structs import ENUM, F64, I64, POINTER, Struct
 from cukern._dtypes import FLOAT32, FLOAT64, DType, compute_dtype
 from cukern._ops.attention import sequences
-from cukern._ops.attention.problem import Gradients, Outputs, Problem
+from cukern._ops.attention.problem import Gradients, Outputs, Problem, coarse_lse
 from cukern._ops.attention.sequences import Sequences
 from cukern._ops.elementwise import engine
 from cukern._ops.reduce.primitive import sum_to
@@ -91,6 +91,12 @@ _BIAS = Kernel(
     ),
     _ARITHMETICS,
 )
+_WEIGHT_SUMS = Kernel(
+    "attention_weight_sums",
+    "kernels/attention/weight_sums.cu",
+    Struct(problem=_PROBLEM, grid=_GRID, dout=_VIEW, lse=_VIEW, dlse=_VIEW, sums=_VIEW, coarse_lse=F64),
+    _ARITHMETICS,
+)
 
 
 def forward(gpu: Gpu, problem: Problem, out: Array, lse: Array | None) -> None:
@@ -114,6 +120,23 @@ def backward(gpu: Gpu, problem: Problem, outputs: Outputs, gradients: Gradients)
         _launch(_BACKWARD, tiling, gpu, pack(grid=grid, gradient=_tokens(gradient), input=inputs[name]), tiles)
     if gradients.dbias is not None:
         _bias_gradient(gpu, problem, described, outputs.dout, row_terms, gradients.dbias)
+
+
+def weight_sums(gpu: Gpu, problem: Problem, outputs: Outputs) -> Array:
+    """Shaped like the LSE. See weight_sums.cu."""
+    _, lse, dout, dlse = outputs
+    sums, (tiles, grid) = runtime.empty(lse.shape, lse.dtype), _grid(problem, dout, 1)
+    params = _WEIGHT_SUMS.params.pack(
+        problem=_problem(problem, sequences.describe(gpu, problem)),
+        grid=grid,
+        dout=_tokens(dout),
+        lse=_view(lse),
+        dlse=_view(dlse),
+        sums=_view(sums),
+        coarse_lse=coarse_lse(lse.dtype),
+    )
+    _launch(_WEIGHT_SUMS, Arithmetic(lse.dtype.name), gpu, params, tiles)
+    return sums
 
 
 def bias_gradient(gpu: Gpu, problem: Problem, outputs: Outputs, dbias: Array) -> None:

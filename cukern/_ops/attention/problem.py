@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from cukern._arrays import Array
+from cukern._dtypes import DType
 from cukern._ops.attention.options import Options
 
 
@@ -49,3 +52,8 @@ class Gradients(NamedTuple):
     dk: Array
     dv: Array
     dbias: Array | None
+
+
+def coarse_lse(dtype: DType) -> float:
+    """From this size on, rounding an LSE changes the weights that are rebuilt from it by over 6%."""
+    return 1 / (8 * float(np.finfo(dtype).eps))

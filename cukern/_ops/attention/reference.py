@@ -8,7 +8,7 @@ import numpy as np
 
 from cukern._arrays import Array
 from cukern._dtypes import DType, compute_dtype
-from cukern._ops.attention.problem import Gradients, Outputs, Problem
+from cukern._ops.attention.problem import Gradients, Outputs, Problem, coarse_lse
 
 _BLOCK_ROWS, _BLOCK_KEYS = 256, 1024
 _SUM_PARTS = 4  # a BLAS adds term by term, which loses digits where the values share a large offset
@@ -160,13 +160,22 @@ def _add_gradients(problem: Problem, outputs: Outputs, block: _Block, sums: Grad
     if outputs.dlse is not None:
         delta -= outputs.dlse[batch, :, rows].reshape(delta.shape)
     lse = outputs.lse[batch, :, rows].reshape(delta.shape)
+    is_coarse = np.isfinite(lse) & (abs(lse) >= coarse_lse(lse.dtype))
     lse = np.where(lse == -np.inf, np.inf, lse)  # which makes all of the row's weights 0
 
-    for keys in block.key_blocks():
-        k, v = (_grouped(x[batch, keys], kv_heads) for x in (problem.k, problem.v))
-        scores, tanh = _scores(problem, block, keys, q, k)
-        scores -= lse
-        weights = np.exp(scores, out=scores)
+    def rebuilt() -> Iterator[tuple[slice, Array, Array, Array | None]]:
+        for keys in block.key_blocks():
+            k = _grouped(problem.k[batch, keys], kv_heads)
+            scores, tanh = _scores(problem, block, keys, q, k)
+            scores -= lse
+            yield keys, k, np.exp(scores, out=scores), tanh
+
+    if problem.bias is not None and is_coarse.any():  # such an LSE has lost the logarithm of its row's sum
+        total = sum(weights.sum(axis=3, keepdims=True) for _, _, weights, _ in rebuilt())
+        dout, delta = (np.where(is_coarse & (total > 1), x / total, x) for x in (dout, delta))
+
+    for keys, k, weights, tanh in rebuilt():
+        v = _grouped(problem.v[batch, keys], kv_heads)
         dscores = np.where(weights == 0, 0, weights * (dout @ v.swapaxes(2, 3) - delta))
         if sums.dbias is not None:
             dbias = block.part(sums.dbias, keys)

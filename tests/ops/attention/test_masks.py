@@ -104,6 +104,36 @@ def test_the_lowest_finite_bias_serves_as_a_mask_in_both_passes(path, dtype):
     oracle.check_gradients(pullback(path.put(dout)), q, k, v, out, dout, mask=mask)
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True, "deterministic": True}], ids=["", "causal"])
+@pytest.mark.parametrize("dtype", [ck.bfloat16, np.float16, np.float32, np.float64])
+def test_a_row_whose_lse_cannot_hold_its_sum_has_the_gradients_of_an_average(path, dtype, options):
+    (q, k, v, dout, dlse), scores = problem(path, dtype)
+    bias = make_bias(5, scores, np.float32 if dtype == np.float16 else dtype)
+    rows, lowest = [0, 1, 30, 65], ml_dtypes.finfo(bias.dtype).min
+    bias[0, :, rows], bias[1, 1, rows], bias[1, 0, 7, ::3] = lowest, -1e30, 1e30
+    dout[0, 1] = 0  # so that only dlse reaches it
+    inputs = [path.put(x) for x in (q, k, v)]
+    placed = options | {"bias": path.put(bias)}
+    out, lse = ck.attention(*inputs, **placed, return_lse=True)
+    gradients = ck.attention_backward(
+        path.put(dout), *inputs, out, lse, dlse=path.put(dlse), **placed, return_dbias=True
+    )
+    # The usual bound would not do, since the naive version rebuilds the weights from the LSE too.
+    truth = oracle.Definition(q, k, v, np.float64, bias=bias, causal=options.get("causal", False))
+    for got, exact, terms in zip(gradients, truth.gradients(dout, dlse), truth.gradient_terms(dout, dlse), strict=True):
+        units = 2 if q.itemsize == 2 else 16
+        assert_close(got, exact, rtol=0, atol=units * float(ml_dtypes.finfo(dtype).eps) * oracle.largest(terms))
+
+
+def test_keys_in_parts_may_share_a_large_lse(path):
+    """As in ring attention. Each part's weights then add up to less than 1, and must stay so."""
+    q, k, v, dout = (path.put(np.full((n, 1, 64), x, ck.bfloat16)) for n, x in ((1, 0), (8, 0), (8, 1), (1, 1)))
+    bias = path.put(np.float32([2**20]))
+    out, lse = ck.attention(q, k, v, bias=bias, return_lse=True)
+    dv = ck.attention_backward(dout, q, k[:2], v[:2], out, lse, bias=bias)[2]
+    assert_close(dv, np.full((2, 1, 64), np.exp(-2.125)), rtol=0.01)  # ln 8, rounded as the LSE is
+
+
 def test_a_bias_is_not_rounded_to_the_dtype_of_q(path):
     q = path.put(np.zeros((1, 1, 64), ck.bfloat16))
     out, lse = ck.attention(q, q, q, bias=path.put(np.float32([1000.5])), softcap=1.0, return_lse=True)

@@ -1,0 +1,74 @@
+// What each row's weights add up to, as the backward pass rebuilds them from the LSE, or 1 if that is more.
+//
+// It is more only where a bias like finfo.min has made the LSE too coarse to hold the logarithm of the row's
+// sum. Only such rows are computed, and only if a gradient reaches them, so padding costs next to nothing.
+#include "core/reduce.cuh"
+#include "kernels/attention/portable/problem.cuh"
+
+using namespace ck;
+using namespace ck::attention;
+
+struct Params {
+  Problem problem;
+  Grid grid;
+  View dout, lse, dlse, sums;  // the last three have one column, and dlse may be left out
+  double coarse_lse;
+};
+
+using Scores = Fragment<STEP>;
+
+struct Shared {
+  DotProducts products;
+  bool is_due[TILE];
+};
+
+CK_DEVICE void add_up(const Params& params, Shared& shared, const Tile& tile) {
+  const Problem& problem = params.problem;
+  const Sequence<i64>& sequence = tile.sequence;
+  const int lane = threadIdx.x % SIDE;
+  const auto row = [&](int r) { return tile.first_token + Scores::row(r); };
+  const auto load = [&](const View& x, int r, i64 column = 0) {
+    return x.load(sequence.batch, tile.head, row(r), column);
+  };
+
+  const auto lse =
+      tabulate<Scores::ROWS>([&](int r) { return row(r) < sequence.q_len ? load(params.lse, r) : 0; });
+  unrolled<Scores::ROWS>([&](int r) {
+    int reached = 0;
+    if (fabs(lse[r]) >= Real(params.coarse_lse) && fabs(lse[r]) < infinity()) {
+      if (params.dlse.data) reached = load(params.dlse, r) != 0;
+#pragma unroll 1
+      for (i64 column = lane; column < problem.v_dim; column += SIDE)
+        reached |= load(params.dout, r, column) != 0;
+    }
+    reached = lanes_sum<SIDE>(reached);
+    if (lane == 0) shared.is_due[Scores::row(r)] = reached;
+  });
+  __syncthreads();  // the flags are written
+  const bool any_is_due =
+      __any_sync(ALL_LANES, shared.is_due[threadIdx.x % 32] | shared.is_due[32 + threadIdx.x % 32]);
+
+  Values<Real, Scores::ROWS> sums = {};
+  const Head head{problem, sequence, tile.head};
+  const Tokens q = head.rows(problem.q, {tile.first_token, sequence.q_len});
+  for (Range<i64> keys = head.keys_seen(tile.first_token, TILE); any_is_due && keys.begin < keys.end;
+       keys.begin += STEP) {
+    Scores dots = shared.products.compute(q, head.keys(problem.k, keys), problem.qk_dim);
+    dots.for_each([&](int r, int c) {
+      if (!shared.is_due[dots.row(r)]) return;
+      sums[r] += exp(head.score(row(r), keys.begin + dots.column(c), dots[r][c]).value - lse[r]);
+    });
+  }
+  __syncthreads();  // and read, so the next tile may overwrite them
+  unrolled<Scores::ROWS>([&](int r) {
+    const Real sum = fmax(lanes_sum<SIDE>(sums[r]), Real(1));
+    if (lane == 0 && row(r) < sequence.q_len) params.sums.store(sequence.batch, tile.head, row(r), 0, sum);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    attention_weight_sums(const __grid_constant__ Params params) {
+  __shared__ Shared shared;
+  for (i64 index = blockIdx.x; index < params.grid.tiles; index += gridDim.x)
+    add_up(params, shared, params.grid.tile<0>(params.problem.sequences, index, false));
+}
