@@ -51,6 +51,11 @@ CK_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// The two halves of a barrier for all warps of the cluster. Of earlier writes it publishes only mbarriers
+// that fence_barrier_init has followed: to release the others would take a fence of the whole GPU.
+CK_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+CK_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
 // A token that goes round GROUPS warpgroups, on named barriers 1 to GROUPS. While its holder feeds the
 // tensor cores, the others do their arithmetic.
 template <int GROUPS>

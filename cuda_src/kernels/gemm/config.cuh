@@ -63,6 +63,13 @@ static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 
 struct Nothing {};
 
+// No block may signal a barrier, its own or its partner's, before that is initialised, nor touch an array
+// before the kernel ahead has finished.
+CK_DEVICE void wait_to_start() {
+  cluster_wait();
+  ptx::wait_for_previous_kernel();
+}
+
 // Row `index` of a table in registers, which only constants can index. Branching around these few moves, and
 // not around a copy of the code that uses them, keeps the loop of steps within the instruction cache.
 template <int ROWS, int LENGTH, int FIRST = 0, class Word>

@@ -13,25 +13,24 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
   Shared& shared = memory[0];
   const int warp = warp_uniform(threadIdx.x / 32);
 
-  if (threadIdx.x == 0) {
+  if (warp == 1 && elect_one()) {
     shared.pipeline.init(Config::CONSUMER_WARPS * cluster_size());
     fence_barrier_init();
   }
-  // No block may signal a barrier, its own or its partner's, before that is initialised.
-  if (cluster_size() == 2) {
-    cluster_sync();
-  } else {
-    __syncthreads();
-  }
-
-  ck::ptx::wait_for_previous_kernel();
-  ck::ptx::let_next_kernel_start();  // sum_splits.cu, or another product
+  cluster_arrive();
 
   if (warp < 4) {
     shrink_registers<40>();
-    if (warp == 0 && elect_one()) produce(params, shared);
+    if (warp == 0) return produce(params, shared);
+    if (warp == 2 && elect_one()) {
+      prefetch_map(params.a), prefetch_map(params.b);
+      if (params.destination == Destination::shares) prefetch_map(params.out[0]);
+    }
+    cluster_wait();
   } else {
     grow_registers<232>();
+    wait_to_start();
+    ck::ptx::let_next_kernel_start();  // sum_splits.cu, or another product
     Consumer<CK_EPILOGUE>(params, shared, warp - 4, threadIdx.x % 32).run();
   }
 }

@@ -10,9 +10,10 @@ constexpr int MAX_SHARES = 8;
 // A rectangle of the result that goes to an array of its own. An ordinary product has one.
 struct Share {
   int first_row, first_column;
-  int strips;  // a strip is as high as a cluster's tiles
-  int column_tiles;
   u32 first_job;
+  u32 whole_bands;
+  Divisor matrix_jobs, band_jobs;
+  Divisor last_band;  // in strips, which are as high as a cluster's tiles
 };
 
 struct Job {
@@ -38,8 +39,8 @@ struct Schedule {
   int share_count;
   u32 jobs;
   Divisor splits, inner_batches;
-  int steps;  // of each split. TMA fills what lies past the depth with zeros.
-  u32 band;   // in strips
+  int steps;     // of each split. TMA fills what lies past the depth with zeros.
+  Divisor band;  // in strips
   Tails tails;
 
   CK_DEVICE int steps_of(u32 index) const {
@@ -51,12 +52,13 @@ struct Schedule {
     return tails.split * steps + (split - tails.split) * tails.cut_steps;
   }
 
-  // Calls use(index) for each job of this block.
+  CK_DEVICE u32 first_index() const { return blockIdx.x >> sm90::cluster_size() / 2; }
+
+  // Calls use(index) for each job of this block. It has at least one.
   template <class Use>
   CK_DEVICE void for_each(Use use) const {
-    const u32 shift = sm90::cluster_size() / 2;
-    const u32 first = blockIdx.x >> shift;
-    const u32 stride = first < tails.busy_clusters ? jobs : (gridDim.x >> shift) - tails.busy_clusters;
+    const u32 first = first_index(), clusters = gridDim.x >> sm90::cluster_size() / 2;
+    const u32 stride = first < tails.busy_clusters ? jobs : clusters - tails.busy_clusters;
 #pragma unroll 1
     for (u32 index = first; index < jobs; index += stride) use(index);
   }
@@ -67,18 +69,16 @@ struct Schedule {
     Job job;
     job.share = last_where(share_count, [&](int i) { return shares[i].first_job <= index; });
     const Share& share = shares[job.share];
-    const u32 matrix_jobs = share.strips * share.column_tiles;
     if (index >= tails.first_cut_job)  // as if the other tiles had as many splits
-      index += (index - tails.first_cut_job) / tails.cut_tiles * (matrix_jobs - tails.cut_tiles);
-    const u32 matrix = (index - share.first_job) / matrix_jobs,
-              inside = (index - share.first_job) % matrix_jobs;
-    const u32 first_strip = inside / share.column_tiles / band * band;
-    const u32 height = min(band, share.strips - first_strip),
-              in_band = inside - first_strip * share.column_tiles;
+      index += (index - tails.first_cut_job) / tails.cut_tiles * (share.matrix_jobs.value - tails.cut_tiles);
+    const u32 matrix = share.matrix_jobs.quotient(index - share.first_job);
+    const u32 inside = share.matrix_jobs.remainder(index - share.first_job);
+    const u32 bands = share.band_jobs.quotient(inside), in_band = share.band_jobs.remainder(inside);
+    const Divisor height = bands < share.whole_bands ? band : share.last_band;
 
-    job.row =
-        ((first_strip + in_band % height) * sm90::cluster_size() + sm90::cluster_rank()) * Config::TILE_ROWS;
-    job.column = in_band / height * Config::TILE_COLUMNS;
+    const u32 strip = bands * band.value + height.remainder(in_band);
+    job.row = (strip * sm90::cluster_size() + sm90::cluster_rank()) * Config::TILE_ROWS;
+    job.column = height.quotient(in_band) * Config::TILE_COLUMNS;
     const u32 batch = splits.quotient(matrix);
     job.split = splits.remainder(matrix);
     job.inner = inner_batches.remainder(batch), job.outer = inner_batches.quotient(batch);

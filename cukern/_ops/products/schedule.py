@@ -8,11 +8,26 @@ from cukern._ops.products.tiling import Tails, Tiling
 
 MAX_SHARES, _BAND_TILES = 8, 16
 
-_SHARE = Struct(first_row=I32, first_column=I32, strips=I32, column_tiles=I32, first_job=U32)
+_SHARE = Struct(
+    first_row=I32,
+    first_column=I32,
+    first_job=U32,
+    whole_bands=U32,
+    matrix_jobs=DIVISOR,
+    band_jobs=DIVISOR,
+    last_band=DIVISOR,
+)
 _SHARES = ArrayOf(_SHARE, MAX_SHARES)
 _TAILS = Struct(busy_clusters=U32, first_job=U32, first_cut_job=U32, cut_tiles=U32, split=I32, steps=I32, cut_steps=I32)
 SCHEDULE = Struct(
-    shares=_SHARES, share_count=I32, jobs=U32, splits=DIVISOR, inner_batches=DIVISOR, steps=I32, band=U32, tails=_TAILS
+    shares=_SHARES,
+    share_count=I32,
+    jobs=U32,
+    splits=DIVISOR,
+    inner_batches=DIVISOR,
+    steps=I32,
+    band=DIVISOR,
+    tails=_TAILS,
 )
 
 
@@ -26,15 +41,18 @@ class Share(NamedTuple):
 def pack(chosen: Tiling, shares: Sequence[Share], outer: int, inner: int) -> tuple[bytes, int]:
     """For that many batches. Also returns the count of jobs."""
     packed, tiles = [], 0
+    band = 1 if chosen.tails else _BAND_TILES // chosen.cluster  # sum_splits.cu finds the cut tiles in reading order
     for share in shares:
         strips, across = chosen.jobs(share.rows, share.columns)
         packed.append(
             _SHARE.pack(
                 first_row=share.first_row,
                 first_column=share.first_column,
-                strips=strips,
-                column_tiles=across,
                 first_job=tiles * chosen.splits,
+                whole_bands=strips // band,
+                matrix_jobs=divisor(max(strips * across, 1)),
+                band_jobs=divisor(max(band * across, 1)),
+                last_band=divisor(strips % band or band),
             )
         )
         tiles += outer * inner * strips * across
@@ -48,7 +66,7 @@ def pack(chosen: Tiling, shares: Sequence[Share], outer: int, inner: int) -> tup
         splits=divisor(chosen.parts),
         inner_batches=divisor(inner),
         steps=chosen.steps,
-        band=1 if chosen.tails else _BAND_TILES // chosen.cluster,  # sum_splits.cu finds the cut tiles in reading order
+        band=divisor(band),
         tails=_TAILS.pack(
             busy_clusters=even_jobs if chosen.tails else 0,
             first_job=even_jobs,
