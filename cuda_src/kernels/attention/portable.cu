@@ -16,6 +16,30 @@ struct Params {
   View out, lse;  // the LSE has one column, and may be left out
 };
 
+// Keeps what rounding takes from the sum of the weights, since that error would be in every column.
+struct RowSoftmax : SoftmaxState<Real> {
+  Real lost = 0;
+
+  CK_DEVICE void add(Real x) {
+    const Real before = sum;
+    sum += x;
+    lost += fmin(before, x) - (sum - fmax(before, x));
+  }
+
+  CK_DEVICE void add_other_lanes() {
+#pragma unroll 1
+    for (int step = 1; step < SIDE; step *= 2) {
+      lost += __shfl_xor_sync(ALL_LANES, lost, step);
+      add(__shfl_xor_sync(ALL_LANES, sum, step));
+    }
+  }
+
+  CK_DEVICE Real average(Real total) const {
+    const Real rough = normalise(total);
+    return fabs(rough) < infinity() ? rough + normalise(fma(-rough, lost, fma(-rough, sum, total))) : rough;
+  }
+};
+
 struct TileWorker {
   const Params& params;
   Products<COLUMNS>& products;
@@ -27,7 +51,7 @@ struct TileWorker {
 
   Fragment<COLUMNS> out = {};
   // Each sum covers this thread's keys only, until the end.
-  SoftmaxState<Real> softmax[Fragment<COLUMNS>::ROWS] = {};
+  RowSoftmax softmax[Fragment<COLUMNS>::ROWS] = {};
 
   CK_DEVICE void run() {
     const Tokens q = head.rows(problem.q, {tile.first_token, sequence.q_len});
@@ -50,22 +74,21 @@ struct TileWorker {
       for (const Real score : scores[r]) top = fmax(top, score);
       const Real factor = softmax[r].raise(lanes_max<SIDE>(top));
       for (Real& x : out[r]) x *= factor;
-      for (Real& score : scores[r]) {
-        score = softmax[r].weight(score);
-        softmax[r].sum += score;
-      }
+      softmax[r].lost *= factor;
+      for (Real& score : scores[r]) softmax[r].add(score = softmax[r].weight(score));
     });
   }
 
   CK_DEVICE void store_rows() {
     unrolled<Fragment<COLUMNS>::ROWS>([&](int r) {
-      softmax[r].sum = sequence.kv_len == BAD_LENGTH ? not_a_number() : lanes_sum<SIDE>(softmax[r].sum);
+      softmax[r].add_other_lanes();
+      if (sequence.kv_len == BAD_LENGTH) softmax[r].sum = not_a_number();
       if (tile.first_token + out.row(r) >= sequence.q_len) return;
       const i64 row = sequence.q_start + tile.first_token + out.row(r);
       unrolled<Fragment<COLUMNS>::COLUMNS>([&](int c) {
         const i64 column = tile.first_column + out.column(c);
         if (column < problem.v_dim)
-          params.out.store(sequence.batch, tile.head, row, column, softmax[r].normalise(out[r][c]));
+          params.out.store(sequence.batch, tile.head, row, column, softmax[r].average(out[r][c]));
       });
       if (params.lse.data && tile.first_column + out.column(0) == 0)
         params.lse.store(sequence.batch, tile.head, row, 0, softmax[r].log_sum_exp());

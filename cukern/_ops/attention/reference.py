@@ -8,10 +8,10 @@ import numpy as np
 
 from cukern._arrays import Array
 from cukern._dtypes import DType, compute_dtype
+from cukern._ops.attention import precise
 from cukern._ops.attention.problem import Gradients, Outputs, Problem, coarse_lse
 
 _BLOCK_ROWS, _BLOCK_KEYS = 256, 1024
-_SUM_PARTS = 4  # a BLAS adds term by term, which loses digits where the values share a large offset
 
 
 class _Sequence(NamedTuple):
@@ -111,19 +111,24 @@ def _saturated(bias: Array, real: DType) -> Array:
     return bias.astype(real, copy=False)
 
 
+def _product(problem: Problem, a: Array, b: Array) -> Array:
+    """Rounding in the compute dtype shows only if the result has that dtype too."""
+    return precise.product(a, b) if problem.q.dtype == a.dtype else a @ b
+
+
 def _scores(problem: Problem, block: _Block, keys: slice, q: Array, k: Array) -> tuple[Array, Array | None]:
-    """The scores of grouped queries and keys, with -inf for what is hidden, and the softcap's tanh."""
+    """Of grouped queries and keys, with -inf for what is hidden; and the softcap's tanh. Both may be wider than q."""
     options, tanh = problem.options, None
-    scores = q @ k.swapaxes(2, 3)
+    scores = _product(problem, q, k.swapaxes(2, 3))
     scores *= options.scale
     if options.softcap is not None:
         tanh = np.tanh(scores / options.softcap)
         scores = options.softcap * tanh
-    by_head = _by_head(scores)
     if problem.bias is not None:
-        by_head += _saturated(block.part(problem.bias, keys), scores.dtype)
+        _by_head(scores)[...] += _saturated(block.part(problem.bias, keys), q.dtype)
+        scores = scores.astype(q.dtype, copy=False)  # so a huge bias swallows them, as on a GPU
     if problem.mask is not None:
-        np.copyto(by_head, -np.inf, where=~block.part(problem.mask, keys))
+        np.copyto(_by_head(scores), -np.inf, where=~block.part(problem.mask, keys))
     if keys.start < block.begin.max() or keys.stop > block.end.min():
         index = np.arange(keys.start, keys.stop)
         np.copyto(scores, -np.inf, where=(index < block.begin) | (index >= block.end))
@@ -135,8 +140,7 @@ def _attend(problem: Problem, block: _Block) -> tuple[Array, Array]:
     _, _, kv_heads, v_size = problem.v.shape
     q = _grouped(problem.q[block.batch, block.rows], kv_heads)
     top = np.full((*q.shape[:3], 1), -np.inf, q.dtype)
-    total = np.zeros_like(top)
-    out = np.zeros((*q.shape[:3], v_size), q.dtype)
+    sums = np.zeros((*q.shape[:3], v_size + 1), q.dtype)  # of the weighted values, and then of the weights
 
     for keys in block.key_blocks():
         k, v = (_grouped(x[block.batch, keys], kv_heads) for x in (problem.k, problem.v))
@@ -144,12 +148,11 @@ def _attend(problem: Problem, block: _Block) -> tuple[Array, Array]:
         old_top, top = top, np.maximum(top, scores.max(axis=3, keepdims=True))
         base = np.where(top == -np.inf, 0, top)  # -inf minus -inf would be NaN
         scores -= base
-        weights, shrink = np.exp(scores, out=scores), np.exp(old_top - base)
-        total = total * shrink + weights.sum(axis=3, keepdims=True)
-        parts = zip(np.array_split(weights, _SUM_PARTS, 3), np.array_split(v, _SUM_PARTS, 2), strict=True)
-        out = out * shrink + sum(some @ values for some, values in parts)
+        weights, shrink = np.exp(scores, dtype=q.dtype), np.exp(old_top - base)
+        sums = sums * shrink + _product(problem, weights, np.insert(v, v_size, 1, axis=3))
 
-    out = np.where(total == 0, 0, out / total)
+    total = sums[..., -1:]
+    out = np.where(total == 0, 0, sums[..., :-1] / total)
     return _by_head(out).transpose(1, 0, 2), _by_head(top + np.log(total))[..., 0]
 
 
@@ -167,6 +170,7 @@ def _add_gradients(problem: Problem, outputs: Outputs, block: _Block, sums: Grad
         for keys in block.key_blocks():
             k = _grouped(problem.k[batch, keys], kv_heads)
             scores, tanh = _scores(problem, block, keys, q, k)
+            scores = scores.astype(q.dtype, copy=False)  # rounded like the LSE, so that a lone weight is 1
             scores -= lse
             yield keys, k, np.exp(scores, out=scores), tanh
 

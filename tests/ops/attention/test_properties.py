@@ -45,6 +45,23 @@ def test_scores_that_keep_rising_or_falling(path, dtype, head_size, slope):
     oracle.run_and_check(path, q, k, v)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("offsets", [(1000, 0), (0, -1000)], ids=["keys", "values"])
+def test_long_sums_of_wide_inputs_round_far_less_than_the_naive_version(path, dtype, offsets):
+    q, k, v = oracle.normal(0, dtype, (1, 60, 2, 32), *[(1, 32, 2, 32)] * 2)
+    inputs = q, k + offsets[0], v + offsets[1]
+    exact, naive = oracle.definition(*inputs, np.longdouble)[0], oracle.definition(*inputs, dtype, store=dtype)[0]
+    out = ck.asnumpy(ck.attention(*map(path.put, inputs)))
+    assert abs(out - exact).mean() < 0.6 * abs(naive - exact).mean()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_infinite_term_keeps_a_sum_infinite(path, dtype):
+    q, k, v = (np.ones((tokens, 1, 40), dtype) for tokens in (1, 40, 40))
+    k[3, 0, 1], v[3], v[5, 0, 2] = -np.inf, 7, np.inf
+    assert ck.attention(*map(path.put, (q, k, v))).ravel()[:4].tolist() == [1, 1, np.inf, 1]
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("path", ["hopper"], indirect=True)
 @pytest.mark.parametrize("variant", hopper_forward.KERNEL.variants, ids=lambda v: "-".join(map(str, v)))

@@ -56,15 +56,26 @@ CK_DEVICE void for_each_element(Put put) {
   for (int i = threadIdx.x; i < OUTER * INNER; i += THREADS) put(i / INNER, i % INNER);
 }
 
-// total += a^T b over DEPTH steps. Summing each stage apart keeps rounding errors small.
+// total += a^T b over DEPTH steps. Summing each stage apart keeps rounding errors small. They show only in
+// results that are `wide` like Real, and for those a few terms at a time go into a compensated sum.
 template <int WIDTH, int A_LENGTH>
 CK_DEVICE void multiply_add(Fragment<WIDTH>& total, const Panel<A_LENGTH, TILE>& a, int a_start,
-                            const Panel<DEPTH, WIDTH>& b) {
+                            const Panel<DEPTH, WIDTH>& b, bool wide) {
+  constexpr int TERMS = 4;
   Fragment<WIDTH> part;
-#pragma unroll UNROLL * 2
-  for (int d = 0; d < DEPTH; ++d) {
+#pragma unroll UNROLL / 2
+  for (int first = 0; first < DEPTH; first += TERMS) {
+    unrolled<TERMS>([&](int i) {
+      part.for_each([&](int r, int c) {
+        part[r][c] =
+            fma(a.values[a_start + first + i][part.row(r)], b.values[first + i][part.column(c)], part[r][c]);
+      });
+    });
+    if (!wide) continue;
     part.for_each([&](int r, int c) {
-      part[r][c] = fma(a.values[a_start + d][part.row(r)], b.values[d][part.column(c)], part[r][c]);
+      const Real before = total[r][c];
+      total[r][c] += part[r][c];
+      part[r][c] = fabs(total[r][c]) < infinity() ? part[r][c] - (total[r][c] - before) : 0;
     });
   }
   part.for_each([&](int r, int c) { total[r][c] += part[r][c]; });
@@ -85,7 +96,7 @@ struct DotProducts {
             [&](int token, int d) { step_panel.values[d][token] = step.at<T>(token, start + d, columns); });
       });
       __syncthreads();  // the panels are written
-      multiply_add(dots, tile_panel, 0, step_panel);
+      multiply_add(dots, tile_panel, 0, step_panel, tile.view.is_wide());
       __syncthreads();  // and read, so the next stage may overwrite them
     }
     return dots;
@@ -110,7 +121,7 @@ struct WeightedSums {
         });
       });
       __syncthreads();  // the tokens, and the weights before them, are written
-      multiply_add(total, weight_panel, start, step_panel);
+      multiply_add(total, weight_panel, start, step_panel, step.view.is_wide());
       __syncthreads();  // and read
     }
   }

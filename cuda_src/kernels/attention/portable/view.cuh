@@ -16,6 +16,8 @@ struct View {
     return data + batch * batch_stride + head * head_stride + row * row_stride + column * column_stride;
   }
 
+  CK_DEVICE bool is_wide() const { return is_same<Real, double> || dtype == DType::float32; }
+
   // Takes any float type. What is finite stays finite.
   CK_DEVICE Real load(i64 batch, i64 head, i64 row, i64 column) const {
     const void* const from = at(batch, head, row, column);
