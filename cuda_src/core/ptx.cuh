@@ -42,6 +42,15 @@ CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
                : "memory");
 }
 
+// For 16 bytes that are read once. They stay out of L1, and L2 fetches their whole line.
+CK_DEVICE Values<u32, 4> load_once(const void* global) {
+  Values<u32, 4> words;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(global));
+  return words;
+}
+
 CK_DEVICE u8* dynamic_shared() {
   extern __shared__ __align__(16) u8 dynamic_shared_bytes[];
   return dynamic_shared_bytes;
@@ -129,16 +138,19 @@ CK_DEVICE void wait_for_previous_kernel() {
 
 // Clusters exist from sm_90 on. No launcher asks for one before that, so there these are never reached.
 
-// A barrier for all threads of the cluster. Only with PUBLISH are writes before it visible after it.
+// A barrier for all threads of the cluster. With PUBLISH, what each wrote to its own block's shared memory is
+// visible after it. Compilers before 12.8 can only release all writes, by a fence of the whole GPU.
 template <bool PUBLISH>
 CK_DEVICE void cluster_barrier() {
 #if __CUDA_ARCH__ >= 900
   if constexpr (PUBLISH) {
-    asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-  } else {
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208 && !defined(CK_OLD_FENCE)
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+    asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
   }
-  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");
 #endif
 }
 

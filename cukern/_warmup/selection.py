@@ -57,7 +57,7 @@ def common(arch: str) -> list[Choice]:
 def _runs_on(kernel: Kernel, arch: str) -> bool:
     if kernel.source.startswith("vm/"):
         return int(arch.strip("sm_a")) >= 90
-    return arch == HOPPER or "hopper" not in kernel.name
+    return arch == HOPPER or not ("hopper" in kernel.name or kernel.name == "gemm_thin")
 
 
 def _is_common(kernel: Kernel, fields: dict[str, Any], arch: str) -> bool:

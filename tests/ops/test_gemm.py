@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from cukern._cuda import runtime
-from cukern._ops.products import hopper, operands, splits, tiling
+from cukern._ops.products import hopper, operands, splits, thin, tiling
 from tests.ops import support
 from tests.ops.support import BF16, F16, F32, FLOATS, each, same
 
@@ -19,6 +20,13 @@ SIDES = st.integers(1, 700) | st.builds(
     int.__add__, st.sampled_from([8, 64, 128, 256, 512]), st.sampled_from([0, 0, -1, 1])
 )
 LAYOUTS = pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)], ids=str)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_thin_kernel():
+    """So that small products test this kernel too."""
+    with mock.patch.object(thin, "plan", return_value=None):
+        yield
 
 
 def integers(seed, dtype, shape):

@@ -168,7 +168,7 @@ def test_one_gradient_alone_has_the_same_bits_and_no_needless_product(cupy, alwa
     alone = with_gradients(lambda x: ck.gelu_mlp(*arguments[:wanted], x, *arguments[wanted + 1 :]))
     report = ck.explain(alone, dy, arguments[wanted])
     assert bits(report.result) == bits([expected[0], expected[1 + wanted]])
-    assert report.kernels.count("gemm_hopper") == [4, 4, 3, 3, 2][wanted]
+    assert sum(map(report.kernels.count, ("gemm_hopper", "gemm_thin"))) == [4, 4, 3, 3, 2][wanted]
 
 
 @pytest.mark.hopper

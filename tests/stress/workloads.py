@@ -157,6 +157,7 @@ PIPELINED = {
     "decode-paged": partial(decoding, True),
     "gemm": differentiated(ck.linear, (3000, 2048), (3000, 520), (2048, 520), (2048,)),
     "gemm-split": differentiated(ck.matmul, (200, 250), (200, 8192), (8192, 250)),
+    "gemm-thin": differentiated(ck.linear, (21, 1001), (21, 2056), (1001, 2056), (1001,)),
     "gemm-gelu": differentiated(ck.gelu_mlp, *MLP),
     "gemm-tanh-gelu": differentiated(partial(ck.gelu_mlp, approximate=True), *MLP),
     "gemm-loss": differentiated(ck.linear_cross_entropy, (), (2048, 256), (9001, 256), (2048,), classes=9001),

@@ -14,7 +14,7 @@ from cukern._cuda.structs import I64, POINTER, Struct
 from cukern._dtypes import float_name, unsigned_name
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
-from cukern._ops.products import hopper
+from cukern._ops.products import hopper, thin
 
 _THREADS = 256
 _batch_shape = lru_cache(maxsize=1024)(np.broadcast_shapes)
@@ -39,8 +39,12 @@ def multiply(a: Array, b: Array, bias: Array | None) -> Array:
         return result if bias is None else engine.apply("add", result, bias, out=result)
     gpu = runtime.gpu(a.data.device_id)
     if not (obstacle := hopper.obstacle(gpu, a.dtype, math.prod(batch) * rows, columns, depth)):
-        _trace.note("the Hopper kernel, because the GPU is SM90 and the dtype has 16 bits")
-        hopper.multiply(gpu, a, b, bias, result)
+        if plan := thin.plan(gpu, layout_of(a), layout_of(b)):
+            _trace.note("the thin kernel, because the rows are few and both operands run along the depth")
+            plan.multiply(a, b, bias, result)
+        else:
+            _trace.note("the Hopper kernel, because the GPU is SM90 and the dtype has 16 bits")
+            hopper.multiply(gpu, a, b, bias, result)
         return result
     if bias is not None:
         engine.write(result, bias)

@@ -23,6 +23,11 @@ CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
   *static_cast<uint4*>(at) = uint4{words[0], words[1], words[2], words[3]};
 }
 
+CK_DEVICE Values<u32, 4> load_once(const void* global) {
+  const uint4 words = *static_cast<const uint4*>(global);
+  return {words.x, words.y, words.z, words.w};
+}
+
 CK_DEVICE u8* dynamic_shared() { return emulator::dynamic_shared(); }
 CK_DEVICE void copy_async(void* shared, const void* global) { emulator::copy_async(shared, global, true); }
 CK_DEVICE void copy_async_or_zero(void* shared, const void* global, bool exists) {
