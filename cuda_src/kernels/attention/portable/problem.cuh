@@ -52,10 +52,16 @@ struct Head {
     if (row >= sequence.q_len || key < seen.begin || key >= seen.end) return {-infinity(), 0};
     if (problem.mask.data && !*problem.mask.at(sequence.batch, index, row, key)) return {-infinity(), 0};
     const Real bias = problem.bias.data ? problem.bias.load(sequence.batch, index, row, key) : 0;
-    const Real scale = problem.scale, softcap = problem.softcap;
-    if (softcap == 0) return {fma(dot, scale, bias), scale};
-    const Real capped = tanh(dot * scale / softcap);
-    return {fma(capped, softcap, bias), scale * fma(-capped, capped, Real(1))};
+    const Real scale = problem.scale;
+    if (Real(problem.softcap) == 0) return {fma(dot, scale, bias), scale};
+    return problem.q.is_wide() ? capped_score<double>(dot, bias) : capped_score<Real>(dot, bias);
+  }
+
+  // In float32 this would round four times, each about as much as the score itself.
+  template <class T>
+  CK_DEVICE Score capped_score(T dot, T bias) const {
+    const T scale = problem.scale, softcap = problem.softcap, capped = tanh(dot * scale / softcap);
+    return {Real(fma(capped, softcap, bias)), Real(scale * fma(-capped, capped, T(1)))};
   }
 };
 
