@@ -144,7 +144,7 @@ template <bool PUBLISH>
 CK_DEVICE void cluster_barrier() {
 #if __CUDA_ARCH__ >= 900
   if constexpr (PUBLISH) {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208 && !defined(CK_OLD_FENCE)
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
     asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 #else
     asm volatile("fence.acq_rel.cluster;" ::: "memory");

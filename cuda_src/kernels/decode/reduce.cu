@@ -38,9 +38,18 @@ extern "C" __global__ void __launch_bounds__(128, 1) decode_reduce(const __grid_
   const Columns<Real>* const columns = params.results.slot_columns + result.part_in(stretch.slot(first_run));
   const i64 slot_rows = result.q_len * result.heads, slot_parts = slot_rows * params.parts.value;
 
-  ptx::wait_for_previous_kernel();  // with no work too, or what comes next could overtake that kernel
-  const Partial<Real> total = params.lanes.merge<4>(lane, has_work ? pieces : 0, [&](u32 piece) {
-    return Partial<Real>{softmax[piece * slot_rows], columns[piece * slot_parts]};
-  });
-  if (has_work && params.lanes.share_of(lane) == 0) result.finish(stretch.sequence, total);
+  // The first pass touches no array. It brings the code into the caches, which would take 1.5 us after the
+  // wait.
+#pragma unroll 1
+  for (int pass = 0; pass < 2; ++pass) {
+    const bool is_rehearsal = pass == 0;
+    // With no work too, or what comes next could overtake that kernel.
+    if (!is_rehearsal) ptx::wait_for_previous_kernel();
+    const Partial<Real> total = params.lanes.merge<4>(lane, has_work ? pieces : 0, [&](u32 piece) {
+      Partial<Real> partial = {{0, 1}};
+      if (!is_rehearsal) partial = {softmax[piece * slot_rows], columns[piece * slot_parts]};
+      return partial;
+    });
+    if (has_work && params.lanes.share_of(lane) == 0) result.finish(stretch.sequence, total, is_rehearsal);
+  }
 }

@@ -33,17 +33,18 @@ struct ResultPart {
     if (part == 0) results.slot_softmax[row_in(slot)] = partial.softmax;
   }
 
-  CK_DEVICE void finish(Int sequence, const Partial<Real>& total) const {
+  // A rehearsal stores nothing.
+  CK_DEVICE void finish(Int sequence, const Partial<Real>& total, bool is_rehearsal = false) const {
     const auto values =
         tabulate<PARTIAL_COLUMNS>([&](int c) { return total.softmax.normalise(total.columns[c]); });
     const Int column = part * PARTIAL_COLUMNS, size = results.size;
     with_float<Real>(results.dtype, [&]<class T>(T) {
       T* const to = static_cast<T*>(results.out) + i64(row_in(sequence)) * size + column;
       unrolled<PARTIAL_COLUMNS>([&](int c) {
-        if (column + c < size) to[c] = narrow<T>(values[c]);
+        if (column + c < size && !is_rehearsal) to[c] = narrow<T>(values[c]);
       });
     });
-    if (results.lse && part == 0)
+    if (results.lse && part == 0 && !is_rehearsal)
       results.lse[(sequence * heads + head) * q_len + query] = total.softmax.log_sum_exp();
   }
 };
