@@ -53,8 +53,20 @@ CK_DEVICE void cluster_sync() {
 
 // The two halves of a barrier for all warps of the cluster. Of earlier writes it publishes only mbarriers
 // that fence_barrier_init has followed: to release the others would take a fence of the whole GPU.
-CK_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-CK_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+CK_DEVICE void cluster_arrive() {
+  if (cluster_size() > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+// Warps may wait at different places. A lone block takes named barrier 1, since ptxas would fall back on
+// __syncthreads, at which synccheck then stops.
+template <int BLOCK_THREADS>
+CK_DEVICE void cluster_wait() {
+  if (cluster_size() > 1) {
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+  } else {
+    asm volatile("barrier.sync 1, %0;" ::"n"(BLOCK_THREADS) : "memory");
+  }
+}
 
 // A token that goes round GROUPS warpgroups, on named barriers 1 to GROUPS. While its holder feeds the
 // tensor cores, the others do their arithmetic.

@@ -66,7 +66,7 @@ struct Nothing {};
 // No block may signal a barrier, its own or its partner's, before that is initialised, nor touch an array
 // before the kernel ahead has finished.
 CK_DEVICE void wait_to_start() {
-  cluster_wait();
+  cluster_wait<Config::THREADS>();
   ptx::wait_for_previous_kernel();
 }
 

@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
       prefetch_map(params.a), prefetch_map(params.b);
       if (params.destination == Destination::shares) prefetch_map(params.out[0]);
     }
-    cluster_wait();
+    cluster_wait<Config::THREADS>();
   } else {
     grow_registers<232>();
     wait_to_start();
