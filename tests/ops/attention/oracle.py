@@ -1,4 +1,8 @@
-"""Attention from its definition, with whole score matrices. It shares no code with the package."""
+"""Attention from its definition, with whole score matrices. It shares no code with the package.
+
+A result is held to two bounds: each element to what rounding can do to its own terms, and the largest error of the
+whole array to that of a naive attention.
+"""
 
 import contextlib
 
@@ -6,6 +10,9 @@ import ml_dtypes
 import numpy as np
 
 import cukern as ck
+from tests.ops.attention.rounding import TANH_ERROR, Rounding
+
+GRADIENT_NAMES = "dq", "dk", "dv", "dbias"
 
 
 def visible(batches, q_len, capacity, causal, window, kv_lengths):
@@ -40,7 +47,7 @@ class Definition:
         bias=None,
         kv_lengths=None,
     ):
-        self.real, self.store, self.kv_heads, self.bias = real, store, k.shape[2], bias
+        self.real, self.store, self.kv_heads, self.bias, self.softcap = real, store, k.shape[2], bias, softcap
         # The naive version adds term by term; a BLAS would pick a kinder order for small shapes.
         self.product = term_by_term if store == real else np.matmul
         self.scale = real(max(q.shape[3], 1) ** -0.5 if scale is None else scale)
@@ -82,7 +89,7 @@ class Definition:
             delta = (dout * out).sum(3, keepdims=True) - (0 if dlse is None else dlse[..., None])
             dscores = weights * (self.product(dout, self.v.swapaxes(2, 3)) - delta)
             ddots = self.rounded(dscores * self.slope)
-            sums = self._sums(self.rounded(weights), self.rounded(dscores), ddots, self.q, self.k, dout)
+            sums = self.sums(self.rounded(weights), self.rounded(dscores), ddots, self.q, self.k, dout)
             return [self.rounded(x) for x in sums[:3]] + sums[3:]
 
     def gradient_terms(self, dout, dlse):
@@ -90,9 +97,9 @@ class Definition:
         dout = abs(dout.astype(self.real)).transpose(0, 2, 1, 3)
         delta = (dout * abs(self.out)).sum(3, keepdims=True) + (0 if dlse is None else abs(dlse[..., None]))
         dscores = self.weights * (dout @ abs(self.v).swapaxes(2, 3) + delta)
-        return self._sums(self.weights, dscores, dscores, abs(self.q), abs(self.k), dout)
+        return self.sums(self.weights, dscores, dscores, abs(self.q), abs(self.k), dout)
 
-    def _sums(self, weights, dscores, ddots, q, k, dout):
+    def sums(self, weights, dscores, ddots, q, k, dout):
         def over_groups(x):
             batches, heads, keys, size = x.shape
             return x.reshape(batches, self.kv_heads, heads // self.kv_heads, keys, size).sum(2)
@@ -147,17 +154,35 @@ def allowed_lse_error(q, k, exact, options):
     epsilon = np.finfo(np.float64 if q.dtype == np.float64 else np.float32).eps
     allowed = float(epsilon) * (8 + head_size / 8) * (scale * q_norm * k_norm + largest(exact) + 1)
     if options.get("softcap") and q.itemsize == 2:
-        allowed += 2**-11 * min(options["softcap"], scale * q_norm * k_norm)  # the bound of the hardware's tanh
+        allowed += TANH_ERROR * min(options["softcap"], scale * q_norm * k_norm)
     return allowed
+
+
+def assert_within(name, got, exact, allowed):
+    """For each element. What is not finite is left to the bound on the whole array."""
+    assert got.shape == exact.shape, name
+    with np.errstate(all="ignore"):
+        excess = np.nan_to_num(np.float64(abs(got.astype(exact.dtype) - exact) / allowed))
+    if (excess > 1).any():
+        worst = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+        raise AssertionError(
+            f"{name}: {(excess > 1).sum()} of {got.size} elements are off by more than their own terms allow; "
+            f"worst at {worst}, by {excess[worst]:.3g} times that: got {got[worst]}, expected {exact[worst]}"
+        )
 
 
 def check(out, lse, q, k, v, **options):
     """Holds a result, from any device, to the definition on these host inputs."""
     real = np.longdouble if q.dtype == np.float64 else np.float64
-    exact, exact_lse = definition(q, k, v, real, **options)
+    truth = Definition(q, k, v, real, **options)
+    exact, exact_lse = truth.results()
     assert out.dtype == q.dtype
     assert lse.dtype == (np.float64 if q.dtype == np.float64 else np.float32)
     out, allowed = ck.asnumpy(out), 0.0
+    with np.errstate(all="ignore"):
+        rounding = Rounding(truth, q.dtype)
+        assert_within("out", out, exact, rounding.of_output())
+        assert_within("lse", ck.asnumpy(lse), exact_lse, rounding.of_lse())
     for bound in allowed_errors(q, k, v, exact, real, options):
         allowed = max(allowed, bound)
         with contextlib.suppress(AssertionError):
@@ -175,7 +200,7 @@ def naive_gradient_errors(q, k, v, out, dout, dlse, real, options):
     the head axis shuffled, q and v a little smaller, and the signs of dout drawn afresh.
     """
     compute = np.float64 if q.dtype == np.float64 else np.float32
-    tanh_error = 2**-11 if q.itemsize == 2 else 0  # the bound of the hardware's tanh
+    tanh_error = TANH_ERROR if q.itemsize == 2 else 0
     random = np.random.default_rng(0)
     inputs = q, k, v
     for _ in range(17):
@@ -201,6 +226,7 @@ def check_gradients(gradients, q, k, v, out, dout, dlse=None, **options):
     assert [(x.shape, x.dtype) for x in gradients] == [(x.shape, x.dtype) for x in inputs]
     real, compute = (np.longdouble, np.float64) if q.dtype == np.float64 else (np.float64, np.float32)
     truth = Definition(q, k, v, real, **options)
+    check_each_gradient(gradients, truth, dout, dlse, ck.asnumpy(out))
     exact = [x.astype(np.float64) for x in truth.gradients(dout, dlse)]  # as assert_close compares
     errors = np.array([largest(a.astype(np.float64) - b) for a, b in zip(gradients, exact, strict=True)])
 
@@ -211,7 +237,7 @@ def check_gradients(gradients, q, k, v, out, dout, dlse=None, **options):
         allowed += floor
         while (errors > allowed).any() and (naive := next(naive_errors, None)) is not None:
             allowed = np.maximum(allowed, 2 * naive + floor)
-    for name, got, expected, atol in zip(("dq", "dk", "dv", "dbias"), gradients, exact, allowed, strict=False):
+    for name, got, expected, atol in zip(GRADIENT_NAMES, gradients, exact, allowed, strict=False):
         try:
             ck.testing.assert_close(got, expected, rtol=0, atol=float(atol))
         except AssertionError as error:
@@ -223,6 +249,28 @@ def check_gradients(gradients, q, k, v, out, dout, dlse=None, **options):
     unseen = hidden.all(2).reshape(len(k), k.shape[2], q.shape[2] // k.shape[2], k.shape[1]).all(2).transpose(0, 2, 1)
     assert not gradients[1][unseen].any()
     assert not gradients[2][unseen].any()
+
+
+def check_each_gradient(gradients, truth, dout, dlse, out):
+    """The rounding of `out` is no error of the backward pass, so the exact gradients start from it here."""
+    exact = truth.gradients(dout, dlse, out)
+    with np.errstate(all="ignore"):
+        bounds = Rounding(truth, out.dtype).of_gradients(exact, dout, dlse, out)
+    for name, got, expected, bound in zip(GRADIENT_NAMES, gradients, exact, bounds, strict=False):
+        limits = ml_dtypes.finfo(got.dtype)  # a bias has a dtype of its own
+        last_rounding = np.maximum(float(limits.eps) * abs(expected), float(limits.smallest_subnormal)) / 2
+        assert_within(name, got, expected, bound + last_rounding)
+
+
+def check_gradients_by_terms(gradients, truth, dout, dlse=None):
+    """For scores so large that their rounding would excuse any error, where in truth it changes no weight."""
+    limits = ml_dtypes.finfo(dout.dtype)
+    unit = (2 if limits.bits == 16 else 16) * float(limits.eps)
+    exact, terms = truth.gradients(dout, dlse), truth.gradient_terms(dout, dlse)
+    for name, got, expected, sizes in zip(GRADIENT_NAMES, map(ck.asnumpy, gradients), exact, terms, strict=False):
+        ck.testing.assert_close(got, expected, rtol=0, atol=unit * largest(sizes))
+        least = max(float(limits.smallest_normal) * unit, 1e-30)
+        assert_within(name, got, expected, unit * sizes.max(-1, keepdims=True) + least)
 
 
 def unit_in_last_place(x, dtype):

@@ -98,6 +98,8 @@ def test_on_a_full_gpu_deterministic_changes_only_the_rounding_of_dq(cupy, head_
     first, (out, dq, dk, dv) = run(True), run(False)
     assert same_bits([out, dk, dv], [first[0], *first[2:]])
     assert ck.max(ck.abs(ck.subtract(dq, first[1]))).item() <= 2**-7 * ck.max(ck.abs(dq)).item()
+    differences, sizes = (ck.asnumpy(ck.max(ck.abs(x), axis=3))[:, 1:] for x in (ck.subtract(dq, first[1]), dq))
+    assert (np.float32(differences) <= 2**-6 * np.float32(sizes)).all()  # for each row; a causal row 0 is all noise
 
 
 @pytest.mark.hopper
@@ -120,6 +122,8 @@ def test_128k_tokens_take_linear_memory(cupy, deterministic):
         ck.testing.assert_close(
             got[:, window:], expected[:, window:], rtol=0, atol=2**-7 * oracle.largest(expected[:, window:])
         )
+        row_sizes = abs(expected[:, window:]).max(3, keepdims=True)
+        oracle.assert_within("a gradient", got[:, window:], expected[:, window:], 2**-5 * row_sizes)
 
 
 @pytest.mark.hopper

@@ -120,9 +120,7 @@ def test_a_row_whose_lse_cannot_hold_its_sum_has_the_gradients_of_an_average(pat
     )
     # The usual bound would not do, since the naive version rebuilds the weights from the LSE too.
     truth = oracle.Definition(q, k, v, np.float64, bias=bias, causal=options.get("causal", False))
-    for got, exact, terms in zip(gradients, truth.gradients(dout, dlse), truth.gradient_terms(dout, dlse), strict=True):
-        units = 2 if q.itemsize == 2 else 16
-        assert_close(got, exact, rtol=0, atol=units * float(ml_dtypes.finfo(dtype).eps) * oracle.largest(terms))
+    oracle.check_gradients_by_terms(gradients, truth, dout, dlse)
 
 
 def test_keys_in_parts_may_share_a_large_lse(path):

@@ -24,10 +24,12 @@ def check_merge(merged, outs, lses, whole):
     """Allows for the rounding of each part, of its LSE, and of the result."""
     (out, lse), dtype = merged, outs[0].dtype
     assert (out.dtype, lse.dtype) == (dtype, lses[0].dtype)
-    lse_error = 4 * float(np.finfo(lse.dtype).eps) * (oracle.largest(whole[1]) + 4)
-    out_error = (float(ml_dtypes.finfo(dtype).eps) + lse_error) * oracle.largest(np.array(outs, np.float64))
-    ck.testing.assert_close(out, whole[0], rtol=0, atol=out_error)
-    ck.testing.assert_close(lse, whole[1], rtol=0, atol=lse_error)
+    lse_errors = 4 * float(np.finfo(lse.dtype).eps) * (np.nan_to_num(abs(np.float64(whole[1])), posinf=0) + 4)
+    limits, parts = ml_dtypes.finfo(dtype), np.nan_to_num(abs(np.array(outs, np.float64)), posinf=0)
+    out_errors = (float(limits.eps) + lse_errors.swapaxes(-1, -2)[..., None]) * parts.max((0, -1), initial=0)[..., None]
+    for name, got, exact, errors in (("out", out, whole[0], out_errors), ("lse", lse, whole[1], lse_errors)):
+        ck.testing.assert_close(got, exact, rtol=0, atol=oracle.largest(errors))
+        oracle.assert_within(name, ck.asnumpy(got), exact, errors + float(limits.smallest_subnormal))
 
 
 @given(data=st.data())

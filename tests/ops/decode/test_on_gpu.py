@@ -25,6 +25,7 @@ def test_a_full_gpu_gives_the_same_right_bits_every_time(device, size, batches):
     exact = oracle.definition(*wide, np.float64, causal=True, kv_lengths=lengths)
     ck.testing.assert_close(results[0][0], exact[0])
     ck.testing.assert_close(results[0][1], exact[1])
+    support.check(results[0], q, k, v, lengths)
 
 
 def test_a_graph_follows_lengths_and_pages_as_they_change(cupy):
