@@ -7,11 +7,12 @@ using namespace ck::attention;
 
 struct Params {
   RowTerms* terms;
-  View out, dout, lse, dlse;  // the last two have one column, and dlse may be left out
+  View out, dout;
+  View lse, dlse, sums;  // of one column. The last two may be left out.
   i64 count, heads, rows, v_dim;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_portable_row_terms(const __grid_constant__ Params params) {
   constexpr i64 WARPS = THREADS / 32;
   const int lane = threadIdx.x % 32;
@@ -24,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       dot = fma(load(params.out, column), load(params.dout, column), dot);
     dot = lanes_sum<32>(dot);
     if (lane == 0)
-      params.terms[i] = {load(params.lse, 0), params.dlse.data ? dot - load(params.dlse, 0) : dot};
+      params.terms[i] = {load(params.lse, 0), params.dlse.data ? dot - load(params.dlse, 0) : dot,
+                         params.sums.data ? 1 / load(params.sums, 0) : 1};
   }
 }

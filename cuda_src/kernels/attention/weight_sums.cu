@@ -1,8 +1,10 @@
-// What each row's weights add up to, as the backward pass rebuilds them from the LSE, or 1 if that is more.
+// What each row's weights add up to, as the backward pass rebuilds them from the LSE.
 //
-// It is more only where a bias like finfo.min has made the LSE too coarse to hold the logarithm of the row's
-// sum. Only such rows are computed, and only if a gradient reaches them, so padding costs next to nothing.
+// That is 1, unless huge scores, or a bias like finfo.min, have made the LSE too coarse to hold the logarithm
+// of the row's sum. Only such rows are computed, and only if a gradient reaches them, so padding costs next
+// to nothing.
 #include "core/reduce.cuh"
+#include "core/softmax.cuh"
 #include "kernels/attention/portable/problem.cuh"
 
 using namespace ck;
@@ -28,7 +30,7 @@ CK_DEVICE void add_up(const Params& params, Shared& shared, const Tile& tile) {
   const int lane = threadIdx.x % SIDE;
   const auto row = [&](int r) { return tile.first_token + Scores::row(r); };
   const auto load = [&](const View& x, int r, i64 column = 0) {
-    return x.load(sequence.batch, tile.head, row(r), column);
+    return x.load(sequence.batch, tile.head, sequence.q_start + row(r), column);
   };
 
   const auto lse =
@@ -48,21 +50,28 @@ CK_DEVICE void add_up(const Params& params, Shared& shared, const Tile& tile) {
   const bool any_is_due =
       __any_sync(ALL_LANES, shared.is_due[threadIdx.x % 32] | shared.is_due[32 + threadIdx.x % 32]);
 
-  Values<Real, Scores::ROWS> sums = {};
+  SoftmaxState<Real> softmax[Scores::ROWS];
   const Head head{problem, sequence, tile.head};
   const Tokens q = head.rows(problem.q, {tile.first_token, sequence.q_len});
   for (Range<i64> keys = head.keys_seen(tile.first_token, TILE); any_is_due && keys.begin < keys.end;
        keys.begin += STEP) {
     Scores dots = shared.products.compute(q, head.keys(problem.k, keys), problem.qk_dim);
-    dots.for_each([&](int r, int c) {
+    unrolled<Scores::ROWS>([&](int r) {
       if (!shared.is_due[dots.row(r)]) return;
-      sums[r] += exp(head.score(row(r), keys.begin + dots.column(c), dots[r][c]).value - lse[r]);
+      softmax[r].take(tabulate<Scores::COLUMNS>(
+          [&](int c) { return head.score(row(r), keys.begin + dots.column(c), dots[r][c]).value; }));
     });
   }
   __syncthreads();  // and read, so the next tile may overwrite them
   unrolled<Scores::ROWS>([&](int r) {
-    const Real sum = fmax(lanes_sum<SIDE>(sums[r]), Real(1));
-    if (lane == 0 && row(r) < sequence.q_len) params.sums.store(sequence.batch, tile.head, row(r), 0, sum);
+    SoftmaxState<Real>& all = softmax[r];
+    all.raise(lanes_max<SIDE>(all.top));
+    all.sum = lanes_sum<SIDE>(all.sum);
+    // Only an LSE that these scores give is mended. Another may count keys that are not in this call, as in
+    // ring attention, or come from the tensor cores, whose huge scores differ from these in their last bits.
+    const Real sum = all.sum > 0 && all.log_sum_exp() == lse[r] ? all.sum * exp(all.top - lse[r]) : 1;
+    if (lane == 0 && row(r) < sequence.q_len)
+      params.sums.store(sequence.batch, tile.head, sequence.q_start + row(r), 0, sum);
   });
 }
 

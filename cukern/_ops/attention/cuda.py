@@ -52,11 +52,12 @@ def backward(problem: Problem, outputs: Outputs, wants_dbias: bool, into: Sequen
     dq, dk, dv = into or (runtime.empty(x.shape, x.dtype) for x in (q, k, v))
     dbias = runtime.empty(bias.shape, compute_dtype(q.dtype)) if wants_dbias and bias is not None else None
     gradients = Gradients(dq, dk, dv, dbias)
-    if bias is not None:
-        outputs = _normalised(gpu, problem, outputs)
     if not (call := _hopper_call(gpu, problem)):
         portable.backward(gpu, problem, outputs, gradients)
-    elif dbias is not None and call.options.deterministic and dbias.size < outputs.lse.size * call.capacity:
+        return gradients
+    if bias is not None:  # without one such rows are too rare to slow every call for
+        outputs = _normalised(gpu, problem, outputs)
+    if dbias is not None and call.options.deterministic and dbias.size < outputs.lse.size * call.capacity:
         _trace.note("the portable kernel for the bias's gradient, to sum over its broadcast axes in a fixed order")
         hopper_backward.run(call, problem, outputs, gradients._replace(dbias=None))
         portable.bias_gradient(gpu, problem, outputs, dbias)
@@ -66,7 +67,7 @@ def backward(problem: Problem, outputs: Outputs, wants_dbias: bool, into: Sequen
 
 
 def _normalised(gpu: runtime.Gpu, problem: Problem, outputs: Outputs) -> Outputs:
-    """Gradients are linear in a row's dout and dlse, so dividing those makes up for weights that are too large."""
+    """Gradients are linear in a row's dout and dlse, so dividing those makes up for weights whose sum is not 1."""
     out, lse, dout, dlse = outputs
     sums = portable.weight_sums(gpu, problem, outputs)
     dout = engine.apply("divide", dout, sums.transpose(0, 2, 1)[..., None], out=runtime.empty(dout.shape, dout.dtype))

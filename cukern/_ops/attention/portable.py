@@ -63,7 +63,18 @@ KERNEL = Kernel(
 _ROW_TERMS = Kernel(
     "attention_portable_row_terms",
     "kernels/attention/portable_row_terms.cu",
-    Struct(terms=POINTER, out=_VIEW, dout=_VIEW, lse=_VIEW, dlse=_VIEW, count=I64, heads=I64, rows=I64, v_dim=I64),
+    Struct(
+        terms=POINTER,
+        out=_VIEW,
+        dout=_VIEW,
+        lse=_VIEW,
+        dlse=_VIEW,
+        sums=_VIEW,
+        count=I64,
+        heads=I64,
+        rows=I64,
+        v_dim=I64,
+    ),
     _ARITHMETICS,
 )
 _BACKWARD = Kernel(
@@ -109,7 +120,8 @@ def forward(gpu: Gpu, problem: Problem, out: Array, lse: Array | None) -> None:
 
 def backward(gpu: Gpu, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
     """Writes all of each gradient, with the same bits on every run."""
-    described, row_terms = sequences.describe(gpu, problem), _row_terms(gpu, outputs)
+    described = sequences.describe(gpu, problem)
+    row_terms = _row_terms(gpu, outputs, _weight_sums(gpu, problem, described, outputs))
     pack = _BACKWARD.params.partial(
         problem=_problem(problem, described), dout=_tokens(outputs.dout), row_terms=_view(row_terms)
     )
@@ -124,10 +136,14 @@ def backward(gpu: Gpu, problem: Problem, outputs: Outputs, gradients: Gradients)
 
 def weight_sums(gpu: Gpu, problem: Problem, outputs: Outputs) -> Array:
     """Shaped like the LSE. See weight_sums.cu."""
+    return _weight_sums(gpu, problem, sequences.describe(gpu, problem), outputs)
+
+
+def _weight_sums(gpu: Gpu, problem: Problem, described: Sequences, outputs: Outputs) -> Array:
     _, lse, dout, dlse = outputs
     sums, (tiles, grid) = runtime.empty(lse.shape, lse.dtype), _grid(problem, dout, 1)
     params = _WEIGHT_SUMS.params.pack(
-        problem=_problem(problem, sequences.describe(gpu, problem)),
+        problem=_problem(problem, described),
         grid=grid,
         dout=_tokens(dout),
         lse=_view(lse),
@@ -140,8 +156,8 @@ def weight_sums(gpu: Gpu, problem: Problem, outputs: Outputs) -> Array:
 
 
 def bias_gradient(gpu: Gpu, problem: Problem, outputs: Outputs, dbias: Array) -> None:
-    """Writes all of `dbias`, with the same bits on every run."""
-    _bias_gradient(gpu, problem, sequences.describe(gpu, problem), outputs.dout, _row_terms(gpu, outputs), dbias)
+    """Writes all of `dbias`, with the same bits on every run. `outputs` is already divided by the `weight_sums`."""
+    _bias_gradient(gpu, problem, sequences.describe(gpu, problem), outputs.dout, _row_terms(gpu, outputs, None), dbias)
 
 
 def _bias_gradient(
@@ -182,15 +198,16 @@ def _folded_shape(scores: tuple[int, ...], bias: tuple[int, ...], tile: tuple[in
     return tuple(shape)
 
 
-def _row_terms(gpu: Gpu, outputs: Outputs) -> Array:
+def _row_terms(gpu: Gpu, outputs: Outputs, sums: Array | None) -> Array:
     out, lse, dout, dlse = outputs
-    terms = runtime.empty((*lse.shape, 2), lse.dtype)
+    terms = runtime.empty((*lse.shape, 3), lse.dtype)
     params = _ROW_TERMS.params.pack(
         terms=terms.data.ptr,
         out=_tokens(out),
         dout=_tokens(dout),
         lse=_view(lse),
         dlse=_view(dlse),
+        sums=_view(sums),
         count=lse.size,
         heads=lse.shape[1],
         rows=lse.shape[2],

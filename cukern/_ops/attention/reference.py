@@ -174,9 +174,11 @@ def _add_gradients(problem: Problem, outputs: Outputs, block: _Block, sums: Grad
             scores -= lse
             yield keys, k, np.exp(scores, out=scores), tanh
 
-    if problem.bias is not None and is_coarse.any():  # such an LSE has lost the logarithm of its row's sum
+    if is_coarse.any():  # such an LSE has lost the logarithm of its row's sum
         total = sum(weights.sum(axis=3, keepdims=True) for _, _, weights, _ in rebuilt())
-        dout, delta = (np.where(is_coarse & (total > 1), x / total, x) for x in (dout, delta))
+        # A total that is less than rounding explains belongs to a part of the keys, as in ring attention.
+        is_whole = (total > 1) | (lse + np.log(total) == lse)
+        dout, delta = (np.where(is_coarse & is_whole, x / total, x) for x in (dout, delta))
 
     for keys, k, weights, tanh in rebuilt():
         v = _grouped(problem.v[batch, keys], kv_heads)

@@ -3,7 +3,19 @@
 #include "kernels/attention/hopper/backward/consumer.cuh"
 #include "kernels/attention/hopper/backward/producer.cuh"
 
+using namespace ck;
 using namespace ck::attention;
+
+// The consumers do this while the first tiles load.
+CK_DEVICE void find_large_lse(const Scratch& scratch, Shared& shared) {
+  constexpr int THREADS = 32 * Config::CONSUMER_WARPS, BARRIER = 1 + Config::CONSUMERS;  // after PingPong's
+  u32 found = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x % THREADS; i < scratch.flag_count; i += THREADS)
+    found |= __ldg(scratch.large_lse_flags + i);
+  if (found) atomicOr(&shared.has_large_lse, 1);
+  ptx::named_barrier(BARRIER, THREADS);  // every consumer has looked
+}
 
 extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
     attention_hopper_backward(const __grid_constant__ Params params) {
@@ -12,6 +24,7 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
   const int warp = warp_uniform(threadIdx.x / 32);
 
   if (threadIdx.x == 0) {
+    shared.has_large_lse = false;
     shared.qk_row_pipeline.init(Config::CONSUMER_WARPS),
         shared.qk_column_pipeline.init(Config::CONSUMER_WARPS);
     shared.vo_row_pipeline.init(Config::CONSUMER_WARPS),
@@ -33,6 +46,7 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
         produce_bias<Config>(params, shared, params.job_heads);
   } else {
     grow_registers<232>();
+    find_large_lse(params.scratch, shared);
     Consumer<Config>(params, shared, warp - 4, threadIdx.x % 32).run();
   }
 }

@@ -7,7 +7,8 @@ namespace ck::attention {
 // From portable_row_terms.cu, in an array of shape (batch, head, row).
 struct RowTerms {
   Real lse;
-  Real delta;  // dout . out - dlse
+  Real delta;       // dout . out - dlse
+  Real normaliser;  // the inverse of what weight_sums.cu gives
 };
 
 struct PairGradient {
@@ -22,7 +23,8 @@ CK_DEVICE PairGradient pair_gradient(const Head& head, const View& row_terms, i6
   const RowTerms terms = *reinterpret_cast<const RowTerms*>(
       row_terms.at(head.sequence.batch, head.index, head.sequence.q_start + row, 0));
   if (terms.lse == -infinity()) return {0, 0, 0};
-  const Real weight = exp(score.value - terms.lse), dscore = weight * (dweight - terms.delta);
+  const Real weight = exp(score.value - terms.lse) * terms.normaliser,
+             dscore = weight * (dweight - terms.delta);
   return {weight, dscore, dscore * score.slope};
 }
 

@@ -5,7 +5,7 @@ import math
 from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import runtime, structs
-from cukern._cuda.kernel import HOPPER_SHARED_BYTES, ElementVariant, Kernel
+from cukern._cuda.kernel import HOPPER_SHARED_BYTES, ElementVariant, Kernel, OnlyVariant
 from cukern._cuda.structs import DIVISOR, F32, I32, POINTER, ROW_ARRAY, TENSOR_MAP, Struct, divisor
 from cukern._dtypes import FLOAT32, HALF_NAMES
 from cukern._ops.attention import sequences
@@ -17,15 +17,33 @@ from cukern._ops.elementwise import engine
 from cukern._ops.reduce.primitive import sum_to
 
 _SLOT_ROWS, _SLOT_THREADS = 128, 256
+_LARGE_LSE = 1024  # from here on, its rounding would show in float16 weights
 
-
-_SCRATCH = Struct(lse=POINTER, delta=POINTER, dq=POINTER, rows=I32, batch_slots=DIVISOR)
+_SCRATCH = Struct(
+    lse=POINTER,
+    delta=POINTER,
+    dq=POINTER,
+    large_lse=POINTER,
+    large_lse_flags=POINTER,
+    dscore_sizes=POINTER,
+    flag_count=I32,
+    rows=I32,
+    kv_heads=I32,
+    group=DIVISOR,
+    batch_slots=DIVISOR,
+)
 _SLOTS = Struct(scratch=_SCRATCH, sequences=sequences.SEQUENCES, heads=DIVISOR, from_start=I32, dq_dim=I32)
 _PREPARE = Kernel(
     "attention_hopper_prepare",
     "kernels/attention/hopper/backward/prepare.cu",
-    Struct(slots=_SLOTS, out=ROW_ARRAY, dout=ROW_ARRAY, lse=ROW_ARRAY, dlse=ROW_ARRAY, lse_scale=F32),
+    Struct(slots=_SLOTS, out=ROW_ARRAY, dout=ROW_ARRAY, lse=ROW_ARRAY, dlse=ROW_ARRAY, lse_scale=F32, large_lse=F32),
     map(ElementVariant, HALF_NAMES),
+)
+_SCALE_DELTA = Kernel(
+    "attention_hopper_scale_delta",
+    "kernels/attention/hopper/backward/scale_delta.cu",
+    Struct(slots=_SLOTS),
+    [OnlyVariant()],
 )
 _FINISH = Kernel(
     "attention_hopper_finish",
@@ -86,13 +104,22 @@ class _Backward:
 
         batch_slots = call.slots(call.q_len, _SLOT_ROWS)
         self.slot_blocks, rows = call.heads * call.batches * batch_slots, call.batches * batch_slots * _SLOT_ROWS
-        self.row_terms = runtime.empty((2, call.heads, rows), FLOAT32)
+        self.row_terms = runtime.empty((3 * call.heads * rows + self.slot_blocks,), FLOAT32)
+        lse, delta, large_lse, flags = (self.row_terms.data.ptr + i * 4 * call.heads * rows for i in range(4))
         self.dq_sums = runtime.empty((call.heads, rows, first.dim), FLOAT32) if first.dq else None
+        is_float16 = first.element == "float16"
+        self.dscore_sizes = runtime.zeros((sequences.count(problem), call.kv_heads), FLOAT32) if is_float16 else None
         self.scratch = _SCRATCH.pack(
-            lse=self.row_terms.data.ptr,
-            delta=self.row_terms.data.ptr + self.row_terms.nbytes // 2,
+            lse=lse,
+            delta=delta,
             dq=structs.pointer(self.dq_sums),
+            large_lse=large_lse,
+            large_lse_flags=flags,
+            dscore_sizes=structs.pointer(self.dscore_sizes),
+            flag_count=self.slot_blocks,
             rows=rows,
+            kv_heads=call.kv_heads,
+            group=divisor(call.heads // call.kv_heads),
             batch_slots=divisor(batch_slots),
         )
         self.slots = _SLOTS.pack(
@@ -131,8 +158,12 @@ class _Backward:
             lse=arrays.row_array(call, outputs.lse),
             dlse=arrays.row_array(call, outputs.dlse),
             lse_scale=1 if call.masked else math.log2(math.e),
+            large_lse=math.inf if call.has_bias else _LARGE_LSE,  # scores with a bias are already rounded like the LSE
         )
         self._launch_on_slots(_PREPARE, params)
+        if self.dscore_sizes is not None:
+            params = _SCALE_DELTA.params.pack(slots=self.slots)
+            _SCALE_DELTA.launch(OnlyVariant(), call.gpu, params, blocks=self.slot_blocks, threads=_SLOT_ROWS)
 
     def _launch_on_slots(self, kernel: Kernel, params: bytes) -> None:
         variant = ElementVariant(self.passes[0].variant.element)

@@ -6,8 +6,8 @@ namespace ck::attention {
 
 // An element that the bias does not share gets one add, and so the same bits on every run.
 template <int N>
-CK_DEVICE void add_bias_gradient(const sm90::Accumulator<N>& dscores, const ScoreArray& to, const Job& job,
-                                 int warp_row, int first_key, int lane) {
+CK_DEVICE void add_bias_gradient(const sm90::Accumulator<N>& dscores, float scale, const ScoreArray& to,
+                                 const Job& job, int warp_row, int first_key, int lane) {
   const int row = warp_row + lane / 4, key = first_key + lane % 4 * 2;
   u8* const corner = to.plane(job.sequence, job.head) + row * to.query_step + key * to.key_step;
   const bool in_pairs = to.key_step == 4 && (to.query_step | to.head_step | to.batch_step) % 8 == 0;
@@ -15,7 +15,7 @@ CK_DEVICE void add_bias_gradient(const sm90::Accumulator<N>& dscores, const Scor
   const auto add_row = [&](u8* at, int keys, auto value) {
 #pragma unroll
     for (int e = 0; e < N / 4; e += 2, at += 8 * to.key_step) {
-      const float left = value(e), right = value(e + 1);
+      const float left = value(e) * scale, right = value(e + 1) * scale;
       if (in_pairs && 4 * e + 1 < keys) {
         asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(at), "f"(left), "f"(right) : "memory");
       } else {

@@ -29,6 +29,7 @@ struct Config {
 
   static constexpr bool ROWS_ARE_KEYS = DK || DV;
   static constexpr bool NEEDS_DSCORES = DQ || DK;
+  static constexpr bool SCALES_DSCORES = NEEDS_DSCORES && is_same<Element, float16>;  // see Scratch
   static constexpr bool ADDS_DQ = ROWS_ARE_KEYS && DQ;
   static constexpr int CONSUMERS = 2, CONSUMER_WARPS = 4 * CONSUMERS, TILE_ROWS = 64 * CONSUMERS;
   static constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS);
@@ -58,10 +59,25 @@ struct alignas(16) ColumnValues {
   float2 pairs[Config::ROWS_ARE_KEYS ? Config::BLOCK_COLUMNS / 2 : 2];
 };
 
+// In one word, so that a step reads both at once. A power of two needs only a float's exponent.
+struct StepFlags {
+  static constexpr u32 IS_LAST = 1, EXPONENT = 0x7f800000;
+  u32 bits;
+
+  CK_DEVICE bool is_last() const { return Config::SCALES_DSCORES ? bits & IS_LAST : bits; }  // of all heads
+  CK_DEVICE float dscore_scale() const {
+    return Config::SCALES_DSCORES ? __uint_as_float(bits & EXPONENT) : 1;
+  }
+  CK_DEVICE float inverse_dscore_scale() const {
+    return Config::SCALES_DSCORES ? __uint_as_float((254 << 23) - (bits & EXPONENT)) : 1;
+  }
+};
+
 struct alignas(16) HeadStep {
-  int column, is_last;  // as in Step, but the last of all heads
-  int head;             // of the queries
-  int scratch_row;      // of the block's first column, if that is a query
+  int column;  // as in Step
+  StepFlags flags;
+  int head;         // of the queries
+  int scratch_row;  // of the block's first column, if that is a query
 };
 
 struct DqBuffers {
@@ -87,6 +103,7 @@ struct Shared {
   Pipeline<Config::VO_COLUMN_STAGES> vo_column_pipeline;
   Pipeline<1> bias_pipeline[Config::CONSUMERS];
   MBarrier dscores_stored[2];
+  int has_large_lse;  // in any row of the call
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 

@@ -59,6 +59,7 @@ class Consumer {
   Range<int> seen_by_all;          // blocks within these columns need no hiding in this warp
   float row_lse[2], row_delta[2];  // if the rows are queries
   Values<u32, N / 64> mask_bits;
+  StepFlags flags;  // of the latest block
 
   Accumulator<Config::DIM> qk_gradient, v_gradient;
 
@@ -115,7 +116,9 @@ class Consumer {
   CK_DEVICE bool open_job() {
     shared.jobs.pipeline.wait(job_at);
     if (warp_uniform(job().blocks) == 0) return false;
-    const Range<int> seen = seen_by_warp<Config>(job(), params.plan.window, warp_row());
+    Range<int> seen = seen_by_warp<Config>(job(), params.plan.window, warp_row());
+    // Every block then counts as an edge, so that the others' steps have no test for a large LSE.
+    if (shared.has_large_lse) seen.end = seen.begin;
     seen_by_all = {warp_uniform(seen.begin), warp_uniform(seen.end)};
     if constexpr (!Config::ROWS_ARE_KEYS) {
       const u64 at = params.scratch.index(job().head, scratch_origin(params, job()) + warp_row() + lane / 4);
@@ -145,7 +148,8 @@ class Consumer {
     const auto store_as = [&]<class T>(T) {
       if (Config::DV) store_rows<T>(v_gradient, 1, params.v_gradient, rows, count, lane);
       if (Config::NEEDS_DSCORES)
-        store_rows<T>(qk_gradient, params.gradient_scale, params.qk_gradient, rows, count, lane);
+        store_rows<T>(qk_gradient, params.gradient_scale * flags.inverse_dscore_scale(), params.qk_gradient,
+                      rows, count, lane);
     };
     if (Config::ROWS_ARE_KEYS && params.stores_float32) {
       store_as(float{});
@@ -173,7 +177,8 @@ class Consumer {
   // Goes from those two products to the start of the gradients', and takes a turn. Returns whether the block
   // is the job's last.
   CK_DEVICE bool start_gradients(Accumulator<N>& scores, Accumulator<N>& dweights, bool has_sums) {
-    const bool is_last = warp_uniform(block().is_last);
+    flags.bits = warp_uniform(block().flags.bits);
+    const bool is_last = flags.is_last();
     wait_for_product<Config::NEEDS_DSCORES>(scores);
     if (!Config::ADDS_DQ) shared.qk_row_pipeline.release(qk_row_at, lane, is_last);
 
@@ -183,7 +188,8 @@ class Consumer {
       unrolled<N / 2>([&](int i) { dweights[i] *= scores[i]; });
     }
     if (gives_bias_gradient())
-      add_bias_gradient(dweights, params.bias_gradient, job(), warp_row(), block().column, lane);
+      add_bias_gradient(dweights, flags.inverse_dscore_scale(), params.bias_gradient, job(), warp_row(),
+                        block().column, lane);
     start_sums(scores, dweights, has_sums);
     qk_in_use = qk_at++, vo_in_use = vo_at++;
     return is_last;
@@ -199,6 +205,20 @@ class Consumer {
       } else {
         unrolled<4>([&](int i) { use(4 * group + i, by_row[i / 2]); });
       }
+    });
+  }
+
+  // Rounds each scaled score as its LSE was, so that one which dominates its row cancels the LSE exactly. The
+  // usual fused multiply-add would leave that rounding in the exponent, and it grows with the LSE.
+  CK_DEVICE void subtract_large_lse(Accumulator<N>& scores) const {
+    const int first =
+        Config::ROWS_ARE_KEYS ? block().scratch_row : scratch_origin(params, job()) + warp_row() + lane / 4;
+    const float* const large_lse = params.scratch.large_lse + params.scratch.index(block().head, first);
+    float by_row[2] = {};
+    if (!Config::ROWS_ARE_KEYS) by_row[0] = large_lse[0], by_row[1] = large_lse[8];
+    const float scale = params.plan.natural_scale, inverse = ptx::reciprocal_approx(scale);
+    for_each_query(*reinterpret_cast<const ColumnValues*>(large_lse), by_row, [&](int i, float lse) {
+      if (lse != 0) scores[i] = (__fmul_rn(scores[i], scale) - lse) * inverse;
     });
   }
 
@@ -220,7 +240,8 @@ class Consumer {
         // The cap's slope goes in now, while the tanh is at hand. A bias comes after the cap, and must not
         // get it.
         if (Config::NEEDS_DSCORES && !gives_bias_gradient()) {
-          for_each_delta([&](int i, float delta) {
+          for_each_delta([&](int i, float scaled_delta) {
+            const float delta = scaled_delta * flags.inverse_dscore_scale();
             dweights[i] = fmaf(dweights[i] - delta, fmaf(-scores[i], scores[i], 1), delta);
           });
         }
@@ -229,7 +250,10 @@ class Consumer {
         bias.add(scores, plan.bias_scale, params.bias, shared, job(), block().head, column, warp, lane);
         hide_masked(scores, mask_bits);
       }
-      if (at_edge) hide_outside_window<Config>(scores, job(), plan.window, warp_row(), column, lane);
+      if (at_edge) {
+        hide_outside_window<Config>(scores, job(), plan.window, warp_row(), column, lane);
+        if (warp_uniform(shared.has_large_lse)) subtract_large_lse(scores);
+      }
     }
     for_each_query(shared.lse[qk_at.stage()], row_lse, [&](int i, float lse) {
       // A bias may be so large that it would overflow in base 2, so there the LSE is natural.
@@ -241,7 +265,9 @@ class Consumer {
       // Long over. It ends the basic block, so that ptxas does not wait for dweights before the exponentials.
       // With few of those it costs more than it gains.
       if (N == 128) shared.vo_column_pipeline.wait(vo_at);
-      for_each_delta([&](int i, float delta) { dweights[i] -= delta; });
+      for_each_delta([&](int i, float scaled_delta) {
+        dweights[i] = dweights[i] * flags.dscore_scale() - scaled_delta;
+      });
       if (!Config::DV) release_early(shared.vo_column_pipeline, vo_at);
     } else {
       release_early(shared.qk_column_pipeline, qk_at);

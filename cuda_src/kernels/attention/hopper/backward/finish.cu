@@ -20,11 +20,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Scratch& scratch = params.slots.scratch;
   const Slot slot(params.slots);
   const int row = threadIdx.x / 32 * 16, lane = threadIdx.x % 32;
+  float scale = params.scale;
+  if (is_same<Element, float16>) scale /= scratch.dscore_scale(slot.sequence_index, slot.head);
   const float* piece = scratch.piece(slot.first_index + row, params.slots.dq_dim);
   for (int column = 0; column < params.dq.columns; column += 64, piece += Scratch::PIECE_FLOATS) {
     const auto quads =
         tabulate<8>([&](int i) { return __ldcs(reinterpret_cast<const float4*>(piece) + 32 * i + lane); });
-    store_rows<Element>(bit_cast<Accumulator<64>>(quads), params.scale, params.dq,
+    store_rows<Element>(bit_cast<Accumulator<64>>(quads), scale, params.dq,
                         {slot.first_row + row, slot.head, slot.place()}, slot.sequence.q_len, lane, column);
   }
 }

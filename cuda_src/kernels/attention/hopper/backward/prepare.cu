@@ -10,13 +10,21 @@ using namespace ck::sm90;
 using Element = CK_ELEMENT;
 constexpr int THREADS = 256, ROW_LANES = 8, ROWS_AT_ONCE = THREADS / ROW_LANES;
 constexpr int MY_ROWS = Scratch::SLOT_ROWS / ROWS_AT_ONCE;
+constexpr bool SCALES_DSCORES = is_same<Element, float16>;
 
 struct Params {
   Slots slots;
   RowArray out, dout;
   RowArray lse, dlse;  // of one float32 column; dlse may be null
-  float lse_scale;
+  float lse_scale, large_lse;
 };
+
+// A row's dS is P (dout . v - dout . out + dlse), and P v is a term of out. So unless the terms of out
+// cancel, |dS| is at most 2 |dout| |out| + |dlse|. The larger factor and the floor under |out| allow for some
+// that do.
+CK_DEVICE float estimate_dscore_size(float out_squares, float dout_squares, float dlse) {
+  return 8 * sqrtf(fmaxf(out_squares, 1) * dout_squares) + 2 * fabsf(dlse);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_hopper_prepare(const __grid_constant__ Params params) {
@@ -29,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     return array.at({slot.first_row + row(r), slot.head, slot.place()});
   };
 
-  float sums[MY_ROWS] = {};
+  float dots[MY_ROWS] = {}, out_squares[MY_ROWS] = {}, dout_squares[MY_ROWS] = {};
   for (int chunk = threadIdx.x % ROW_LANES; chunk < params.out.columns / 8; chunk += ROW_LANES) {
     const auto load = [&](const RowArray& array) {
       return tabulate<MY_ROWS>([&](int r) {
@@ -39,8 +47,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       });
     };
     const auto out = load(params.out), dout = load(params.dout);
-    unrolled<MY_ROWS * 8>(
-        [&](int i) { sums[i / 8] += widen(out[i / 8][i % 8]) * widen(dout[i / 8][i % 8]); });
+    unrolled<MY_ROWS * 8>([&](int i) {
+      const float o = widen(out[i / 8][i % 8]), d = widen(dout[i / 8][i % 8]);
+      dots[i / 8] += o * d, out_squares[i / 8] += o * o, dout_squares[i / 8] += d * d;
+    });
   }
 
   if (scratch.dq) {
@@ -50,16 +60,36 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       dq[i] = make_float4(start, start, start, start);
   }
 
-  unrolled<MY_ROWS>([&](int r) { sums[r] = lanes_sum<ROW_LANES>(sums[r]); });
+  // From here on, the first few of the lanes that shared rows each take one of those.
   const int r = threadIdx.x % ROW_LANES;
-  if (r >= MY_ROWS) return;
-  float lse = -infinity(), delta = 0;
-  unrolled<MY_ROWS>([&](int i) { delta = i == r ? sums[i] : delta; });
-  if (exists(r)) {
+  const auto my_total = [&](const float (&parts)[MY_ROWS]) {
+    float mine = 0;
+    unrolled<MY_ROWS>([&](int i) {
+      const float total = lanes_sum<ROW_LANES>(parts[i]);
+      mine = i == r ? total : mine;
+    });
+    return mine;
+  };
+  float lse = -infinity(), dlse = 0;
+  if (r < MY_ROWS && exists(r)) {
     lse = *reinterpret_cast<const float*>(at(params.lse, r));
-    if (params.dlse.data) delta -= *reinterpret_cast<const float*>(at(params.dlse, r));
+    if (params.dlse.data) dlse = *reinterpret_cast<const float*>(at(params.dlse, r));
   }
+  const float delta = my_total(dots) - dlse;
+  if constexpr (SCALES_DSCORES) {
+    const float size = estimate_dscore_size(my_total(out_squares), my_total(dout_squares), dlse);
+    // Floats that are not negative compare as their bits do.
+    const u32 bits = lse != -infinity() && size < infinity() ? __float_as_uint(size) : 0;
+    const u32 largest = __reduce_max_sync(ALL_LANES, bits);
+    if (threadIdx.x % 32 == 0 && largest)
+      atomicMax(scratch.dscore_size(slot.sequence_index, slot.head), largest);
+  }
+  const bool is_large = fabsf(lse) >= params.large_lse && fabsf(lse) < infinity();
+  const bool any_is_large = __syncthreads_or(is_large);
+  if (threadIdx.x == 0) scratch.large_lse_flags[blockIdx.x] = any_is_large;
+  if (r >= MY_ROWS) return;
   const u64 to = slot.first_index + row(r);
-  scratch.lse[to] = lse == -infinity() ? infinity() : lse * params.lse_scale;
+  scratch.lse[to] = lse == -infinity() ? infinity() : is_large ? 0.f : lse * params.lse_scale;
+  scratch.large_lse[to] = is_large ? lse : 0.f;
   scratch.delta[to] = is_bad ? not_a_number() : lse == -infinity() ? 0.f : delta;
 }

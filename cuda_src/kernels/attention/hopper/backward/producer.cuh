@@ -25,6 +25,9 @@ CK_DEVICE void produce_columns(const Params& params, Shared& shared) {
     shared.jobs.announce(job_at, job);
     if (job.blocks == 0) return;
     const int origin = scratch_origin(params, job), head_end = (job.head + 1) * params.job_heads;
+    u32 scale_bits = 0;
+    if constexpr (Config::SCALES_DSCORES)
+      scale_bits = __float_as_uint(params.scratch.dscore_scale(job.sequence, job.head * params.job_heads));
 
 #pragma unroll 1
     for (int head = job.head * params.job_heads; head < head_end; ++head) {
@@ -39,7 +42,8 @@ CK_DEVICE void produce_columns(const Params& params, Shared& shared) {
             load_run(values, from + params.scratch.index(head, origin + column), done);
         };
         shared.qk_column_pipeline.acquire(qk_at);
-        shared.steps[qk_at.stage()] = {column, is_last, head, origin + column};
+        shared.steps[qk_at.stage()] = {
+            column, {scale_bits | is_last * StepFlags::IS_LAST}, head, origin + column};
         load(shared.qk_columns[qk_at.stage()], params.qk_columns, shared.lse[qk_at.stage()],
              params.scratch.lse, shared.qk_column_pipeline.expect(qk_at, BYTES));
         shared.vo_column_pipeline.acquire(vo_at);

@@ -13,7 +13,16 @@ struct Scratch {
   float* lse;    // (head, row)
   float* delta;  // (head, row): the sum over columns of dout * out, less dlse
   float* dq;     // (head, row / 16, column / 64, piece), or null. A piece is one warp's accumulators.
-  int rows;
+  // A large LSE needs more care than the passes give `lse`. It is kept here, and `lse` holds 0. For other
+  // rows this holds 0.
+  float* large_lse;      // (head, row)
+  u32* large_lse_flags;  // one for each slot of each head: whether it has any
+  // For float16: (sequence, KV head), the bits of a float that estimates the largest |dS|. All 0 at the
+  // start.
+  u32* dscore_sizes;
+  int flag_count;
+  int rows, kv_heads;
+  Divisor group;        // the query heads that share a KV head
   Divisor batch_slots;  // of a sequence that is not packed
 
   // The scratch row of a sequence's row 0. `from_start` is Config::MASKED.
@@ -28,6 +37,21 @@ struct Scratch {
   CK_DEVICE float* piece(u64 index, int dim, int slab = 0) const {
     return dq + index * dim + slab * PIECE_FLOATS;
   }
+
+  CK_DEVICE u32* dscore_size(int sequence, int query_head) const {
+    return dscore_sizes + sequence * kv_heads + group.quotient(query_head);
+  }
+
+  // The power of two that dS is multiplied by before it is rounded to float16, and that dQ and dK are divided
+  // by. It is 1 unless dS might overflow, as under a scaled loss, or would lose its bits to underflow.
+  CK_DEVICE float dscore_scale(int sequence, int query_head) const {
+    constexpr int LOWEST = 4, RAISED = 12, HIGHEST = 15;  // exponents of the estimate
+    const u32 bits = __ldg(dscore_size(sequence, query_head));
+    const int exponent = int(bits >> 23) - 127;
+    if (bits == 0 || (LOWEST <= exponent && exponent <= HIGHEST)) return 1;
+    const int shift = (exponent < LOWEST ? RAISED : HIGHEST) - exponent;
+    return __int_as_float((127 + max(min(shift, 60), -60)) << 23);
+  }
 };
 
 // The kernels that run before and after the passes have a block for each slot and head.
@@ -40,7 +64,7 @@ struct Slots {
 };
 
 struct Slot {
-  int head;
+  int head, sequence_index;
   Sequence<int> sequence;
   int first_row;    // in the sequence
   u64 first_index;  // in the scratch
@@ -48,10 +72,10 @@ struct Slot {
   CK_DEVICE explicit Slot(const Slots& slots) {
     const auto& [scratch, sequences, heads, from_start, dq_dim] = slots;
     const int slot = heads.quotient(blockIdx.x), scratch_row = slot * Scratch::SLOT_ROWS;
-    const int index = sequences.packed ? sequences.packed_tile<Scratch::SLOT_ROWS, false>(slot).sequence
-                                       : scratch.batch_slots.quotient(slot);
-    head = heads.remainder(blockIdx.x), sequence = sequences.at(index);
-    first_row = scratch_row - scratch.origin(sequences, index, place(), sequence.q_len, from_start);
+    sequence_index = sequences.packed ? sequences.packed_tile<Scratch::SLOT_ROWS, false>(slot).sequence
+                                      : scratch.batch_slots.quotient(slot);
+    head = heads.remainder(blockIdx.x), sequence = sequences.at(sequence_index);
+    first_row = scratch_row - scratch.origin(sequences, sequence_index, place(), sequence.q_len, from_start);
     first_index = scratch.index(head, scratch_row);
   }
 
