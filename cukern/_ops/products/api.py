@@ -10,7 +10,7 @@ from cukern._arrays import Array, Shape
 from cukern._dtypes import compute_dtype
 from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
-from cukern._ops.products import cuda
+from cukern._ops.products import cuda, long_sums
 from cukern._primitive import Primitive
 from cukern._tape import Pullback
 
@@ -86,10 +86,14 @@ def as_rows(x: Array) -> Array:
 
 def _numpy(a: Array, b: Array, bias: Array | None) -> Array:
     wide = compute_dtype(a.dtype)
-    result = np.matmul(a.astype(wide, copy=False), b.astype(wide, copy=False))
+    dtype, a, b = a.dtype, a.astype(wide, copy=False), b.astype(wide, copy=False)
+    if long_sums.is_too_long(dtype, a.shape[-1]):
+        result = np.sum([np.matmul(*pair).sum(axis=-3, dtype=np.float64) for pair in long_sums.chunks(a, b)], axis=0)
+    else:
+        result = np.matmul(a, b)
     if bias is not None:
         result += bias.astype(wide)
-    return result.astype(a.dtype, copy=False)
+    return result.astype(dtype, copy=False)
 
 
 def _transposed(x: Array) -> Array:

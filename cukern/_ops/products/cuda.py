@@ -6,15 +6,16 @@ from functools import lru_cache
 import numpy as np
 
 from cukern import _trace
-from cukern._arrays import Array
+from cukern._arrays import Array, Shape
 from cukern._cuda import blas, layout, runtime
 from cukern._cuda.kernel import ElementVariant, Kernel
 from cukern._cuda.layout import AXES, ceil_div, layout_of
 from cukern._cuda.structs import I64, POINTER, Struct
-from cukern._dtypes import float_name, unsigned_name
+from cukern._dtypes import FLOAT32, float_name, unsigned_name
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
-from cukern._ops.products import hopper, thin
+from cukern._ops.products import hopper, long_sums, thin
+from cukern._ops.reduce.primitive import sum_to
 
 _THREADS = 256
 _batch_shape = lru_cache(maxsize=1024)(np.broadcast_shapes)
@@ -55,10 +56,24 @@ def multiply(a: Array, b: Array, bias: Array | None) -> Array:
 
 def multiply_by_cublas(result: Array, a: Array, b: Array, *, add: bool) -> None:
     """`result` is contiguous, and may have the dtype that `a` and `b` compute in. No axis is empty."""
+    if long_sums.is_too_long(a.dtype, a.shape[-1]):
+        _trace.note("in chunks of the inner axis, whose products are then added")
+        whole, *rest = (_sum_of_products(result.shape, *pair) for pair in long_sums.chunks(a, b))
+        for term in (*rest, result) if add else rest:
+            engine.apply("add", whole, term, out=whole)
+        engine.write(result, whole)
+        return
     batch, (rows, columns) = result.shape[:-2], result.shape[-2:]
     # A copy must outlive the launch, or the pool could hand its memory to the workspace.
     (a, left), (b, right) = _for_cublas(a, batch), _for_cublas(b, batch)
     blas.multiply(result, left, right, (math.prod(batch), rows, columns, a.shape[-1]), a.dtype, add=add)
+
+
+def _sum_of_products(shape: Shape, a: Array, b: Array) -> Array:
+    """In float32, over the last batch axis."""
+    products = runtime.empty((*shape[:-2], a.shape[-3], *shape[-2:]), FLOAT32)
+    multiply_by_cublas(products, a, b, add=False)
+    return sum_to(products, (*shape[:-2], 1, *shape[-2:]), FLOAT32).reshape(shape)
 
 
 def _for_cublas(x: Array, batch: tuple[int, ...]) -> tuple[Array, blas.Matrices]:
@@ -81,7 +96,7 @@ def _strides_for_cublas(x: layout.Layout, batch: tuple[int, ...]) -> tuple[bool,
         (True, columns, across, rows, down),
     ):
         if (stride == 1 or length == 1) and (line_stride >= length or lines == 1):
-            return by_columns, max(line_stride, length), step
+            return by_columns, line_stride if lines > 1 else length, step
     return None
 
 

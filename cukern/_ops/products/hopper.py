@@ -23,7 +23,7 @@ from cukern._cuda.structs import (
 from cukern._cuda.tensor_map import encode
 from cukern._dtypes import FLOAT32, HALF_NAMES, DType, float_name
 from cukern._ops import memory
-from cukern._ops.products import operands, schedule, splits, tiling
+from cukern._ops.products import long_sums, operands, schedule, splits, tiling
 from cukern._ops.products.operands import Operand
 from cukern._ops.products.schedule import MAX_SHARES, SCHEDULE, Share
 from cukern._ops.products.tiling import TILE_ROWS, Tiling
@@ -81,6 +81,8 @@ def obstacle(gpu: Gpu, dtype: DType, rows: int, columns: int, depth: int) -> str
         return f"wgmma has no true {dtype}"
     if max(rows, columns, depth, rows * ceil_div(columns, min(tiling.PIECE_COLUMNS))) >= 2**30:
         return "its sizes or tiles are too many for 32-bit coordinates"
+    if long_sums.is_too_long(dtype, depth):
+        return "the inner axis is too long for one accumulator"
     return None
 
 
