@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from cukern import _trace
-from cukern._cuda import compiler, libraries, runtime, sources
-from cukern._cuda.libraries import CudaUnavailableError, checked
+from cukern._cuda import compiler, libraries, runtime, sources, support
+from cukern._cuda.libraries import checked
 from cukern._cuda.structs import Struct
 
 MAX_BLOCKS = 2**31 - 1
+MAX_CLUSTER = 8  # more would need a kernel to opt in
 HOPPER_SHARED_BYTES = 227 * 1024  # all there is, for a block that has its SM to itself
 Launcher = Callable[[bytes], None]
 
@@ -125,18 +126,26 @@ class Kernel:
     ) -> None:
         self.launcher(variant, gpu, blocks=blocks, threads=threads, cluster=cluster)(params)
 
+    def largest_cluster(self, variant: Variant, gpu: runtime.Gpu, *, threads: int, shared_bytes: int) -> int:
+        """The most such blocks that can form a cluster. On a MIG slice that may be less than on the whole GPU."""
+        if not gpu.has_clusters:
+            return 1
+        config = _launch_config(MAX_CLUSTER, threads, 1, shared_bytes, False, False, 0)
+        size = checked(libraries.driver().cuOccupancyMaxPotentialClusterSize(self._load(variant, gpu).function, config))
+        return min(max(int(size), 1), MAX_CLUSTER)
+
     def _load(self, variant: Variant, gpu: runtime.Gpu) -> "_Loaded":
-        if gpu.capability < (8, 0):
-            raise CudaUnavailableError(f"cukern needs a GPU from sm_80 (Ampere) on; {gpu.name} is {gpu.arch}")
+        support.check(gpu)
         with self._loading:
             if (variant, gpu) not in self._loaded:
-                cubin = self.build(variant, gpu.arch)
+                cubin = self.build(variant, gpu.build_arch)
                 # RawModule takes a cubin only as a file, and the cache may be unwritable.
                 with tempfile.TemporaryDirectory(prefix="cukern-") as folder:
-                    path = Path(folder, f"{self.name}.cubin")
+                    path = Path(folder, f"{self.name}.{'ptx' if gpu.runs_ptx else 'cubin'}")
                     path.write_bytes(cubin.image)
                     raw = libraries.cupy().RawModule(path=str(path)).get_function(self.name)
-                    raw.max_dynamic_shared_size_bytes = min(self.dynamic_shared_bytes, gpu.shared_bytes)
+                    room = gpu.shared_bytes - cubin.static_shared_bytes
+                    raw.max_dynamic_shared_size_bytes = min(self.dynamic_shared_bytes, room)
                     function = libraries.driver().CUfunction(raw.kernel.ptr)
                 self._loaded[variant, gpu] = _Loaded(cubin, raw, function)
             return self._loaded[variant, gpu]

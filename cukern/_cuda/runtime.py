@@ -1,17 +1,21 @@
 """Devices, streams and memory, by way of CuPy."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from cukern._cuda import libraries
+from cukern._cuda import compiler, libraries
 from cukern._dtypes import DType
+
+# What CUKERN_TARGET may name: the capability, and the shared memory that a block can have.
+_TARGETS = {"sm_80": ((8, 0), 163 * 1024), "sm_86": ((8, 6), 99 * 1024), "sm_89": ((8, 9), 99 * 1024)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +27,7 @@ class Gpu:
     l2_bytes: int
     memory_bytes: int
     shared_bytes: int  # the most that a block can have
+    runs_ptx: bool = False  # under CUKERN_TARGET, where `capability` and `shared_bytes` are an older GPU's
 
     @property
     def has_clusters(self) -> bool:
@@ -30,14 +35,40 @@ class Gpu:
 
     @property
     def arch(self) -> str:
-        # wgmma and setmaxnreg exist only in the "a" target.
-        return "sm_90a" if self.capability == (9, 0) else "sm_{}{}".format(*self.capability)
+        return compiler.arch_name(10 * self.capability[0] + self.capability[1])
+
+    @property
+    def build_arch(self) -> str:
+        return self.arch.replace("sm_", "compute_") if self.runs_ptx else self.arch
+
+
+@cache
+def target() -> str:
+    """CUKERN_TARGET, or "". It is read once, since plans and loaded kernels follow from it."""
+    return os.environ.get("CUKERN_TARGET", "")
+
+
+def _as_target(real: Gpu, name: str) -> Gpu:
+    if name not in _TARGETS:
+        raise ValueError(f"CUKERN_TARGET is {name!r}; it must be one of {', '.join(_TARGETS)}, or unset")
+    capability, shared_bytes = _TARGETS[name]
+    if capability > real.capability:
+        raise ValueError(f"CUKERN_TARGET is {name}, but {real.name} is {real.arch}; it can only name an older GPU")
+    if capability == real.capability:
+        return real
+    return replace(
+        real,
+        name=f"{real.name} under CUKERN_TARGET={name}",
+        capability=capability,
+        shared_bytes=min(shared_bytes, real.shared_bytes),
+        runs_ptx=True,
+    )
 
 
 @cache
 def gpu(index: int) -> Gpu:
     facts = libraries.cupy().cuda.runtime.getDeviceProperties(index)
-    return Gpu(
+    real = Gpu(
         index,
         name=facts["name"].decode(),
         capability=(facts["major"], facts["minor"]),
@@ -46,6 +77,7 @@ def gpu(index: int) -> Gpu:
         memory_bytes=facts["totalGlobalMem"],
         shared_bytes=facts["sharedMemPerBlockOptin"],
     )
+    return _as_target(real, target()) if target() else real
 
 
 def gpus() -> list[Gpu]:
@@ -140,6 +172,10 @@ def from_dlpack(x: Any, device: int) -> Any:
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Any:
     return libraries.cupy().ndarray(shape, dtype)
+
+
+def zeros(shape: tuple[int, ...], dtype: DType) -> Any:
+    return libraries.cupy().zeros(shape, dtype)
 
 
 def maker(shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 import cukern as ck
 from cukern._arrays import Array, move
-from cukern._cuda import libraries, runtime
+from cukern._cuda import libraries, runtime, support
 
 # bfloat16 keeps 8 bits, and the weights and the output are each rounded to it once.
 _ALLOWED_RELATIVE_ERROR = 2**-8
@@ -35,8 +35,9 @@ def run() -> int:
     print(f"Causal attention on layer {layer} of SmolLM2-135M-Instruct: {len(tokens)} tokens of real activations")
     print(f"  q {q.shape}, k and v {k.shape}, {q.dtype}\n")
     try:
-        device = runtime.current_gpu().index
-        libraries.nvrtc()
+        gpu = runtime.current_gpu()
+        support.check(gpu)
+        device = gpu.index
     except libraries.CudaUnavailableError as error:
         device = None
         print(f"Running on the CPU, because {error}.\n")

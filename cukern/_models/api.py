@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cukern import _dtypes
-from cukern._cuda import libraries, runtime
+from cukern._cuda import runtime, support
 from cukern._dtypes import DType
 from cukern._models import checkpoint, generation, random_weights
 from cukern._models.config import parse
@@ -65,9 +65,6 @@ def _dtype(dtype: Any) -> DType:
 def _device(device: Any) -> int | None:
     if device not in ("cpu", "cuda", None):
         raise ValueError(f"device must be 'cpu', 'cuda' or None, got {device!r}")
-    try:
-        return None if device == "cpu" else runtime.current_gpu().index
-    except libraries.CudaUnavailableError:
-        if device is None:
-            return None
-        raise
+    if device is None:
+        return support.default_device()
+    return None if device == "cpu" else runtime.current_gpu().index

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cukern._cuda import cache, compiler, libraries, runtime, sources
+from cukern._cuda import cache, compiler, libraries, runtime, sources, support
 from cukern._dtypes import ml_dtypes
 from cukern._tools.report import Report, Section, show
 from cukern._version import __version__
@@ -29,16 +29,18 @@ def configuration() -> Configuration:
             "ml_dtypes": ml_dtypes().__version__,
             "driver": "for CUDA {}.{}".format(*driver) if driver else "none",
             "GPUs": _or_why_not(lambda: "; ".join(map(_describe_gpu, runtime.gpus()))),
+            **({"CUKERN_TARGET": runtime.target()} if runtime.target() else {}),
             "CuPy": _or_why_not(lambda: libraries.cupy().__version__, short=True),
             "NVRTC": _or_why_not(compiler.version),
             "CUDA sources": str(sources.ROOT),
             "kernel cache": _describe_cache(),
+            **({"problems": ". ".join(problems)} if (problems := _problems()) else {}),
         }
     )
 
 
 def show_config() -> None:
-    """Shows versions, GPUs and the kernel cache, and what to install if the GPU path lacks something.
+    """Shows versions, GPUs and the kernel cache, and the remedy if the GPU path cannot work, or not well.
 
     In Jupyter it renders as a table. `python -m cukern info` prints the same.
 
@@ -51,8 +53,16 @@ def show_config() -> None:
 def _or_why_not(fact: Callable[[], str], *, short: bool = False) -> str:
     try:
         return fact()
-    except libraries.CudaUnavailableError as error:
+    except (libraries.CudaUnavailableError, ValueError) as error:  # the second for a bad CUKERN_TARGET
         return "not in use" if short else f"unavailable: {error}"
+
+
+def _problems() -> list[str]:
+    try:
+        found = [support.obstacle(gpu) or compiler.drawback(gpu.arch) for gpu in runtime.gpus()]
+    except (libraries.CudaUnavailableError, ValueError):  # which the line on GPUs has shown
+        return []
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _describe_gpu(gpu: runtime.Gpu) -> str:

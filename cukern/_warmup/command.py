@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from cukern._cuda import cache as disk_cache
-from cukern._cuda import compiler, libraries, runtime, sources
+from cukern._cuda import compiler, libraries, runtime, sources, support
 from cukern._cuda.kernel import macros
 from cukern._warmup import progress, selection
 
@@ -44,7 +44,7 @@ def run(archs: list[str] | None, *, everything: bool, jobs: int | None) -> int:
 
 
 def _warm_up(names: list[str] | None, everything: bool, jobs: int) -> None:
-    archs = list(dict.fromkeys(map(_checked_arch, names or _archs_here())))
+    archs = list(dict.fromkeys(map(_checked_arch, names) if names else _archs_here()))
     choose, read = selection.declared if everything else selection.common, cache(sources.read_with_headers)
     wanted = [Build(read(kernel.source), macros(variant), arch) for arch in archs for kernel, variant in choose(arch)]
     missing = [build for build in wanted if not compiler.is_cached(*build)]
@@ -61,9 +61,12 @@ def _warm_up(names: list[str] | None, everything: bool, jobs: int) -> None:
 
 def _archs_here() -> list[str]:
     try:
-        return [gpu.arch for gpu in runtime.gpus()]
-    except libraries.CudaUnavailableError as error:
+        gpus = runtime.gpus()
+        for gpu in gpus:
+            support.check(gpu)
+    except (libraries.CudaUnavailableError, ValueError) as error:  # the second for a bad CUKERN_TARGET
         raise RuntimeError(f"{error}.\nTo compile for a GPU that is elsewhere, name it, as in --arch sm_90") from None
+    return [gpu.build_arch for gpu in gpus]
 
 
 def _checked_arch(name: str) -> str:
@@ -72,7 +75,7 @@ def _checked_arch(name: str) -> str:
     if not (match := re.fullmatch(r"(?:sm_)?(\d+)a?", name)) or match[1] not in known:
         choices = ", ".join(f"sm_{number}" for number in known)
         raise RuntimeError(f"cannot compile for {name}; with NVRTC {compiler.version()} the choices are {choices}")
-    return selection.HOPPER if match[1] == "90" else f"sm_{match[1]}"
+    return compiler.arch_name(int(match[1]))
 
 
 def _cores() -> int:

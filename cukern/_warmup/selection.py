@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import cukern as ck
-from cukern._cuda import layout
+from cukern._cuda import compiler, layout
 from cukern._cuda.kernel import Kernel, Variant
 from cukern._cuda.layout import Layout
 from cukern._dtypes import FLOAT32, DType
@@ -32,11 +32,12 @@ _WIDE_REDUCTIONS = [
     for state, element in (("Sum", "float32"), ("Argmax", "float32"), ("Sum", "float64"))
 ]
 _ALSO_COMMON = {"reduce_rows": _WIDE_REDUCTIONS, "reduce_columns": _WIDE_REDUCTIONS}
+_PORTABLE_SOURCES = "kernels/attention/portable", "kernels/attention/weight_sums"
 _UNCOMMON_SOURCES = (
     "kernels/dist/",
     "kernels/rows/softmax",
     "kernels/attention/portable_bias",
-    "kernels/attention/weight_sums",
+    "kernels/attention/hopper/backward/scale_delta",
     "kernels/attention/hopper/pack_mask",
 )
 
@@ -45,7 +46,7 @@ def declared(arch: str) -> list[Choice]:
     """Every declared variant that runs on `arch`, and the common builds of the elementwise kernel."""
     for module in ("models", "vm"):
         getattr(ck, module)  # a lazy module declares its kernels as it loads
-    listed = [(kernel, variant) for kernel in Kernel.declared if _runs_on(kernel, arch) for variant in kernel.variants]
+    listed = [(kernel, variant) for kernel in Kernel.declared if runs_on(kernel, arch) for variant in kernel.variants]
     return [*listed, *dict.fromkeys(_specialised())]
 
 
@@ -54,14 +55,14 @@ def common(arch: str) -> list[Choice]:
     return [(kernel, variant) for kernel, variant in declared(arch) if _is_common(kernel, variant._asdict(), arch)]
 
 
-def _runs_on(kernel: Kernel, arch: str) -> bool:
+def runs_on(kernel: Kernel, arch: str) -> bool:
     if kernel.source.startswith("vm/"):
-        return int(arch.strip("sm_a")) >= 90
+        return compiler.arch_number(arch) >= 90
     return arch == HOPPER or not ("hopper" in kernel.name or kernel.name == "gemm_thin")
 
 
 def _is_common(kernel: Kernel, fields: dict[str, Any], arch: str) -> bool:
-    if kernel.source.startswith(_UNCOMMON_SOURCES) or (arch == HOPPER and "attention_portable" in kernel.name):
+    if kernel.source.startswith(_UNCOMMON_SOURCES) or (arch == HOPPER and kernel.source.startswith(_PORTABLE_SOURCES)):
         return False
     is_usual = all(value in _COMMON.get(name, (value,)) for name, value in fields.items())
     return is_usual or fields in _ALSO_COMMON.get(kernel.name, [])
@@ -94,6 +95,8 @@ def _large_calls() -> list[tuple[str, Layout, list[Layout | None]]]:
         ("move", x, [x]),
         ("move", wide, [wide]),
         ("move", x, [array(half)]),
+        # A bias, into the result that cuBLAS adds to
+        ("move", x, [array(half, 1024)]),
         # Residuals, positions, and sums of gradients
         ("add", x, [x, x]),
         ("add", x, [x, array(half, 1024, 1024)]),

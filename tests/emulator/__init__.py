@@ -14,7 +14,7 @@ from functools import cache
 
 import pytest
 
-from cukern._cuda import compiler, libraries, runtime
+from cukern._cuda import compiler, libraries, runtime, support
 from tests.emulator import fake_cublas, fake_cupy, fake_driver, fake_nccl
 from tests.emulator.native import KernelFaultError
 from tests.emulator.toolchain import lack
@@ -37,6 +37,9 @@ def activate():
         patch.setattr(libraries, "cublas", lambda: fake_cublas, raising=False)
         patch.setattr(libraries, "nccl", lambda: fake_nccl)
         patch.setattr(compiler, "build", build)
+        patch.setattr(support, "obstacle", lambda gpu: None)  # g++ is the compiler
+        patch.setattr(compiler, "drawback", lambda arch: None)
+        patch.setattr(runtime, "target", lambda: "")
         fake_driver.restart_schedule()
         yield fake_cupy
 

@@ -12,7 +12,7 @@ from tests.emulator.fake_array import ndarray, on_device, upload
 from tests.emulator.native import CompiledKernel
 
 __version__ = "emulated"
-ARCH = "sm_100"
+ARCH = "sm_100a"
 
 _PROPERTIES = {
     "name": b"the emulator",

@@ -11,7 +11,7 @@ from tests.emulator.native import CompiledKernel, KernelFaultError
 
 DEFAULT_SHARED_BYTES, OPT_IN_SHARED_BYTES = 48 * 1024, 227 * 1024
 MAX_MULTIPROCESSORS = 16  # the runtime has room for so many resident blocks
-multiprocessors = 2
+multiprocessors, largest_cluster = 2, 8
 _SUCCESS = 0
 __getattr__ = fake_streams.Driver().__getattribute__
 
@@ -88,6 +88,10 @@ def cuFuncSetAttribute(function, attribute, value):
     return (_SUCCESS,)
 
 
+def cuOccupancyMaxPotentialClusterSize(function, config):
+    return _SUCCESS, largest_cluster
+
+
 def cuStreamGetId(stream):
     return _SUCCESS, 1
 
@@ -109,6 +113,7 @@ def cuLaunchKernelEx(config, function, arguments, extra):
         (0 < threads <= max_threads, f"{threads} threads; the limit is {max_threads}"),
         (0 <= shared <= max_shared, f"{shared} dynamic shared bytes; it has opted in to {max_shared}"),
         (0 < cluster <= function.max_cluster, f"clusters of {cluster}; it has opted in to {function.max_cluster}"),
+        (cluster <= largest_cluster, f"clusters of {cluster}; the GPU has room for {largest_cluster}"),
         (blocks % max(cluster, 1) == 0, f"{blocks} blocks do not make whole clusters of {cluster}"),
         (cluster == 1 or not kernel.static_shared_bytes, "static shared memory is not emulated in clusters"),
         (not cooperative or blocks <= multiprocessors, f"{blocks} cooperative blocks on {multiprocessors} SMs"),

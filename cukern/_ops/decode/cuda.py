@@ -217,7 +217,7 @@ def _plan(call: _Call) -> _Plan:
     blocks_per_run = kv_heads * row_tiles * column_tiles
     warps = max(count for count in range(1, _WARPS + 1) if variant.shared_bytes(count) <= gpu.shared_bytes)
     shared_bytes = variant.shared_bytes(warps)
-    room = _room(gpu, variant, shared_bytes, blocks_per_run)
+    room = _room(gpu, variant, warps, blocks_per_run)
     split = plan.split(room, sequences, call.reach, call.is_ragged, call.splits)
     cut = f"each sequence has {split.splits}" if split.splits else f"the batch is balanced over {split.runs}"
     cut += " runs of keys" + f", shared by a cluster of {split.cluster} blocks" * (split.cluster > 1)
@@ -261,13 +261,15 @@ def _plan(call: _Call) -> _Plan:
     )
 
 
-def _room(gpu: Gpu, variant: Variant, shared_bytes: int, blocks_per_run: int) -> plan.Room:
+def _room(gpu: Gpu, variant: Variant, warps: int, blocks_per_run: int) -> plan.Room:
+    shared_bytes = variant.shared_bytes(warps)
     blocks_per_sm = min(variant.blocks_per_sm, gpu.shared_bytes // shared_bytes)
     resident = gpu.multiprocessors * blocks_per_sm // blocks_per_run
     enough_blocks = gpu.multiprocessors * ceil_div(_ENOUGH_SHARED_BYTES, shared_bytes)
     enough = min(max((enough_blocks + blocks_per_run // 4) // blocks_per_run, 1), resident)
+    cluster = PARTIAL.largest_cluster(variant, gpu, threads=32 * warps, shared_bytes=shared_bytes)
     # Clusters do not pack tightly, so they need room to spare.
-    return plan.Room(resident, enough, has_clusters=gpu.has_clusters and resident >= 2 * enough)
+    return plan.Room(resident, enough, cluster if resident >= 2 * enough else 1)
 
 
 def _heads(x: Layout) -> _Packer:

@@ -7,7 +7,6 @@ from cukern._cuda.layout import ceil_div, power_of_two
 GRAIN_KEYS, GAP_GRAINS, PARTIAL_COLUMNS = 64, 2, 4
 _LEAST_RUN_GRAINS = 2  # a block has that much in flight at once, so it takes no longer than less would
 _UNSPLIT_GRAINS = 4  # up to here a second launch costs more than it saves
-_LARGEST_CLUSTER = 8
 # For each block of a cluster, and less if fewer blocks then run. Only pairs spread evenly enough for longer work.
 _MOST_CLUSTER_GRAINS = 16
 _PARTIALS_PER_LANE = 4
@@ -28,7 +27,7 @@ class Room(NamedTuple):
 
     resident: int  # how many fit the GPU at once
     enough: int  # how many keep its memory busy, as long as none stops to change sequences
-    has_clusters: bool
+    largest_cluster: int
 
 
 def split(room: Room, sequences: int, keys: int, is_ragged: bool, asked: int | None) -> Split:
@@ -49,9 +48,9 @@ def _split_equally(room: Room, sequences: int, grains: int) -> Split | None:
     for runs in room.enough, room.resident:
         if 8 * sequences * (runs // sequences) >= 7 * room.enough:
             splits = min(runs // sequences, ceil_div(grains, _LEAST_RUN_GRAINS))
-            cluster = min(splits, _LARGEST_CLUSTER)
+            cluster = min(splits, room.largest_cluster)
             is_short = splits == 2 or grains * splits <= _MOST_CLUSTER_GRAINS * cluster**2
-            if room.has_clusters and runs == room.enough and is_short:
+            if room.largest_cluster > 1 and runs == room.enough and is_short:
                 return Split(1, sequences, 1, 1, cluster)
             return Split(splits, sequences * splits, _LEAST_RUN_GRAINS, splits)
     last_wave = sequences % room.resident or room.resident

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cukern import _trace
 from cukern._arrays import Array
 from cukern._cuda import layout, runtime, structs
-from cukern._cuda.kernel import Kernel, Launcher
+from cukern._cuda.kernel import MAX_CLUSTER, Kernel, Launcher
 from cukern._cuda.layout import AXES, CHUNK_BYTES, MAX_AXES, Layout, ceil_div, power_of_two
 from cukern._cuda.structs import I64, POINTER, TEAM_SHAPE, ArrayOf, Struct
 from cukern._dtypes import FLOAT_NAMES, float_name
@@ -17,7 +17,6 @@ from cukern._ops import memory
 from cukern._ops.elementwise import engine
 
 TEAM_SCRATCH_BYTES, MAX_LANES, SMALL_TEAMS_THREADS = 1024, 512, 128
-_MAX_CLUSTER = 8
 _MAX_STAGED_BYTES = 96 * 1024  # every GPU from sm_80 on allows this
 # By measurement on an H200: the bytes of a row for each block, and the chunks for each thread.
 _ONE_BLOCK = 64 * 1024, 8
@@ -105,7 +104,12 @@ def _are_in_phase(arrays: Sequence[Layout], shape: tuple[int, ...]) -> bool:
 
 @lru_cache(maxsize=4096)
 def _plan(
-    kernel: Kernel, op: str, inputs: tuple[Layout, ...], others: tuple[Layout, ...], gpu: runtime.Gpu
+    kernel: Kernel,
+    op: str,
+    inputs: tuple[Layout, ...],
+    others: tuple[Layout, ...],
+    gpu: runtime.Gpu,
+    most_blocks: int = MAX_CLUSTER,
 ) -> tuple[Launcher, bytes, str]:
     """The team depends on the width alone, so a row's result does not depend on how many others there are."""
     dtype, (*leading, width) = inputs[0].dtype, inputs[0].shape
@@ -119,7 +123,7 @@ def _plan(
 
     def team(block_bytes: int, chunks_per_thread: int) -> tuple[int, int]:
         chunks = vectors * len(inputs)
-        blocks = power_of_two(ceil_div(chunks * CHUNK_BYTES, block_bytes), _MAX_CLUSTER if gpu.has_clusters else 1)
+        blocks = power_of_two(ceil_div(chunks * CHUNK_BYTES, block_bytes), most_blocks if gpu.has_clusters else 1)
         lanes = power_of_two(ceil_div(chunks, blocks * chunks_per_thread), MAX_LANES)
         return max(lanes, power_of_two(vectors, 8)), blocks  # 8 lanes take a whole cache line
 
@@ -135,6 +139,9 @@ def _plan(
     if not variant.staged:
         lanes, blocks = team(*_SPREAD if others else _ONLY_READ)
         threads, staged_bytes = layout.block_threads(lanes, SMALL_TEAMS_THREADS), 0
+    shared_bytes = TEAM_SCRATCH_BYTES + staged_bytes
+    if blocks > 1 and blocks > kernel.largest_cluster(variant, gpu, threads=threads, shared_bytes=shared_bytes):
+        return _plan(kernel, op, inputs, others, gpu, blocks // 2)
 
     launcher = kernel.launcher(
         variant,
@@ -142,7 +149,7 @@ def _plan(
         blocks=ceil_div(rows * lanes * blocks, threads),
         threads=threads,
         cluster=blocks,
-        shared_bytes=TEAM_SCRATCH_BYTES + staged_bytes,
+        shared_bytes=shared_bytes,
     )
     axes = AXES[2].of(row_axes(inputs[0], inputs[-1]) if rows else [])
     packed = _LAYOUT.pack(rows=rows, width=width, team=TEAM_SHAPE.pack(lanes=lanes, blocks=blocks), axes=axes)

@@ -118,9 +118,9 @@ def test_a_cluster_shares_a_sequence_and_merges_it(device, monkeypatch, variant,
     ],
 )
 def test_the_choice_of_split(sequences, keys, is_ragged, splits, cluster):
-    chosen = plan.split(plan.Room(33, 16, has_clusters=True), sequences, keys, is_ragged, None)
+    chosen = plan.split(plan.Room(33, 16, largest_cluster=8), sequences, keys, is_ragged, None)
     assert (chosen.splits, chosen.cluster) == (splits, cluster)
-    assert plan.split(plan.Room(33, 16, has_clusters=False), sequences, keys, is_ragged, None).cluster == 1
+    assert plan.split(plan.Room(33, 16, largest_cluster=1), sequences, keys, is_ragged, None).cluster == 1
 
 
 def test_with_splits_a_sequence_has_the_same_bits_in_any_batch(device):
