@@ -60,6 +60,7 @@ struct FmaWarp {
   // This lane's share of COLUMNS columns, with zeros past the end.
   CK_DEVICE Tile load(const Heads& array, const Rows& rows, i64 first_column) const {
     Tile tile;
+    first_column = ptx::not_hoisted(first_column);
     with_float_up_to<Real>(array.dtype, [&]<class T>(T) {
       unrolled<ROWS * MY_COLUMNS>([&](int i) {
         const int row = i / MY_COLUMNS, c = i % MY_COLUMNS;

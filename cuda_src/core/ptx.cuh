@@ -35,6 +35,15 @@ CK_DEVICE float reciprocal_approx(float x) {
   return y;
 }
 
+// Keeps what follows from x inside the loop that it is made in. For sm_100 and later the compiler would hoist
+// so many addresses that it spills them.
+CK_DEVICE i64 not_hoisted(i64 x) {
+#if __CUDA_ARCH__ >= 1000
+  asm volatile("" : "+l"(x));
+#endif
+  return x;
+}
+
 // Given a plain assignment, the compiler splits the store in four in some loops.
 CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(words[0]), "r"(words[1]),

@@ -18,12 +18,18 @@ CK_DEVICE void finish_reads_for_tma() {
   __syncwarp();
 }
 
+// Both spellings reach this block's own shared memory. For sm_120 the first compiles to a call into the
+// driver, which needs a stack for every thread of the GPU, and compilers before 12.8 do not know the second.
+#if __CUDA_ARCH__ < 1000
+#define CK_BULK_LOAD "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#else
+#define CK_BULK_LOAD "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
+#endif
+
 CK_DEVICE void load_bytes(void* to, const void* from, u32 bytes, MBarrier& done, Evict policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(done.address()), "l"(u64(policy))
-      : "memory");
+  asm volatile(CK_BULK_LOAD ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes), "r"(done.address()), "l"(u64(policy))
+               : "memory");
 }
 
 // Into L2.
@@ -33,11 +39,9 @@ CK_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
 
 template <class T>
 CK_DEVICE void load_run(T& to, const void* from, MBarrier& done) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(&to)),
-      "l"(from), "n"(u32(sizeof(T))), "r"(done.address())
-      : "memory");
+  asm volatile(CK_BULK_LOAD " [%0], [%1], %2, [%3];" ::"r"(shared_address(&to)), "l"(from),
+               "n"(u32(sizeof(T))), "r"(done.address())
+               : "memory");
 }
 
 // Adds floats to global memory, each atomically. It counts as a store.

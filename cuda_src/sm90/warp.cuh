@@ -20,19 +20,14 @@ CK_DEVICE bool elect_one() {
   return elected;
 }
 
-// Later GPUs are compiled for without these two, and may spill.
 template <int COUNT>
 CK_DEVICE void shrink_registers() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-#endif
 }
 
 template <int COUNT>
 CK_DEVICE void grow_registers() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-#endif
 }
 
 CK_DEVICE u32 cluster_size() {

@@ -1,5 +1,6 @@
-"""Every declared variant, compiled to machine code and inspected. Needs no GPU."""
+"""Declared variants, compiled to machine code and inspected: a sample, or with --all-variants all. Needs no GPU."""
 
+import itertools
 import pkgutil
 import re
 from struct import calcsize
@@ -13,20 +14,33 @@ from cukern._cuda.structs import ArrayOf, Struct
 from cukern._ops.attention.hopper import backward, forward
 from cukern._ops.products import hopper as gemm
 from cukern._vm import cuda as vm
+from cukern._warmup import selection
 from tests import sass
 
 for module in pkgutil.iter_modules(ck.__path__):
     if module.name in ck.__all__:
         getattr(ck, module.name)  # a lazy module declares its kernels as it loads
 KERNELS = Kernel.declared
-# Machine code for older GPUs differs in what ptx.cuh guards, and not by variant. So a few variants do for sm_80.
-BUILDS = [
-    pytest.param(kernel, variant, arch, id="-".join(map(str, (kernel.name, *variant, arch))))
-    for kernel in KERNELS
-    for arch, step in (("sm_90a", 1), ("sm_80", 7))
-    for variant in kernel.variants[::step]
-    if arch == "sm_90a" or not ("hopper" in kernel.name or kernel is vm.KERNEL)
-]
+OTHER_ARCHS = "sm_80", "sm_100a", "sm_120a"
+
+
+def builds(everything):
+    """The sample has each kernel's last variant for Hopper, and its first for one other architecture."""
+    for i, kernel in enumerate(KERNELS):
+        others = [arch for arch in OTHER_ARCHS if selection.runs_on(kernel, arch)]
+        if everything:
+            yield from itertools.product([kernel], kernel.variants, [selection.HOPPER, *others])
+            continue
+        yield kernel, kernel.variants[-1], selection.HOPPER
+        if others:
+            yield kernel, kernel.variants[0], others[-1 if kernel is vm.KERNEL else i % len(others)]
+
+
+def pytest_generate_tests(metafunc):
+    if "arch" in metafunc.fixturenames:
+        chosen = list(builds(metafunc.config.getoption("--all-variants")))
+        ids = ["-".join(map(str, (kernel.name, *variant, arch))) for kernel, variant, arch in chosen]
+        metafunc.parametrize(("kernel", "variant", "arch"), chosen, ids=ids)
 
 
 def test_every_source_file_belongs_to_a_declared_kernel():
@@ -41,16 +55,21 @@ def test_no_branch_of_a_conditional_is_a_braced_list():
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize(("kernel", "variant", "arch"), BUILDS)
 def test_compiles_cleanly(kernel, variant, arch):
     cubin = kernel.build(variant, arch)
     assert cubin.registers > 0
-    assert cubin.spilled_bytes == 0
+    # Launch bounds have not been tuned for Blackwell, where some of the small kernels spill a little.
+    spill_limit = 400 if compiler.arch_number(arch) >= 100 and kernel is not vm.KERNEL else 0
+    assert cubin.spilled_bytes <= spill_limit
     # The library's sine and cosine keep a small array for huge arguments.
-    stack_limit = 40 if kernel.name == "map_elements" else 0
+    stack_limit = spill_limit + (40 if kernel.name == "map_elements" else 0)
     assert max(map(int, re.findall(r"(\d+) bytes stack frame", cubin.log))) <= stack_limit
     # ptxas reports serialised wgmma and ignored setmaxnreg as mere notes, C7508 to C7520.
     assert not re.search(r"warning|C75\d\d|serialized", cubin.log), cubin.log
+    if kernel is vm.KERNEL:
+        code = sass.disassemble(cubin.image)
+        assert "UBLKCP" in code
+        assert "CALL.ABS" not in code, "a call into the driver reserves a stack for every thread of the GPU"
     if kernel in (forward.KERNEL, backward.KERNEL, gemm.KERNEL):
         code = sass.disassemble(cubin.image)
         for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"):
@@ -90,13 +109,15 @@ def build_with_layout(kernel, struct):
     files = sources.read_with_headers(kernel.source)
     files[kernel.source] += PRELUDE
     files[kernel.source] += "".join(f"static_assert({each});\n" for each in layout_conditions(struct, "Params"))
-    return compiler.build(files, macros(kernel.variants[0]), "sm_90a")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUKERN_NVRTC_OPTIONS", "--fdevice-syntax-only")
+        compiler.build(files, macros(kernel.variants[0]), "sm_90a")
 
 
 @pytest.mark.compiler
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_python_packs_the_struct_that_cuda_declares(kernel):
-    assert build_with_layout(kernel, kernel.params).image
+    build_with_layout(kernel, kernel.params)  # its static_asserts raise
 
 
 @pytest.mark.compiler

@@ -106,7 +106,14 @@ struct Block {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Element) < 8 ? 3 : 2)
+// Before sm_90, three blocks of a 16-bit argmax would spill.
+#if __CUDA_ARCH__ < 900
+constexpr int MIN_BLOCKS = 2;
+#else
+constexpr int MIN_BLOCKS = sizeof(Element) < 8 ? 3 : 2;
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
     reduce_columns(const __grid_constant__ Params params) {
   __shared__ __align__(16) u8 states[THREADS * N * sizeof(State)];
   const Block block{params, reinterpret_cast<State*>(states)};

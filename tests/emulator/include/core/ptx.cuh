@@ -19,6 +19,8 @@ CK_DEVICE u32 pack_bfloat16(float low, float high) {
 CK_DEVICE float exp2_approx(float x) { return emulator::flush(exp2(x)); }
 CK_DEVICE float reciprocal_approx(float x) { return emulator::flush(1 / emulator::flush(x)); }
 
+CK_DEVICE i64 not_hoisted(i64 x) { return x; }
+
 CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
   *static_cast<uint4*>(at) = uint4{words[0], words[1], words[2], words[3]};
 }
