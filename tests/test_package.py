@@ -16,7 +16,7 @@ from cukern._cuda import sources
 ROOT = Path(__file__).parent.parent
 # Each may use its own layer and earlier ones.
 PYTHON_LAYERS = [
-    {"_version", "_dtypes", "_trace", "_tape", "_tree", "_state_file"},
+    {"_version", "_dtypes", "_trace", "_tape", "_tree", "_atomic", "_narrowing", "_state_file"},
     {"_cuda"},
     {"_arrays", "_checks"},
     {"_primitive"},

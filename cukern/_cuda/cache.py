@@ -5,9 +5,10 @@ An entry is the SHA-256 of its content, then the content.
 
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from cukern import _atomic
 
 _DIGEST_BYTES = 32
 
@@ -37,8 +38,4 @@ def write(key: str, content: bytes) -> None:
     folder = directory()
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        # Renamed into place, so that other processes see a whole entry or none.
-        with tempfile.TemporaryDirectory(dir=folder, prefix="partial-") as scratch:
-            partial = Path(scratch, key)
-            partial.write_bytes(hashlib.sha256(content).digest() + content)
-            partial.replace(folder / key)
+        _atomic.replace(folder / key, lambda file: file.write(hashlib.sha256(content).digest() + content))
