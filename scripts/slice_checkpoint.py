@@ -20,7 +20,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def write_slice(folder: Path, source: str = SMOL, layers: int = 4, vocab: int = 4096) -> None:
     model = ck.models.load(source, device="cpu")
-    config = Files(source).json("config.json")
+    with Files(source) as files:
+        config = files.json("config.json")
     config |= {"num_hidden_layers": min(layers, model.config.layers), "vocab_size": min(vocab, model.config.vocab)}
     tensors = {name: model.params[name][: shape[0]] for name, shape in weights.shapes(parse(config)).items()}
     folder.mkdir(parents=True, exist_ok=True)

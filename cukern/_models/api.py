@@ -11,7 +11,6 @@ from cukern._cuda import libraries, runtime
 from cukern._dtypes import DType
 from cukern._models import checkpoint, generation, random_weights
 from cukern._models.config import parse
-from cukern._models.files import Files
 from cukern._models.model import Model, uninitialised
 
 
@@ -31,7 +30,7 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, device: s
     ...     ck.models.load(folder, device="cpu")
     <Llama: 2 layers, 6,800 bfloat16 weights on the host>
     """
-    return checkpoint.read(Files(name_or_folder), None if dtype is None else _dtype(dtype), _device(device))
+    return checkpoint.read(name_or_folder, None if dtype is None else _dtype(dtype), _device(device))
 
 
 def from_config(config: Mapping[str, Any], *, dtype: Any, device: str | None, seed: int = 0) -> Model:
@@ -46,7 +45,10 @@ def from_config(config: Mapping[str, Any], *, dtype: Any, device: str | None, se
     (3, 50)
     """
     seed = generation.checked_seed(seed)
-    model = uninitialised(parse(config), _dtype(dtype), _device(device))
+    parsed, dtype, gpu = parse(config), _dtype(dtype), _device(device)
+    if gpu is None:
+        random_weights.check_host_memory(parsed, dtype)
+    model = uninitialised(parsed, dtype, gpu)
     random_weights.fill(model.params, model.config, seed)
     return model
 

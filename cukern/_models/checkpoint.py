@@ -1,8 +1,11 @@
 """Reads a Hugging Face checkpoint: its config, and its tensors piece by piece."""
 
+import json
+import math
 import re
-from pathlib import Path
-from typing import Any, NamedTuple
+import warnings
+from contextlib import suppress
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -11,37 +14,63 @@ from cukern._arrays import Array
 from cukern._dtypes import DType
 from cukern._models import weights
 from cukern._models.config import Config, GPT2Config, parse
-from cukern._models.files import CONFIG, DTYPES, GENERATION, INDEX, WHOLE, Files, optional_package
+from cukern._models.files import ADAPTER, CONFIG, DTYPES, GENERATION, INDEX, WHOLE, Files, is_file_name
+from cukern._models.hub import optional_package
 from cukern._models.model import Model, uninitialised
 from cukern._models.weights import GPT2_PREFIX, HEAD, Shape
 
 # Older checkpoints hold these, though they follow from the config.
 _BUFFER = re.compile(r".*rotary_emb\.inv_freq|transformer\.h\.\d+\.attn\.(masked_)?bias")
+_MODEL_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM")
+_MOST_ATTEMPTS = 100
 
 
 class _Tensor(NamedTuple):
-    path: Path
+    file: BinaryIO
+    start: int  # in bytes
     name: str
     shape: Shape
     dtype: str  # as safetensors names it
 
+    @property
+    def path(self) -> str:
+        return self.file.name
+
     def read(self, rows: slice) -> Array:
-        # Opened for each piece, or the mapped pages of the whole file would stay beside the model.
-        with _open(self.path) as file:
-            return file.get_slice(self.name)[rows]
+        """The package's own reader would keep the mapped pages of the whole file in memory, beside the model."""
+        values = np.empty((rows.stop - rows.start, *self.shape[1:]), DTYPES[self.dtype])
+        self.file.seek(self.start + rows.start * math.prod(self.shape[1:]) * values.itemsize)
+        if self.file.readinto(values.view(np.uint8)) != values.nbytes:  # type: ignore[attr-defined]
+            raise ValueError(f"{self.path} was truncated while it was being read")
+        return values
 
 
-def read(files: Files, dtype: DType | None, device: int | None) -> Model:
-    _safetensors()  # ahead of any download
+def read(name_or_folder: Any, dtype: DType | None, device: int | None) -> Model:
+    """It takes no lock, so it needs no right to write. If a save lands while it opens the files, it starts again."""
     _dtypes.ml_dtypes()  # teaches NumPy the name bfloat16
-    config = _config(files)
-    tensors = _matched(files.name, _tensors(files, config), config)
+    for _ in range(_MOST_ATTEMPTS):
+        with Files(name_or_folder) as files:
+            _safetensors()  # ahead of any download
+            try:
+                config = _config(files)
+                tensors = _tensors(_shards(files, config), config)
+            except (OSError, ValueError):
+                if not files.have_changed():
+                    raise
+                continue
+            if not files.have_changed():
+                _warn_of_what_is_left_out(files, config)
+                return _model(config, _matched(files.name, tensors, config), dtype, device)
+    raise OSError(f"the files of {files.name} changed during each of {_MOST_ATTEMPTS} attempts to open them")
+
+
+def _model(config: Config, tensors: dict[str, _Tensor], dtype: DType | None, device: int | None) -> Model:
     if dtype is None:
         dtype = np.dtype(DTYPES[tensors[weights.embedding_name(config)].dtype])
     model = uninitialised(config, dtype, device)
     for name, weight in model.params.items():
         for rows in weights.pieces(weight.shape):
-            weights.write(weight[rows], tensors[name].read(rows))
+            weights.write(name, weight[rows], tensors[name].read(rows))
     return model
 
 
@@ -54,29 +83,63 @@ def _config(files: Files) -> Config:
     return parse(entries, generation)
 
 
-def _shards(files: Files) -> list[Path]:
+def _warn_of_what_is_left_out(files: Files, config: Config) -> None:
+    """transformers leaves these out too, unless it has the package peft, or is given trust_remote_code."""
+    extras = []
+    if isinstance(classes := config._source.get("auto_map"), dict) and classes.keys() & _MODEL_CLASSES:
+        extras.append("the custom code that its config's auto_map names")
+    with suppress(FileNotFoundError, ConnectionError):  # a cache seldom records its absence, and must work offline
+        files.open(ADAPTER)
+        extras.append(f"the adapter that its {ADAPTER} describes")
+    for extra in extras:
+        warnings.warn(f"{files.name} is loaded without {extra}, so results may differ", stacklevel=4)
+
+
+def _shards(files: Files, config: Config) -> list[BinaryIO]:
+    if (chosen := config._source.get("transformers_weights")) is not None:
+        if not (is_file_name(chosen) and chosen.endswith((".safetensors", ".safetensors.index.json"))):
+            raise ValueError(f"transformers_weights is {chosen!r}; it must name safetensors, or their index, beside it")
+        return list(map(files.open, files.shard_names(chosen) if chosen.endswith(".json") else [chosen]))
     try:
-        return [files.path(WHOLE)]
-    except FileNotFoundError as absence:
-        try:
-            names = files.shard_names()
-        except FileNotFoundError:
-            raise FileNotFoundError(f"{files.name} has neither {WHOLE} nor {INDEX}") from absence
-    return list(map(files.path, names))
+        return [files.open(WHOLE)]
+    except FileNotFoundError:
+        pass
+    except ConnectionError:
+        if not (files.repository and files.repository.is_cached(INDEX)):
+            raise
+    try:
+        names = files.shard_names()
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{files.name} has neither {WHOLE} nor {INDEX}") from None
+    return list(map(files.open, names))
 
 
-def _tensors(files: Files, config: Config) -> dict[str, _Tensor]:
+def _tensors(shards: list[BinaryIO], config: Config) -> dict[str, _Tensor]:
     tensors: dict[str, _Tensor] = {}
-    for path in _shards(files):
-        with _open(path) as file:
-            for stored in file.keys():  # noqa: SIM118 (it is no dict)
-                is_bare = isinstance(config, GPT2Config) and stored != HEAD and not stored.startswith(GPT2_PREFIX)
-                name = GPT2_PREFIX + stored if is_bare else stored
-                if name in tensors:
-                    raise ValueError(f"{name} is in both {tensors[name].path} and {path}")
-                header = file.get_slice(stored)
-                tensors[name] = _Tensor(path, stored, tuple(header.get_shape()), header.get_dtype())
+    for file in shards:
+        for tensor in _contents(file):
+            stored = tensor.name
+            is_bare = isinstance(config, GPT2Config) and stored != HEAD and not stored.startswith(GPT2_PREFIX)
+            name = GPT2_PREFIX + stored if is_bare else stored
+            if name in tensors:
+                raise ValueError(f"{name} is in both {tensors[name].path} and {tensor.path}")
+            tensors[name] = tensor
     return tensors
+
+
+def _contents(file: BinaryIO) -> list[_Tensor]:
+    """The package checks the header, but does not tell where each tensor starts."""
+    safetensors = _safetensors()
+    try:
+        safetensors.safe_open(file.name, framework="numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file.name} is truncated or is not a safetensors file: {error}") from None
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    header.pop("__metadata__", None)
+    return [
+        _Tensor(file, file.tell() + entry["data_offsets"][0], name, tuple(entry["shape"]), entry["dtype"])
+        for name, entry in header.items()
+    ]
 
 
 def _matched(source: str, tensors: dict[str, _Tensor], config: Config) -> dict[str, _Tensor]:
@@ -105,11 +168,3 @@ def _are_equal(a: _Tensor, b: _Tensor) -> bool:
 
 def _safetensors() -> Any:
     return optional_package("safetensors", "reading a checkpoint")
-
-
-def _open(path: Path) -> Any:
-    safetensors = _safetensors()
-    try:
-        return safetensors.safe_open(path, framework="numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None

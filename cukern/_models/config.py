@@ -10,6 +10,13 @@ from cukern import _checks
 from cukern._arrays import Array
 
 # Keys that would change the arithmetic, and the values that llama.py and gpt2.py compute. A key may also be left out.
+_COMMON_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "model_type": ("llama", "gpt2"),
+    "is_causal": (True,),
+    "per_layer_config": ({},),
+    "attribute_map": ({},),  # renames keys
+    "configuration_files": ([],),  # names other configs, among which transformers chooses by its version
+}
 _LLAMA_OPTIONS: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
@@ -31,6 +38,18 @@ _GPT2_ALIASES = {
     "num_hidden_layers": "n_layer",
     "max_position_embeddings": "n_positions",
 }
+# To transformers a null in these means false, not the default.
+_FALSE_IF_NULL = ("is_causal", "scale_attn_weights")
+# Keys of families whose tensors are named as a Llama's are: Mistral, Gemma, Granite, Cohere, MiniCPM, OLMo and SmolLM3.
+_OTHER_FAMILIES_KEYS = (
+    *("sliding_window", "attention_chunk_size", "no_rope_layers", "no_rope_layer_interval", "clip_qkv"),
+    *("hidden_activation", "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
+    *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"),
+    *("scale_emb", "scale_depth", "dim_model_base", "auto_map"),
+)
+# Far beyond any real model. The names of a billion layers' weights would not even fit in memory.
+_MOST_LAYERS, _LARGEST_SIZE = 2**14, 2**31 - 1
+_LARGEST_DEVIATION = 1e36  # random weights are drawn in float32
 
 
 @dataclass(frozen=True)
@@ -83,36 +102,53 @@ class LlamaConfig(Config):
 
 def parse(source: Any, generation: dict[str, Any] | None = None) -> Config:
     """Keys that are left out or null get the defaults of transformers, except for the sizes and the end of text."""
-    entries = {"model_type": "llama"} | _entries("config", source)
-    _refuse_unsupported(entries, {"model_type": ("llama", "gpt2")})
+    entries = _entries("config", source)
+    entries |= {key: None for key in _FALSE_IF_NULL if key in source and key not in entries}
+    if "model_type" not in entries:
+        _refuse_other_families(entries)
+    _refuse_unsupported(entries, _COMMON_OPTIONS)
     if "quantization_config" in entries:
         raise ValueError("unsupported config: it has a quantization_config; the weights must be plain floats")
     vocab = _size(entries, "vocab_size")
     # A chat model may list the end of a turn only in its generation config.
     eos = (entries | _entries("the generation config", generation or {})).get("eos_token_id", ())
     eos_ids = tuple(each for each in _checks.integers("eos_token_id", eos) if 0 <= each < vocab)  # no other comes up
-    parser = _parse_gpt2 if entries["model_type"] == "gpt2" else _parse_llama
+    parser = _parse_gpt2 if entries.get("model_type") == "gpt2" else _parse_llama
     return parser(entries, vocab=vocab, eos_ids=eos_ids, _source=_plain(source), _generation=generation)
+
+
+def _refuse_other_families(entries: dict[str, Any]) -> None:
+    """For a config with no model_type. With one, transformers too computes that type whatever else is there."""
+    keys = [key for key in _OTHER_FAMILIES_KEYS if key in entries]
+    if entries.get("architectures") and "llama" not in str(entries["architectures"]).lower():
+        keys.insert(0, "architectures")
+    if keys:
+        raise ValueError(
+            f"unsupported config: it has no model_type, and its {keys[0]} is {entries[keys[0]]!r}, which is not a "
+            "Llama's; if it is a 'llama' or a 'gpt2', set model_type"
+        )
 
 
 def _parse_gpt2(entries: dict[str, Any], **common: Any) -> Config:
     _refuse_unsupported(entries, _GPT2_OPTIONS)
-    entries = entries | {key: entries[alias] for alias, key in _GPT2_ALIASES.items() if alias in entries}
-    hidden, heads = _size(entries, "n_embd"), _size(entries, "n_head")
+    keys = {key: alias if alias in entries else key for alias, key in _GPT2_ALIASES.items()}
+    hidden, heads = _size(entries, keys["n_embd"]), _size(entries, keys["n_head"])
     if hidden % heads:
-        raise ValueError(f"n_head ({heads}) must divide n_embd ({hidden})")
+        raise ValueError(f"{keys['n_head']} ({heads}) must divide {keys['n_embd']} ({hidden})")
     return GPT2Config(
-        layers=_size(entries, "n_layer"),
+        layers=_size(entries, keys["n_layer"], _MOST_LAYERS),
         hidden=hidden,
-        intermediate=_size({"n_inner": 4 * hidden} | entries, "n_inner"),
+        intermediate=_size(entries, "n_inner") if "n_inner" in entries else 4 * hidden,
         heads=heads,
         kv_heads=heads,
         head_size=hidden // heads,
         norm_eps=_checks.number_in("layer_norm_epsilon", entries.get("layer_norm_epsilon", 1e-5), 0),
         tied=_checks.flag("tie_word_embeddings", entries.get("tie_word_embeddings", True)),
-        positions=_size(entries, "n_positions"),
+        positions=_size(entries, keys["n_positions"]),
         tanh_gelu=entries.get("activation_function") != "gelu",
-        _deviation=_checks.number_in("initializer_range", entries.get("initializer_range", 0.02), 0),
+        _deviation=_checks.number_in(
+            "initializer_range", entries.get("initializer_range", 0.02), 0, _LARGEST_DEVIATION
+        ),
         **common,
     )
 
@@ -130,7 +166,7 @@ def _parse_llama(entries: dict[str, Any], **common: Any) -> Config:
         raise ValueError(f"head_dim is {head_size}; it must be even, since rope turns pairs")
     pad_id, vocab = _plain(entries.get("pad_token_id")), common["vocab"]
     return LlamaConfig(
-        layers=_size(entries, "num_hidden_layers"),
+        layers=_size(entries, "num_hidden_layers", _MOST_LAYERS),
         hidden=hidden,
         intermediate=_size(entries, "intermediate_size"),
         heads=heads,
@@ -150,6 +186,8 @@ def _parse_rope(config: dict[str, Any]) -> _Rope:
     if "max_position_embeddings" in config:
         inherited["original_max_position_embeddings"] = config["max_position_embeddings"]
     entries = inherited | _entries(key, config.get(key, {}))
+    if "original_max_position_embeddings" in config:  # transformers prefers this one to the rope's own
+        entries["original_max_position_embeddings"] = config["original_max_position_embeddings"]
     _refuse_unsupported(entries, _LLAMA_OPTIONS)
     kind, base = entries.get("rope_type", entries.get("type", "default")), _positive(entries, "rope_theta")
     if kind == "default":
@@ -157,7 +195,9 @@ def _parse_rope(config: dict[str, Any]) -> _Rope:
     if kind == "linear":
         return _Rope(base, _positive(entries, "factor"))
     if kind != "llama3":
-        raise ValueError(f"unsupported config: the rope type is {kind!r}; it must be 'default', 'linear' or 'llama3'")
+        raise ValueError(
+            f"unsupported config: the rope type is {kind!r} in {key}; it must be 'default', 'linear' or 'llama3'"
+        )
     low, high = _positive(entries, "low_freq_factor"), _positive(entries, "high_freq_factor")
     if low > high:
         raise ValueError(f"low_freq_factor ({low}) must not exceed high_freq_factor ({high})")
@@ -193,9 +233,11 @@ def _required(entries: dict[str, Any], key: str) -> Any:
     return entries[key]
 
 
-def _size(entries: dict[str, Any], key: str) -> int:
+def _size(entries: dict[str, Any], key: str, most: int = _LARGEST_SIZE) -> int:
     if (size := _checks.integer(key, _required(entries, key))) < 1:
         raise ValueError(f"{key} must be at least 1, got {size}")
+    if size > most:
+        raise ValueError(f"{key} must be at most {most}, got {size}")
     return size
 
 

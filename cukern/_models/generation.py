@@ -10,7 +10,7 @@ import numpy as np
 
 from cukern import _arrays, _checks
 from cukern._arrays import Array
-from cukern._models import engine, megakernel
+from cukern._models import engine, generation_settings, megakernel
 from cukern._models.engine import Engine, Sampling
 from cukern._models.ops_engine import OpsEngine
 from cukern._ops.attention import attention
@@ -63,6 +63,7 @@ def generate(
     prompts = ids.astype(np.int64).reshape(-1, length)
     if count == 0 or len(prompts) == 0:
         return _arrays.move(prompts.reshape(ids.shape), model._device)
+    generation_settings.warn_of_unapplied(model.config, prompts, count, temperature > 0, end_ids)
     rows = []
     with lend_engine(model, length + count - 1) as decoder:
         for row, prompt in enumerate(prompts):

@@ -1,6 +1,5 @@
 """The objects that hold a model's config and weights, and check what is passed to its arithmetic."""
 
-import math
 import os
 from abc import ABC, abstractmethod
 from typing import Any
@@ -41,8 +40,7 @@ class Model(ABC):
         return self._dtype
 
     def __repr__(self) -> str:
-        count = sum(map(math.prod, weights.shapes(self.config).values()))
-        kind, place = type(self).__name__, _arrays.describe(self._device)
+        kind, count, place = type(self).__name__, weights.count(self.config), _arrays.describe(self._device)
         return f"<{kind}: {self.config.layers} layers, {count:,} {self.dtype} weights on {place}>"
 
     def __call__(self, ids: Any) -> Array:
@@ -80,7 +78,7 @@ class Model(ABC):
         """Writes `model.params` and the config, for `ck.models.load` and for transformers.
 
         The folder is made if need be. A checkpoint in it is replaced in one step, so a save that fails leaves a
-        whole one. Other files stay, and no tokenizer is written.
+        whole one, and processes that save at once take turns. Other files stay, and no tokenizer is written.
 
         >>> import tempfile
         >>> config = dict(model_type="gpt2", n_layer=2, n_embd=16, n_head=2, n_positions=8, vocab_size=50)
@@ -102,6 +100,8 @@ class Model(ABC):
         eos_id: int | list[int] | tuple[int, ...] | None = None,
     ) -> Array:
         """The prompt followed by new ids, as int64 in the model's place.
+
+        It warns of settings of the checkpoint, such as a repetition_penalty, that would give other ids in transformers.
 
         Args:
             ids: (S,), or (B, S) for prompts that are decoded one after another. A row that ends before the longest

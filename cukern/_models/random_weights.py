@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from cukern._arrays import Array
+from cukern._dtypes import DType
 from cukern._models import weights
 from cukern._models.config import Config, GPT2Config
 from cukern._models.llama import Params
@@ -16,15 +17,26 @@ from cukern._models.weights import Shape
 _MOST_THREADS = 16
 
 
+def check_host_memory(config: Config, dtype: DType) -> None:
+    """The system would grant each weight's memory, and kill the process only once they were being filled."""
+    if not hasattr(os, "sysconf"):  # Windows grants no more than it has
+        return
+    needed, memory = weights.count(config) * dtype.itemsize, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise MemoryError(
+            f"the weights need {needed / 2**30:,.1f} GiB, and the host has {memory / 2**30:,.1f}: {config}"
+        )
+
+
 def fill(params: Params, config: Config, seed: int) -> None:
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    pending: deque[tuple[Array, Future[Array]]] = deque()
+    pending: deque[tuple[str, Array, Future[Array]]] = deque()
 
     def write_down_to(length: int) -> None:
         """In the caller's thread, which has the current stream. A short queue keeps few pieces in memory."""
         while len(pending) > length:
-            piece, values = pending.popleft()
-            weights.write(piece, values.result())
+            name, piece, values = pending.popleft()
+            weights.write(name, piece, values.result())
 
     with ThreadPoolExecutor(threads) as pool:
         for number, (name, weight) in enumerate(params.items()):
@@ -34,7 +46,7 @@ def fill(params: Params, config: Config, seed: int) -> None:
                 draw, moments = _uniform, _llama_moments(name, weight.shape)
             for rows in weights.pieces(weight.shape):
                 piece, entropy = weight[rows], np.random.SeedSequence(seed, spawn_key=(number, rows.start))
-                pending.append((piece, pool.submit(draw, entropy, piece.shape, *moments)))
+                pending.append((name, piece, pool.submit(draw, entropy, piece.shape, *moments)))
                 write_down_to(2 * threads)
         write_down_to(0)
 

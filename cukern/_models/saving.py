@@ -2,16 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from cukern import _arrays, _checks
+from cukern import _arrays, _atomic, _checks
 from cukern._dtypes import DType
-from cukern._models import atomic, weights
+from cukern._models import weights
 from cukern._models.config import Config, GPT2Config
 from cukern._models.files import CONFIG, DTYPES, GENERATION, INDEX, WHOLE, Files
 from cukern._models.llama import Params
@@ -28,11 +28,23 @@ def write(folder: Any, params: Params, config: Config, dtype: DType) -> None:
         raise NotADirectoryError(f"{folder} is a file; pass a folder for config.json and the weights")
     for name, weight in params.items():
         _checks.constant(f"params[{name!r}]", weight)
-    contents: dict[str, atomic.Content] = {CONFIG: _json(_config(config, dtype))}
-    if (generation := _generation(folder, config)) is not None:
-        contents[GENERATION] = _json(generation)
-    atomic.write_files(folder, contents | {WHOLE: _safetensors(params, dtype)})
-    _remove_shards(folder)
+    config_json, is_new = _json(_config(config, dtype)), not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with _atomic.locked(folder):
+            texts = {CONFIG: config_json}
+            if (generation := _generation(folder, config)) is not None:
+                texts[GENERATION] = _json(generation)
+            # In a training run only the weights change, and then one rename is the whole switch.
+            writers = {
+                name: partial(_write_text, text) for name, text in texts.items() if not _holds(folder / name, text)
+            }
+            _atomic.replace_together(folder, writers | {WHOLE: partial(_write_safetensors, params, dtype)})
+            _remove_shards(folder)
+    finally:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()  # only if a failure left it empty
 
 
 def _config(config: Config, dtype: DType) -> dict[str, Any]:
@@ -50,7 +62,8 @@ def _generation(folder: Path, config: Config) -> dict[str, Any] | None:
     """The model's own. If it has none, one that is in the folder stays, but may not change the end of text."""
     if config._generation is not None or not (folder / GENERATION).is_file():
         return config._generation
-    entries, eos = Files(folder).json(GENERATION), config._source.get("eos_token_id")
+    with Files(folder) as files:
+        entries, eos = files.json(GENERATION), config._source.get("eos_token_id")
     return None if entries.get("eos_token_id") in (None, eos) else entries | {"eos_token_id": eos}
 
 
@@ -61,7 +74,15 @@ def _json(entries: dict[str, Any]) -> bytes:
         raise TypeError(f"the model's config cannot be saved as JSON: {error}") from None
 
 
-def _safetensors(params: Params, dtype: DType) -> Iterator[bytes | memoryview]:
+def _holds(path: Path, text: bytes) -> bool:
+    return not path.is_symlink() and path.is_file() and path.read_bytes() == text
+
+
+def _write_text(text: bytes, file: BinaryIO) -> None:
+    file.write(text)
+
+
+def _write_safetensors(params: Params, dtype: DType, file: BinaryIO) -> None:
     """Piece by piece. The package's own writer would need all the weights on the host at once."""
     code = next(code for code, name in DTYPES.items() if name == dtype.name)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -71,16 +92,18 @@ def _safetensors(params: Params, dtype: DType) -> Iterator[bytes | memoryview]:
         offset += weight.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
+    file.write(len(text).to_bytes(8, "little") + text)
     for weight in params.values():
         for rows in weights.pieces(weight.shape):
-            yield np.ascontiguousarray(_arrays.asnumpy(weight[rows])).view(np.uint8).data
+            file.write(np.ascontiguousarray(_arrays.asnumpy(weight[rows])).view(np.uint8).data)
 
 
 def _remove_shards(folder: Path) -> None:
     """Those of the checkpoint that was replaced. Readers prefer the whole file, so any that stay do no harm."""
     with suppress(OSError, ValueError):
-        for name in Files(folder).shard_names():
+        with Files(folder) as files:
+            names = files.shard_names()
+        for name in names:
             if name != WHOLE and name.endswith(".safetensors"):
                 (folder / name).unlink(missing_ok=True)
         (folder / INDEX).unlink()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from cukern import _arrays
+from cukern import _arrays, _narrowing
 from cukern._arrays import Array
 from cukern._dtypes import DType
 from cukern._models.config import Config, GPT2Config
@@ -71,6 +71,10 @@ def shapes(config: Config) -> dict[str, Shape]:
     return body if config.tied else body | {HEAD: (config.vocab, config.hidden)}
 
 
+def count(config: Config) -> int:
+    return sum(map(math.prod, shapes(config).values()))
+
+
 def embedding_name(config: Config) -> str:
     return next(iter(shapes(config)))
 
@@ -93,8 +97,9 @@ def pieces(shape: Shape) -> list[slice]:
     return [slice(first, min(first + rows, shape[0])) for first in range(0, shape[0], rows)]
 
 
-def write(weight: Array, values: Array) -> None:
+def write(name: str, weight: Array, values: Array) -> None:
     """Copies host values of any float dtype."""
+    _narrowing.check_range(name, values, weight.dtype)
     memory.copyto(weight, _arrays.move(values, _arrays.location(weight)))
 
 

@@ -1,6 +1,7 @@
 """Small models, and the judge of generated tokens."""
 
 import importlib.util
+import json
 
 import ml_dtypes
 import numpy as np
@@ -45,11 +46,19 @@ def tiny_gpt2(dtype=np.float32, device="cpu", seed=0, **changes):
     for name, weight in model.params.items():
         if weight.ndim == 1:
             mean = float(name.endswith("weight") and "ln_f" not in name)  # or a tied head gives back its input
-            weights.write(weight, rng.normal(mean, 1.0 if "ln_f.weight" in name else 0.2, weight.shape))
+            weights.write(name, weight, rng.normal(mean, 1.0 if "ln_f.weight" in name else 0.2, weight.shape))
     return model
 
 
 both_models = pytest.mark.parametrize("make", [tiny, tiny_gpt2], ids=["llama", "gpt2"])
+
+
+def edit_json(path, changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def identity(model):
+    return model.config, [x.tobytes() for x in model.params.values()]
 
 
 def prompt(model, *shape):
@@ -87,7 +96,44 @@ def distance(actual, expected):
     return np.linalg.norm(difference) / np.linalg.norm(expected.ravel())
 
 
-def assert_trains_like_numpy(model, ids, targets, **options):
+def tile_errors(actual, expected, floor=0.0):
+    """The largest error of 32 neighbours in a row, and of a tile of 16 such runs, relative and in the 2-norm.
+
+    Terms can cancel in a few columns, so no run or tile counts as smaller than the average of its own rows. A run also
+    counts as at least `floor` times its tile's average. A vector is one row.
+    """
+    actual, expected = np.atleast_2d(ck.asnumpy(actual).astype(expected.dtype, copy=False), expected)
+    assert actual.shape == expected.shape
+    rows, columns = (np.arange(0, side, step) for side, step in zip(expected.shape, (16, 32), strict=True))
+    heights, widths = np.diff(rows, append=len(expected)), np.diff(columns, append=expected.shape[1])
+    error, size = (np.add.reduceat(x * x, columns, 1).astype(np.float64) for x in (actual - expected, expected))
+    size = np.maximum(size, size.sum(1, keepdims=True) * widths / widths.sum()) + np.finfo(expected.dtype).tiny
+    tile_error, tile_size = (np.add.reduceat(x, rows) for x in (error, size))
+    size = np.maximum(size, floor**2 * np.repeat(tile_size / heights[:, None], heights, 0))
+    return np.sqrt((error / size).max()), np.sqrt((tile_error / tile_size).max())
+
+
+def assert_gradient_close(name, actual, expected, limit, *, trained=False):
+    """Within `limit` as a whole. A norm over fewer elements strays further, so each tile and row gets 4 times that.
+
+    A token's row is judged by its own size alone, however rare the token. Any other can be tiny because a unit is
+    nearly dead, and then has the absolute error of its activation function, so it has a floor. The terms of a
+    trained model's rows cancel far more than a random one's.
+    """
+    assert distance(actual, expected) <= limit, name
+    is_table = any(word in name for word in ("embed_tokens", "wte", "wpe", "lm_head"))
+    run, tile = tile_errors(actual, expected, floor=0.0 if is_table else 1 / 16)
+    assert tile <= 4 * limit, f"a tile of {name}"
+    assert run <= (20 if trained else 4) * limit, f"a row of {name}"
+
+
+def assert_logits_close(actual, expected, limit):
+    """For (tokens, vocab), and a `rounding_limit`, which is for the worst logit of a row. A run of them strays less."""
+    assert (np.abs(actual - expected).max(1) <= limit * np.abs(expected).max(1)).all(), "a logit is wrong"
+    assert tile_errors(actual, expected)[0] <= limit * 2 / 3, "a run of logits is wrong"
+
+
+def assert_trains_like_numpy(model, ids, targets, *, trained=False, **options):
     """Against float64 on the host. A norm over many elements strays less than the worst of them."""
     loss, grads = loss_and_grads(model, ids, targets, **options)
     exact_loss, exact = loss_and_grads(widened(model), ck.asnumpy(ids), ck.asnumpy(targets))
@@ -98,7 +144,7 @@ def assert_trains_like_numpy(model, ids, targets, **options):
     for name, grad in grads.items():
         assert (grad.shape, grad.dtype) == (model.params[name].shape, model.dtype)
         assert grad.flags.c_contiguous, name
-        assert distance(grad, exact[name]) <= limit / 2, name
+        assert_gradient_close(name, grad, exact[name], limit / 2, trained=trained)
 
 
 def last_logits(model, ids, count):
@@ -108,7 +154,7 @@ def last_logits(model, ids, count):
 
 
 def rounding_limit(model):
-    """For the error of logits, relative to the largest.
+    """For the error of logits, relative to the largest of their row.
 
     Roundings add up as a random walk. A layer has about 16 in the model's dtype, and its sums one for each term in
     the dtype that accumulates. Each is at most eps / 2, and the worst of many logits strays 4 times the usual way.
@@ -123,20 +169,19 @@ def assert_follows(model, ids, count, *, reference=None, temperature=0.0, seed=0
 
     Rounding may break a near tie either way, after which two correct engines part for good. So the reference, by
     default `widened(model)`, is fed the engine's own tokens, and must score each close to its best. Logits that are
-    off by at most e choose a token at most 2 e below the best. For e we take the largest error, over all these steps
-    and the whole vocabulary, of the plain forward pass in the model's dtype, which rounds after every operator.
-
-    Returns the largest shortfall and that bound.
+    off by at most e choose a token at most 2 e below the best. For e we take the error of the plain forward pass in
+    the model's dtype, which rounds after every operator: the largest of any step, but no more than the largest
+    relative one comes to at this step's size.
     """
     ids = ck.asnumpy(ids)
-    exact = last_logits(reference or widened(model), ids[:-1], count)
-    error, largest = np.abs(last_logits(model, ids[:-1], count) - exact).max(), np.abs(exact).max()
-    assert error <= rounding_limit(model) * largest  # or a wrong forward pass would widen the bound
+    exact, plain = last_logits(reference or widened(model), ids[:-1], count), last_logits(model, ids[:-1], count)
+    assert_logits_close(plain, exact, rounding_limit(model))  # or a wrong forward pass would widen the bounds
+    errors, sizes = np.abs(plain - exact).max(1), np.abs(exact).max(1)
+    errors = np.minimum(errors.max(), (errors / sizes).max() * sizes)
 
     positions = range(len(ids) - count - 1, len(ids) - 1)
     table = np.stack([scores(row, temperature, seed, at) for row, at in zip(exact, positions, strict=True)])
     shortfalls = table.max(1) - table[np.arange(count), ids[-count:]]
-    bound = 2 * error / max(temperature, 1) + 4 * np.spacing(np.abs(table).max())  # scores are float32
-    step = shortfalls.argmax()
-    assert shortfalls[step] <= bound, f"new token {step} scores {shortfalls[step]} below the best; {bound} is allowed"
-    return shortfalls[step], bound
+    bounds = 2 * errors / max(temperature, 1) + 4 * np.spacing(np.abs(table).max(1))  # scores are float32
+    for step, (shortfall, bound) in enumerate(zip(shortfalls, bounds, strict=True)):
+        assert shortfall <= bound, f"new token {step} scores {shortfall} below the best; {bound} is allowed"

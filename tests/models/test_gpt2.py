@@ -30,7 +30,11 @@ def test_the_size_of_the_real_one():
         ({"n_head": 5}, r"n_head \(5\) must divide n_embd \(48\)"),
         ({"n_positions": None}, "has no n_positions"),
         ({"n_inner": 0}, "n_inner must be at least 1"),
-        ({"initializer_range": -1}, "initializer_range must be at least 0"),
+        ({"n_layer": 10**9}, "n_layer must be at most"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most"),
+        ({"initializer_range": -1}, "initializer_range must be from 0"),
+        ({"initializer_range": 1e39}, "initializer_range must be from 0"),
+        ({"initializer_range": 1e5, "dtype": "float16"}, "wte.weight holds .*, which overflows float16"),
     ],
 )
 def test_bad_configs(changes, words):

@@ -1,6 +1,7 @@
 """Checkpoints in folders, whole and damaged."""
 
 import json
+import os
 import sys
 
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 import cukern as ck
 from cukern._models import weights
 from cukern._models.weights import EMBEDDING, FINAL_NORM, HEAD
-from tests.models.support import TINY, device_name, tiny
+from tests.models import processes
+from tests.models.support import TINY, device_name, edit_json, identity, tiny
 
 save_file = pytest.importorskip("safetensors.numpy").save_file
 INDEX = "model.safetensors.index.json"
@@ -66,6 +68,10 @@ def test_the_generation_config_has_the_last_word_on_the_end_of_text(tmp_path):
         ({}, {"num_hidden_layers": 3}, "has no tensor model.layers.2.input_layernorm.weight"),
         ({}, {"num_hidden_layers": 1}, "has a tensor model.layers.1.*no place"),
         ({}, {"vocab_size": 212}, r"embed_tokens.* has shape \(211, 48\); its config needs \(212, 48\)"),
+        ({}, {"num_hidden_layers": 10**9}, "num_hidden_layers must be at most"),
+        ({}, {"intermediate_size": 10**9}, r"its config needs \(1000000000, 48\)"),
+        ({}, {"transformers_weights": "../model.safetensors"}, "transformers_weights is '../model"),
+        ({}, {"transformers_weights": "adapter_model.bin"}, "transformers_weights is 'adapter"),
         ({}, {"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({}, {"model_type": "gpt_neox"}, "unsupported config"),
         ({"model.layers.0.self_attn.q_proj.bias": np.ones(96)}, {}, "has a tensor .*q_proj.bias"),
@@ -120,20 +126,78 @@ def test_what_is_no_folder(folder):
         load(TINY)
 
 
-def test_the_hub_is_asked_only_for_configs_and_weights(folder, monkeypatch):
-    hub, asked = pytest.importorskip("huggingface_hub"), []
+@pytest.mark.parametrize(
+    ("saved", "asked", "value"),
+    [
+        ("float32", "float16", 1e5),
+        ("float32", "float16", -65520),
+        ("bfloat16", "float16", 65536),
+        ("float32", "bfloat16", 3.4e38),
+        ("float64", "float32", 1e39),
+    ],
+)
+def test_a_weight_that_overflows_the_dtype_is_named(place, tmp_path, saved, asked, value):
+    params = tiny(saved).params
+    params[HEAD][-1, -2:] = np.nan, value
+    with pytest.raises(ValueError, match=f"{HEAD} holds .*, which overflows {asked}"):
+        ck.models.load(save(tmp_path, params), dtype=asked, device=device_name(place))
 
-    def download(name, file):
-        asked.append(file)
-        if name != "someone/tiny" or not (folder / file).exists():
-            raise hub.errors.LocalEntryNotFoundError("not found")
-        return str(folder / file)
 
-    monkeypatch.setattr(hub, "hf_hub_download", download)
-    assert load("someone/tiny").config == tiny().config
-    assert asked == ["config.json", "generation_config.json", "model.safetensors"]
-    with pytest.raises(FileNotFoundError, match="'someone/else' is no folder, and the hub gave no config"):
-        load("someone/else")
+def test_the_embeddings_dtype_may_be_too_narrow_for_another_weight(tmp_path):
+    with pytest.raises(ValueError, match=f"{FINAL_NORM} holds 100000, which overflows float16"):
+        load(save(tmp_path, tiny("float16").params | {FINAL_NORM: np.full(48, 1e5, np.float32)}))
+
+
+def test_weights_that_round_to_the_largest_or_were_not_finite_are_no_overflow(tmp_path):
+    params = tiny().params
+    params[FINAL_NORM][:3] = 65519, -np.inf, np.nan
+    model = ck.models.load(save(tmp_path, params), dtype="float16", device="cpu")
+    np.testing.assert_array_equal(model.params[FINAL_NORM][:3], [65504, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize("name", ["other.safetensors", "other.safetensors.index.json"])
+def test_the_config_may_name_the_weights_file(tmp_path, name):
+    save(tmp_path, tiny().params, transformers_weights=name)
+    save_file(chosen := tiny(seed=1).params, tmp_path / "other.safetensors")
+    edit_json(tmp_path / "other.safetensors.index.json", {"weight_map": dict.fromkeys(chosen, "other.safetensors")})
+    np.testing.assert_equal(load(tmp_path).params, chosen)
+    (tmp_path / name).unlink()
+    with pytest.raises(FileNotFoundError, match=f"has no {name}"):
+        load(tmp_path)
+
+
+def test_an_adapter_or_custom_code_is_not_left_out_in_silence(folder):
+    edit_json(folder / "adapter_config.json", {"peft_type": "LORA"})
+    edit_json(folder / "config.json", {"auto_map": {"AutoModelForCausalLM": "custom.Model"}})
+    with pytest.warns(UserWarning, match="is loaded without") as caught:
+        load(folder)
+    assert "auto_map" in str(caught[0].message)
+    assert "adapter_config.json" in str(caught[1].message)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_from_a_windows_editor(folder, encoding):
+    (folder / "config.json").write_text(json.dumps(TINY, indent=2), encoding, newline="\r\n")
+    assert load(folder).config == tiny().config
+
+
+def test_a_read_only_folder_is_not_written_to(folder):
+    folder.chmod(0o555)
+    os.utime(folder, (0, 0))  # root could write all the same
+    try:
+        assert identity(load(folder)) == identity(tiny())
+        assert folder.stat().st_mtime == 0
+    finally:
+        folder.chmod(0o755)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_weights_are_not_held_twice(tmp_path):
+    params = tiny().params | {name: np.ones((2**17, 48), np.float32) for name in (EMBEDDING, HEAD)}
+    save(tmp_path, params, vocab_size=2**17)
+    assert processes.exit_code(processes.start(processes.check_peak_memory, tmp_path)) == 0
+    (tmp_path / "model.safetensors").unlink()  # pytest keeps the folders of several runs
 
 
 @pytest.mark.parametrize("package", ["safetensors", "huggingface_hub"])

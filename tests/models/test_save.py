@@ -1,24 +1,26 @@
 """`model.save`: what it writes, what it leaves alone, and what is left when it fails."""
 
 import errno
+import importlib.util
 import itertools
 import json
-import os
 import shutil
+import signal
 
 import numpy as np
 import pytest
 
 import cukern as ck
 from cukern import _arrays
-from cukern._models import weights
-from tests.models.support import TINY, both_models, device_name, tiny, tiny_gpt2
+from cukern._models import checkpoint, weights
+from cukern._models.files import Files
+from tests.models import processes
+from tests.models.support import TINY, both_models, device_name, identity, tiny, tiny_gpt2
 
 save_file = pytest.importorskip("safetensors.numpy").save_file
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 USERS = {"tokenizer.json": b"{}", "optimizer.safetensors": b"moments", "logs/run.txt": b"loss"}
-CALLS = ("mkdir", "fsync", "symlink", "link", "replace", "unlink")  # between which a reader could see a change
 
 
 def load(folder, **options):
@@ -31,10 +33,6 @@ def read(path):
 
 def files(folder):
     return {str(x.relative_to(folder)): x.is_file() and x.read_bytes() for x in folder.rglob("*")}
-
-
-def identity(model):
-    return model.config, [x.tobytes() for x in model.params.values()]
 
 
 def fill(folder, model, *, sharded):
@@ -161,63 +159,155 @@ def test_an_interrupt_among_the_weights_leaves_no_trace(tmp_path, monkeypatch, t
     assert files(tmp_path) == before
 
 
+@pytest.fixture
+def new(tmp_path):
+    """A model that differs from a Llama in all three files. It is also in the folder `new`."""
+    tiny_gpt2(n_layer=1).save(tmp_path / "new")
+    (tmp_path / "new" / GENERATION).write_text('{"eos_token_id": 5}')
+    return load(tmp_path / "new")
+
+
+def assert_a_save_clears_up(folder, model):
+    model.save(folder)
+    assert identity(load(folder)) == identity(model)
+    assert files(folder).items() >= USERS.items()
+    assert {x.name for x in folder.iterdir() if not x.name.startswith("model-")} == {
+        *(CONFIG, GENERATION, WHOLE, "logs", "tokenizer.json", "optimizer.safetensors")
+    }
+    assert not any(x.is_symlink() for x in folder.iterdir())
+
+
 @pytest.mark.parametrize(
     ("fault", "has_links", "sharded"),
-    [
-        ("error", True, True),
-        ("interrupt", True, False),
-        ("death", True, False),
-        ("death", True, True),
-        ("error", False, False),
-        ("interrupt", False, True),
-    ],
+    [("error", True, True), ("interrupt", True, False), ("error", False, False), ("interrupt", False, True)],
 )
-def test_a_fault_at_any_call_leaves_one_whole_model(tmp_path, monkeypatch, sharded, fault, has_links):
-    """An error comes in place of a call and an interrupt just after it. After death no call has any effect."""
-    old, source, template = tiny(num_hidden_layers=1), tmp_path / "source", tmp_path / "template"
+def test_an_exception_at_any_call_leaves_one_whole_model(tmp_path, new, sharded, fault, has_links):
+    """An error comes in place of a call and an interrupt just after it."""
+    old, template, outcomes, calls = tiny(num_hidden_layers=1), tmp_path / "template", [], []
     fill(template, old, sharded=sharded)
-    tiny_gpt2(n_layer=1).save(source)
-    (source / GENERATION).write_text('{"eos_token_id": 5}')
-    new, outcomes, calls = load(source), [], []
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # which is slow, and shows only in a power cut
 
-    def faulty(name, at):
-        function = getattr(os, name)
+    def faulty(call):
+        calls.append(call)
+        if fault == "error" and len(calls) == at:
+            raise OSError(errno.ENOSPC, "injected")
+        is_due = len(calls) == at
+        call()
+        if is_due:
+            raise KeyboardInterrupt
 
-        def call(*arguments, **options):
-            if name in ("link", "symlink") and not has_links:
-                raise OSError(errno.EPERM, "no links here")
-            calls.append(name)
-            if fault == "death" and len(calls) > at:
-                raise SystemExit
-            if fault == "error" and len(calls) == at + 1:
-                raise OSError(errno.ENOSPC, "injected")
-            function(*arguments, **options)
-            if fault == "interrupt" and len(calls) == at + 1:
-                raise KeyboardInterrupt
-
-        return call
-
-    for at in itertools.count():
+    for at in itertools.count(1):
         folder, has_raised = shutil.copytree(template, tmp_path / "folder"), False
         calls.clear()
-        with monkeypatch.context() as patch:
-            for name in CALLS:
-                patch.setattr(os, name, faulty(name, at))
+        with processes.intercepted(faulty, has_links):
             try:
                 new.save(folder)
-            except (OSError, KeyboardInterrupt, SystemExit):
+            except (OSError, KeyboardInterrupt):
                 has_raised = True
         outcomes.append([identity(old), identity(new)].index(identity(load(folder))))
         assert has_raised or outcomes[-1] == 1
-        assert files(folder).items() >= USERS.items()
-        if outcomes[-1] == 0 and fault != "death":
+        if outcomes[-1] == 0:
             assert files(folder) == files(template)
-        new.save(folder)  # which clears up any links
-        assert identity(load(folder)) == identity(new)
-        assert not any(x.is_symlink() or x.name == INDEX for x in folder.iterdir())
+        else:  # for any reader
+            assert files(folder).items() >= files(tmp_path / "new").items() - {(GENERATION, b'{"eos_token_id": 5}')}
+            assert read(folder / GENERATION) == {"eos_token_id": 5}
+        with processes.intercepted():
+            assert_a_save_clears_up(folder, new)
         shutil.rmtree(folder)
-        if len(calls) <= at:
+        if len(calls) < at:
             break
-    assert outcomes.count(0) > 5
+    assert outcomes.count(0) > 3
     assert outcomes[-1] == 1
+
+
+def as_transformers_reads(folder):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    return type(model), model.generation_config.eos_token_id, [x.detach().numpy().tobytes() for x in model.parameters()]
+
+
+@pytest.mark.parametrize(("has_links", "sharded"), [(True, False), (False, True)])
+def test_a_kill_at_any_call_leaves_one_whole_model(tmp_path, new, has_links, sharded):
+    fill(tmp_path / "old", old := tiny(num_hidden_layers=1), sharded=sharded)
+    folders = []
+    for at in itertools.count():
+        folders.append(shutil.copytree(tmp_path / "old", tmp_path / str(at)))
+        code = processes.exit_code(
+            processes.start(processes.save_until_killed, tmp_path / "new", folders[-1], at, has_links)
+        )
+        if code != -signal.SIGKILL:
+            break
+    assert code == 0
+    outcomes = [[identity(old), identity(new)].index(identity(load(folder))) for folder in folders]
+    assert outcomes == sorted(outcomes)
+    assert min(outcomes.count(0), outcomes.count(1)) > 3
+    if has_links and importlib.util.find_spec("transformers"):
+        expected = [as_transformers_reads(tmp_path / name) for name in ("old", "new")]
+        linked = [i for i, folder in enumerate(folders) if any(x.is_symlink() for x in folder.iterdir())]
+        assert {outcomes[i] for i in linked} == {0, 1}
+        for i in linked:
+            assert as_transformers_reads(folders[i]) == expected[outcomes[i]]
+    with processes.intercepted():
+        for folder in folders:
+            assert_a_save_clears_up(folder, new)
+
+
+@pytest.mark.parametrize("now", ["old", "new"])
+def test_a_folder_left_by_a_killed_save_of_version_0_1(tmp_path, new, now):
+    folder, old = tmp_path / "folder", tiny()
+    stage = folder / ".saving-0a1b2c3d"
+    old.save(stage / "old")
+    new.save(stage / "new")
+    (stage / "now").symlink_to(now)
+    for name in (CONFIG, GENERATION, WHOLE):
+        (folder / name).symlink_to(f"{stage.name}/now/{name}")
+    assert identity(load(folder)) == identity(old if now == "old" else new)
+    new.save(folder)
+    shutil.rmtree(stage)
+    assert identity(load(folder)) == identity(new)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_save_at_any_step_of_a_load(tmp_path, monkeypatch, new, sharded):
+    """Before each file is opened, and before the first weight is read."""
+    old, outcomes, steps = tiny(num_hidden_layers=1), [], []
+    fill(tmp_path / "old", old, sharded=sharded)
+
+    def interrupted(function):
+        def call(*arguments):
+            steps.append(function)
+            if len(steps) == at:
+                new.save(folder)
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(Files, "open", interrupted(Files.open))
+    monkeypatch.setattr(checkpoint, "uninitialised", interrupted(checkpoint.uninitialised))
+    for at in itertools.count(1):
+        folder = shutil.copytree(tmp_path / "old", tmp_path / str(at))
+        steps.clear()
+        outcomes.append([identity(old), identity(new)].index(identity(load(folder))))
+        if len(steps) < at:
+            break
+    assert outcomes == [1] * (6 if sharded else 3) + [0] * 3
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_processes_that_save_and_load_at_once(tmp_path, has_links):
+    """Four save three models, whose files would fit each other, while this one loads."""
+    sources, shared, seen = [tmp_path / name for name in "012"], tmp_path / "shared", set()
+    for i, source in enumerate(sources):
+        tiny(seed=i, rope_theta=100.0 + i).save(source)
+        (source / GENERATION).write_text(json.dumps({"eos_token_id": i}))
+    wholes = [identity(load(source)) for source in sources]
+    shutil.copytree(sources[0], shared)
+    running = [
+        processes.start(processes.save_repeatedly, source, shared, has_links) for source in (*sources, sources[0])
+    ]
+    while any(process.is_alive() for process in running):
+        seen.add(wholes.index(identity(load(shared))))
+    assert list(map(processes.exit_code, running)) == [0] * 4
+    assert len(seen) > 1
+    assert identity(load(shared)) in wholes
+    assert set(files(shared)) == {CONFIG, GENERATION, WHOLE}
