@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from cukern import _state_file
 from tests.ops import support
 from tests.ops.support import BF16, F16, F32, F64, FLOATS, bits, close, each, normal, put, put_at, same, share, wide
 
@@ -19,18 +20,47 @@ OPTIONS = {
 SIZES = [1, 0, 7, 8, 33, 255, 1025]
 
 
-def check_steps(name, actual, start, gradients, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=None):
-    """Asserts that `actual` is `start` after a step for each gradient, rounded once at the end."""
+def check_steps(name, actual, state, start, gradients, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=None):
+    """Asserts that `actual` is `start` after a step for each gradient, rounded once at the end.
+
+    Its `state` is checked too, since a step that is small beside the parameter can hide in its rounding.
+    """
     __tracebackhide__ = True
     decay = {"Adam": 0.0, "AdamW": 0.01}[name] if weight_decay is None else weight_decay
-    p, m, v, size = wide(start), 0.0, 0.0, 0.0
+    p, m, v, size, m_size, v_size = wide(start), 0.0, 0.0, 0.0, 0.0, 0.0
     for step, g in enumerate(map(wide, gradients), 1):
         coupled = decay * p * (name == "Adam")
         m, v = betas[0] * m + (1 - betas[0]) * (g + coupled), betas[1] * v + (1 - betas[1]) * (g + coupled) ** 2
+        g_size = abs(g) + decay * (size + abs(p)) * (name == "Adam")  # coupled decay brings in the error of p
+        m_size, v_size = betas[0] * m_size + (1 - betas[0]) * g_size, betas[1] * v_size + (1 - betas[1]) * g_size**2
         divisor = np.sqrt(v / (1 - betas[1] ** step)) + eps
         size = size + abs(p) + lr * (1 + (abs(g) + abs(coupled)) / divisor)
         p = p * (1 - lr * decay * (name == "AdamW")) - lr * m / (1 - betas[0] ** step) / divisor
     close(actual, p, start.dtype, size)
+    close(state["mean"], m, support.working_dtype(start.dtype), m_size)
+    close(state["square"], v, support.working_dtype(start.dtype), v_size)
+    if start.itemsize == 2:
+        close(state["master"], p, F32, size)
+
+
+def states(optimizer):
+    return list(optimizer.state_dict()["state"].values())
+
+
+@each("region", [np.s_[16:32, 32:64], np.s_[-1, -1:], np.s_[:4]])
+@each("part", ["parameter", "mean", "square", "master"])
+def test_the_oracle_sees_a_wrong_tile_tail_or_small_region(part, region):
+    scales = np.where(np.arange(40) < 4, 1e-3, 1)[:, None]
+    start, *gradients = ((normal(seed, F32, (40, 70)) * scales).astype(BF16) for seed in range(3))
+    param = start.copy()
+    optimizer = ck.optim.AdamW([param])
+    for gradient in gradients:
+        optimizer.step([gradient])
+    (state,) = states(optimizer)
+    check_steps("AdamW", param, state, start, gradients)
+    (state | {"parameter": param})[part][region] *= 1.02 if part == "parameter" else 1.0001
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        check_steps("AdamW", param, state, start, gradients)
 
 
 def leaves(tree):
@@ -52,8 +82,8 @@ def test_steps_on_any_views(place, name, data, options, steps):
         placed = [put(place, x, data) for x in gradients]
         optimizer.step(placed)
         assert bits(placed) == bits(gradients)
-    for param, start, *gradients in zip(params, starts, *history, strict=True):
-        check_steps(name, param, start, gradients, **options)
+    for param, state, start, *gradients in zip(params, states(optimizer), starts, *history, strict=True):
+        check_steps(name, param, state, start, gradients, **options)
 
 
 def many(seed, count):
@@ -62,14 +92,16 @@ def many(seed, count):
 
 
 @each("name", NAMES)
-def test_hundreds_of_tensors_of_mixed_dtypes_sizes_and_alignments(place, name):
+def test_hundreds_of_tensors_of_mixed_dtypes_sizes_and_alignments(place, name, tmp_path):
     starts, *history = (many(seed, 520) for seed in range(3))
     params = [put_at(place, x, i % 3) for i, x in enumerate(starts)]
     optimizer = getattr(ck.optim, name)(params, lr=0.05, weight_decay=0.1)
     for gradients in history:
         optimizer.step([put_at(place, x, i % 5) for i, x in enumerate(gradients)])
-    for param, start, *gradients in zip(params, starts, *history, strict=True):
-        check_steps(name, param, start, gradients, lr=0.05, weight_decay=0.1)
+    optimizer.save(tmp_path / "state")  # state_dict() would launch a copy for each array
+    saved = _state_file.read(tmp_path / "state")["state"].values()
+    for param, state, start, *gradients in zip(params, saved, starts, *history, strict=True):
+        check_steps(name, param, state, start, gradients, lr=0.05, weight_decay=0.1)
 
 
 def test_a_step_is_one_launch(device):
@@ -83,10 +115,11 @@ def test_neighbours_in_one_buffer_are_not_touched(place):
     host = normal(0, BF16, (40, 70))
     buffer, views = put(place, host), [np.s_[0, 3:50], np.s_[2:20, :33], np.s_[2:20, 33:60], np.s_[39:25:-2, ::3]]
     gradients = [normal(1, BF16, host[view].shape) for view in views]
-    ck.optim.AdamW([buffer[view] for view in views], lr=0.5).step([place.put(x) for x in gradients])
+    optimizer = ck.optim.AdamW([buffer[view] for view in views], lr=0.5)
+    optimizer.step([place.put(x) for x in gradients])
     after = ck.asnumpy(buffer).copy()
-    for view, gradient in zip(views, gradients, strict=True):
-        check_steps("AdamW", after[view], host[view], [gradient], lr=0.5)
+    for view, state, gradient in zip(views, states(optimizer), gradients, strict=True):
+        check_steps("AdamW", after[view], state, host[view], [gradient], lr=0.5)
         after[view] = host[view]
     same(after, host)
 
@@ -98,7 +131,7 @@ def test_gradients_may_have_another_dtype(place, dtype, gradient_dtype):
     optimizer = ck.optim.Adam([param], lr=0.1)
     for gradient in gradients:
         optimizer.step([place.put(gradient)])
-    check_steps("Adam", param, start, gradients, lr=0.1)
+    check_steps("Adam", param, *states(optimizer), start, gradients, lr=0.1)
 
 
 def test_trees_are_matched_by_key_and_lr_can_be_set(place):
@@ -311,3 +344,42 @@ def test_a_failed_save_or_load_changes_nothing(tmp_path, monkeypatch):
         with pytest.raises(ValueError, match="is damaged"):
             optimizer.load(path)
     assert optimizer.lr == 0.25
+
+
+def test_a_file_with_any_bit_flipped_is_damaged_or_gives_the_same_state(tmp_path):
+    # With this key an entry of the zip's directory has 64 bytes, so one bit of the entry before can skip just it.
+    path, optimizer = tmp_path / "state.npz", ck.optim.Adam({"bias": np.ones(2, F32)})
+    optimizer.step({"bias": np.array([1, 2], F32)})
+    optimizer.save(path)
+    whole, expected, errors = path.read_bytes(), repr(optimizer.state_dict()), []
+    # Every bit of the directory. The members before it are long, and under checksums, so there one of each byte.
+    directory = whole.index(b"PK\x01\x02")
+    flips = [(at, bit) for at in range(len(whole)) for bit in (range(8) if at >= directory else [at % 8])]
+    with path.open("r+b", buffering=0) as file:
+        for at, bit in flips:
+            file.seek(0)
+            file.write(whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :])
+            try:
+                optimizer.load(path)
+            except ValueError as error:
+                errors.append(str(error))
+            else:
+                assert repr(optimizer.state_dict()) == expected, (at, bit)
+    assert len(errors) > len(flips) / 2
+    assert [error for error in errors if "is damaged" not in error] == []
+
+
+def test_a_flipped_bit_that_shortens_a_large_array(tmp_path):
+    path, optimizer = tmp_path / "state.npz", ck.optim.Adam(np.ones(9000))
+    optimizer.save(path)
+    path.write_bytes(path.read_bytes().replace(b"(9000,)", b"(1000,)", 1))
+    with pytest.raises(ValueError, match="is damaged"):
+        optimizer.load(path)
+
+
+def test_a_private_file_stays_private(tmp_path):
+    path, optimizer = tmp_path / "state.npz", ck.optim.Adam(np.ones(3))
+    optimizer.save(path)
+    path.chmod(0o600)
+    optimizer.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -8,10 +8,22 @@ import pytest
 import cukern as ck
 from benchmarks.model_shapes import LLAMA_3_2_1B
 from cukern._models.config import parse
-from tests.models.support import GPT2, SMOL, TINY, distance, loss_and_grads, prompt, require_model, tiny, tiny_gpt2
+from cukern._models.model import uninitialised
+from tests.models.support import (
+    GPT2,
+    SMOL,
+    TINY,
+    assert_gradient_close,
+    loss_and_grads,
+    prompt,
+    require_model,
+    tiny,
+    tiny_gpt2,
+)
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:generate does not apply the model's pad_token_id=3")  # we give a mask
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # Room for the waves of TINY on both sides of the ramp, and on it.
@@ -20,6 +32,7 @@ CHANGES = {
     "untied": {"pad_token_id": 3},
     "tied": {"tie_word_embeddings": True, "head_dim": None, "num_key_value_heads": None},
     "llama3": {"rope_scaling": LLAMA3},
+    "llama3-outer-context": {"rope_scaling": LLAMA3, "original_max_position_embeddings": 16},
     "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
 }
 # "What is the capital of France?" in SmolLM2's chat template.
@@ -49,16 +62,25 @@ def their_loss(theirs, ids, targets):
     return loss.item()
 
 
-def assert_gradients_agree(grads, theirs, tolerance):
+def assert_gradients_agree(grads, theirs, limit, *, trained=False):
     expected = {name: x.grad.numpy() for name, x in theirs.named_parameters()}
     assert {name: x.shape for name, x in grads.items()} == {name: x.shape for name, x in expected.items()}
     for name, grad in grads.items():
-        assert distance(grad, expected[name]) < tolerance, name
+        assert_gradient_close(name, grad, expected[name], limit, trained=trained)
 
 
 def in_pieces(arrays):
     """Views that fit the CPU's cache, on which NumPy's AdamW is several times faster."""
     return [piece for x in arrays.values() for piece in np.array_split(x, x.size // 2**15 + 1)]
+
+
+def first_layers(model, layers=2, vocab=2048):
+    """Real weights, few enough for many steps."""
+    key = "n_layer" if "n_layer" in model.config._source else "num_hidden_layers"
+    result = uninitialised(parse(model.config._source | {key: layers, "vocab_size": vocab}), model.dtype, None)
+    for name, weight in result.params.items():
+        weight[...] = model.params[name][: len(weight)]
+    return result
 
 
 def assert_agree(ours, theirs, ids, count, tolerance):
@@ -72,31 +94,35 @@ def assert_agree(ours, theirs, ids, count, tolerance):
     return expected[0].tolist()
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("name", "text", "count"), [(GPT2, SENTENCE, 6), (SMOL, QUESTION, 20)], ids=["gpt2", "smollm2"]
 )
-def test_fine_tuning_a_whole_model(tmp_path, name, text, count):
+def test_a_real_model_and_fine_tuning_its_first_layers(tmp_path, name, text, count):
     require_model(name)
     ours, theirs = ck.models.load(name, dtype=np.float32, device="cpu"), from_pretrained(name)
     text = assert_agree(ours, theirs, text, count, 2e-3)
     assert (text[-1] in ours.config.eos_ids) == (name == SMOL)
-
     ids, targets = text[-17:-1], [-100, *text[-15:]]
-    settings = {"lr": 1e-5, "weight_decay": 0.1}
+    loss, grads = loss_and_grads(ours, ids, targets)
+    assert float(loss) == pytest.approx(their_loss(theirs, ids, targets), rel=1e-3)
+    assert_gradients_agree(grads, theirs, 1e-3, trained=True)
+
+    ours = first_layers(ours)
+    ours.save(tmp_path)
+    theirs, settings = from_pretrained(tmp_path), {"lr": 2e-4, "weight_decay": 0.1}
+    ids, targets = ([token if token < 0 else token % ours.config.vocab for token in each] for each in (ids, targets))
     optimizer = ck.optim.AdamW(in_pieces(ours.params), **settings)
     their_optimizer = torch.optim.AdamW(theirs.parameters(), fused=True, **settings)
     losses, expected = [], []
-    for step in range(10):
+    for _ in range(10):
         loss, grads = loss_and_grads(ours, ids, targets)
         losses.append(float(loss))
         expected.append(their_loss(theirs, ids, targets))
-        if step == 0:
-            assert_gradients_agree(grads, theirs, 1e-3)
         optimizer.step(in_pieces(grads))
         their_optimizer.step()
-    np.testing.assert_allclose(losses, expected, rtol=1e-3)
+    np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert losses[-1] < losses[0] / 2
-    del theirs, their_optimizer, optimizer, grads
 
     ours.save(tmp_path)
     with torch.no_grad():

@@ -96,7 +96,7 @@ def test_loss_and_gradients(cupy, make, dtype, length):
 
 def test_gradients_of_real_weights(cupy, smol_slice):
     model = ck.models.load(smol_slice, dtype=np.float32, device="cuda")
-    assert_trains_like_numpy(model, *batch(cupy, model, 40))
+    assert_trains_like_numpy(model, *batch(cupy, model, 40), trained=True)
 
 
 @pytest.mark.parametrize("make", [wide_gpt2, wide_llama])

@@ -83,6 +83,7 @@ def train(model, optimizer, data, rates, *, captured=True, deterministic=True):
 
 
 def train_in_torch(config, params, data, rates, *, autocast):
+    """The losses, and the trained weights as cukern has them."""
     import torch
 
     from benchmarks import torch_gpt2
@@ -92,18 +93,24 @@ def train_in_torch(config, params, data, rates, *, autocast):
     step, losses = torch_gpt2.make_step(model, optimizer, MAX_NORM, autocast=autocast), []
     for (ids, targets), optimizer.param_groups[0]["lr"] in zip(torch.from_dlpack(data), rates, strict=True):
         losses.append(step(ids, targets))
-    return np.array([float(loss) for loss in losses])
+    trained = {name: (x.t() if ".c_" in name else x).cpu().numpy() for name, x in model.state_dict().items()}
+    return np.array([float(loss) for loss in losses]), {f"transformer.{name}": x for name, x in trained.items()}
 
 
 def bits(model):
     return {name: ck.asnumpy(x).tobytes() for name, x in model.params.items()}
 
 
+def state_bits(optimizer):
+    return [ck.asnumpy(x).tobytes() for state in optimizer.state_dict()["state"].values() for x in state.values()]
+
+
 def check_resuming(config, device, data, folder):
     """A run that stops half way, and goes on from files, is the run that did not stop."""
     rates, half = schedule(len(data)), len(data) // 2
     whole, stopped = (ck.models.from_config(config, dtype=ck.bfloat16, device=device) for _ in range(2))
-    expected = train(whole, adamw(whole), data, rates)
+    unbroken = adamw(whole)
+    expected = train(whole, unbroken, data, rates)
 
     optimizer = adamw(stopped)
     first = train(stopped, optimizer, data[:half], rates[:half])
@@ -116,3 +123,4 @@ def check_resuming(config, device, data, folder):
     second = train(resumed, optimizer, data[half:], rates[half:])
     assert [*first, *second] == [*expected]
     assert bits(resumed) == bits(whole) != bits(stopped)
+    assert state_bits(optimizer) == state_bits(unbroken)

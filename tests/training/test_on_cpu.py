@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cukern as ck
+from tests.models.support import assert_gradient_close
 from tests.training import support
 from tests.training.support import adamw, batches, schedule, train
 
@@ -23,8 +24,13 @@ def test_gpt2_follows_torch():
     pytest.importorskip("torch")
     config, data, rates = support.gpt2(**TINY), batches(40, batch=8, context=16), schedule(40, peak=3e-3)
     model = ck.models.from_config(config, dtype=np.float32, device="cpu")
-    expected = support.train_in_torch(config, model.params, data, rates, autocast=False)
+    start = {name: x.copy() for name, x in model.params.items()}
+    expected, trained = support.train_in_torch(config, model.params, data, rates, autocast=False)
     np.testing.assert_allclose(train(model, adamw(model), data, rates), expected, rtol=1e-5)
+    # The loss would not show a wrong row of a rare byte. Adam magnifies the rounding in the keys' bias.
+    for name, x in start.items():
+        limit = 5e-3 if "c_attn.bias" in name else 5e-4
+        assert_gradient_close(name, model.params[name] - x, trained[name] - x, limit)
 
 
 @FAMILIES

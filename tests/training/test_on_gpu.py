@@ -32,7 +32,9 @@ def test_gpt2_follows_torch(cupy):
         pytest.skip("torch is built without CUDA")
     config, data, rates = support.gpt2(), cupy.asarray(batches(STEPS)), schedule(STEPS)
     model = fresh(config)
-    exact, mixed = (support.train_in_torch(config, model.params, data, rates, autocast=each) for each in (False, True))
+    exact, mixed = (
+        support.train_in_torch(config, model.params, data, rates, autocast=each)[0] for each in (False, True)
+    )
     ours = train(model, adamw(model), data, rates)
     # Training amplifies rounding by an amount that cannot be derived, so the measure is how far torch's own bfloat16
     # strays from its float32. On an H200 that is 0.004 on average, and 0.02 at the most.
