@@ -8,7 +8,7 @@ import typing as _typing
 
 import numpy as _np
 
-from cukern import _arrays, _dtypes
+from cukern import _arrays, _checks, _dtypes
 from cukern._autodiff.check import check_grads
 
 if _typing.TYPE_CHECKING:
@@ -123,20 +123,33 @@ def _lay_out(
 
 
 def assert_close(
-    actual: _arrays.Array, expected: _arrays.Array, *, rtol: float | None = None, atol: float | None = None
+    actual: _arrays.Array,
+    expected: _arrays.Array,
+    *,
+    rtol: float | None = None,
+    atol: float | _arrays.Array | None = None,
+    axis: int | tuple[int, ...] | None = None,
 ) -> None:
     """Raises AssertionError unless shapes agree and |actual - expected| <= atol + rtol * |expected| everywhere.
 
     The arrays may be on any device and differ in dtype, so `expected` can be a float64 reference. NaN and
     infinities must match. By default rtol is 2 epsilons of `actual`'s dtype if that has 16 bits, 64 if it has more
-    and 0 for integers; atol is rtol times the median of the finite |expected|, so it never dwarfs the values.
+    and 0 for integers; atol is rtol times the median of the finite |expected|. That hides errors in a region far
+    smaller than the rest. With `axis`, each row along it has its own median; or atol may be an array of bounds.
 
     >>> ck.testing.assert_close(np.array([1 / 3], ck.bfloat16), np.array([1 / 3]))
+    >>> expected = np.array([[1.0, 2.0], [3.0, 4.0], [1e-3, 2e-3]])
+    >>> ck.testing.assert_close((expected * [[1], [1], [2]]).astype(ck.bfloat16), expected, axis=-1)
+    Traceback (most recent call last):
+    AssertionError: 2 of 6 elements differ ...
     """
     __tracebackhide__ = True
     actual, expected = _arrays.asnumpy(actual), _arrays.asnumpy(expected)
     if actual.shape != expected.shape:
         raise AssertionError(f"shapes differ: got {actual.shape}, expected {expected.shape}")
+    if axis is not None and atol is not None:
+        raise ValueError("axis only shapes the default atol, so give one of them and not both")
+    axes = None if axis is None else _checks.axes("axis", axis, actual.ndim)
     if rtol is None:
         rtol = _DEFAULT_RTOL.get(actual.dtype.name, 0.0)
     # Python's integers are exact where float64 is not.
@@ -144,15 +157,31 @@ def assert_close(
     with _np.errstate(all="ignore"):
         got, wanted = (x.astype(wide, casting="same_kind").reshape(-1) for x in (actual, expected))
         size = abs(wanted).astype(_np.float64)
-        finite = _np.isfinite(size)
         if atol is None:
-            atol = rtol * float(_np.median(size[finite])) if finite.any() else 0.0
-        error = abs(got - wanted).astype(_np.float64)
-        close = (got == wanted) | ((got != got) & (wanted != wanted)) | (finite & (error <= atol + rtol * size))
-    if not close.all():
-        worst = int(_np.where(close, -1, _np.nan_to_num(error, nan=_np.inf)).argmax())
-        index = tuple(map(int, _np.unravel_index(worst, actual.shape)))
-        raise AssertionError(
-            f"{(~close).sum()} of {close.size} elements differ beyond rtol={rtol:.3g}, atol={atol:.3g}; "
-            f"worst at {index}: got {got[worst]}, expected {wanted[worst]}"
-        )
+            atol = rtol * _finite_median(size.reshape(actual.shape), axes)
+        atols = _for_each_element(atol, actual.shape)
+        error, allowed = abs(got - wanted).astype(_np.float64), atols + rtol * size
+        close = (got == wanted) | ((got != got) & (wanted != wanted)) | (_np.isfinite(size) & (error <= allowed))
+        if close.all():
+            return
+        worst = int(_np.where(close, -1, _np.nan_to_num(error - allowed, nan=_np.inf)).argmax())
+    index = tuple(map(int, _np.unravel_index(worst, actual.shape)))
+    raise AssertionError(
+        f"{(~close).sum()} of {close.size} elements differ beyond rtol={rtol:.3g}, atol={atols[worst]:.3g}; "
+        f"worst at {index}: got {got[worst]}, expected {wanted[worst]}"
+    )
+
+
+def _finite_median(x: _arrays.Array, axes: tuple[int, ...] | None) -> _arrays.Array:
+    """It is 0 where nothing is finite."""
+    finite = _np.isfinite(x)
+    others = _np.where(finite.any(axes, keepdims=True), _np.nan, 0)
+    return _np.nanmedian(_np.where(finite, x, others), axes, keepdims=True) if x.size else x
+
+
+def _for_each_element(atol: float | _arrays.Array, shape: tuple[int, ...]) -> _arrays.Array:
+    bounds = _arrays.asnumpy(atol).astype(_np.float64)
+    try:
+        return _np.broadcast_to(bounds, shape).reshape(-1)
+    except ValueError:
+        raise ValueError(f"atol has shape {bounds.shape}; it must broadcast to the arrays' shape, {shape}") from None

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import cukern as ck
+from tests.corruptions import CORRUPTIONS, one_tile, small_values, tail, with_small_region
 from tests.ops import catalogue
-from tests.ops.support import F64, FLOATS, bits, each, normal, put
+from tests.ops.support import BF16, F64, FLOATS, bits, each, normal, put
 
 
 @each("name", catalogue.CALLS)
@@ -17,7 +18,7 @@ def test_every_operator(place, name):
         values = iter(values)
         return function(*(next(values) if x.dtype == F64 else x for x in placed))
 
-    ck.testing.check_grads(of_floats, *(x for x in placed if x.dtype == F64))
+    ck.testing.check_grads(of_floats, *(x for x in placed if x.dtype == F64), axis=-1)
     assert bits(placed) == bits(arguments)
 
 
@@ -29,7 +30,7 @@ def layer(params, x):
 def test_trees_in_and_out_in_every_dtype(place, dtype):
     host = normal(0, dtype, (3, 4)), normal(1, dtype, (2, 4))
     weight, x = (put(place, each) for each in host)
-    ck.testing.check_grads(layer, {"weight": weight}, x)
+    ck.testing.check_grads(layer, {"weight": weight}, x, axis=-1)
     assert bits([weight, x]) == bits(host)
 
 
@@ -58,3 +59,40 @@ def test_an_error_of_a_thousandth_is_caught_at_any_scale(scale):
     ck.testing.check_grads(lambda x: scale * ck.sin(x), x)
     with pytest.raises(AssertionError):
         ck.testing.check_grads(lambda x: scale * (ck.sin(x) + 1e-3 * ck.stop_gradient(ck.sin(x))), x)
+
+
+def product(factors, claimed):
+    """x times `factors`, with the gradient that `claimed` factors would give."""
+    return lambda x: ck.stop_gradient(x) * factors + (x - ck.stop_gradient(x)) * claimed
+
+
+@each("corrupt", [*CORRUPTIONS, lambda factors: factors * (abs(factors) > 1e-4)])
+def test_with_an_axis_small_rows_are_checked_too(corrupt):
+    x, factors = normal(0, F64, (16, 8)), with_small_region(normal(1, F64, (16, 8)), [0], 1e-5)
+    ck.testing.check_grads(product(factors, factors), x, axis=-1)
+    with pytest.raises(AssertionError, match="finite differences"):
+        ck.testing.check_grads(product(factors, corrupt(factors)), x, axis=-1)
+
+
+@each("corrupt", [lambda x: one_tile(x, 1.25), tail, lambda x: small_values(x, 1.5)])
+def test_a_gradient_that_is_wrong_only_in_16_bits(corrupt):
+    x, factors = normal(0, BF16, (40, 48)), with_small_region(normal(1, BF16, (40, 48)), [0])
+    ck.testing.check_grads(product(factors, factors), x, axis=-1)
+    with pytest.raises(AssertionError, match="from that in float64"):
+        ck.testing.check_grads(
+            lambda x: product(factors, corrupt(factors) if x.dtype == BF16 else factors)(x), x, axis=-1
+        )
+
+
+def test_one_wrong_element_among_many_is_caught():
+    x, factors = normal(0, F64, (300, 300)), np.ones((300, 300))
+    claimed = factors.copy()
+    claimed[-1, -1] = 1.05
+    with pytest.raises(AssertionError, match="finite differences"):
+        ck.testing.check_grads(product(factors, claimed), x)
+
+
+def test_an_axis_must_be_one_of_every_argument_that_has_any():
+    ck.testing.check_grads(ck.multiply, np.ones((2, 3)), np.array(2.0), axis=1)
+    with pytest.raises(ValueError, match="axis is 1, which is out of bounds"):
+        ck.testing.check_grads(ck.multiply, np.ones((2, 3)), np.ones(3), axis=1)

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from cukern.testing import arrays, assert_close, float_dtypes, views
+from tests.corruptions import CORRUPTIONS, assert_caught, with_small_region
+from tests.ops.support import F64, FLOATS, each, normal
 
 SHAPES = st.lists(st.integers(0, 4), max_size=4).map(tuple)
 KINDS = ["normal", "shifted", "very_negative", "mostly_neg_inf", "nonfinite"]
@@ -77,8 +79,55 @@ def test_close_values_pass():
         ([-np.inf], [np.inf], "expected inf"),
         (np.zeros(3, ck.bfloat16), [1e-9] * 3, "3 of 3"),
         ([2**60], [2**60 + 1], "1 of 1"),
+        ([True, False], [True, True], "1 of 2"),
+        ([0.0, 1e-300], [0.0, 0.0], "1 of 2"),
+        ([0.0, 0.0, 0.0], [0.0, 0.0, 1e-300], "1 of 3"),
+        ([1.0, 1.0], 1.0, "shapes differ"),
     ],
 )
 def test_different_values_fail(actual, expected, message):
     with pytest.raises(AssertionError, match=message):
         assert_close(actual, expected)
+
+
+@each("corrupt", CORRUPTIONS)
+@each("dtype", FLOATS)
+@each("axis", [-1, 0, (0, 2)])
+def test_with_an_axis_small_rows_are_checked_too(corrupt, dtype, axis):
+    others = [i for i in range(3) if i not in np.mod(axis, 3).reshape(-1)]
+    expected = with_small_region(normal(0, F64, (8, 40, 48)), others[:1], 2.0**-8 if dtype.itemsize == 2 else 2.0**-60)
+    actual = expected.astype(dtype)
+    assert_caught(lambda results: assert_close(*results, expected, axis=axis), [actual], [corrupt(actual)])
+
+
+def test_the_median_is_of_the_finite_values_of_each_row():
+    expected = np.array([[1, 0, 1, -np.inf, -np.inf, -np.inf], [np.nan] * 6, [1e-3, 0, 1e-3, np.nan, np.nan, np.nan]])
+    actual = expected.copy()
+    actual[0, 1] = 0.09
+    assert_close(actual, expected, rtol=0.1, axis=1)
+    actual[2, 1] = 1.1e-4
+    with pytest.raises(AssertionError, match=r"1 of 18 .* atol=0.0001; worst at \(2, 1\)"):
+        assert_close(actual, expected, rtol=0.1, axis=1)
+    assert_close(np.zeros((3, 0)), np.zeros((3, 0)), axis=1)
+
+
+def test_atol_may_be_an_array_on_any_device(place):
+    expected, atol = np.zeros((2, 3)), place.put(np.array([[1.0], [1e-3]]))
+    assert_close(np.full((2, 3), [[0.9], [9e-4]]), expected, atol=atol)
+    with pytest.raises(AssertionError, match=r"3 of 6 .* atol=0.001; worst at \(1, 0\)"):
+        assert_close(np.full((2, 3), [[0.9], [2e-3]]), expected, atol=atol)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"axis": 2}, ValueError, "axis is 2, which is out of bounds"),
+        ({"axis": 0.5}, TypeError, "axis must be"),
+        ({"axis": 0, "atol": 1.0}, ValueError, "not both"),
+        ({"atol": np.ones(2)}, ValueError, r"atol has shape \(2,\); it must broadcast"),
+        ({"atol": np.ones((4, 2, 3))}, ValueError, r"atol has shape \(4, 2, 3\)"),
+    ],
+)
+def test_bad_tolerances_are_named(options, error, message):
+    with pytest.raises(error, match=message):
+        assert_close(np.ones((2, 3)), np.ones((2, 3)), **options)

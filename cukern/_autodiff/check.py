@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cukern import _arrays, _dtypes, _tree
+from cukern import _arrays, _checks, _dtypes, _tree
 from cukern._arrays import Array
 from cukern._autodiff.api import vjp
 from cukern._dtypes import FLOAT64, DType, float_name
@@ -14,14 +14,18 @@ from cukern._tree import Tree
 _DIRECTIONS = 3
 _STEPS = 1e-5, 1e-7  # relative to the input; the second is for where the first crosses a kink
 _EPSILONS = 16
+_BAND_BITS = 6  # rows whose gradients are within 2^6 of each other share their random directions
 
 
-def check_grads(f: Callable[..., Any], *args: Tree, rtol: float = 1e-5) -> None:
+def check_grads(f: Callable[..., Any], *args: Tree, rtol: float = 1e-5, axis: int | None = None) -> None:
     """Raises AssertionError unless the gradients that `ck.vjp(f, *args)` gives are right.
 
     `f` runs on the arguments' device in float64, where its gradients must agree to `rtol` with central differences
     along random directions; so it must not cast to a narrower dtype. For narrower arguments, the gradients in their
     own dtypes must then lie within 16 epsilons of those, relative to the largest.
+
+    Both checks go by the size of an argument's whole gradient, which hides errors in rows far smaller than the rest.
+    With `axis`, they go by that of each row along it, in every argument that has any axes.
 
     >>> ck.testing.check_grads(lambda x, w: ck.rms_norm(x, w), np.arange(6.0).reshape(2, 3), np.ones(3))
     """
@@ -44,12 +48,20 @@ def check_grads(f: Callable[..., Any], *args: Tree, rtol: float = 1e-5) -> None:
         def weighted(value: Array, path: str = path) -> Array:
             return weights * _flat(f(*_tree.map_leaves(lambda at, y: _like(y, value) if at == path else y, wide_args)))
 
-        for _ in range(_DIRECTIONS):
-            _check_direction(f"args{path}", weighted, start, gradient, random.standard_normal(start.shape), rtol)
-        error, largest = (np.max(abs(each), initial=0) for each in (_wide(narrow_gradients[path]) - gradient, gradient))
-        if not error <= _EPSILONS * coarsest * largest:
+        name, along = f"args{path}", None if axis is None or not start.ndim else _checks.axis("axis", axis, start.ndim)
+        largest = np.broadcast_to(np.max(abs(gradient), along, keepdims=True, initial=0), start.shape)
+        bands = np.where(largest == 0, -np.inf, np.frexp(largest)[1] // _BAND_BITS)
+        for band in np.unique(bands):
+            rows = bands == band
+            for _ in range(_DIRECTIONS):
+                direction = rows * random.standard_normal(start.shape)
+                _check_direction(name, weighted, start, np.where(rows, gradient, 0), direction, rtol)
+        error = abs(_wide(narrow_gradients[path]) - gradient)
+        if (wrong := ~(error <= _EPSILONS * coarsest * largest)).any():
+            worst = np.where(wrong, error, 0).argmax()
             raise AssertionError(
-                f"the gradient of args{path} is up to {error:.3g} from that in float64, whose largest is {largest:.3g}"
+                f"the gradient of {name} is up to {error.flat[worst]:.3g} from that in float64, "
+                f"whose largest is {largest.flat[worst]:.3g}"
             )
 
 
