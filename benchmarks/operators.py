@@ -20,6 +20,7 @@ import torch
 from torch.nn import functional
 
 import cukern as ck
+from benchmarks.tables import check_agreement
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -176,21 +177,13 @@ def contenders(case: Case) -> Calls:
     return (backward_calls if case.backward else forward_calls)(case, tensors, compiled)
 
 
-def check_agreement(case: Case, calls: Calls) -> None:
-    expected = [x.detach().float() for x in calls["compiled"]()]
-    for name in ("cukern", "eager"):
-        for x, wanted in zip(calls[name](), expected, strict=True):
-            got = (x.detach() if torch.is_tensor(x) else torch.from_dlpack(x)).float()
-            if not (difference := float((got - wanted).norm() / wanted.norm())) < 3e-2:
-                raise SystemExit(f"{case.name}: {name} differs from compiled torch by {difference:.1e}")
-
-
 def print_table(cases: Iterable[Case], timer: DeviceTimer) -> None:
     print("\n| Operator | Shape | cukern | Eager | Compiled | Ratio |\n" + "|---" * 6 + "|")
     ratios = []
     for case in cases:
         calls = contenders(case)
-        check_agreement(case, calls)
+        # torch rounds the log-probabilities to 16 bits, which moves each probability by a few percent.
+        check_agreement(calls, "compiled", overall=3e-2, in_a_tile=0.1 if case.ours is ck.cross_entropy else 3e-2)
         seconds = median_seconds(calls, timer)
         ratios.append(min(seconds["eager"], seconds["compiled"]) / seconds["cukern"])
         rates = (f"{case.bytes / seconds[name] / 1e9:.0f}" for name in ("cukern", "eager", "compiled"))

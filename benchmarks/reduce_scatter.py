@@ -17,6 +17,7 @@ import cupy
 import numpy as np
 
 import cukern as ck
+from benchmarks.agreement import assert_agree
 from benchmarks.turns import PAUSE_PER_BUSY_SECOND, ROUNDS
 from cukern._cuda import runtime
 from cukern._cuda.timing import DeviceTimer
@@ -59,13 +60,13 @@ def contenders(group: Group, rows: int, columns: int, depth: int, axis: int) -> 
 
 def check_agreement(calls: dict[str, Call], ranks: int) -> None:
     """NCCL rounds after each rank's term."""
-    fused = calls[FUSED]()
-    for name in list(calls)[2:]:
-        error, size = (
-            float(ck.astype(ck.max(ck.abs(x)), np.float32)) for x in (ck.subtract(calls[name](), fused), fused)
-        )
+    fused, *others = (ck.asnumpy(calls[name]()).astype(np.float32) for name in list(calls)[1:])
+    for name, got in zip(list(calls)[2:], others, strict=True):
+        error, size = abs(got - fused).max(), abs(fused).max()
         if not error <= size * ranks * 2**-8:
             raise AssertionError(f"{name} differs from the fused result by {error}, in values up to {size}")
+        bound = ranks**0.5 * 2**-8
+        assert_agree(f"'{name}' and the fused call", got, fused, overall=bound, in_a_tile=bound)
 
 
 def seconds_on_one_gpu(group: Group, timer: DeviceTimer, call: Call) -> float:

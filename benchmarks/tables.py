@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
+from benchmarks.agreement import assert_agree
 from cukern._cuda.timing import DeviceTimer
 
 
-def check_agreement(calls: Mapping[str, Callable[[], Any]], judge: str) -> None:
-    """Each call gives a sequence of arrays."""
+def check_agreement(calls: Mapping[str, Callable[[], Any]], judge: str, **tolerances: float) -> None:
+    """Each call gives a sequence of arrays, and is made once. The tolerances are those of `assert_agree`."""
     expected = [x.detach().float() for x in calls[judge]()]
-    for name, call in calls.items():
-        for x, wanted in zip(call(), expected, strict=True):
+    for name in calls.keys() - {judge}:
+        for x, wanted in zip(calls[name](), expected, strict=True):
             got = (x.detach() if torch.is_tensor(x) else torch.from_dlpack(x)).float()
-            if not (difference := float((got - wanted).norm() / wanted.norm())) < 6e-3:
-                raise SystemExit(f"{name} differs from {judge} by {difference:.1e}")
+            assert_agree(f"{name} and {judge}", got, wanted, **tolerances)
 
 
 def print_header(timer: DeviceTimer, unit: str, *columns: str) -> None:
