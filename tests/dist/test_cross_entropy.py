@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from tests.corruptions import assert_caught
 from tests.ops import formulas, support
 from tests.ops.support import BF16, F32, bits, each, normal, put, share, with_gradients
 
@@ -66,12 +67,24 @@ def test_any_shards(place, data, dtype, target_dtype, seed):
     )
 
 
+def peaked_shards(rows, classes, widths):
+    """Logits with much of their weight at both ends of each shard, where a wrong bound would lose it."""
+    shards = np.split(normal(0, BF16, (rows, classes)), np.cumsum(widths), 1)
+    return np.concatenate([support.with_heavy_ends(x, np.log(classes) - 2) for x in shards if x.size], 1)
+
+
 @each(("rows", "classes", "widths"), [(3, 50257, [16768] * 3), (300, 21, [8] * 8), (2, 150001, [150001, 7])])
 def test_long_rows_many_rows_and_shards_of_padding(place, rows, classes, widths):
-    logits, targets = normal(0, BF16, (rows, classes)), support.indices(0, np.int64, rows, classes)
+    logits, targets = peaked_shards(rows, classes, widths), support.indices(0, np.int64, rows, classes)
     targets[:2], dy = (classes - 1, 0), np.array(2, F32)
     results = sharded(place, dy, logits, targets, widths, label_smoothing=0.1)
     formulas.check_cross_entropy(results, dy, logits, targets, label_smoothing=0.1)
+
+
+def test_the_oracle_catches_a_shard_that_stops_early():
+    logits, targets = peaked_shards(3, 50257, [16768] * 3), np.arange(3)
+    right, wrong = ([ck.cross_entropy(x, targets)] for x in (logits, np.delete(logits, 16767, 1)))
+    assert_caught(lambda results: formulas.check_cross_entropy(results, None, logits, targets), right, wrong)
 
 
 @pytest.mark.parametrize(

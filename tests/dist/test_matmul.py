@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from cukern._cuda import peers
+from tests.corruptions import CORRUPTIONS, assert_caught, without_last
 from tests.dist.products import expected_shares, make_fusing, operands
 from tests.ops import support
 from tests.ops.support import BF16, F16, F32, bits, each, put, same, share, small, wide, with_gradients
@@ -56,6 +57,15 @@ def test_fused(fusing, size, data, dtype, seed, rows, columns):
 @each(("size", "rows", "columns"), [(8, 3, 5), (11, 100, 90), (3, 515, 777)])
 def test_fused_with_empty_shares_many_ranks_and_many_tiles(fusing, size, rows, columns, axis):
     assert "fused" in check(fusing, operands(0, BF16, rows, columns, [200] * size), axis)[0]
+
+
+def test_a_wrong_region_and_one_ranks_lost_term_show_after_rounding():
+    pairs = operands(0, BF16, 100, 90, [200] * 11)
+    short = [*pairs[:-1], (without_last(pairs[-1][0]), pairs[-1][1])]
+    right = ck.dist.run_local(lambda group: product_share(*pairs[group.rank], group), len(pairs))[0]
+    expected = expected_shares(pairs, 0)[0]
+    for wrong in [expected_shares(short, 0)[0], *(corrupt(right) for corrupt in CORRUPTIONS)]:
+        assert_caught(lambda results: same(*results, expected), [right], [wrong])
 
 
 def test_terms_are_summed_in_float32_in_rank_order(fusing):

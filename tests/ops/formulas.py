@@ -7,7 +7,7 @@ Adding a constant to a row of logits earns no allowance: subtracting the row's m
 import ml_dtypes
 import numpy as np
 
-from tests.ops.support import F64, close, result_dtype, same, wide, working_dtype
+from tests.ops.support import F64, close, result_dtype, rounding_error, same, wide, working_dtype
 
 
 def _log_softmax(x, axis):
@@ -31,11 +31,13 @@ def check_softmax(results, dy, x, axis=-1):
     p, size = probabilities(x, axis)
     close(results[0], p, x.dtype, size, terms=x.shape[axis])
     if dy is not None:
-        # The gradient is a function of the result, which has been rounded.
-        dy, size = wide(dy), size + float(ml_dtypes.finfo(x.dtype).tiny)
-        dx = p * (dy - (p * dy).sum(axis, keepdims=True))
-        size = size * (abs(dy) + (size * abs(dy)).sum(axis, keepdims=True))
-        close(results[1], dx, x.dtype, size, terms=x.shape[axis], precision=x.dtype)
+        dy = wide(dy)
+        centred = dy - (p * dy).sum(axis, keepdims=True)
+        # The gradient may be computed from the result, which has been rounded.
+        error = rounding_error(p, x.dtype)
+        inherited = error * abs(centred) + (p + error) * (error * abs(dy)).sum(axis, keepdims=True)
+        size = size * (abs(dy) + (p * abs(dy)).sum(axis, keepdims=True)) + p * (size * abs(dy)).sum(axis, keepdims=True)
+        close(results[1], p * centred, x.dtype, size, terms=x.shape[axis], inherited=inherited)
 
 
 @np.errstate(all="ignore")
@@ -46,7 +48,7 @@ def check_log_softmax(results, dy, x, axis=-1):
         dy, (p, size) = wide(dy), probabilities(x, axis)
         dx = dy - p * dy.sum(axis, keepdims=True)
         size = abs(dy) + size * abs(dy).sum(axis, keepdims=True)
-        close(results[1], dx, x.dtype, size, terms=x.shape[axis], precision=x.dtype)
+        close(results[1], dx, x.dtype, size, terms=x.shape[axis])
 
 
 def check_layer_norm(results, dy, x, weight=None, bias=None, eps=1e-5):
@@ -101,15 +103,20 @@ def check_cross_entropy(results, dy, logits, targets, **options):
 
 
 def check_linear_cross_entropy(results, dy, x, weight, targets, **options):
-    """The dtype must hold the logits exactly. It rounds their gradient, though never to a subnormal."""
+    """The dtype must hold the logits exactly. It rounds their gradient, which is scaled to fill its range."""
     logits = wide(x) @ wide(weight).T
     same(wide(logits.astype(x.dtype)), logits)
     gradient, size = _check_loss(results[0], dy, logits.astype(x.dtype), targets, **options)
     gradient, size, rows = (each.reshape(targets.size, each.shape[-1]) for each in (gradient, size, wide(x)))
-    bounds = {"terms": len(weight) + targets.size, "precision": x.dtype}
-    dx, dx_size = (gradient @ wide(weight)).reshape(x.shape), (size @ abs(wide(weight))).reshape(x.shape)
-    close(results[1], dx, x.dtype, dx_size, **bounds)
-    close(results[2], gradient.T @ rows, x.dtype, size.T @ abs(rows), **bounds)
+    info, terms = ml_dtypes.finfo(x.dtype), len(weight) + targets.size
+    underflow = float(info.smallest_subnormal) / float(info.max) * abs(wide(dy)).max(initial=0)
+    error = float(info.eps) / 2 * abs(gradient) + underflow * (gradient != 0)
+    dx, dx_size, dx_error = (
+        (left @ right).reshape(x.shape)
+        for left, right in ((gradient, wide(weight)), (size, abs(wide(weight))), (error, abs(wide(weight))))
+    )
+    close(results[1], dx, x.dtype, dx_size, terms=terms, inherited=dx_error)
+    close(results[2], gradient.T @ rows, x.dtype, size.T @ abs(rows), terms=terms, inherited=error.T @ abs(rows))
 
 
 @np.errstate(all="ignore")

@@ -6,14 +6,25 @@ import math
 import numpy as np
 
 import cukern as ck
-from tests.ops.support import BF16, close, exact, float_dtype, is_float, result_dtype, same, wide, working_dtype
+from tests.ops.support import (
+    BF16,
+    close,
+    exact,
+    float_dtype,
+    is_float,
+    result_dtype,
+    same,
+    unbroadcast,
+    wide,
+    working_dtype,
+)
 
 _erfc = np.vectorize(math.erfc, otypes=[float])
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 def _sigmoid(x):
-    return 1 / (1 + np.exp(-x))
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x)))
 
 
 def _normal_cdf(x):
@@ -48,11 +59,33 @@ FLOAT_FUNCTIONS = {
 BINARY = [*ARITHMETIC[3:], *COMPARISONS, *LOGICAL[1:], "swiglu"]
 UNARY = [name for name in (*ARITHMETIC, *LOGICAL, *FLOAT_FUNCTIONS, "relu") if name not in BINARY]
 
-# Where errors are not relative to the result alone: exp magnifies its argument's rounding, and 1 + erf cancels.
+# The activations that saturate, each with the function from 0 to 1 by which it does.
+SATURATING = {
+    "tanh": lambda x: _sigmoid(2 * x),
+    **dict.fromkeys(["sigmoid", "silu", "swiglu"], _sigmoid),
+    "gelu": _normal_cdf,
+    "gelu_tanh": _approximate_cdf,
+}
+
+
+def _tail_error_size(name, x, slope=0):
+    """The size of the errors in an activation's gate, or its slope: 1 near 0, and relative to the tail further out.
+
+    exp magnifies the rounding of its argument, and the 16-bit kernels fit GELU's tail to 2.3e-5, or 24 x 8 epsilons.
+    """
+    tail = SATURATING[name](-abs(x))
+    return np.minimum(1, (32 - 4 * np.log(np.maximum(tail, 1e-308))) * (tail + abs(slope)))
+
+
+def _gelu_error_size(name, y, x):
+    return np.maximum(abs(y), np.minimum(abs(x), 16) * _tail_error_size(name, x))
+
+
+# Where errors are not relative to the result alone: exp magnifies its argument's rounding.
 _ERROR_SIZES = {
     **dict.fromkeys(["exp", "sigmoid"], lambda y, x: abs(y) * (1 + np.minimum(abs(x), abs(np.log(y))))),
     **dict.fromkeys(["silu", "swiglu"], lambda y, x, *_: abs(y) * (1 + np.maximum(-x, 0))),
-    **dict.fromkeys(["gelu", "gelu_tanh"], lambda y, x: np.maximum(abs(y), np.minimum(abs(x), 16))),
+    **{name: functools.partial(_gelu_error_size, name) for name in ("gelu", "gelu_tanh")},
     "power": lambda y, *_: abs(y) * (1 + abs(np.log(abs(y)))),
 }
 
@@ -82,8 +115,6 @@ DERIVATIVES = {
     "minimum": lambda a, b: [(a < b) + (a == b) / 2, (a > b) + (a == b) / 2],
     "swiglu": lambda gate, up: [_silu_slope(gate) * up, gate * _sigmoid(gate)],
 }
-# Their derivatives are differences of terms near 1, so errors are relative to 1.
-SATURATING = ["tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "swiglu"]
 POSITIVE_ONLY = ["reciprocal", "sqrt", "rsqrt", "log", "divide", "power"]
 
 
@@ -122,3 +153,24 @@ def check(name, result, *operands):
     expected = formula(*values)
     size = _ERROR_SIZES[name](expected, *values) if name in _ERROR_SIZES else abs(expected)
     return close(result, expected.reshape(shape), dtype, size.reshape(shape))
+
+
+def _slope_error_sizes(name, slopes, values):
+    if name == "swiglu":
+        gate, up = values
+        (size,) = _slope_error_sizes("silu", [_silu_slope(gate)], [gate])
+        return [size * abs(up), _ERROR_SIZES["silu"](slopes[1], gate)]
+    return [abs(slope) + (_tail_error_size(name, values[0], slope) if name in SATURATING else 0) for slope in slopes]
+
+
+@np.errstate(all="ignore")
+def check_gradients(name, gradients, dy, operands):
+    """Asserts that each array's gradient was computed, and summed over any broadcast axes, before it was rounded."""
+    __tracebackhide__ = True
+    values = [wide(x) for x in operands]
+    slopes = DERIVATIVES[name](*values)
+    triples = zip(operands, slopes, _slope_error_sizes(name, slopes, values), strict=True)
+    arrays = [triple for triple in triples if isinstance(triple[0], np.ndarray)]
+    for gradient, (x, slope, size) in zip(gradients, arrays, strict=True):
+        expected, size = (unbroadcast(terms, x.shape) for terms in (wide(dy) * slope, abs(wide(dy)) * size))
+        close(gradient, expected, x.dtype, size, terms=dy.size // max(x.size, 1))

@@ -116,6 +116,16 @@ def small(seed, dtype, shape):
     return np.asarray(np.random.default_rng(seed).integers(low, high + 1, shape)).astype(dtype)
 
 
+def with_heavy_ends(x, extra):
+    """`x` plus `extra` at both ends of each row, where a wrong loop bound loses terms.
+
+    One ordinary term of a long sum is within the sum's rounding error, so its loss would not show.
+    """
+    heavy = wide(x)
+    heavy[..., [0, -1]] += extra
+    return heavy.astype(x.dtype)
+
+
 def whole_range(seed, dtype, shape):
     if dtype == BOOL:
         return small(seed, dtype, shape)
@@ -201,12 +211,31 @@ def same(actual, expected, dtype=None):
     np.testing.assert_array_equal(exact(actual), exact(expected), strict=True)
 
 
-def close(actual, expected, dtype, size=None, *, terms=0, precision=None):
+def agree(actual, expected):
+    """Asserts that two computations of one array are close, in each row by that row's own size."""
+    __tracebackhide__ = True
+    ck.testing.assert_close(actual, expected, axis=-1 if np.ndim(expected) else None)
+
+
+def rounding_error(x, dtype):
+    """The most that rounding to `dtype` moves a value of this size."""
+    info = ml_dtypes.finfo(dtype)
+    return np.maximum(float(info.eps) * abs(x), float(info.smallest_subnormal)) / 2
+
+
+def arithmetic_error(size, dtype, terms=0):
+    """A few epsilons of `size` in the dtype that `dtype` computes in, and a random walk's drift over `terms`."""
+    fine = np.finfo(working_dtype(dtype))
+    return (8 + terms**0.5 / 2) * (float(fine.eps) * size + float(fine.tiny))
+
+
+def close(actual, expected, dtype, size=None, *, terms=0, precision=None, inherited=0.0):
     """Asserts that `actual` is one rounding to `dtype` of a value that is a few epsilons of `size` from `expected`.
 
     `size` is the magnitude that errors are relative to: |expected| by default, and for a sum the sum of its terms'
     magnitudes. The epsilon is that of `precision`, by default float32 or float64. A sum of `terms` numbers gets
-    the drift of a random walk as well. Integers, infinities and NaN must match exactly.
+    the drift of a random walk as well. `inherited` bounds the error that comes from values which were rounded on the
+    way. Integers, infinities and NaN must match exactly.
     """
     __tracebackhide__ = True
     if not is_float(dtype):
@@ -214,10 +243,9 @@ def close(actual, expected, dtype, size=None, *, terms=0, precision=None):
     actual, expected = ck.asnumpy(actual), wide(expected)
     assert actual.dtype == dtype, f"got dtype {actual.dtype}, expected {dtype}"
     assert actual.shape == expected.shape, f"got shape {actual.shape}, expected {expected.shape}"
-    fine = np.finfo(working_dtype(precision or dtype))
     with np.errstate(all="ignore"):
         size = abs(expected) if size is None else size
-        slack = (8 + terms**0.5 / 2) * (float(fine.eps) * size + float(fine.tiny))
+        slack = arithmetic_error(size, precision or dtype, terms) + inherited
         if precision in (F16, BF16):
             coarse = ml_dtypes.finfo(precision)
             slack = slack + 2 * float(coarse.eps) * (size + float(coarse.tiny))

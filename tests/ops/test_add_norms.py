@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from tests.corruptions import CORRUPTIONS, assert_caught
 from tests.ops import formulas, support
-from tests.ops.support import BF16, F16, F32, F64, bits, each, normal, put_at, run, same, share
+from tests.ops.support import BF16, F16, F32, F64, bits, each, normal, put_at, run, same, share, with_heavy_ends
 
 NORMS = {"add_layer_norm": 2, "add_rms_norm": 1}  # and how many parameters each has
 
@@ -22,7 +23,8 @@ def both_passes(name):
 
 def problem(name, dtype, shape):
     """dy, the sum's gradient, both terms, and the parameters."""
-    return [normal(seed, dtype, shape[-1:] if seed > 3 else shape) for seed in range(4 + NORMS[name])]
+    dy, dtotal, x, *rest = (normal(seed, dtype, shape[-1:] if seed > 3 else shape) for seed in range(4 + NORMS[name]))
+    return [with_heavy_ends(dy, shape[-1] ** 0.5), dtotal, with_heavy_ends(x, shape[-1] ** 0.5), *rest]
 
 
 def check(name, results, *arguments):
@@ -83,7 +85,7 @@ def test_one_argument_and_only_the_norm(place, name, position):
         return getattr(ck, name)(*arguments[:position], value, *arguments[position + 1 :])[0]
 
     expected = both_passes(name)(dy, place.put(np.zeros(dy.shape, F32)), *arguments)[2 + position]
-    ck.testing.assert_close(ck.vjp(norm, arguments[position])[1](dy)[0], expected)
+    support.agree(ck.vjp(norm, arguments[position])[1](dy)[0], expected)
 
 
 @each("name", NORMS)
@@ -101,3 +103,11 @@ def test_each_direction_reads_the_rows_once(device):
     first, *rest = ck.explain(pullback, (dy, dtotal)).kernels
     assert first == "norm_parameters"
     assert all("reduce" in name for name in rest)
+
+
+@each("name", NORMS)
+@each("corrupt", CORRUPTIONS)
+def test_the_oracle_catches_a_wrong_region(name, corrupt):
+    arguments = problem(name, BF16, (20, 768))
+    results = both_passes(name)(*arguments)
+    assert_caught(lambda results: check(name, results, *arguments), results, map(corrupt, results))

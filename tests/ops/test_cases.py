@@ -44,7 +44,7 @@ def test_a_permuted_or_broadcast_output_gradient_is_read_like_its_copy(place, na
     broadcast = place.xp.broadcast_to(place.put(np.array(0.5, dy.dtype)), dy.shape)
     for view in (permuted, broadcast):
         for got, expected in zip(both(view, *placed), both(put(place, ck.asnumpy(view)), *placed), strict=True):
-            ck.testing.assert_close(got, expected)
+            support.agree(got, expected)
 
 
 @each("width", [515, 1001, 50257])

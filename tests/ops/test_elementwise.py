@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from tests.corruptions import CORRUPTIONS, assert_caught, without_last
 from tests.ops import pointwise, support
-from tests.ops.pointwise import BINARY, COMPARISONS, DERIVATIVES, SATURATING, UNARY, operator
+from tests.ops.pointwise import BINARY, COMPARISONS, DERIVATIVES, SATURATING, UNARY, check_gradients, operator
 from tests.ops.support import BF16, BOOL, F16, F32, F64, FLOATS, close, each, put, run, same, share, wide
 
 SPECIAL = [
@@ -211,20 +212,6 @@ def test_out_may_overlap_the_inputs(place, overlap):
     same(x, host)
 
 
-def check_gradients(name, gradients, dy, operands):
-    """A rule may read the rounded result, and round each term of a broadcast sum: errors are the operand's own."""
-    values = [wide(x) for x in operands]
-    with np.errstate(all="ignore"):
-        slopes = DERIVATIVES[name](*values)
-    arrays = [(x, slope) for x, slope in zip(operands, slopes, strict=True) if isinstance(x, np.ndarray)]
-    for gradient, (x, slope) in zip(gradients, arrays, strict=True):
-        floor = (1 + abs(values[-1]) if name == "swiglu" else 1) if name in SATURATING else 0
-        expected, size = (
-            support.unbroadcast(t, x.shape) for t in (wide(dy) * slope, abs(wide(dy)) * (abs(slope) + floor))
-        )
-        close(gradient, expected, x.dtype, size, terms=dy.size // max(x.size, 1), precision=x.dtype)
-
-
 @each("name", DERIVATIVES)
 @share(0.15)
 @given(data=st.data(), seed=support.seeds)
@@ -282,3 +269,28 @@ def test_gradient_of_where_selects_and_does_not_multiply(place, data, dtype, see
 def test_a_boolean_exponent(place):
     for exponent in (True, np.True_):
         same(ck.power(place.put(np.array([2, 3])), exponent), [2, 3])
+
+
+@each("corrupt", CORRUPTIONS)
+@each("dtype", [BF16, F32])
+def test_the_oracle_catches_a_wrong_region(corrupt, dtype):
+    """The inputs reach far into the activations' tails, where values and slopes are tiny."""
+    for name in DERIVATIVES:
+        x = np.random.default_rng(0).uniform(0.25 if name in pointwise.POSITIVE_ONLY else -9, 9, (24, 24)).astype(dtype)
+        x[-1] = 0.5
+        operands = [x, support.positive(1, dtype, x.shape)][: 1 + (name in BINARY)]
+        operands[-1][-1, -1] = 0.25  # so that maximum and minimum give both operands a gradient in the last elements
+        dy = support.normal(2, dtype, x.shape)
+        results = support.with_gradients(operator(name))(dy, *operands)
+
+        def check(results, name=name, dy=dy, operands=operands):
+            pointwise.check(name, results[0], *operands)
+            check_gradients(name, results[1:], dy, operands)
+
+        assert_caught(check, results, map(corrupt, results))
+
+
+def test_the_oracle_catches_a_broadcast_sum_that_stops_early():
+    dy, *operands = (support.normal(seed, BF16, shape) for seed, shape in enumerate([(600, 4), (600, 4), 4]))
+    right, wrong = (support.with_gradients(ck.multiply)(each, *operands)[1:] for each in (dy, without_last(dy, 0)))
+    assert_caught(lambda results: check_gradients("multiply", results, dy, operands), right, wrong)

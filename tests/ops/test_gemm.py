@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import cukern as ck
 from cukern._cuda import runtime
 from cukern._ops.products import hopper, operands, splits, thin, tiling
+from tests.corruptions import CORRUPTIONS, assert_caught, without_last
 from tests.ops import support
 from tests.ops.support import BF16, F16, F32, FLOATS, each, same
 
@@ -39,6 +40,14 @@ def exact(a, b, bias=0):
 
 def laid_out(xp, x, by_columns):
     return xp.asarray(x.swapaxes(-1, -2).copy()).swapaxes(-1, -2) if by_columns else xp.asarray(x)
+
+
+@each("depth", [8, 20000])
+def test_a_wrong_region_and_a_lost_term_show_after_rounding(depth):
+    a, b = integers(0, BF16, (20, depth)), integers(1, BF16, (depth, 24))
+    right, expected = ck.matmul(a, b), exact(a, b)
+    for wrong in [ck.matmul(without_last(a), b), *(corrupt(right) for corrupt in CORRUPTIONS)]:
+        assert_caught(lambda results: same(*results, expected), [right], [wrong])
 
 
 @given(

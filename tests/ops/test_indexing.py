@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from tests.corruptions import CORRUPTIONS, assert_caught, with_small_region, without_last
 from tests.ops import support
 from tests.ops.support import BF16, BOOL, F16, F32, F64, close, each, exact, run, same, small, wide, with_gradients
 
@@ -26,6 +27,11 @@ def scattered(x, indices, values, axis):
     with np.errstate(invalid="ignore"):
         np.add.at(result, tuple(where), values)
     return result
+
+
+def check_scatter_add(result, x, indices, values, axis):
+    size = scattered(abs(wide(x)), indices, abs(wide(values)), axis)
+    close(result, scattered(exact(x), indices, exact(values), axis), x.dtype, size, terms=indices.shape[axis])
 
 
 def summed_by_row(indices, dy, rows):
@@ -107,9 +113,7 @@ def test_scatter_add(place, data, problem, seed):
     def function(x, indices, values):
         return ck.scatter_add(x, indices, values, axis)
 
-    size = scattered(abs(wide(x)), indices, abs(wide(values)), axis)
-    result = run(place, function, x, indices, values, data=data)
-    close(result, scattered(exact(x), indices, exact(values), axis), x.dtype, size, terms=full[axis])
+    check_scatter_add(run(place, function, x, indices, values, data=data), x, indices, values, axis)
     if support.is_float(x.dtype):
         dy = small(seed, x.dtype, x.shape)
         _, dx, dvalues = run(place, with_gradients(function), dy, x, indices, values, data=data)
@@ -152,8 +156,16 @@ def test_scatter_add_of_many_lines_repeats_bit_for_bit(place, axis):
     shape = resized(x.shape, axis, 50)
     indices, values = support.indices(0, np.int32, shape, x.shape[axis]), support.normal(1, F32, shape)
     result = run(place, lambda *operands: ck.scatter_add(*operands, axis), x, indices, values)
-    size = scattered(abs(wide(x)), indices, abs(wide(values)), axis)
-    close(result, scattered(wide(x), indices, wide(values), axis), F32, size, terms=50)
+    check_scatter_add(result, x, indices, values, axis)
+
+
+@each("dtype", [BF16, F32])
+def test_the_oracle_catches_a_wrong_region_and_a_lost_term(dtype):
+    x, values = (with_small_region(support.normal(0, dtype, (rows, 40)), [1]) for rows in (6, 600))
+    indices = support.indices(0, np.int32, values.shape, 6)
+    right, short = (ck.scatter_add(x, indices, each, 0) for each in (values, without_last(values, 0)))
+    for wrong in [short, *(corrupt(right) for corrupt in CORRUPTIONS)]:
+        assert_caught(lambda results: check_scatter_add(*results, x, indices, values, 0), [right], [wrong])
 
 
 def test_indices_may_be_lists(place):

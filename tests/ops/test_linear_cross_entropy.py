@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from cukern._ops.rows import linear_cross_entropy as implementation
+from tests.corruptions import CORRUPTIONS, assert_caught, without_last
 from tests.ops import formulas, support
 from tests.ops.support import BF16, F16, F32, F64, bits, each, normal, run, same, share, small, with_gradients
 
@@ -23,13 +24,20 @@ def problem(seed, dtype, rows, classes, width):
     return x.astype(dtype), weight.astype(dtype), support.indices(seed, np.int64, rows, classes)
 
 
+def many_classes(dtype, classes):
+    """The last class is the first row's target, and has much of the second's probability, so that its loss shows."""
+    x, weight, targets = problem(0, dtype, (4,), classes, 8)
+    targets[:3], weight[-1] = (classes - 1, 0, -100), 2 * np.sign(x[1])
+    return x, weight, targets
+
+
 def run_and_check(place, x, weight, targets, dy=None, data=None, twice=True, **options):
     if dy is None:
         dy = normal(0, support.working_dtype(x.dtype), targets.shape if options.get("reduction") == "none" else ())
     function = functools.partial(ck.linear_cross_entropy, **options)
     results = run(place, with_gradients(function), dy, x, weight, targets, data=data, twice=twice)
     formulas.check_linear_cross_entropy(results, dy, x, weight, targets, **options)
-    ck.testing.assert_close(run(place, function, x, weight, targets, twice=False), results[0])
+    support.agree(run(place, function, x, weight, targets, twice=False), results[0])
 
 
 @each("reduction", REDUCTIONS)
@@ -51,9 +59,7 @@ def test_any_shape_view_and_chunks(place, reduction, data, dtype, seed, room):
     [(BF16, 1001), (BF16, 8192), (BF16, 50257), (F16, 50304), (F32, 50257), (F64, 20000), (F32, 300_001)],
 )
 def test_each_count_of_classes(place, dtype, classes):
-    x, weight, targets = problem(0, dtype, (4,), classes, 8)
-    targets[:3] = classes - 1, 0, -100
-    run_and_check(place, x, weight, targets, twice=False, label_smoothing=0.1 * (classes % 2))
+    run_and_check(place, *many_classes(dtype, classes), twice=False, label_smoothing=0.1 * (classes % 2))
 
 
 @pytest.mark.gpu
@@ -114,3 +120,28 @@ def test_a_mean_passes_over_its_logits_once(device):
     arguments = map(device.put, problem(0, BF16, (5,), 33, 8))
     kernels = ck.explain(ck.grad(ck.linear_cross_entropy, (0, 1)), *arguments).kernels
     assert list(kernels).count("cross_entropy_rows") == 1
+
+
+def right_results_and_check(*arguments):
+    dy = np.ones((), F32)
+    results = with_gradients(ck.linear_cross_entropy)(dy, *arguments)
+    return results, lambda results: formulas.check_linear_cross_entropy(results, dy, *arguments)
+
+
+@each("corrupt", CORRUPTIONS)
+def test_the_oracle_catches_a_wrong_region(corrupt):
+    """The rows of classes that are no row's target are hundreds of times smaller than the others."""
+    results, check = right_results_and_check(*problem(0, BF16, (40,), 1001, 24))
+    assert_caught(check, results, [None, *map(corrupt, results[1:])])
+
+
+def test_the_oracle_catches_a_sum_that_stops_early():
+    x, weight, targets = problem(0, BF16, (300,), 200, 24)
+    results, check = right_results_and_check(x, weight, targets)
+    assert_caught(check, results, [None, None, right_results_and_check(without_last(x, 0), weight, targets)[0][2]])
+
+    x, weight, targets = many_classes(BF16, 50257)
+    targets[0] = 1
+    results, check = right_results_and_check(x, weight, targets)
+    (loss, dx, dweight), _ = right_results_and_check(x, weight[:-1], targets)
+    assert_caught(check, results, [loss, dx, np.concatenate([dweight, results[2][-1:]])])

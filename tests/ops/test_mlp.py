@@ -1,6 +1,7 @@
 """gelu_mlp and its gradient, composed and in the Hopper GEMM's epilogues."""
 
 import math
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -10,32 +11,89 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from cukern._ops.products import hopper
-from tests.ops import support
-from tests.ops.support import BF16, F16, F32, F64, bits, each, run, same, share, wide, with_gradients
+from tests.corruptions import CORRUPTIONS, assert_caught, with_small_region, without_last
+from tests.ops import pointwise, support
+from tests.ops.support import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    arithmetic_error,
+    bits,
+    close,
+    each,
+    rounding_error,
+    run,
+    same,
+    share,
+    wide,
+    with_gradients,
+)
 
 SIDES = st.sampled_from([3, 1, 8, 17, 0])
 FORMS = each("approximate", [False, True])
 
 
 def gelu_and_slope(x, approximate):
-    if approximate:
-        scale = math.sqrt(2 / math.pi)
-        inner = np.clip(scale * (x + 0.044715 * x**3), -300, 300)
-        gate, density = 1 / (1 + np.exp(-2 * inner)), scale * (1 + 3 * 0.044715 * x**2) / 2 / np.cosh(inner) ** 2
-    else:
-        gate = np.vectorize(math.erfc, otypes=[F64])(-x / math.sqrt(2)) / 2
-        density = np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
-    return x * gate, gate + x * density
+    name = "gelu_tanh" if approximate else "gelu"
+    return pointwise.FLOAT_FUNCTIONS[name](x), pointwise.DERIVATIVES[name](x)[0]
+
+
+class Bounded(NamedTuple):
+    """A matrix in float64, and for each element how far a right computation can be from it."""
+
+    value: np.ndarray
+    error: np.ndarray
+
+    def rounded(self, dtype):
+        return Bounded(self.value, self.error + rounding_error(abs(self.value) + self.error, dtype))
+
+    def transposed(self):
+        return Bounded(self.value.T, self.error.T)
+
+    def times(self, matrix, dtype, bias=0.0):
+        """The product with an exact matrix, before it is rounded.
+
+        The worst case of a long sum's inherited errors would hide a lost term. So they may all agree, as those of
+        equal values do, or add up at random, to 3 times the 2-norm of their bounds: about 10 deviations.
+        """
+        likely = abs(np.copysign(self.error, self.value) @ matrix) + 3 * np.sqrt(self.error**2 @ matrix**2)
+        inherited = np.minimum(self.error @ abs(matrix), likely)
+        own = arithmetic_error(abs(self.value) @ abs(matrix) + abs(bias), dtype, len(matrix))
+        return Bounded(self.value @ matrix + bias, inherited + own)
 
 
 def reference(approximate, *arrays):
-    """The result and all gradients, in float64."""
-    dy, x, up, up_bias, down, down_bias = (None if each is None else wide(each) for each in arrays)
-    rows, dy_rows = (each.reshape(math.prod(x.shape[:-1]), each.shape[-1]) for each in (x, dy))
-    hidden, slope = gelu_and_slope(rows @ up.T + (0 if up_bias is None else up_bias), approximate)
-    y, inner = hidden @ down.T + (0 if down_bias is None else down_bias), dy_rows @ down * slope
-    gradients = (inner @ up).reshape(x.shape), inner.T @ rows, inner.sum(0), dy_rows.T @ hidden, dy_rows.sum(0)
-    return [y.reshape(dy.shape), *(g for g, given in zip(gradients, arrays[1:], strict=True) if given is not None)]
+    """The result and all gradients. Whatever a composition of operators or an epilogue stores may be rounded."""
+    dtype, leading = arrays[0].dtype, math.prod(arrays[0].shape[:-1])
+    dy, x, up, up_bias, down, down_bias = (0.0 if each is None else wide(each) for each in arrays)
+    x, dy = (each.reshape(leading, each.shape[-1]) for each in (x, dy))
+    exact_x, exact_dy, ones = Bounded(x, 0 * x), Bounded(dy, 0 * dy), np.ones((leading, 1))
+
+    before = exact_x.times(up.T, dtype, up_bias).rounded(dtype)
+    low, middle, high = (
+        np.array(gelu_and_slope(before.value + side * before.error, approximate)) for side in (-1, 0, 1)
+    )
+    moved = np.maximum(abs(low - middle), abs(high - middle))
+    hidden = Bounded(middle[0], moved[0] + arithmetic_error(abs(before.value), dtype)).rounded(dtype)
+    slope = Bounded(middle[1], moved[1] + arithmetic_error(2, dtype)).rounded(dtype)
+    d_hidden = exact_dy.times(down, dtype).rounded(dtype)
+    error = d_hidden.error * (abs(slope.value) + slope.error) + abs(d_hidden.value) * slope.error
+    d_before = Bounded(d_hidden.value * slope.value, error).rounded(dtype)
+
+    results = [
+        hidden.times(down.T, dtype, down_bias),
+        d_before.times(up, dtype),
+        d_before.transposed().times(x, dtype),
+        d_before.transposed().times(ones, dtype),
+        hidden.transposed().times(dy, dtype).transposed(),
+        exact_dy.transposed().times(ones, dtype),
+    ]
+    return [
+        Bounded(*(each.reshape(like.shape) for each in result))
+        for result, like in zip(results, arrays, strict=True)
+        if like is not None
+    ]
 
 
 def draw(seed, dtype, leading, inputs, hidden, outputs, biased=(True, True)):
@@ -52,13 +110,13 @@ def both(approximate):
     return with_gradients(lambda *arguments: ck.gelu_mlp(*arguments, approximate=approximate))
 
 
-def check(results, approximate, arrays):
-    """A few roundings of the hidden layer, each at random, on values of about 1 or more."""
-    dtype = arrays[0].dtype
-    for got, expected in zip(results, reference(approximate, *arrays), strict=True):
-        assert (got.dtype, got.shape) == (dtype, expected.shape)
-        bound = (4 if dtype.itemsize == 2 else 32) * float(ml_dtypes.finfo(dtype).eps) * abs(expected).max(initial=1)
-        np.testing.assert_allclose(wide(ck.asnumpy(got)), expected, rtol=0, atol=bound)
+def check(results, references, dtype):
+    for got, (expected, error) in zip(results, references, strict=True):
+        close(got, expected, dtype, 0, inherited=error)
+
+
+def with_small_regions(arrays):
+    return [None if x is None else with_small_region(x, factor=2.0**-5) for x in arrays]
 
 
 @share(0.3)
@@ -72,7 +130,24 @@ def check(results, approximate, arrays):
 )
 def test_against_the_formulas(place, data, dtype, sides, biased, approximate, seed):
     arrays = draw(seed, dtype, data.draw(support.shapes(max_rank=3, limit=20)), *sides, biased)
-    check(run(place, both(approximate), *arrays, data=data), approximate, arrays)
+    arrays = with_small_regions(arrays) if data.draw(st.booleans()) else arrays
+    check(run(place, both(approximate), *arrays, data=data), reference(approximate, *arrays), dtype)
+
+
+@each("corrupt", CORRUPTIONS)
+@each("dtype", [BF16, F32])
+def test_the_oracle_catches_a_wrong_region(corrupt, dtype):
+    arrays = with_small_regions(draw(0, dtype, (96,), 40, 264, 48))
+    results, references = both(True)(*arrays), reference(True, *arrays)
+    assert_caught(lambda results: check(results, references, dtype), results, map(corrupt, results))
+
+
+def test_the_oracle_catches_a_sum_that_stops_early():
+    dy, x, up, up_bias, down, down_bias = arrays = draw(0, BF16, (600,), 40, 560, 24)
+    y, dx, *_ = both(True)(dy, x, up, up_bias, without_last(down), down_bias)
+    _, _, *of_weights = both(True)(without_last(dy, 0), *arrays[1:])
+    references = reference(True, *arrays)
+    assert_caught(lambda results: check(results, references, BF16), both(True)(*arrays), [y, dx, *of_weights])
 
 
 @pytest.mark.parametrize(
@@ -121,7 +196,8 @@ def epilogues(report):
 )
 def test_the_epilogues_around_tile_edges(device, always_fused, data, dtype, sides, biased, approximate):
     arrays = draw(0, dtype, sides[:1], *sides[1:], biased)
-    check(run(device, both(approximate), *arrays, data=data), approximate, arrays)
+    arrays = with_small_regions(arrays) if data.draw(st.booleans()) else arrays
+    check(run(device, both(approximate), *arrays, data=data), reference(approximate, *arrays), dtype)
 
 
 @pytest.mark.hopper
@@ -133,7 +209,9 @@ def test_many_jobs_for_each_block_are_as_accurate_as_the_composition(cupy, dtype
     assert epilogues(report) == ["Gelu<TanhForm>", "TimesSlopes"]
     assert "map_elements" not in report.kernels
     composed = with_gradients(lambda x, a, b, c, d: ck.linear(ck.gelu(ck.linear(x, a, b), True), c, d))(*placed)
-    for *results, expected in zip(report.result, composed, reference(True, *arrays), strict=True):
+    references = reference(True, *arrays)
+    check(report.result, references, dtype)
+    for *results, (expected, _) in zip(report.result, composed, references, strict=True):
         ours, theirs = (abs(wide(ck.asnumpy(x)) - expected) for x in results)
         assert np.linalg.norm(ours) <= 1.25 * np.linalg.norm(theirs)
         assert ours.max() <= 2 * theirs.max()

@@ -30,10 +30,16 @@ def first_rows(x):
     return ck.asnumpy(x[:PERIOD])
 
 
-def sampled_rows(x):
-    """Runs of PERIOD rows from the start, middle and end, each rotated into the order of the first."""
-    for start in (0, len(x) // 2, len(x) - PERIOD):
-        yield np.roll(ck.asnumpy(x[start : start + PERIOD]), start % PERIOD, 0)
+def extreme_rows(x):
+    """The least and the greatest that each element of the first PERIOD rows is in any of its repeats.
+
+    A row's last bits may depend on its alignment. If both extremes are within an oracle's bounds, every row is.
+    """
+    spare = len(x) % PERIOD
+    for reduce in (ck.min, ck.max):
+        for start in {0, spare}:
+            periods = x[start : len(x) - spare + start].reshape(-1, PERIOD, *x.shape[1:])
+            yield np.roll(ck.asnumpy(reduce(periods, 0)), start, 0)
 
 
 def row_counts(count):
@@ -83,7 +89,7 @@ def test_row_operators_at_full_size(cupy, name, dtype, count, width):
     placed += [repeated(cupy, each, count) if name == "cross_entropy" else cupy.asarray(each) for each in extra]
     both = with_gradients(functools.partial(function, **options))
     result, dx, *summed = both(*placed)
-    for rows in zip(sampled_rows(result), sampled_rows(dx), strict=True):
+    for rows in zip(extreme_rows(result), extreme_rows(dx), strict=True):
         getattr(formulas, f"check_{name}")(rows, dy, x, *extra, **options)
     if summed:
         deviation = wide(x) - (name == "layer_norm") * wide(x).mean(1, keepdims=True)
@@ -101,23 +107,27 @@ def test_embedding_at_full_size(cupy):
     indices = np.minimum(np.random.default_rng(2).zipf(1.2, tokens) - 1, 50256)
     weight = repeated(cupy, rows, 50257)
     result, gradient = with_gradients(ck.embedding)(repeated(cupy, dy, tokens), cupy.asarray(indices), weight)
-    same(result[-50:], rows[indices[-50:] % PERIOD])
-    for row in (0, 1, 255, 256, 4000, 50255, 50256):
-        same(gradient[row], np.bincount(np.flatnonzero(indices == row) % PERIOD, minlength=PERIOD) @ wide(dy), BF16)
+    assert bool((result.view(np.uint16) == weight.view(np.uint16)[cupy.asarray(indices)]).all())
+    used, places = np.unique(indices, return_inverse=True)
+    counts = np.zeros((len(used), PERIOD))
+    np.add.at(counts, (places, np.arange(tokens) % PERIOD), 1)
+    same(gradient.view(np.uint16)[cupy.asarray(used)].view(BF16), counts @ wide(dy), BF16)
+    assert not np.delete(wide(ck.asnumpy(ck.max(ck.abs(gradient), 1))), used).any()
 
 
 def test_rope_at_full_size(cupy):
     rows = normal(0, BF16, (PERIOD, 32, 128))
-    result = ck.rope(repeated(cupy, rows, 32768).reshape(4, 8192, 32, 128))
-    positions = np.arange(8192 - PERIOD, 8192)
-    formulas.check_rope([result[3:, -PERIOD:]], None, rows[None, (3 * 8192 + positions) % PERIOD], positions)
+    x, positions = repeated(cupy, rows, 32768).reshape(4, 8192, 32, 128), np.arange(8192 - PERIOD, 8192)
+    formulas.check_rope([ck.rope(x)[3:, -PERIOD:]], None, rows[None, (3 * 8192 + positions) % PERIOD], positions)
+    result = ck.rope(x, repeated(cupy, positions, 32768).reshape(4, 8192)).reshape(32768, 32, 128)
+    formulas.check_rope([first_rows(result)[None]], None, rows[None], positions)
 
 
 @each("dtype", [BF16, F32])
 def test_matmul_at_full_size(cupy, dtype):
     """For float32 the bound is far below what TF32 would reach."""
     a, b = normal(0, dtype, (PERIOD, 1024)), normal(1, dtype, (1024, 4096))
-    for rows in sampled_rows(ck.matmul(repeated(cupy, a, 4096), cupy.asarray(b))):
+    for rows in extreme_rows(ck.matmul(repeated(cupy, a, 4096), cupy.asarray(b))):
         close(rows, wide(a) @ wide(b), dtype, abs(wide(a)) @ abs(wide(b)), terms=1024)
 
 
@@ -313,7 +323,7 @@ def test_forward_and_backward_can_be_captured_in_a_graph(cupy, name):
             graph.launch()
             replayed = [ck.asnumpy(x) for x in results]
             for got, expected in zip(replayed, function(*arguments), strict=True):
-                ck.testing.assert_close(got, expected)
+                support.agree(got, expected)
 
 
 def test_work_runs_on_its_arrays_device(cupy):

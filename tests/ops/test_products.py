@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from tests.corruptions import CORRUPTIONS, assert_caught, with_small_region, without_last
 from tests.ops import support
 from tests.ops.support import BF16, F16, F32, FLOATS, close, each, run, same, share, small, wide, with_gradients
 
@@ -21,12 +22,19 @@ def check_product(result, formula, *operands, terms):
         same(result, formula(*operands), dtype)
 
 
-def matmul_gradients(dy, a, b):
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    dy = dy.reshape((left @ right).shape)
-    da = support.unbroadcast(dy @ right.swapaxes(-1, -2), left.shape)
-    db = support.unbroadcast(left.swapaxes(-1, -2) @ dy, right.shape)
-    return da.reshape(a.shape), db.reshape(b.shape)
+def check_matmul_gradients(gradients, dy, a, b):
+    """Where a batch axis was broadcast, each matrix's share may be rounded before they are summed."""
+    left, right = wide(a[None] if a.ndim == 1 else a), wide(b[:, None] if b.ndim == 1 else b)
+    upstream = wide(dy).reshape((left @ right).shape)
+    factors = (upstream, right.swapaxes(-1, -2)), (left.swapaxes(-1, -2), upstream)
+    for got, x, matrices, (first, second) in zip(gradients, (a, b), (left, right), factors, strict=True):
+        shares = first @ second
+        errors = support.rounding_error(shares, dy.dtype) * (shares.size > x.size)
+        expected, size, inherited = (
+            support.unbroadcast(each, matrices.shape).reshape(x.shape)
+            for each in (shares, abs(first) @ abs(second), errors)
+        )
+        close(got, expected, x.dtype, size, terms=dy.size, inherited=inherited)
 
 
 def linear_gradients(dy, x, weight, bias=None):
@@ -34,11 +42,10 @@ def linear_gradients(dy, x, weight, bias=None):
     return [dy @ weight, np.tensordot(dy, x, (rows, rows)), *([] if bias is None else [dy.sum(rows)])]
 
 
-def check_gradients(gradients, formula, dy, *operands, batched=False):
-    """Where a batch axis was broadcast, each matrix's gradient may be rounded before they are summed."""
+def check_gradients(gradients, formula, dy, *operands):
     values = [wide(x) for x in (dy, *operands)]
     for got, x, expected, size in zip(gradients, operands, formula(*values), formula(*map(abs, values)), strict=True):
-        close(got, expected, x.dtype, size, terms=dy.size, precision=x.dtype if batched else None)
+        close(got, expected, x.dtype, size, terms=dy.size)
 
 
 @st.composite
@@ -59,7 +66,7 @@ def test_matmul(place, data, dtypes, sides, seed):
     if all(map(support.is_float, dtypes)):
         dy = support.normal(seed, result.dtype, result.shape)
         gradients = run(place, with_gradients(ck.matmul), dy, a, b, data=data)[1:]
-        check_gradients(gradients, matmul_gradients, dy, a, b, batched=a.shape[:-2] != b.shape[:-2])
+        check_matmul_gradients(gradients, dy, a, b)
 
 
 @given(data=st.data(), dtype=support.floats, sides=st.tuples(SIDES, SIDES), biased=st.booleans(), seed=support.seeds)
@@ -89,7 +96,7 @@ def test_outer_flattens_its_operands(place, data, dtypes, seed):
         def formula(dy, a, b):
             return (dy @ b.ravel()).reshape(a.shape), (a.ravel() @ dy).reshape(b.shape)
 
-        check_gradients(gradients, formula, dy, a, b, batched=True)
+        check_gradients(gradients, formula, dy, a, b)
 
 
 VIEWS = {
@@ -145,3 +152,33 @@ def test_nan_and_infinity_reach_their_own_rows_and_columns(place):
     a, b = np.ones((3, 4), F32), np.ones((4, 3), F32)
     a[0, 1], b[2, 2] = np.nan, np.inf
     same(ck.matmul(place.put(a), place.put(b)), [[np.nan] * 3, [4, 4, np.inf], [4, 4, np.inf]], F32)
+
+
+def checked_matmul(dtype):
+    """A check of a product with one operand broadcast, and of its gradients; then dy and the operands."""
+    shapes = (12, 32, 32), (12, 32, 32), (1, 32, 32)
+    dy, a, b = (with_small_region(support.normal(seed, dtype, shape), [1]) for seed, shape in enumerate(shapes))
+
+    def check(results):
+        check_product(results[0], np.matmul, a, b, terms=32)
+        check_matmul_gradients(results[1:], dy, a, b)
+
+    return check, (dy, a, b)
+
+
+@each("corrupt", CORRUPTIONS)
+@each("dtype", [BF16, F32])
+def test_the_oracle_catches_a_wrong_region(corrupt, dtype):
+    check, arrays = checked_matmul(dtype)
+    results = with_gradients(ck.matmul)(*arrays)
+    assert_caught(check, results, map(corrupt, results))
+
+
+@each("dtype", [BF16, F32])
+def test_the_oracle_catches_a_sum_that_stops_early(dtype):
+    check, (dy, a, b) = checked_matmul(dtype)
+    short_dy, short_a = dy.copy(), a.copy()
+    short_dy[-1], short_a[-1] = without_last(dy[-1]), without_last(without_last(a[-1]), 0)
+    y, _, db = with_gradients(ck.matmul)(dy, short_a, b)
+    da = with_gradients(ck.matmul)(short_dy, a, b)[1]
+    assert_caught(check, with_gradients(ck.matmul)(dy, a, b), [y, da, db])

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from tests.corruptions import CORRUPTIONS, assert_caught
 from tests.ops import formulas, support
 from tests.ops.support import BF16, F16, F32, F64, close, each, exact, put_at, run, same, share, small, wide
 
@@ -121,11 +122,27 @@ def test_large_sums_lose_no_term(place, shape, axis, dtype):
         same(ck.sum(put_at(place, x, offset), axis), exact(x).sum(axis), np.int64 if dtype == np.int8 else dtype)
 
 
-@each(("shape", "axis"), SIZED)
-@each(("name", "dtype"), [("mean", F16), ("max", BF16), ("min", F32), ("logsumexp", BF16), ("logsumexp", F32)])
-def test_large_inputs_and_their_gradients(place, shape, axis, name, dtype):
+def last_terms(x, axis):
+    """A view of the last element that each result takes in."""
+    reduced = range(x.ndim) if axis is None else np.atleast_1d(axis)
+    return x[(*(-1 if i in reduced else slice(None) for i in range(x.ndim)), ...)]
+
+
+def with_decisive_last_terms(name, dtype, shape, axis):
+    """Every other result owes much to its last term. The rest depend on all their terms alike."""
     x = support.normal(0, dtype, shape, centre=-20)
-    x.flat[-1] = -10
+    last = last_terms(x, axis)
+    last.flat[::-2] = {"mean": -20 - x.size / last.size / 4, "min": -30}.get(name, -10)
+    return x
+
+
+LARGE_CASES = [("mean", F16), ("max", BF16), ("min", F32), ("logsumexp", BF16), ("logsumexp", F32)]
+
+
+@each(("shape", "axis"), SIZED)
+@each(("name", "dtype"), LARGE_CASES)
+def test_large_inputs_and_their_gradients(place, shape, axis, name, dtype):
+    x = with_decisive_last_terms(name, dtype, shape, axis)
     dy = support.normal(1, dtype, np.zeros(shape).sum(axis).shape)
     result, dx = run(place, support.with_gradients(lambda x: getattr(ck, name)(x, axis)), dy, x, twice=False)
     check(name, result, x, axis)
@@ -141,6 +158,8 @@ def test_argmax_takes_the_first_of_ties_and_of_nans(place, shape, axis, dtype):
         x[np.random.default_rng(seed).random(shape) < 3 / (length + 6)] = value
         check("argmax", ck.argmax(place.put(x), axis), x, axis)
     check("max", ck.max(place.put(x), axis), x, axis)
+    x = with_decisive_last_terms("argmax", dtype, shape, axis)
+    check("argmax", ck.argmax(place.put(x), axis), x, axis)
 
 
 @each("name", NAMES)
@@ -186,3 +205,26 @@ def test_empty_axes(place):
         same(function(x), value, F32)
     same(ck.max(x, 0), np.zeros(0, F32))
     same(ck.argmax(x, 0), np.zeros(0, np.int64))
+
+
+@each(("name", "dtype"), [*LARGE_CASES, ("argmax", BF16)])
+@each(("shape", "axis"), [((200003,), None), ((30011, 3), 0)])
+def test_the_oracle_catches_a_reduction_that_stops_early(name, dtype, shape, axis):
+    x = with_decisive_last_terms(name, dtype, shape, axis)
+    short = x.copy()
+    last_terms(short, axis)[...] = 0 if name == "mean" else -20
+    right, wrong = ([getattr(ck, name)(each, axis)] for each in (x, short))
+    assert_caught(lambda results: check(name, *results, x, axis), right, wrong)
+
+
+@each("name", ["sum", "mean", "logsumexp"])
+@each("corrupt", CORRUPTIONS)
+def test_the_oracle_catches_a_wrong_region(name, corrupt):
+    x, dy = support.normal(0, BF16, (70, 515)), support.normal(1, BF16, 70)
+    results = support.with_gradients(lambda x: getattr(ck, name)(x, 1))(dy, x)
+
+    def check_both(results):
+        check(name, results[0], x, 1)
+        check_gradient(name, results[1], dy, x, 1)
+
+    assert_caught(check_both, results, map(corrupt, results))

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from tests.corruptions import CORRUPTIONS, assert_caught, with_small_region
 from tests.ops import formulas, support
 from tests.ops.support import BF16, F32, F64, each, normal, run, with_gradients
 
@@ -37,3 +38,10 @@ def test_which_elements_pair_up(place):
     x, quarter_turn = place.put(np.arange(1.0, 5).reshape(1, 1, 1, 4)), {"frequencies": [np.pi / 2] * 2}
     ck.testing.assert_close(ck.rope(x, [1], **quarter_turn).reshape(4), np.array([-3.0, -4, 1, 2]))
     ck.testing.assert_close(ck.rope(x, [1], interleaved=True, **quarter_turn).reshape(4), np.array([-2.0, 1, -4, 3]))
+
+
+@each("corrupt", CORRUPTIONS)
+def test_the_oracle_catches_a_wrong_region(corrupt):
+    dy, x = (with_small_region(normal(seed, BF16, (2, 8, 4, 32)), [1]) for seed in range(2))
+    results = with_gradients(ck.rope)(dy, x)
+    assert_caught(lambda results: formulas.check_rope(results, dy, x), results, map(corrupt, results))

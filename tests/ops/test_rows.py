@@ -7,8 +7,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from tests.corruptions import CORRUPTIONS, assert_caught, with_small_region, without_last
 from tests.ops import formulas, support
-from tests.ops.support import BF16, F16, F32, F64, each, normal, put_at, run, same, share, with_gradients
+from tests.ops.support import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    each,
+    normal,
+    put_at,
+    run,
+    same,
+    share,
+    with_gradients,
+    with_heavy_ends,
+)
 
 SOFTMAXES = ["softmax", "log_softmax"]
 NORMS = {"layer_norm": 2, "rms_norm": 1}  # and how many parameters each has
@@ -27,9 +41,16 @@ def check(name, *arguments, **options):
 
 def peaked(dtype, rows, width):
     """Shifted rows with much of their weight at both ends, which is where a wrong bound would lose it."""
-    x = normal(0, F64, (rows, width), centre=-20)
-    x[:, [0, -1]] += np.log(width)
-    return x.astype(dtype)
+    return with_heavy_ends(normal(0, F64, (rows, width), centre=-20), np.log(width)).astype(dtype)
+
+
+def problem(name, dtype, rows, width):
+    """dy, x and any parameters. The ends of a row weigh in every sum over it, forward and backward."""
+    dy = with_heavy_ends(normal(1, dtype, (rows, width)), width**0.5)
+    if name in SOFTMAXES:
+        return [dy, peaked(dtype, rows, width)]
+    x = with_heavy_ends(normal(0, dtype, (rows, width), centre=-20), -(width**0.5))
+    return [dy, x, *(normal(2 + i, dtype, width) for i in range(NORMS[name]))]
 
 
 @each("name", SOFTMAXES)
@@ -76,10 +97,8 @@ def test_cross_entropy(place, reduction, data, dtype, target_dtype, seed):
 @each("name", [*SOFTMAXES, *NORMS])
 @each(("dtype", "rows", "width"), SIZED)
 def test_each_width(place, name, dtype, rows, width):
-    x, dy = peaked(dtype, rows, width), normal(1, dtype, (rows, width))
-    parameters = [normal(2 + i, dtype, width) for i in range(NORMS.get(name, 0))]
-    results = run(place, with_gradients(getattr(ck, name)), dy, x, *parameters, twice=False)
-    check(name, results, dy, x, *parameters)
+    arrays = problem(name, dtype, rows, width)
+    check(name, run(place, with_gradients(getattr(ck, name)), *arrays, twice=False), *arrays)
 
 
 @each(("dtype", "rows", "width"), SIZED)
@@ -95,8 +114,7 @@ def test_cross_entropy_of_each_width(place, dtype, rows, width):
 @each("name", [*SOFTMAXES, *NORMS])
 @each("width", [8, 512, 1001, 20000])
 def test_operands_that_start_at_different_phases(place, name, width):
-    host = [normal(0, BF16, (3, width)), peaked(BF16, 3, width)]
-    host += [normal(2 + i, BF16, width) for i in range(NORMS.get(name, 0))]
+    host = problem(name, BF16, 3, width)
     placed = [put_at(place, x, offset) for x, offset in zip(host, (3, 1, 6, 4), strict=False)]
     check(name, with_gradients(getattr(ck, name))(*placed), *host)
 
@@ -150,7 +168,7 @@ def test_the_gradient_of_a_weight_alone(place):
     dy, *placed = map(place.put, (normal(3, F32, (9, 40)), x, weight, bias))
     for i, expected in enumerate(with_gradients(ck.layer_norm)(dy, *placed)[1:]):
         _, pullback = ck.vjp(lambda value, i=i: ck.layer_norm(*placed[:i], value, *placed[i + 1 :]), placed[i])
-        ck.testing.assert_close(pullback(dy)[0], expected)
+        support.agree(pullback(dy)[0], expected)
 
 
 def test_shifted_logits_and_targets_are_read_in_place(place):
@@ -178,3 +196,41 @@ def test_smoothing_when_the_target_is_far_below_the_rest(place, outlier, width, 
     logits[0, 0] = outlier
     expected = np.log(width - 1) - float(outlier) * (1 - smoothing + smoothing / width)
     support.close(ck.cross_entropy(place.put(logits), [0], label_smoothing=smoothing), expected, F32)
+
+
+@each("name", [*SOFTMAXES, *NORMS])
+@each("corrupt", CORRUPTIONS)
+@each("dtype", [BF16, F32])
+def test_the_oracle_catches_a_wrong_region(name, corrupt, dtype):
+    dy, *arguments = problem(name, dtype, 8, 4096)
+    dy = with_small_region(dy, [0])
+    results = with_gradients(getattr(ck, name))(dy, *arguments)
+    assert_caught(lambda results: check(name, results, dy, *arguments), results, map(corrupt, results))
+
+
+@each("name", [*SOFTMAXES, *NORMS])
+def test_the_oracle_catches_a_sum_over_a_row_that_stops_early(name):
+    """The last column itself is left right, so only its absence from the sums can show."""
+    dy, x, *parameters = arrays = problem(name, BF16, 1, 131072)
+    both = with_gradients(getattr(ck, name))
+    right, short_y = both(*arrays)[:2], both(*(each[..., :-1] for each in arrays))[0]
+    short_dx = both(without_last(dy), x, *parameters)[1][:, :-1]
+    wrong = [np.concatenate([short, whole[:, -1:]], 1) for short, whole in zip((short_y, short_dx), right, strict=True)]
+    assert_caught(lambda results: check(name, results, *arrays), right, wrong)
+
+
+def test_the_oracle_catches_a_sum_down_a_column_that_stops_early():
+    dy, *arguments = (normal(seed, F32, shape) for seed, shape in enumerate([(3001, 8), (3001, 8), 8, 8]))
+    right, wrong = (with_gradients(ck.layer_norm)(each, *arguments) for each in (dy, without_last(dy, 0)))
+    assert_caught(lambda results: check("layer_norm", results, dy, *arguments), right, [None, None, *wrong[2:]])
+
+
+def test_the_oracle_catches_a_wrong_cross_entropy():
+    logits, targets, dy = peaked(BF16, 2, 50257), np.array([5, 7]), np.ones(2, F32)
+    both = with_gradients(functools.partial(ck.cross_entropy, reduction="none"))
+    right, (short_loss, short_dx) = both(dy, logits, targets), both(dy, logits[:, :-1], targets)
+    short = [short_loss, np.concatenate([short_dx, right[1][:, -1:]], 1)]
+    for wrong in [short, *(map(corrupt, right) for corrupt in CORRUPTIONS)]:
+        assert_caught(
+            lambda results: check("cross_entropy", results, dy, logits, targets, reduction="none"), right, wrong
+        )

@@ -3,7 +3,8 @@
 import numpy as np
 from hypothesis import given
 
-from tests.ops.support import BF16, F32, share
+from tests.corruptions import CORRUPTIONS, assert_caught
+from tests.ops.support import BF16, F16, F32, share
 from tests.vm import support
 from tests.vm.random_programs import KINDS, Script, scripts
 
@@ -37,3 +38,11 @@ def test_a_long_program(place):
     assert np.diff(executable.starts).min() > 48
     places = executable.sm_of(np.arange(len(executable.steps)))
     assert sum(len(set(places[executable.steps == step])) == 3 for step in set(executable.steps)) > 25
+
+
+def test_the_oracle_catches_a_wrong_region():
+    script = Script(0, (F32, BF16, F16), 3, KINDS)
+    program, buffers = script.build(support.HOST)
+    program.run()
+    for corrupt in CORRUPTIONS:
+        assert_caught(script.check, buffers, map(corrupt, buffers))
