@@ -3,6 +3,7 @@
 The strategies need the package hypothesis, which the `test` extra brings. It is imported on first use.
 """
 
+import functools as _functools
 import math as _math
 import typing as _typing
 
@@ -58,10 +59,20 @@ def arrays(
     kinds = [values] if isinstance(values, str) else list(values)
     if not kinds or not set(kinds) <= set(_VALUE_KINDS):
         raise ValueError(f"values must be one or more of {_VALUE_KINDS}, got {values!r}")
+    recipes = _kinds_and_seeds(tuple(kinds))
+    if not isinstance(dtype, st.SearchStrategy) and not isinstance(shape, st.SearchStrategy):
+        return recipes.map(lambda recipe: _random_array(dtype, shape, *recipe))
     dtypes, shapes = (x if isinstance(x, st.SearchStrategy) else st.just(x) for x in (dtype, shape))
     strategy: SearchStrategy[_arrays.Array] = st.builds(
-        _random_array, dtypes, shapes, st.sampled_from(kinds), st.integers(0, 2**32 - 1)
+        lambda dtype, shape, recipe: _random_array(dtype, shape, *recipe), dtypes, shapes, recipes
     )
+    return strategy
+
+
+@_functools.cache  # building and validating a strategy takes several times as long as drawing from it
+def _kinds_and_seeds(kinds: tuple[str, ...]) -> "SearchStrategy[tuple[str, int]]":
+    st = _strategies()
+    strategy: SearchStrategy[tuple[str, int]] = st.tuples(st.sampled_from(kinds), st.integers(0, 2**32 - 1))
     return strategy
 
 
@@ -92,18 +103,23 @@ def views(x: _arrays.Array) -> "SearchStrategy[_arrays.Array]":
     >>> view, view.flags.c_contiguous
     (array([0., 1., 2.]), False)
     """
-    st = _strategies()
     device, host = _arrays.device_of(x), _arrays.asnumpy(x)
+    return _layouts(host.ndim).map(lambda layout: _lay_out(host, device, *layout))
+
+
+@_functools.cache
+def _layouts(ndim: int) -> "SearchStrategy[_typing.Any]":
+    st = _strategies()
 
     def layouts(tame: bool) -> _typing.Any:
-        fixed = 1 if tame and host.ndim else 0
-        free = host.ndim - fixed
-        order = st.permutations(range(free)).map(lambda axes: [*axes, *range(free, host.ndim)])
+        fixed = 1 if tame and ndim else 0
+        free = ndim - fixed
+        order = st.permutations(range(free)).map(lambda axes: [*axes, *range(free, ndim)])
         steps = st.tuples(*[st.sampled_from([1, 2] if tame else [1, -1, 2])] * free, *[st.just(1)] * fixed)
         gaps = st.sampled_from(_GAPS[:2] if tame else _GAPS)
-        return st.builds(lambda *layout: _lay_out(host, device, *layout), order, steps, gaps, gaps)
+        return st.tuples(order, steps, gaps, gaps)
 
-    strategy: SearchStrategy[_arrays.Array] = st.one_of(layouts(tame=True), layouts(tame=False))
+    strategy: SearchStrategy[_typing.Any] = st.one_of(layouts(tame=True), layouts(tame=False))
     return strategy
 
 

@@ -22,6 +22,7 @@ floats = st.sampled_from(FLOATS)
 integers = st.sampled_from(INTEGERS)
 dtypes = floats | st.sampled_from(DTYPES)
 seeds = st.integers(0, 2**32 - 1)
+_two_in_three = st.sampled_from([False, True, True])
 
 
 def share(fraction):
@@ -152,7 +153,7 @@ def put(place, x, data=None):
     if not isinstance(x, np.ndarray):
         return x
     placed = place.put(x.copy())
-    return data.draw(st.just(placed) | ck.testing.views(placed)) if data else placed
+    return data.draw(ck.testing.views(placed)) if data and data.draw(_two_in_three) else placed
 
 
 def put_at(place, x, offset):
