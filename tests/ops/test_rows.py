@@ -23,6 +23,7 @@ from tests.ops.support import (
     with_gradients,
     with_heavy_ends,
 )
+from tests.ops.test_on_gpu import PERIOD, extreme_rows, repeated
 
 SOFTMAXES = ["softmax", "log_softmax"]
 NORMS = {"layer_norm": 2, "rms_norm": 1}  # and how many parameters each has
@@ -234,3 +235,18 @@ def test_the_oracle_catches_a_wrong_cross_entropy():
         assert_caught(
             lambda results: check("cross_entropy", results, dy, logits, targets, reduction="none"), right, wrong
         )
+
+
+@each("row", [0, 40, 99])
+@each("factor", [0.95, 1.05, np.nan])
+def test_the_full_size_tests_catch_any_one_wrong_element(row, factor):
+    x = normal(0, F32, (PERIOD, 8))
+    right = ck.softmax(repeated(np, x, 100))
+    wrong = right.copy()
+    wrong[row, 3] *= factor
+
+    def check_all(results):
+        for rows in extreme_rows(*results):
+            check("softmax", [rows], None, x)
+
+    assert_caught(check_all, [right], [wrong])
