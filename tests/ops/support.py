@@ -37,6 +37,12 @@ def each(name, values):
     )
 
 
+def skip_outside_sample(request, is_sampled):
+    """For a test whose every case compiles kernels of its own."""
+    if not (is_sampled or request.config.getoption("--all-variants", default=False)):
+        pytest.skip("not in the sample of variants; --all-variants runs it")
+
+
 def is_float(dtype):
     return dtype in FLOATS
 

@@ -9,11 +9,25 @@ from tests.ops import pointwise, support
 from tests.ops.support import BF16, BOOL, F32, F64, each, put, put_at, same, small, wide
 
 ONE_OF_EACH_SIZE = [np.dtype(np.uint8), BF16, F32, F64]
+# The emulator's sample of specialised builds. It has each rank, element size and kind of tile.
+SAMPLE = {
+    "contiguous": BF16,
+    "odd column": F32,
+    "middle axis": np.dtype(np.uint8),
+    "stepped": F64,
+    "transposed, whole tiles": F32,
+    "transposed, ragged tiles": BF16,
+}
+
+
+def is_sampled(layout="contiguous", dtype=None, **_):
+    return layout in SAMPLE and (dtype is None or dtype == SAMPLE[layout])
 
 
 @pytest.fixture(params=["numpy", *(pytest.param(each, marks=pytest.mark.device) for each in ("device", "specialised"))])
-def place(request):
+def place(request, device_is_emulated):
     if request.param == "specialised":
+        support.skip_outside_sample(request, not device_is_emulated or is_sampled(**request.node.callspec.params))
         request.getfixturevalue("specialised")
     return make_path(request, request.param)
 

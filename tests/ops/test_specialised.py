@@ -13,6 +13,7 @@ from tests.ops import pointwise, support
 from tests.ops.support import BF16, BOOL, F32, each, put, same, share
 
 SIDE = 1024
+SAMPLED_OPS = ["sin", "gelu", "logical_not", "power", "swiglu", "gelu_tanh_grad", "exponent_grad"]
 
 
 def operand(dtype, strides=(SIDE, 1), offset=0):
@@ -29,7 +30,8 @@ def build(name, *operands):
 
 @pytest.mark.compiler
 @each("name", table.OPS)
-def test_every_op_compiles_without_spills(name):
+def test_every_op_compiles_without_spills(request, name):
+    support.skip_outside_sample(request, name in SAMPLED_OPS)
     assert build(name, *[operand(BF16)] * (len(table.OPS[name].inputs) + 1)).spilled_bytes == 0
 
 
@@ -54,7 +56,8 @@ def test_common_layouts_load_whole_chunks(name):
 
 
 @each("name", [*pointwise.UNARY, *pointwise.BINARY])
-def test_every_op(device, specialised, name):
+def test_every_op(request, device, specialised, name):
+    support.skip_outside_sample(request, name in SAMPLED_OPS or not device.is_emulated)
     inputs = [support.normal(seed, BF16, (5, 24)) for seed in range(1 + (name in pointwise.BINARY))]
     pointwise.check(name, pointwise.operator(name)(*map(device.put, inputs)), *inputs)
 
