@@ -16,6 +16,7 @@ from cukern import _demo
 from cukern._cuda import compiler, libraries, runtime, support, timing
 from cukern._cuda.kernel import OnlyVariant
 from cukern._cuda.libraries import CudaUnavailableError
+from cukern._ops.products import hopper as gemm
 from cukern._warmup import command
 from tests import emulator
 from tests.emulator import fake_driver
@@ -163,3 +164,9 @@ def test_clusters_are_no_larger_than_the_driver_allows(emulated_cupy, monkeypatc
     assert clusters() == [8, 8]
     monkeypatch.setattr(fake_driver, "largest_cluster", largest)
     assert max(clusters()) <= largest
+
+
+@pytest.mark.compiler
+def test_the_installed_compiler_is_warned_of_only_if_it_serialises_wgmma():
+    log = gemm.KERNEL.build(gemm.KERNEL.variants[0], "sm_90a").log
+    assert ("serialized" in log) == bool(compiler.drawback("sm_90a"))

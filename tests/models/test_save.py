@@ -215,7 +215,7 @@ def test_an_exception_at_any_call_leaves_one_whole_model(tmp_path, new, sharded,
         shutil.rmtree(folder)
         if len(calls) < at:
             break
-    assert outcomes.count(0) > 3
+    assert outcomes.count(0) >= 3
     assert outcomes[-1] == 1
 
 

@@ -140,3 +140,11 @@ def test_bfloat16_comes_in_from_torch_on_the_host():
     same(ck.multiply(x, 2), [2, 3, -4], BF16)
     with pytest.raises(ValueError, match=r"cukern\.torch"):
         ck.multiply(x.requires_grad_(), 2)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int16, np.uint8, np.uint64])
+def test_strided_targets_of_any_integer_dtype(place, dtype):
+    """NumPy before 2.2.2 crashes on the first."""
+    logits, targets = np.log(np.tile([1.0, 3.0], (64, 1))), np.ones(128, dtype)
+    loss = ck.cross_entropy(place.put(logits), place.put(targets)[::2])
+    assert loss.item() == pytest.approx(np.log(4 / 3))
