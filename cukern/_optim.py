@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -79,6 +80,7 @@ class Adam:
         self._device, arrays = _changeable("params", params)
         if not arrays:
             raise ValueError("params holds no array")
+        self._paths = _tree.paths(params)
         self._slots = {path: self._new_slot(x) for path, x in arrays.items()}
         _optimizers[id(self)] = self
 
@@ -113,7 +115,7 @@ class Adam:
     def step(self, grads: Tree) -> None:
         """Updates every parameter. `grads` has the structure and shapes of `params`, in any float dtypes."""
         slots, gradients, device_array = list(self._slots.values()), [], runtime.array_type()
-        for path, x in _tree.leaves_like("grads", grads, "params", self._slots).items():
+        for path, x in _tree.leaves_like("grads", grads, "params", self._paths).items():
             parameter = self._slots[path].parameter
             if not (type(x) is device_array and x.shape == parameter.shape and x.dtype == parameter.dtype):
                 x = _float_array(f"grads{path}", x, parameter.shape)
@@ -175,13 +177,27 @@ class Adam:
         settings = _settings(*(state_dict[name] for name in _Settings._fields))
         steps = _checks.integer("the steps of state_dict", state_dict["steps"])
         _checks.number_in("the steps of state_dict", steps, 0)
-        targets = _tree.leaves({path: _state_of(slot) for path, slot in self._slots.items()})
-        given = _tree.leaves_like("state_dict['state']", state_dict["state"], "this optimizer's state", targets)
+        own = {path: _state_of(slot) for path, slot in self._slots.items()}
+        targets, state = _tree.leaves(own), self._with_numbered_paths(state_dict["state"])
+        given = _tree.leaves_like("state_dict['state']", state, "this optimizer's state", _tree.paths(own))
         sources = [_float_array(f"state_dict['state']{path}", x, targets[path].shape) for path, x in given.items()]
         for target, x in zip(targets.values(), sources, strict=True):
             is_here = _arrays.location(x) == self._device
             memory.copyto(target, x if is_here else _arrays.move(_arrays.asnumpy(x), self._device))
         self._settings, self._steps = settings, steps
+
+    def _with_numbered_paths(self, state: Any) -> Any:
+        """Of parameters whose keys print alike, cukern 0.1.0 trained only the last, and saved it with no number."""
+        last = {_tree.unnumbered(path): path for path in self._slots}
+        if len(last) == len(self._slots) or not isinstance(state, dict) or state.keys() != last.keys():
+            return state
+        trained = {last[path]: moments for path, moments in state.items()}
+        fresh = {
+            path: _state_of(self._new_slot(slot.parameter)) for path, slot in self._slots.items() if path not in trained
+        }
+        message = f"state_dict holds nothing for params{', params'.join(fresh)}, so those moments start from 0"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return trained | fresh
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the `state_dict()` to a file, which a failure leaves as it was. Save the parameters beside it.

@@ -1,33 +1,85 @@
-"""Nested lists, tuples and dicts of arrays. None is a tree with no leaves."""
+"""Nested lists, tuples and dicts of arrays. None is a tree with no leaves.
 
-from collections.abc import Callable
+A leaf is identified by its *keys*, the indices and dict keys that lead to it, which compare as a dict's keys do. Its
+*path* is its name in messages and files, and reads as Python's indexing does: "['layers'][0]". Where different keys
+print alike, the second leaf's path ends in "#2", and so on.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
+Keys = tuple[Hashable, ...]
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Tree, path: str = "") -> Tree:
-    """The same tree with `function(path, leaf)` for each leaf. A path reads as Python's indexing does."""
+    """The same tree with `function(path, leaf)` for each leaf. No two leaves get the same path."""
+    return _map(function, tree, path, {})
+
+
+def _map(function: Callable[[str, Any], Any], tree: Tree, path: str, counts: dict[str, int]) -> Tree:
     if isinstance(tree, dict):
-        return {key: map_leaves(function, item, f"{path}[{key!r}]") for key, item in tree.items()}
+        return {key: _map(function, item, f"{path}[{key!r}]", counts) for key, item in tree.items()}
     if isinstance(tree, list | tuple):
-        items = [map_leaves(function, item, f"{path}[{i}]") for i, item in enumerate(tree)]
+        items = [_map(function, item, f"{path}[{i}]", counts) for i, item in enumerate(tree)]
         if isinstance(tree, list):
             return items
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
-    return None if tree is None else function(path, tree)
+    return None if tree is None else function(numbered(path, counts), tree)
+
+
+def numbered(path: str, counts: dict[str, int]) -> str:
+    """`path`, made distinct from the earlier ones that `counts` has recorded."""
+    count = counts[path] = counts.get(path, 0) + 1
+    return path if count == 1 else f"{path}#{count}"
+
+
+def unnumbered(path: str) -> str:
+    return path[: path.rfind("]") + 1]
 
 
 def leaves(tree: Tree) -> dict[str, Any]:
+    """The leaves by path."""
     found: dict[str, Any] = {}
     map_leaves(found.__setitem__, tree)
     return found
 
 
-def leaves_like(name: str, tree: Tree, model_name: str, model: dict[str, Any]) -> dict[str, Any]:
-    """The leaves of `tree`, in the order of `model`, another tree's leaves."""
-    found = leaves(tree)
-    for path in (path for path in (*model, *found) if (path in model) != (path in found)):
-        has, lacks = (model_name, name) if path in model else (name, model_name)
-        raise ValueError(f"{has}{path} is an array but {lacks}{path} is not; the two must have the same structure")
-    return {path: found[path] for path in model}
+def keyed_leaves(tree: Tree, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    if isinstance(tree, dict | list | tuple):
+        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from keyed_leaves(item, (*keys, key))
+    elif tree is not None:
+        yield keys, tree
+
+
+def paths(tree: Tree) -> dict[Keys, str]:
+    return dict(zip(dict(keyed_leaves(tree)), leaves(tree), strict=True))
+
+
+def leaves_like(name: str, tree: Tree, model_name: str, model: dict[Keys, str]) -> dict[str, Any]:
+    """The leaves of `tree` under the paths, and in the order, of `model`, which is another tree's `paths`."""
+    found = dict(keyed_leaves(tree))
+    if found.keys() == model.keys():
+        return {path: found[keys] for keys, path in model.items()}
+
+    # A copy of a key may be unequal to the original. It stands for that if no other key prints as they do.
+    own = paths(tree)
+    ambiguous = _ambiguous(own.values()) | _ambiguous(model.values())
+    unmatched = {path: keys for keys, path in own.items() if keys not in model}
+    matched = {}
+    for keys, path in model.items():
+        if keys not in found and (path not in unmatched or unnumbered(path) in ambiguous):
+            raise _mismatch(model_name, name, path)
+        matched[path] = found[keys if keys in found else unmatched.pop(path)]
+    if unmatched:
+        raise _mismatch(name, model_name, next(iter(unmatched)))
+    return matched
+
+
+def _ambiguous(all_paths: Collection[str]) -> set[str]:
+    return {unnumbered(path) for path in all_paths if unnumbered(path) != path}
+
+
+def _mismatch(has: str, lacks: str, path: str) -> ValueError:
+    return ValueError(f"{has}{path} is an array but {lacks}{path} is not; the two must have the same structure")

@@ -89,7 +89,7 @@ def vjp(f: Callable[..., Any], *args: Tree) -> tuple[Tree, Callable[[Tree], tupl
             )
 
     def pullback(cotangent: Tree) -> tuple[Tree, ...]:
-        given = _tree.leaves_like("cotangent", cotangent, "the result", outputs)
+        given = _tree.leaves_like("cotangent", cotangent, "the result", _tree.paths(recording.result))
         seeds = [
             (x.node, _seed(f"cotangent{path}", given[path], x)) for path, x in outputs.items() if recording.owns(x)
         ]

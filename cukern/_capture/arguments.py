@@ -34,7 +34,7 @@ class Arguments:
             if x is None:
                 return None
             if isinstance(x, dict):
-                return dict, *((key, type(key), self._describe(item, (*path, key))) for key, item in x.items())
+                return dict, *((_describe_key(key), self._describe(item, (*path, key))) for key, item in x.items())
             if isinstance(x, list | tuple):
                 return type(x), *(self._describe(item, (*path, i)) for i, item in enumerate(x))
             if not _arrays.is_array(x) and not isinstance(x, int | float | str | type):
@@ -48,22 +48,21 @@ class Arguments:
         return x.shape, x.dtype
 
     def _describe_value(self, x: Any, path: tuple[Any, ...]) -> tuple[Any, Any] | None:
-        if isinstance(x, np.generic):
-            return type(x), x.tobytes()
-        if isinstance(x, float | complex | slice):  # as values, 0.0 equals -0.0 and NaN does not equal itself
-            return type(x), repr(x)
+        description = _describe_scalar(x)
         try:
-            hash(x)
+            hash(description)
         except TypeError:
             self._unhashable = self._unhashable or f"{_name(path)} is a {type(x).__name__}"
             return None
-        return type(x), x
+        return description
 
     def device(self) -> int | None:
         """That of all the arrays, of which there is at least one."""
         places = set(map(_arrays.location, self.arrays))
         if len(places) > 1:
-            _arrays.place(**dict(zip(map(_name, self._paths), self.arrays, strict=True)))  # raises
+            counts: dict[str, int] = {}
+            names = (_tree.numbered(_name(path), counts) for path in self._paths)
+            _arrays.place(**dict(zip(names, self.arrays, strict=True)))  # raises
         return places.pop()
 
     def check_is_hashable(self) -> None:
@@ -78,15 +77,30 @@ class Arguments:
         others: Iterator[Array] = iter(arrays)
         is_array = iter(self._is_array)
         args, kwargs = trees = _tree.map_leaves(lambda _, x: next(others) if next(is_array) else x, self._trees)
-        before = _tree.leaves(trees)
+        before = dict(_tree.keyed_leaves(trees))
         result = f(*args, **kwargs)
-        after = _tree.leaves(trees)
-        if before.keys() != after.keys() or any(after[path] is not x for path, x in before.items()):
+        after = dict(_tree.keyed_leaves(trees))
+        if before.keys() != after.keys() or any(after[keys] is not x for keys, x in before.items()):
             raise TypeError(
                 "f changes a list or dict among its arguments, which ck.capture cannot replay; "
                 "write into the arrays in place, or return the new ones"
             )
         return result
+
+
+def _describe_scalar(x: Any) -> tuple[Any, Any]:
+    if isinstance(x, np.generic):
+        return type(x), x.tobytes()
+    if isinstance(x, float | complex | slice):  # as values, 0.0 equals -0.0 and NaN does not equal itself
+        return type(x), repr(x)
+    return type(x), x
+
+
+def _describe_key(key: Hashable) -> Hashable:
+    """`f` may compute with a dict's keys, so equal ones such as (1,) and (1.0,) need recordings of their own."""
+    if type(key) is str:
+        return key
+    return (type(key), *map(_describe_key, key)) if isinstance(key, tuple) else _describe_scalar(key)
 
 
 def _name(path: tuple[Any, ...]) -> str:
