@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cukern._cuda import libraries, runtime
+from cukern._cuda import dlpack, libraries, runtime
 from cukern._dtypes import DType, ml_dtypes
 from cukern._tape import Traced
 
@@ -57,7 +57,7 @@ def adopt(name: str, x: Any) -> Any:
             f"pass {name}.detach(), or use cukern.torch for autograd"
         )
     if (device := device_of(x)) is not None:
-        return runtime.from_dlpack(x, device)
+        return dlpack.adopt(x, device)
     kind = x.__dlpack_device__()[0]
     if kind in (_DLPACK_CPU, _DLPACK_PINNED):
         return _adopt_from_host(x)
@@ -98,6 +98,10 @@ def location(x: Array) -> int | None:
     if isinstance(x, Traced):
         x = x.value
     return None if isinstance(x, np.ndarray) else x.data.device_id
+
+
+def is_read_only(x: Array) -> bool:
+    return not x.flags.writeable if isinstance(x, np.ndarray) else dlpack.is_read_only(x)
 
 
 def describe(device: int | None) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cukern._arrays import Array, asnumpy, is_array, move, place
+from cukern._arrays import Array, asnumpy, is_array, is_read_only, move, place
 from cukern._cuda import runtime
 from cukern._dtypes import DType, device_name, float_name, is_same_kind
 from cukern._tape import Traced
@@ -158,8 +158,9 @@ def writable(name: str, x: Any) -> Array:
         and any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.strides, strict=True))
     ):
         raise ValueError(f"{name} is a broadcast view, whose elements share memory; it cannot be written")
-    if isinstance(x, np.ndarray) and not x.flags.writeable:
-        raise ValueError(f"{name} is read-only, or not in this machine's byte order; it cannot be written")
+    if is_read_only(x):
+        why = "or not in this machine's byte order" if isinstance(x, np.ndarray) else "as JAX's arrays are"
+        raise ValueError(f"{name} is read-only, {why}; it cannot be written")
     return x
 
 

@@ -117,6 +117,8 @@ class Adam:
         slots, gradients, device_array = list(self._slots.values()), [], runtime.array_type()
         for path, x in _tree.leaves_like("grads", grads, "params", self._paths).items():
             parameter = self._slots[path].parameter
+            if self._device is None:  # a NumPy array may have been made read-only since
+                _checks.writable(f"params{path}", parameter)
             if not (type(x) is device_array and x.shape == parameter.shape and x.dtype == parameter.dtype):
                 x = _float_array(f"grads{path}", x, parameter.shape)
             if (here := _arrays.location(x)) != self._device:

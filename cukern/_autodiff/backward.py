@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from cukern import _arrays
 from cukern._arrays import Array
 from cukern._autodiff.sums import Sums
@@ -38,7 +36,7 @@ def _pull_through(node: Node, sums: Sums) -> None:
 
 
 def _is_dense(x: Array) -> bool:
-    if isinstance(x, np.ndarray) and not x.flags.writeable:
+    if _arrays.is_read_only(x):
         return False
     axes = layout.merged(layout.in_memory_order(layout.axes_of(x.shape, x.strides)))
     return not axes or axes == [(x.size, (x.itemsize,))]

@@ -7,7 +7,7 @@ import numpy as np
 
 from cukern import _arrays, _tree
 from cukern._arrays import Array
-from cukern._cuda import runtime
+from cukern._cuda import dlpack, runtime
 from cukern._tree import Tree
 
 
@@ -45,7 +45,8 @@ class Arguments:
         self._is_array.append(True)
         self.arrays.append(x)
         self._paths.append(path)
-        return x.shape, x.dtype
+        # What was recorded for a writable array may write to it.
+        return x.shape, x.dtype, isinstance(x, self._array_type) and dlpack.is_read_only(x)
 
     def _describe_value(self, x: Any, path: tuple[Any, ...]) -> tuple[Any, Any] | None:
         description = _describe_scalar(x)

@@ -10,7 +10,7 @@ from cukern import _arrays, _tree
 from cukern._arrays import Array
 from cukern._capture import places, staging
 from cukern._capture.places import Layout, Ranges
-from cukern._cuda import graphs, runtime
+from cukern._cuda import dlpack, graphs, runtime
 from cukern._ops import memory
 from cukern._tree import Tree
 
@@ -42,6 +42,7 @@ class Replay:
     ) -> None:
         self.graph, self._fixed = graph, {i: Layout.of(arrays[i]) for i in fixed}
         self._staged = [i for i in range(len(arrays)) if i not in fixed]
+        self._read_only = {i for i in self._staged if dlpack.is_read_only(arrays[i])}
         self._groups = staging.groups(arrays, self._staged)
         before = places.live_arrays()  # held from here, since f may drop one that it has used
         with graph.record():
@@ -66,7 +67,7 @@ class Replay:
         given, owners = list(arrays), {}
         for group in self._groups:
             for i, x in zip(group.members, staging.stand_ins(group, arrays), strict=True):
-                given[i] = x
+                given[i] = dlpack.read_only(x) if i in self._read_only else x
                 if x.size:
                     owners[x.data.mem.ptr] = i
         self._stand_ins = {i: self._unowned(given[i]) for i in self._staged if given[i].size}
@@ -113,7 +114,8 @@ class Replay:
             staging.copy(stand_in, arrays[i])
         self.graph.launch()
         for i, stand_in in self._stand_ins.items():  # a graph does not say what it writes
-            staging.copy(arrays[i], stand_in)
+            if i not in self._read_only:
+                staging.copy(arrays[i], stand_in)
         copies = [runtime.empty((span.size,), np.dtype(np.uint8)).data for span in self._spans]
         for target, span in zip(copies, self._spans, strict=True):
             graphs.copy_bytes(target.ptr, *span)

@@ -87,6 +87,10 @@ def make_current(index: int) -> None:
     libraries.cupy().cuda.runtime.setDevice(index)
 
 
+# The two default streams. Handle 0 is either, depending on the library that gets it and on how that is set up.
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+
+
 def current_stream() -> int:
     return libraries.cupy().cuda.get_current_stream().ptr  # type: ignore[no-any-return]
 
@@ -120,7 +124,7 @@ def synchronize_stream(handle: int) -> None:
 
 def is_capturing(device: int) -> bool:
     stream = libraries.cupy().cuda.get_current_stream(device)
-    return bool(stream.ptr) and stream.is_capturing()
+    return stream.ptr not in (0, LEGACY_STREAM) and stream.is_capturing()
 
 
 def array_type() -> Any:
@@ -130,12 +134,6 @@ def array_type() -> Any:
 
 def is_device_array(x: object) -> bool:
     return isinstance(x, array_type())
-
-
-def from_dlpack(x: Any, device: int) -> Any:
-    # CuPy asks the producer to order its work before the current stream, which must be that device's.
-    with on_device(device):
-        return libraries.cupy().from_dlpack(x)
 
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Any:
@@ -215,11 +213,9 @@ class borrowing(on_device):
 
 @cache
 def _foreign_stream(device: int, handle: int) -> Any:
-    """`device` must be the current one."""
-    stream_type = libraries.cupy().cuda.Stream
-    return (
-        stream_type.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))) if handle else stream_type.null
-    )
+    """`device` must be the current one. To torch, 0 is the legacy stream; CuPy may take it for the per-thread one."""
+    foreign = SimpleNamespace(__cuda_stream__=lambda: (0, handle or LEGACY_STREAM))
+    return libraries.cupy().cuda.Stream.from_external(foreign)
 
 
 # Those of graphs captured by hand are kept for good: nothing says when such a graph is gone. ck.capture borrows.

@@ -23,7 +23,6 @@ from cukern._ops.join import join
 _NAMES = "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16"
 _TYPES: dict[str | None, int] = {name: code for code, name in enumerate(_NAMES)}
 _BYTE, _SUM = _TYPES["uint8"], 0
-_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _POLL_SECONDS, _CLOSE_SECONDS = 0.005, 10.0
 
 
@@ -50,8 +49,8 @@ class Nccl(Transport):
     def _run(self, enqueue: Callable[[int], None]) -> None:
         """Calls `enqueue` with the current stream, and waits until the GPU has done that work."""
         stream, done, errors = runtime.current_stream(), threading.Event(), []
-        if stream == _PER_THREAD_STREAM:  # this handle would mean another stream in the other thread
-            stream = _LEGACY_STREAM
+        if stream == runtime.PER_THREAD_STREAM:  # this handle would mean another stream in the other thread
+            stream = runtime.LEGACY_STREAM
 
         def job() -> None:
             try:

@@ -35,6 +35,9 @@ class ndarray:
     def __dlpack_device__(self):
         return _DLPACK_CUDA, self.data.device_id
 
+    def __dlpack__(self, *, stream=None, max_version=None, copy=None):
+        return self._host.__dlpack__(max_version=max_version)
+
     def __repr__(self):
         return f"emulated {self._host!r}"
 
@@ -67,7 +70,7 @@ class ndarray:
         offset = _address(result) - _address(self.data.mem)
         if not 0 <= offset <= self.data.mem.size - bool(result.size):
             return upload(result)
-        view = object.__new__(ndarray)
+        view = object.__new__(type(self))
         view.data, view._host = MemoryPointer(self.data.mem, offset), result
         return view
 

@@ -71,6 +71,15 @@ def asarray(x, dtype=None):
     return upload(np.asarray(x, dtype))
 
 
+def from_dlpack(x):
+    """Like CuPy's, it ignores the flag for read-only memory."""
+    capsule = x.__dlpack__(stream=fake_streams.current().ptr or 1, max_version=(1, 0), copy=None)
+    host = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+    low, high = np.lib.array_utils.byte_bounds(host)
+    memory = cuda.MemoryPointer(cuda.UnownedMemory(low, high - low, host, 0), host.ctypes.data - low)
+    return ndarray(host.shape, host.dtype, memory, host.strides)
+
+
 def asnumpy(x):
     return x.get() if isinstance(x, ndarray) else np.asarray(x)
 

@@ -35,10 +35,11 @@ class MemoryPointer:
         return MemoryPointer(self.mem, self.offset + offset)
 
 
-def UnownedMemory(address, size, owner, device_id):
-    memory = native.borrow(address, size, "unowned memory").view(Memory)
-    memory.owner = owner
-    return memory
+class UnownedMemory(Memory):
+    def __new__(cls, address, size, owner, device_id):
+        memory = native.borrow(address, size, "unowned memory").view(cls)
+        memory.owner = owner
+        return memory
 
 
 def _guarded(size):

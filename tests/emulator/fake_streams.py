@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from tests.emulator import native
 
 _SUCCESS = 0
-_handles = itertools.count(1)
+_handles = itertools.count(3)  # 0 to 2 are default streams
 _captures = {}  # by stream: the nodes so far
 _thread = threading.local()
 
