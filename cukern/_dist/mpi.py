@@ -17,6 +17,7 @@ import numpy as np
 
 from cukern._arrays import Array, Shape
 from cukern._cuda import libraries, runtime
+from cukern._dist import launchers
 from cukern._dist.group import Group, GroupError, checked_gpu, checked_timeout, failure_of, lateness
 from cukern._dist.nccl import Nccl
 from cukern._dist.transport import Transport
@@ -26,7 +27,6 @@ _VALUE, _ARRAY, _NOTICE, _EXIT = range(4)  # tags
 MESSAGE_BYTES = 2**30  # before version 4, MPI counts in 32 bits
 _SPIN_SECONDS, _NAP_SECONDS = 0.05, 0.0002
 _give_way = getattr(os, "sched_yield", lambda: None)
-_LAUNCHED_SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
 
 # MPI may touch the buffers of an unfinished request at any time, so they are kept for good.
 _unfinished: list[Any] = []
@@ -67,8 +67,8 @@ def _mpi() -> Any:
             "dist extra, in a checkout: pip install '.[dist]'; and an MPI, such as by apt install openmpi-bin"
         ) from error
     # Each process would take its own array for the sum.
-    if mpi.COMM_WORLD.size == 1 and any(os.environ.get(name, "1") != "1" for name in _LAUNCHED_SIZES):
-        raise GroupError(f"several ranks were started, but not by the launcher of {mpi.get_vendor()[0]}, mpi4py's MPI")
+    if mpi.COMM_WORLD.size == 1 and (reason := launchers.why_not_alone(mpi.get_vendor()[0])):
+        raise GroupError(reason)
     return mpi
 
 

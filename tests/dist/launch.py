@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 # Open MPI 4 and 5 otherwise refuse root and more ranks than cores. MPICH ignores these.
-_OPEN_MPI = {
+OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -53,7 +53,7 @@ def mpirun(function, size, *arguments, timeout=60, check=True):
     A job that outlasts `timeout` fails the test, as does one that ends with an error unless `check` is off.
     """
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**_OPEN_MPI, **os.environ, **_LOOPBACK, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+    environment = {**OPEN_MPI, **os.environ, **_LOOPBACK, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "errors"), "w+") as errors:
         program = [sys.executable, "-c", _START, folder, function.__module__, function.__name__, *map(str, arguments)]
         command = ["mpirun", "-n", str(size), *program]

@@ -1,5 +1,6 @@
 """Ranks that are processes: MPI for host arrays, and NCCL between two ranks that share a GPU, or its stand-in."""
 
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -7,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from cukern import dist
+from cukern._dist import mpi
 from tests.dist import ranks
-from tests.dist.launch import mpirun
+from tests.dist.launch import OPEN_MPI, ROOT, mpirun
 
 LIMIT = 30  # seconds; less than the groups' timeout, so a test fails if ranks wait for that
 
@@ -80,9 +82,72 @@ def test_without_mpi4py_init_says_what_to_install(monkeypatch):
         dist.init()
 
 
-def test_ranks_of_another_mpis_launcher_do_not_each_work_alone(monkeypatch):
+def unjoined(monkeypatch, variables):
+    """An MPI that sees one rank, in an environment of only these variables."""
     alone = SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1), get_vendor=lambda: ("Open MPI", (4, 1, 4)))
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", alone)
-    monkeypatch.setenv("PMI_SIZE", "4")
-    with pytest.raises(dist.GroupError, match="not by the launcher of Open MPI"):
+    pairs = variables.replace("<pid>", str(os.getpid())).split()
+    monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in pairs))
+    return alone
+
+
+@pytest.mark.parametrize(
+    "variables",  # the first is the one to be named
+    [
+        "SLURM_STEP_NUM_TASKS=4",
+        "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 RANK=0 WORLD_SIZE=1",
+        "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_PTY_PORT=1 SLURM_TASK_PID=<pid>",  # srun in an interactive shell
+        "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_PTY_PORT=1 SLURM_TASK_PID=0",
+        "OMPI_COMM_WORLD_SIZE=2",
+        "PMI_SIZE=4",
+        "PMI_SIZE=4 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 SLURM_PTY_PORT=1",
+        "MV2_COMM_WORLD_SIZE=2",
+        "MPI_LOCALNRANKS=2 PMI_ID=0",
+        "PMI_ID=1",
+        "PMIX_RANK=1",
+        "WORLD_SIZE=8 RANK=0",
+        "WORLD_SIZE=8 RANK=0 OMPI_COMM_WORLD_SIZE=1",
+        "JSM_NAMESPACE_SIZE=6",
+        "LSF_PM_TASKID=2",
+        "PALS_LOCAL_SIZE=4 PALS_RANKID=0",
+        "PALS_RANKID=1 PALS_LOCAL_SIZE=1",
+        "ALPS_APP_PE=3",
+        "PBS_VNODENUM=1",
+        "FLUX_JOB_SIZE=2",
+    ],
+)
+def test_ranks_that_mpi_did_not_join_do_not_each_work_alone(monkeypatch, variables):
+    unjoined(monkeypatch, variables)
+    with pytest.raises(dist.GroupError, match=f"^{variables.split()[0]} .*not by the launcher of Open MPI.*own mpirun"):
         dist.init()
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "SLURM_NTASKS=4 SLURM_NPROCS=4 SLURM_PROCID=0",  # a script of sbatch, or the shell of salloc
+        "SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1",
+        "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 SLURM_PTY_PORT=1 SLURM_TASK_PID=0",  # the shell of srun --pty
+        "SLURM_STEP_NUM_TASKS=2 OMPI_COMM_WORLD_SIZE=1",
+        "PBS_VNODENUM=1 PMI_SIZE=1",
+        "PBS_NP=8 PBS_VNODENUM=0",
+        "LSB_DJOB_NUMPROC=8 LSF_PM_TASKID=1",
+        "WORLD_SIZE=1 RANK=0",
+        "WORLD_SIZE=8",
+        "PMIX_RANK=0 SLURM_STEP_NUM_TASKS=",
+    ],
+)
+def test_a_process_that_was_started_alone_may_work_alone(monkeypatch, variables):
+    alone = unjoined(monkeypatch, variables)
+    assert mpi._mpi() is alone
+
+
+@pytest.mark.mpi
+def test_a_real_mpi_that_does_not_join_the_tasks_of_srun(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    command = [sys.executable, "-c", "import cukern; cukern.dist.init()"]
+    job = subprocess.run(command, cwd=ROOT, env=OPEN_MPI | os.environ, capture_output=True, text=True, timeout=LIMIT)
+    assert job.returncode
+    assert "GroupError: SLURM_STEP_NUM_TASKS=4" in job.stderr
+    assert "the --mpi option" in job.stderr
