@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from cukern._torch import attention_tables, layers
 from cukern._torch.bridge import Tensor
 from cukern._torch.compact_mask import CompactMask, Rules, same_sequence
 from cukern._torch.sdpa import attend, mask_or_bias, top_left_causal
@@ -28,13 +29,14 @@ def register() -> None:
     >>> model = transformers.AutoModel.from_config(config, attn_implementation="cukern")
     """
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
     except ImportError as error:
         raise ImportError("cukern.torch.register needs transformers 4.53 or later: pip install transformers") from error
     from cukern._torch.patterns import create_mask
 
     AttentionInterface.register("cukern", attention_forward)
     AttentionMaskInterface.register("cukern", create_mask)
+    attention_tables.add_refusals(PreTrainedModel)
 
 
 def attention_forward(
@@ -58,7 +60,8 @@ def attention_forward(
 
     keys, left, right, mask, offsets = rules
     if offsets is None:
-        mask = _with_given_sequences(mask, batches, queries, key.shape[2], call)
+        if call.get("cu_seq_lens_q") is not None and layers.takes_offsets(module, right == 0):
+            mask = _with_given_sequences(mask, batches, queries, key.shape[2], call["cu_seq_lens_q"])
     elif bias is not None:  # the kernels take no bias with offsets
         mask, offsets = same_sequence(offsets, batches, queries), None
     else:
@@ -111,21 +114,17 @@ def _rules_and_bias(
 
 def _rules_of_layer(module: Any, queries: int, keys: int, call: dict[str, Any]) -> Rules:
     """With no mask. As for "sdpa", one query is the last token, and several are the first."""
-    is_causal, window = call.get("is_causal"), call.get("sliding_window")
-    if not (getattr(module, "is_causal", False) if is_causal is None else is_causal):
+    if not layers.is_causal(module, call.get("is_causal")):
         return Rules()
+    window = call.get("sliding_window")
     used, right = (keys, 0) if queries == 1 else top_left_causal(queries, keys)
     return Rules(used, window - 1 if window and queries <= keys else None, right)
 
 
-def _with_given_sequences(
-    mask: Tensor | None, batches: int, queries: int, keys: int, call: dict[str, Any]
-) -> Tensor | None:
+def _with_given_sequences(mask: Tensor | None, batches: int, queries: int, keys: int, offsets: Tensor) -> Tensor:
     """Keeps apart packed sequences that the mask knows nothing of, because only FlashAttention's offsets give them."""
-    offsets = call.get("cu_seq_lens_q")
-    if offsets is None:
-        return mask
     if queries != keys:
         raise NotImplementedError("cukern's attention takes cu_seq_lens_q only with as many keys as queries")
-    together = same_sequence(offsets, batches, queries)
+    # Offsets that end before the last row are another stack's, as in a depth decoder, which has a row for each frame.
+    together = same_sequence(offsets, batches, queries) | (offsets[-1] <= (batches - 1) * queries)
     return together if mask is None else mask & together
