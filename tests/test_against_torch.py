@@ -111,6 +111,21 @@ def test_results_and_gradients(name):
     compare(function, counterpart(name), dy, *arguments)
 
 
+@each("region", [np.s_[1, :2, :2], np.s_[-1, -1, -1], np.s_[0, 0]])  # a tile, the tail, and the small values
+@each("in_gradient", [False, True])
+def test_the_comparison_fails_wrong_results(region, in_gradient):
+    size, factor = np.ones(catalogue.X.shape), np.ones(catalogue.X.shape)
+    size[0, 0], factor[region] = 1e-3, 1 + 1e-5
+
+    def spoiled(x):
+        right, constant = x * x, ck.stop_gradient(x * x)
+        return right + ((right - constant) if in_gradient else constant) * (factor - 1)
+
+    compare(lambda x: x * x, torch.square, catalogue.OTHER, catalogue.X * size)
+    with pytest.raises(AssertionError):
+        compare(spoiled, torch.square, catalogue.OTHER, catalogue.X * size)
+
+
 @each("name", ["abs", "relu", "maximum", "minimum", "max", "min"])
 def test_ties_and_kinks(name):
     function, arguments, dy = catalogue.call(name)

@@ -5,10 +5,21 @@ import functools
 
 import pytest
 
-from tests.torch_support import CPU, CUDA, CUDA_BFLOAT16, Target, assert_all_close, everywhere, on, with_gradients
+from tests.torch_support import (
+    CPU,
+    CUDA,
+    CUDA_BFLOAT16,
+    Target,
+    assert_all_close,
+    assert_is_attention,
+    call,
+    everywhere,
+    exact_attention,
+    on,
+    with_gradients,
+)
 
 torch = pytest.importorskip("torch")
-from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
 
 from cukern import _trace  # noqa: E402
@@ -17,20 +28,43 @@ from cukern._torch import ops  # noqa: E402
 from cukern.torch import scaled_dot_product_attention as sdpa  # noqa: E402
 
 
-def exact(*inputs, **options):
-    with sdpa_kernel(SDPBackend.MATH):
-        inputs = [x.double() if x is not None and x.is_floating_point() else x for x in inputs]
-        return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
-
-
-def check(*inputs, function=sdpa, reference=exact, **options):
+def check(*inputs, function=sdpa, reference=call, **options):
     got = with_gradients(function, *inputs, **options)
     assert got[0].dtype == inputs[0].dtype
-    assert_all_close(got, with_gradients(reference, *inputs, **options), inputs[0].dtype)
+    assert_is_attention(got, inputs, reference, **options)
 
 
 def bools(target, shape):
     return (torch.rand(shape, generator=torch.Generator().manual_seed(1)) < 0.6).to(target.device)
+
+
+def one_tile(x):
+    x[0, 1, 64:80] *= 1.05
+
+
+def tail(x):
+    x[-1, -1, -1] = 0
+
+
+def smallest_rows(x):
+    size = x.float().abs().amax(-1)
+    x[size <= size.quantile(0.1)] *= 1.05
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("corrupt", [one_tile, tail, smallest_rows])
+def test_the_comparisons_fail_wrong_results(dtype, corrupt):
+    inputs = Target("cpu", dtype).normal(*[(1, 2, 150, 16)] * 3, (1, 2, 150, 150))
+    with torch.no_grad():
+        inputs[3] += torch.full((150, 150), -torch.inf).triu(1)  # the first rows are then far larger than the last
+    right = [x.detach() for x in with_gradients(sdpa, *inputs)]
+    for compare in (lambda got: assert_is_attention(got, inputs), lambda got: assert_all_close(got, right, dtype)):
+        compare(right)
+        for i in range(len(right)):
+            wrong = [x.clone() for x in right]
+            corrupt(wrong[i])
+            with pytest.raises(AssertionError):
+                compare(wrong)
 
 
 @everywhere
@@ -85,9 +119,9 @@ def test_masks(target, shape, is_float):
     check(q, k, v, mask)
     check(q, k, v, mask.expand(2, 3, 5, 7))
 
-    def causal_by_mask(q, k, v, mask, is_causal):
+    def causal_by_mask(attention, q, k, v, mask, is_causal):
         below = torch.ones(5, 7, dtype=torch.bool, device=target.device).tril()
-        return exact(q, k, v, torch.where(below, mask, -torch.inf) if is_float else below & mask)
+        return attention(q, k, v, torch.where(below, mask, -torch.inf) if is_float else below & mask)
 
     check(q, k, v, mask, is_causal=True, reference=causal_by_mask)
 
@@ -96,7 +130,8 @@ def test_masks(target, shape, is_float):
 @pytest.mark.parametrize("shape", [(), (5, 1)])
 def test_the_gradient_of_a_mask_that_is_constant_along_the_keys(target, shape):
     q, k, v, bias = target.normal((2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 8), shape)
-    dbias, terms = with_gradients(sdpa, q, k, v, bias)[-1], with_gradients(exact, q, k, v, bias.expand(2, 3, 5, 7))[-1]
+    dbias = with_gradients(sdpa, q, k, v, bias)[-1]
+    terms = with_gradients(exact_attention, *(x.double() for x in (q, k, v, bias.expand(2, 3, 5, 7))))[-1]
     assert dbias.shape == shape
     assert (dbias.abs() <= 2 * torch.finfo(target.dtype).eps * terms.abs().sum_to_size(shape)).all()
 
@@ -107,10 +142,10 @@ def test_the_last_few_tokens_are_decoded(target, queries, op):
     inputs = target.normal((2, 4, queries, 16), (2, 2, 300, 16), (2, 2, 300, 8))
     mask = torch.ones(queries, 300, dtype=torch.bool, device=target.device).tril(300 - queries)
     function = functools.partial(sdpa, attn_mask=causal_lower_right(queries, 300))
-    check(*inputs, function=function, reference=functools.partial(exact, attn_mask=mask), enable_gqa=True)
+    check(*inputs, function=function, reference=functools.partial(call, attn_mask=mask), enable_gqa=True)
     with _trace.recording() as calls:
         function(*inputs, enable_gqa=True)
-    assert [call.op for call in calls] == [op]
+    assert [each.op for each in calls] == [op]
 
 
 @everywhere
@@ -150,7 +185,7 @@ def test_the_lowest_float_hides_a_key(target):
 def test_causal_bias(target, make, diagonal):
     mask = torch.ones(3, 7, dtype=torch.bool, device=target.device).tril(diagonal)
     inputs = target.normal((1, 2, 3, 8), (1, 2, 7, 8), (1, 2, 7, 8))
-    check(*inputs, function=lambda *x: sdpa(*x, make(3, 7)), reference=lambda *x: exact(*x, mask))
+    check(*inputs, function=lambda *x: sdpa(*x, make(3, 7)), reference=functools.partial(call, attn_mask=mask))
 
 
 @everywhere
@@ -160,8 +195,7 @@ def test_views_and_a_broadcast_gradient(target):
         return attention(q[..., ::2], k[..., :8], v, is_causal=True).sum(-1).sum(-1)
 
     (packed,) = target.normal((2, 9, 3, 2, 17))
-    got, expected = (with_gradients(functools.partial(total, f), packed) for f in (sdpa, exact))
-    assert_all_close(got, expected, target.dtype)
+    check(packed, function=functools.partial(total, sdpa), reference=total)
 
 
 @everywhere
@@ -320,4 +354,4 @@ def test_compiled_with_dynamic_shapes(target):
     for queries, keys in [(9, 5), (12, 7)]:
         inputs = target.normal((3, 4, queries, 8), (3, 2, keys, 8), (3, 2, keys, 16), (queries, keys))
         with torch.compiler.set_stance("default" if queries == 9 else "fail_on_recompile"):
-            check(*inputs, function=compiled, reference=functools.partial(layer, exact))
+            check(*inputs, function=compiled, reference=layer)

@@ -53,22 +53,38 @@ def logits_and_gradients(model, inputs):
     if mask is not None and mask.ndim == 2:
         logits = logits[mask.bool()]  # "eager" and "sdpa" disagree on padding that sees no key
     gradients = torch.autograd.grad(logits.logsumexp(-1).sum(), list(model.parameters()))
-    return logits, torch.cat([x.float().flatten() for x in gradients])
+    return [logits], [x.float() for x in gradients]
 
 
-def assert_as_good(got, theirs, exact):
-    """In float32 the same up to rounding. In bfloat16 at most twice as far from float32."""
+def rms(x):
+    return x.square().mean(-1).sqrt()
+
+
+def assert_as_good(got, theirs, exact, dtype, are_gradients=False):
+    """For lists of tensors. In float32 they are the same up to rounding. In bfloat16 about as far from float32."""
+    __tracebackhide__ = True
+    x, y, z = (torch.cat([part.flatten() for part in parts]) for parts in (got, theirs, exact))
+    assert (x - z).norm() <= max(2 * (y - z).norm(), 1e-5 * z.norm())
+    typical = rms(z)  # for a floor, since some gradients are 0 but for rounding
     for x, y, z in zip(got, theirs, exact, strict=True):
-        assert (x - z).norm() <= max(2 * (y - z).norm(), 1e-5 * z.norm())
+        if dtype == torch.float32:
+            is_good = rms(x - z) <= 1e-4 * (rms(z) + typical / 100)
+        elif are_gradients:  # a row of a weight's gradient has too few independent errors to be judged alone
+            is_good = rms((x - z).flatten()) <= 4 * rms((y - z).flatten()) + torch.finfo(dtype).eps * typical
+        else:
+            is_good = rms(x - z) <= 4 * torch.maximum(rms(y - z), (y - z).norm() / z.norm() * rms(z))
+        assert is_good.all()
 
 
 def compare(model, target, inputs, reference="sdpa", wrap=lambda model: model, their_inputs=None):
     got = logits_and_gradients(wrap(using("cukern", model, target)), inputs)
-    theirs, exact = (
-        logits_and_gradients(using(reference, model, target._replace(dtype=dtype)), their_inputs or inputs)
-        for dtype in (target.dtype, torch.float32)
-    )
-    assert_as_good(got, theirs, exact)
+    by_dtype = {
+        dtype: logits_and_gradients(using(reference, model, target._replace(dtype=dtype)), their_inputs or inputs)
+        for dtype in {target.dtype, torch.float32}
+    }
+    theirs, exact = by_dtype[target.dtype], by_dtype[torch.float32]
+    for *each, are_gradients in zip(got, theirs, exact, (False, True), strict=True):
+        assert_as_good(*each, target.dtype, are_gradients)
 
 
 @pytest.fixture
@@ -100,6 +116,33 @@ def test_logits_and_gradients_with_no_quadratic_mask(target, name, reference, kv
     compare(build(name), target, batch(target, padding), reference)
     masks = [(3, 1, 1, TOKENS)] if padding in ("left", "right") else []
     assert calls == {(kv_heads, *masks, *window) for window in windows}
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.0003), (torch.bfloat16, 1.15)])
+def test_the_comparison_fails_wrong_results(dtype, factor):
+    model, inputs = build("llama"), batch(CPU)
+    logits, gradients = zip(
+        *(
+            logits_and_gradients(using(attention, model, CPU._replace(dtype=each)), inputs)
+            for attention, each in (("cukern", dtype), ("sdpa", dtype), ("sdpa", torch.float32))
+        ),
+        strict=True,
+    )
+    names, sizes = [name for name, _ in model.named_parameters()], [x.norm() for x in gradients[2]]
+    keys, smallest = names.index("model.layers.1.self_attn.k_proj.weight"), sizes.index(min(sizes))
+    for results, i, region, by in [
+        (logits, 0, (1, slice(4, 6)), factor),
+        (logits, 0, (-1, -1, slice(-8, None)), 0),
+        (gradients, keys, (slice(8), slice(8, 24)), factor**3),
+        (gradients, keys, -1, 0),
+        (gradients, smallest, ..., factor**2),
+    ]:
+        check = functools.partial(assert_as_good, dtype=dtype, are_gradients=results is gradients)
+        check(*results)
+        wrong = [x.detach().clone() for x in results[0]]
+        wrong[i][region] *= by
+        with pytest.raises(AssertionError):
+            check(wrong, *results[1:])
 
 
 def packed(target):
@@ -154,7 +197,8 @@ def test_generation(target, name, padding, cache):
         return result.logits
 
     model = build(name)
-    assert_as_good(scores("cukern", target.dtype), scores("eager", target.dtype), scores("eager", torch.float32))
+    theirs = {dtype: scores("eager", dtype) for dtype in {target.dtype, torch.float32}}
+    assert_as_good(scores("cukern", target.dtype), theirs[target.dtype], theirs[torch.float32], target.dtype)
 
 
 @on(CPU, CUDA)
