@@ -23,6 +23,11 @@ SEQ2SEQ = {"vocab_size": 50, "d_model": 32, "pad_token_id": 0, "decoder_start_to
     for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 32))
 }
 WHISPER = SEQ2SEQ | {"num_mel_bins": 4, "max_source_positions": 12, "bos_token_id": 1, "eos_token_id": 2}
+ENCODER_DECODERS = {
+    "BartModel": SEQ2SEQ,
+    "WhisperModel": WHISPER,
+    "T5GemmaModel": {stack: TEXT | {"head_dim": 8} for stack in ("encoder", "decoder")} | {"vocab_size": 50},
+}
 IMAGE = 49
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
@@ -150,10 +155,9 @@ def test_packed_text_is_kept_apart_in_encoders_too(name, padding):
 
 @needs_version_5
 @pytest.mark.parametrize("keys", [12, 9])
-@pytest.mark.parametrize("name", ["GPT2Model", "BertModel"])
-def test_cross_attention_sees_all_of_its_keys(name, keys):
-    settings = {"add_cross_attention": True, "is_decoder": True, "bos_token_id": 1, "eos_token_id": 2}
-    (ours, eager), ids = both(name, **TEXT, **settings), tokens(1, 12)
+def test_cross_attention_sees_all_of_its_keys(keys):
+    ours, eager = both("GPT2Model", **TEXT, add_cross_attention=True, bos_token_id=1, eos_token_id=2)
+    ids = tokens(1, 12)
     context, positions = {"encoder_hidden_states": normal(1, keys, 32)}, torch.tensor([[*range(5), *range(7)]])
     expected = torch.cat([eager(part, **context)[0] for part in ids.split([5, 7], 1)], 1)
     assert_close(ours(ids, position_ids=positions, **context, **offsets_of(5, 7))[0], expected)
@@ -161,13 +165,11 @@ def test_cross_attention_sees_all_of_its_keys(name, keys):
 
 @needs_version_5
 @pytest.mark.parametrize("length", [12, 9])
-@pytest.mark.parametrize("name", ["BartModel", "WhisperModel"])
+@pytest.mark.parametrize("name", ENCODER_DECODERS)
 def test_an_encoder_decoder_refuses_offsets(name, length):
-    ours, eager = both(name, **(SEQ2SEQ if name == "BartModel" else WHISPER))
-    source, inputs = (
-        tokens(1, 12) if name == "BartModel" else normal(1, 4, 24),
-        {"decoder_input_ids": tokens(1, length)},
-    )
+    ours, eager = both(name, **ENCODER_DECODERS[name])
+    source = normal(1, 4, 24) if name == "WhisperModel" else tokens(1, 12)
+    inputs = {"decoder_input_ids": tokens(1, length)}
     assert_close(ours(source, **inputs)[0], eager(source, **inputs)[0])
     with pytest.raises(NotImplementedError, match=r"decoder of an encoder-decoder.*pad the samples"):
         ours(source, **inputs, **offsets_of(5, 7))

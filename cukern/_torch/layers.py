@@ -31,7 +31,10 @@ def takes_offsets(module: Any, has_causal_mask: bool) -> bool:
         return True
     is_decoder = has_causal_mask or getattr(module, "is_causal", False)
     is_cross = not has_causal_mask and _is_cross_attention(module)
-    if (is_decoder or is_cross) and getattr(config, "is_encoder_decoder", False):
+    # Where each stack has a config of its own, as in T5Gemma, only the cross attention shows that there are two.
+    has_decoder_config = getattr(config, "is_decoder", False) or "Decoder" in type(config).__name__
+    has_encoder = getattr(config, "is_encoder_decoder", False) or (is_cross and has_decoder_config)
+    if has_encoder and (is_decoder or is_cross):
         raise NotImplementedError(
             f"{type(module).__name__} is in the decoder of an encoder-decoder, and one cu_seq_lens_q cannot describe "
             "both its tokens and the encoder's; pad the samples instead of packing them"
