@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from cukern import _arrays, _checks, _dtypes, _state_file, _tree
+from cukern import _arrays, _checks, _dtypes, _narrowing, _state_file, _tree
 from cukern._arrays import Array
 from cukern._cuda import graphs, runtime
 from cukern._dtypes import FLOAT32, compute_dtype
@@ -183,6 +183,9 @@ class Adam:
         targets, state = _tree.leaves(own), self._with_numbered_paths(state_dict["state"])
         given = _tree.leaves_like("state_dict['state']", state, "this optimizer's state", _tree.paths(own))
         sources = [_float_array(f"state_dict['state']{path}", x, targets[path].shape) for path, x in given.items()]
+        for (path, target), x in zip(targets.items(), sources, strict=True):
+            if _narrowing.can_overflow(x.dtype, target.dtype):
+                _narrowing.check_range(f"state_dict['state']{path}", _arrays.asnumpy(x), target.dtype)
         for target, x in zip(targets.values(), sources, strict=True):
             is_here = _arrays.location(x) == self._device
             memory.copyto(target, x if is_here else _arrays.move(_arrays.asnumpy(x), self._device))

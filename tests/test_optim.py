@@ -383,3 +383,12 @@ def test_a_private_file_stays_private(tmp_path):
     path.chmod(0o600)
     optimizer.save(path)
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_wider_state_that_overflows_is_refused_and_changes_nothing(place):
+    source, optimizer = (ck.optim.Adam([place.put(np.ones(2, dtype))]) for dtype in (F64, F32))
+    source.step([place.put(np.array([1, 1e30]))])
+    before = bits(leaves(optimizer.state_dict()))
+    with pytest.raises(ValueError, match=r"'square'\] holds 1e\+57, which overflows float32"):
+        optimizer.load_state_dict(source.state_dict())
+    assert bits(leaves(optimizer.state_dict())) == before
