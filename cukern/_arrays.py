@@ -172,6 +172,7 @@ def stand_in(
     at: int, shape: tuple[int, ...], strides: tuple[int, ...], item_size: int, writable: bool = False
 ) -> Array:
     """A NumPy array over those addresses, which does not keep them alive. If they are a GPU's it must not be read."""
+    at = at or 1  # an empty GPU array's address is 0, which some versions of NumPy take for no array at all
     interface = {"data": (at, not writable), "shape": shape, "strides": strides, "typestr": f"u{item_size}"}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 

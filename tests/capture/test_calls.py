@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from cukern._capture import api, places
-from cukern._cuda import libraries
+from cukern._cuda import libraries, runtime
 from tests.capture.support import bump, counted, ramp
 from tests.ops.support import F32, F64, bits, each, normal, same, share
 
@@ -272,6 +272,8 @@ def test_threads_on_their_own_streams_share_a_function(device):
 
 
 def test_a_program_of_the_vm_may_write_to_an_argument(device):
+    if runtime.current_gpu().capability < (9, 0):
+        pytest.skip("the VM needs sm_90")
     target, source = ramp(device, 4, 8), ramp(device, 4, 8)
     program = ck.vm.Program()
     program.copy(target, source, op="add")
