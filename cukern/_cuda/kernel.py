@@ -94,7 +94,7 @@ class Kernel:
         function, size, start = loaded.function, self.params.size, libraries.driver().cuLaunchKernelEx
         current_stream, device = libraries.cupy().cuda.get_current_stream, gpu.index
         shape = blocks, threads, cluster, dynamic_bytes, early and gpu.capability >= (9, 0), cooperative
-        on_default_stream = _launch_config(*shape, 0)
+        on_default_stream = _launch_config(*shape, runtime.LEGACY_STREAM)
 
         def launch(params: bytes) -> None:
             if len(params) != size:
