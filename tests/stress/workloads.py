@@ -50,6 +50,13 @@ def ragged_attention(xp):
     return lambda: [*padded(dout, q, k, v, bias), *packed(dout[0], q[0], k[0], v[0])]
 
 
+def extreme_attention(xp):
+    """float16, with large LSEs and a gradient that has to be scaled."""
+    q, k, v, dout = normal(xp, (3, 300, 4, 64), *[(3, 300, 2, 64)] * 2, (3, 300, 4, 64), dtype=np.float16)
+    call = with_gradients(partial(ck.attention, causal=True, deterministic=True))
+    return partial(call, ck.multiply(dout, 2**-8), ck.multiply(q, 20), ck.multiply(k, 20), v)
+
+
 def portable_attention(xp):
     call = ragged_attention(xp)
     return force_portable()(call)
@@ -166,6 +173,7 @@ PIPELINED = {
 }
 OTHERS = {
     "attention-ragged": ragged_attention,
+    "attention-extreme": extreme_attention,
     "attention-portable": portable_attention,
     "norm": differentiated(ck.layer_norm, (3000, 777), (3000, 777), (777,), (777,)),
     "loss": differentiated(ck.cross_entropy, (), (300, 5001), (300,), classes=5001, dtype=F32),
