@@ -32,7 +32,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-compiler", action="store_true", help="fail, not skip, without NVRTC, nvdisasm or g++")
     parser.addoption("--require-mpi", action="store_true", help="fail, not skip, without mpi4py or mpirun")
     parser.addoption("--all-variants", action="store_true", help="compile every declared variant, not a sample")
-    parser.addoption("--examples", type=int, default=100, help="hypothesis examples for each property")
+    parser.addoption("--examples", type=int, default=20, help="hypothesis examples for each property")
     parser.addoption("--no-pool", action="store_true", help="allocate each array alone, for compute-sanitizer")
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import cukern as ck
 from cukern._cuda import sources
+from tests.emulator import fake_driver
 from tests.emulator.fake_driver import CUfunction_attribute
 from tests.emulator.snippets import run
 
@@ -50,7 +51,8 @@ def test_threads_that_have_exited_do_not_hold_up_a_barrier():
     assert run(body, threads=70, shared=160).tolist() == [*range(39, -1, -1), *[0] * 30]
 
 
-def test_the_largest_cluster():
+def test_the_largest_cluster(monkeypatch):
+    monkeypatch.setattr(fake_driver, "largest_cluster", 16)
     body = """shared[t] = i;
               ptx::cluster_barrier<true>();
               y[i] = ptx::in_block(shared, (blockIdx.x + 1) % 16)[t];
