@@ -3,7 +3,7 @@
 import contextvars
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from cukern import _arrays, _checks
@@ -16,8 +16,9 @@ from cukern._ops import memory
 
 T = TypeVar("T")
 
-# By device and rank. CuPy's pool keeps freed memory for the stream that used it, so new streams would strand it.
-_idle_streams: dict[tuple[int, int], Any] = {}
+# CuPy's pool keeps freed memory for the stream that allocated it, so new streams would strand it. But a result may be
+# freed while the caller's queued work still reads it. So a stream serves only one caller, whose work it waits for.
+_idle_streams: dict[tuple[int, ...], Any] = {}
 
 
 def run_local(
@@ -39,7 +40,7 @@ def run_local(
     world = _World(_devices(devices, size), timeout)
     try:
         for group in world.groups:
-            arguments = group._run, fn, None if group._device is None else runtime.mark(group._device)
+            arguments = group._run, fn, nullcontext() if group._device is None else _stream(group._device, group.rank)
             # A daemon, so that a rank that never returns cannot keep the interpreter from exiting.
             name = f"cukern rank {group.rank}"
             threading.Thread(target=contextvars.copy_context().run, args=arguments, name=name, daemon=True).start()
@@ -72,6 +73,27 @@ def _devices(devices: Any, size: int) -> Sequence[int | None]:
     return [checked_gpu(f"devices[{rank}]", index) for rank, index in enumerate(indices)]
 
 
+def _stream(device: int, rank: int) -> AbstractContextManager[None]:
+    """Made by the caller, and entered by the rank: its own stream, which starts after the caller's queued work."""
+    with runtime.on_device(device):
+        key = device, rank, threading.get_ident(), runtime.current_stream()
+        callers_work = runtime.mark(device)
+
+    @contextmanager
+    def entered() -> Iterator[None]:
+        with runtime.on_device(device):
+            stream = _idle_streams.pop(key, None) or runtime.new_stream()
+            try:
+                with stream:
+                    runtime.wait_for([callers_work])
+                    yield
+            finally:
+                stream.synchronize()
+                _idle_streams[key] = stream
+
+    return entered()
+
+
 class _World:
     """What the threads share. One lock guards it all."""
 
@@ -97,10 +119,10 @@ class LocalGroup(Group):
         super().__init__(rank, size, timeout, device)
         self._world = world
 
-    def _run(self, fn: Callable[[Group], Any], callers_work: Any) -> None:
+    def _run(self, fn: Callable[[Group], Any], stream: AbstractContextManager[None]) -> None:
         world, result = self._world, None
         try:
-            with nullcontext() if self._device is None else self._own_stream(self._device, callers_work):
+            with stream:
                 try:
                     result = fn(self)
                 except BaseException as error:
@@ -113,18 +135,6 @@ class LocalGroup(Group):
             world.results[self.rank] = result
             world.changed.notify_all()
             world.finished.notify()
-
-    @contextmanager
-    def _own_stream(self, device: int, callers_work: Any) -> Iterator[None]:
-        with runtime.on_device(device):
-            stream = _idle_streams.pop((device, self.rank), None) or runtime.new_stream()
-            try:
-                with stream:
-                    runtime.wait_for([callers_work])
-                    yield
-            finally:
-                stream.synchronize()
-                _idle_streams[device, self.rank] = stream
 
     def _gather_values(self, value: Any) -> list[Any]:
         world = self._world

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -172,6 +173,36 @@ def test_streams_wait_for_a_slow_caller_writer_and_reader(cupy):
         for own in results:
             for step, result in enumerate(own):
                 same(result, np.full(1000, (start + step + 1) * (1 if step % 2 else 3)), F32)
+
+
+@pytest.mark.gpu
+def test_a_freed_result_is_not_reused_while_its_caller_still_reads_it(cupy):
+    ballast, streams = cupy.zeros(2**26, F32), [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+    zeros = cupy.zeros(1000, F32)
+    cupy.cuda.Device().synchronize()
+    for _ in range(2):  # the first round loads the kernels, which would hide a race
+        with streams[0]:
+            (result,) = dist.run_local(lambda _: ck.add(zeros, 1), 1)
+            keep_busy(ballast)
+            doubled = ck.add(result, result)
+            del result
+        with streams[1]:
+            dist.run_local(lambda _: ck.add(zeros, 5), 1)
+        streams[0].synchronize()
+        same(doubled, np.full(1000, 2), F32)
+
+
+def test_a_ranks_stream_is_kept_for_one_thread_and_stream_of_the_caller(device):
+    def ranks_stream():
+        return dist.run_local(lambda _: device.xp.cuda.get_current_stream().ptr, 1)[0]
+
+    first = ranks_stream()
+    with device.xp.cuda.Stream(non_blocking=True):
+        for_other_stream = ranks_stream()
+    with ThreadPoolExecutor(1) as pool:
+        for_other_thread = pool.submit(ranks_stream).result()
+    assert len({first, for_other_stream, for_other_thread}) == 3
+    assert ranks_stream() == first
 
 
 @pytest.mark.gpu
