@@ -113,7 +113,8 @@ def test_128k_tokens_take_linear_memory(cupy, deterministic):
         chosen = {"window": (window, 0), "mask": padding}
         out, lse = ck.attention(q, k, v, **chosen, return_lse=True)
         gradients = ck.attention_backward(dout, q, k, v, out, lse, **chosen, deterministic=deterministic)
-    assert sum(sizes) < (4.1 if deterministic else 6.1) * q.nbytes  # the results, and dQ in float32
+    # The results, dQ in float32, and a few numbers for each row.
+    assert sum(sizes) < (4 if deterministic else 6) * q.nbytes + 8 * lse.nbytes
 
     # The last queries are the only ones that see the last keys, and see nothing before these.
     tail = [ck.asnumpy(x[:, -2 * window :]) for x in (q, k, v, dout, *gradients)]
