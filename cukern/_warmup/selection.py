@@ -95,8 +95,8 @@ def _large_calls() -> list[tuple[str, Layout, list[Layout | None]]]:
         ("move", x, [x]),
         ("move", wide, [wide]),
         ("move", x, [array(half)]),
-        # A bias, into the result that cuBLAS adds to
-        ("move", x, [array(half, 1024)]),
+        # A bias, after cuBLAS's product
+        ("add", x, [wide, array(half, 1024)]),
         # cuBLAS's logits for an odd number of classes, into padded rows
         ("move", Layout(half, (1024, 50257), (2 * 50264, 2), 0), [array(half, 1024, 50257)]),
         # Residuals, positions, and sums of gradients

@@ -73,8 +73,8 @@ def cublasGemmStridedBatchedEx_64(handle, transa, transb, m, n, k, alpha, *rest)
             if k and alpha:
                 left, right = a.view().astype(real), b.view().astype(real)
                 total += alpha * ((left.mT if transa else left) @ (right.mT if transb else right))
-            if beta:
-                total += beta * c.view().astype(real)
+            if beta:  # as on an H100, where many kernels round the product first
+                total = total.astype(c.view().dtype).astype(real) + beta * c.view().astype(real)
             c.view()[...] = total
 
     fake_streams.submit(

@@ -81,6 +81,15 @@ def test_linear(place, data, dtype, sides, biased, seed):
     check_gradients(gradients, linear_gradients, dy, *operands)
 
 
+@each("dtype", [BF16, F16])
+@each("rows", [1, 24, 300])
+@each("outputs", [1, 17, 64])
+def test_a_bias_is_added_before_the_product_is_rounded(place, dtype, rows, outputs):
+    x, weight = np.ones((rows, 64), dtype), np.zeros((outputs, 64), dtype)
+    weight[:, :2] = 4096, 1
+    same(run(place, ck.linear, x, weight, np.full(outputs, -4096, dtype)), np.ones((rows, outputs)), dtype)
+
+
 @share(0.5)
 @given(data=st.data(), dtypes=pairs_of_dtypes(), seed=support.seeds)
 def test_outer_flattens_its_operands(place, data, dtypes, seed):

@@ -47,9 +47,14 @@ def multiply(a: Array, b: Array, bias: Array | None) -> Array:
             _trace.note("the Hopper kernel, because the GPU is SM90 and the dtype has 16 bits")
             hopper.multiply(gpu, a, b, bias, result)
         return result
+    _trace.note(f"cuBLAS multiplies, because {obstacle}")
+    if bias is not None and a.itemsize == 2:
+        # Some of cuBLAS's kernels round a product to 16 bits before they add it to anything.
+        unrounded = runtime.empty(result.shape, FLOAT32)
+        multiply_by_cublas(unrounded, a, b, add=False)
+        return engine.apply("add", unrounded, bias, out=result)
     if bias is not None:
         engine.write(result, bias)
-    _trace.note(f"cuBLAS multiplies, because {obstacle}")
     multiply_by_cublas(result, a, b, add=bias is not None)
     return result
 
