@@ -164,15 +164,25 @@ def test_cross_attention_sees_all_of_its_keys(keys):
 
 
 @needs_version_5
-@pytest.mark.parametrize("length", [12, 9])
-@pytest.mark.parametrize("name", ENCODER_DECODERS)
-def test_an_encoder_decoder_refuses_offsets(name, length):
+@pytest.mark.filterwarnings("ignore:one cu_seq_lens_q")
+@pytest.mark.parametrize(("name", "length"), [*((name, 9) for name in ENCODER_DECODERS), ("WhisperModel", 12)])
+def test_an_encoder_decoder_refuses_offsets_that_cannot_fit_both_stacks(name, length):
     ours, eager = both(name, **ENCODER_DECODERS[name])
     source = normal(1, 4, 24) if name == "WhisperModel" else tokens(1, 12)
     inputs = {"decoder_input_ids": tokens(1, length)}
     assert_close(ours(source, **inputs)[0], eager(source, **inputs)[0])
     with pytest.raises(NotImplementedError, match=r"decoder of an encoder-decoder.*pad the samples"):
         ours(source, **inputs, **offsets_of(5, 7))
+
+
+@needs_version_5
+def test_an_encoder_decoder_whose_stacks_may_be_packed_alike_takes_offsets_and_warns():
+    ours, eager = both("T5GemmaModel", **ENCODER_DECODERS["T5GemmaModel"])
+    source, target = tokens(2, 1, 12)
+    with pytest.warns(UserWarning, match="only if each sample has as many tokens in both"):
+        packed = ours(source, decoder_input_ids=target, **offsets_of(5, 7))[0]
+    for sample in (slice(5), slice(5, 12)):
+        assert_close(packed[:, sample], eager(source[:, sample], decoder_input_ids=target[:, sample])[0])
 
 
 def test_offsets_that_end_before_the_last_row_are_another_stacks():

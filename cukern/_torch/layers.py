@@ -5,6 +5,7 @@ packed text. Sizes cannot tell the two apart, since an image may have as many to
 """
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ def is_causal(module: Any, asked: bool | None) -> bool:
     return bool(own if asked is None else asked)
 
 
-def takes_offsets(module: Any, has_causal_mask: bool) -> bool:
-    """Whether the call's `cu_seq_lens_q` describes this layer's queries and keys."""
+def takes_offsets(module: Any, has_causal_mask: bool, is_square: bool) -> bool:
+    """Whether the call's `cu_seq_lens_q` describes this layer's queries and keys. `is_square` if they are as many."""
     if (config := getattr(module, "config", None)) is None:
         return True
     is_decoder = has_causal_mask or getattr(module, "is_causal", False)
@@ -35,6 +36,9 @@ def takes_offsets(module: Any, has_causal_mask: bool) -> bool:
     has_decoder_config = getattr(config, "is_decoder", False) or "Decoder" in type(config).__name__
     has_encoder = getattr(config, "is_encoder_decoder", False) or (is_cross and has_decoder_config)
     if has_encoder and (is_decoder or is_cross):
+        if is_square and not _has_tower_settings(module):
+            _warn_of_shared_offsets()
+            return True
         raise NotImplementedError(
             f"{type(module).__name__} is in the decoder of an encoder-decoder, and one cu_seq_lens_q cannot describe "
             "both its tokens and the encoder's; pad the samples instead of packing them"
@@ -42,6 +46,15 @@ def takes_offsets(module: Any, has_causal_mask: bool) -> bool:
     if is_cross:
         return False
     return _is_text(module, is_decoder) or _passes_own_offsets(type(module))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_of_shared_offsets() -> None:
+    warnings.warn(
+        "one cu_seq_lens_q is applied to both the encoder and the decoder, which is right only if each sample has as "
+        "many tokens in both; otherwise pad the samples instead of packing them",
+        stacklevel=1,
+    )
 
 
 def _is_text(module: Any, is_decoder: bool) -> bool:

@@ -60,7 +60,7 @@ def attention_forward(
 
     keys, left, right, mask, offsets = rules
     if offsets is None:
-        if call.get("cu_seq_lens_q") is not None and layers.takes_offsets(module, right == 0):
+        if call.get("cu_seq_lens_q") is not None and layers.takes_offsets(module, right == 0, queries == key.shape[2]):
             mask = _with_given_sequences(mask, batches, queries, key.shape[2], call["cu_seq_lens_q"])
     elif bias is not None:  # the kernels take no bias with offsets
         mask, offsets = same_sequence(offsets, batches, queries), None
