@@ -12,7 +12,7 @@ import numpy as np
 from cukern import _dtypes
 from cukern._arrays import Array
 from cukern._dtypes import DType
-from cukern._models import weights
+from cukern._models import migration, weights
 from cukern._models.config import Config, GPT2Config, parse
 from cukern._models.files import ADAPTER, CONFIG, DTYPES, GENERATION, INDEX, WHOLE, Files, is_file_name
 from cukern._models.hub import optional_package
@@ -75,7 +75,7 @@ def _model(config: Config, tensors: dict[str, _Tensor], dtype: DType | None, dev
 
 
 def _config(files: Files) -> Config:
-    entries = files.json(CONFIG)
+    entries = migration.upgraded(files, files.json(CONFIG))
     try:
         generation = files.json(GENERATION)
     except FileNotFoundError:

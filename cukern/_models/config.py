@@ -10,7 +10,7 @@ from cukern import _checks
 from cukern._arrays import Array
 
 # Keys that would change the arithmetic, and the values that llama.py and gpt2.py compute. A key may also be left out.
-_COMMON_OPTIONS: dict[str, tuple[Any, ...]] = {
+COMMON_OPTIONS: dict[str, tuple[Any, ...]] = {
     "model_type": ("llama", "gpt2"),
     "is_causal": (True,),
     "per_layer_config": ({},),
@@ -106,7 +106,7 @@ def parse(source: Any, generation: dict[str, Any] | None = None) -> Config:
     entries |= {key: None for key in _FALSE_IF_NULL if key in source and key not in entries}
     if "model_type" not in entries:
         _refuse_other_families(entries)
-    _refuse_unsupported(entries, _COMMON_OPTIONS)
+    _refuse_unsupported(entries, COMMON_OPTIONS)
     if "quantization_config" in entries:
         raise ValueError("unsupported config: it has a quantization_config; the weights must be plain floats")
     vocab = _size(entries, "vocab_size")

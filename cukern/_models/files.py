@@ -34,6 +34,9 @@ class Files(ExitStack):
 
     def open(self, file: str) -> BinaryIO:
         """Raises FileNotFoundError if the checkpoint has no such file."""
+        if opened := self._opened.get(file):
+            opened.seek(0)
+            return opened
         self._opened[file] = None
         path = self.repository.download(file) if self.repository else _atomic.locate(self._folder, file)
         if not path.is_file():

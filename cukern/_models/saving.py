@@ -90,7 +90,7 @@ def _write_safetensors(params: Params, dtype: DType, file: BinaryIO) -> None:
     for name, weight in params.items():
         header[name] = {"dtype": code, "shape": weight.shape, "data_offsets": [offset, offset + weight.nbytes]}
         offset += weight.nbytes
-    text = json.dumps(header).encode()
+    text = json.dumps(header, separators=(",", ":")).encode()  # migration.py knows older saves by their spaces
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for weight in params.values():
