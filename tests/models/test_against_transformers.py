@@ -1,4 +1,4 @@
-"""Checkpoints on the NumPy path, against transformers in float32."""
+"""Checkpoints on the NumPy path in float32, against transformers in float64."""
 
 import json
 
@@ -47,9 +47,9 @@ GPT2_CHANGES = {
 
 
 def from_pretrained(source):
-    """In evaluation mode, so with no dropout."""
+    """In evaluation mode, so with no dropout. In float32, its GPT-2 gradients are off by 1e-3 on some CPUs."""
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, output_loading_info=True
+        source, dtype=torch.float64, output_loading_info=True
     )
     assert not any(info.values())  # no key is missing, left over or of the wrong shape
     return model
@@ -175,7 +175,7 @@ def test_shards_that_transformers_saved(tmp_path, changes):
 
     ours = ck.models.load(tmp_path, device="cpu")
     assert ours.config == source.config  # though transformers rewrites the form of the rope's keys
-    assert_agree(ours, theirs, prompt(ours, 40), 8, 1e-4)
+    assert_agree(ours, theirs.double(), prompt(ours, 40), 8, 1e-4)
 
 
 def test_the_frequencies_of_llama_3():
