@@ -47,7 +47,10 @@ GPT2_CHANGES = {
 
 
 def from_pretrained(source):
-    """In evaluation mode, so with no dropout. In float32, its GPT-2 gradients are off by 1e-3 on some CPUs."""
+    """The reference model, in evaluation mode, so with no dropout.
+
+    It is float64 because transformers' float32 gradients for GPT-2 are off by 1e-3 on some CPUs.
+    """
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float64, output_loading_info=True
     )
