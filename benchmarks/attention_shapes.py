@@ -6,7 +6,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 COLUMNS = "Head size", "Mask", "Tokens", "Batch", "Heads", "Dtype"
-BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "Efficient": SDPBackend.EFFICIENT_ATTENTION}
+BACKENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "Efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "FA2": SDPBackend.FLASH_ATTENTION,
+}
 
 
 class Shape(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 import cupy
 
 import cukern as ck
-from cukern._ops.attention.cuda import force_portable
+from cukern._ops.attention.cuda import starting_at
 
 IMPORT = "import numpy, time; t = time.perf_counter(); import cukern; print(time.perf_counter() - t)"
 FIRST_CALL = """
@@ -45,7 +45,7 @@ def main() -> None:
 
     batches, tokens, heads, head_size = shape = 4, 4096, 16, 128
     for dtype in (ck.bfloat16, cupy.float32, cupy.float64):
-        with force_portable():
+        with starting_at("portable"):
             seconds = ck.bench(ck.attention, *normal(shape, dtype)).seconds
         rate = 4 * batches * heads * tokens**2 * head_size / seconds / 1e12
         print(f"portable kernel, {shape}, {dtype.__name__}: {rate:.1f} TFLOP/s")

@@ -6,7 +6,7 @@ import pytest
 
 from cukern._cuda import libraries
 from cukern._dispatch import plans
-from cukern._ops.attention.cuda import force_portable
+from cukern._ops.attention.cuda import starting_at
 from cukern._ops.elementwise import cuda as elementwise
 from tests import emulator
 
@@ -43,6 +43,16 @@ class Path:
     xp: object
     is_emulated: bool = False
 
+    @property
+    def is_tiled(self):
+        """Whether it is one of attention's two backends on the tensor cores."""
+        return self.name in ("hopper", "mma")
+
+    @property
+    def is_fast(self):
+        """Whether attention's tests can afford several tiles each way."""
+        return self.is_tiled and not self.is_emulated
+
     def put(self, x):
         return self.xp.asarray(x)
 
@@ -58,12 +68,13 @@ def make_path(request, name):
     params=[
         "numpy",
         pytest.param("portable", marks=pytest.mark.device),
+        pytest.param("mma", marks=pytest.mark.device),
         pytest.param("hopper", marks=pytest.mark.hopper),
     ]
 )
 def path(request):
-    """Runs a test on each attention. On "hopper", calls that its kernel does not take go to the portable one."""
-    with force_portable() if request.param == "portable" else contextlib.nullcontext():
+    """Runs a test on each attention. Calls that a backend does not take go to the ones after it."""
+    with contextlib.nullcontext() if request.param == "numpy" else starting_at(request.param):
         yield make_path(request, request.param)
 
 

@@ -6,6 +6,7 @@
 // partials are then merged through shared memory.
 #pragma once
 #include "blocks/attention_merge.cuh"
+#include "blocks/attention_scores.cuh"
 #include "blocks/attention_sequences.cuh"
 #include "core/divisor.cuh"
 
@@ -70,7 +71,8 @@ struct DecodeInputs {
   Window<i64> window;
   i64 q_len;
   WideDivisor group;
-  double scale, softcap;  // softcap is 0 for none
+  ScorePolicy<double> scores;
+  ScoreArray mask, bias;  // the bias has the type of the arithmetic
 };
 
 // One tile of a sequence's packed rows and output columns, over a range of its keys.
@@ -91,6 +93,14 @@ struct PartialTask {
     const Window<Int> window = {Int(inputs.window.left), Int(inputs.window.right)};
     const Range<Int> seen = window.keys(query(row), q_len, kv_len);
     return {seen.begin, min(seen.end, keys.end)};
+  }
+
+  // An element of the mask or the bias, or `otherwise` if there is no such array or element.
+  template <class T>
+  CK_DEVICE T term(const ScoreArray& array, int row, Int key, T otherwise) const {
+    if (!array.data || !has_row(row) || key >= keys.end) return otherwise;
+    return __ldg(reinterpret_cast<const T*>(array.plane(sequence, head(row)) +
+                                            query(row) * array.query_stride + key * array.key_stride));
   }
 };
 

@@ -53,8 +53,14 @@ struct FmaWarp {
         return tabulate<KEYS>(
             [&](int k) { return reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, mine, k)); });
       };
-      const Real score = my_score(q_rows, rows_of(inputs.k));
-      add_values(seen.begin <= key && key < seen.end ? score : -infinity(), rows_of(inputs.v));
+      Values<Real, 1> s = {my_dot(q_rows, rows_of(inputs.k))};
+      inputs.scores.as<Real>().template apply<Tanh::accurate>(
+          s, [&](auto add) { add(0, task.term<Real>(inputs.bias, my_row, key, 0)); },
+          [&](auto hide) {
+            if (key < seen.begin || key >= seen.end || !task.term<u8>(inputs.mask, my_row, key, true))
+              hide(0);
+          });
+      add_values(s[0], rows_of(inputs.v));
     }
     store_partials();
   }
@@ -76,7 +82,7 @@ struct FmaWarp {
     return tile;
   }
 
-  CK_DEVICE Real my_score(const Rows& q_rows, const Rows& k_rows) const {
+  CK_DEVICE Real my_dot(const Rows& q_rows, const Rows& k_rows) const {
     Values<Real, ROWS * KEYS> sums = {};
 #pragma unroll 1
     for (i64 column = 0; column < inputs.k.size; column += COLUMNS) {
@@ -97,9 +103,7 @@ struct FmaWarp {
             (keeps_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, keeps_upper ? lower : upper, kept);
       });
     });
-    const Real score = (sums[0] + __shfl_xor_sync(ALL_LANES, sums[0], 16)) * Real(inputs.scale),
-               softcap = inputs.softcap;
-    return softcap == 0 ? score : softcap * tanh(score / softcap);
+    return sums[0] + __shfl_xor_sync(ALL_LANES, sums[0], 16);
   }
 
   CK_DEVICE void add_values(Real score, const Rows& v_rows) {

@@ -35,6 +35,47 @@ CK_DEVICE float reciprocal_approx(float x) {
   return y;
 }
 
+// Its relative error is up to 2^-11.
+CK_DEVICE float tanh_approx(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// The next four are casts whose source the compiler cannot see through.
+CK_DEVICE u8* opaque_shared(const u8* at) {
+  u32 address = __cvta_generic_to_shared(at);
+  asm("" : "+r"(address));
+  return static_cast<u8*>(__cvta_shared_to_generic(address));
+}
+
+CK_DEVICE int opaque_bits(float x) {
+  int bits;
+  asm("mov.b32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
+CK_DEVICE Values<u32, 2> opaque_words(u64 x) {
+  Values<u32, 2> words;
+  asm("mov.b64 {%0, %1}, %2;" : "=r"(words[0]), "=r"(words[1]) : "l"(x));
+  return words;
+}
+
+CK_DEVICE const u8* opaque_pointer(const u8* at) {
+  asm volatile("" : "+l"(at));
+  return at;
+}
+
+// 1, which not even ptxas can know. CTAs have only an x axis.
+CK_DEVICE int opaque_one() { return blockDim.y; }
+
+// threadIdx.x, read anew. What is derived from it is computed at each use, and holds no registers in between.
+CK_DEVICE int fresh_thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // Stops the compiler from hoisting values derived from x out of the enclosing loop. For sm_100 and later it
 // would hoist so many addresses that registers spill.
 CK_DEVICE i64 not_hoisted(i64 x) {
@@ -58,6 +99,24 @@ CK_DEVICE Values<u32, 4> load_once(const void* global) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(global));
   return words;
+}
+
+CK_DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// The most floats that one atomic instruction can add.
+constexpr int ATOMIC_VECTOR = __CUDA_ARCH__ >= 900 ? 4 : 1;
+
+// Adds to 1, 2 or 4 neighbouring floats in global memory, aligned to their size. Each add is atomic.
+template <int N>
+CK_DEVICE void atomic_add(float* to, const Values<float, N>& x) {
+  if constexpr (N == 1 || N > ATOMIC_VECTOR) {
+    unrolled<N>([&](int i) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to + i), "f"(x[i])); });
+  } else if constexpr (N == 2) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x[0]), "f"(x[1]) : "memory");
+  } else {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]),
+                 "f"(x[3]));
+  }
 }
 
 CK_DEVICE u8* dynamic_shared() {

@@ -87,6 +87,13 @@ CK_DEVICE To bit_cast(const From& x) {
 
 constexpr u32 ALL_LANES = 0xffffffff;
 
+// Tells the compiler that all lanes hold the same value. Values derived from it, such as wgmma descriptors,
+// can then stay in uniform registers.
+CK_DEVICE int warp_uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+
+// The member that a variant of a kernel has no use for.
+struct Nothing {};
+
 CK_DEVICE float infinity() { return __int_as_float(0x7f800000); }
 CK_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
 

@@ -20,8 +20,9 @@ CK_DEVICE void cp_async(void* shared, const void* global) {
 // evict-first hint: NVRTC 13.0 then emits an instruction that faults whenever part of the shared address is
 // warp-uniform.
 CK_DEVICE void cp_async_or_zero(void* shared, const void* global, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(shared))),
-               "l"(global), "r"(exists ? 16 : 0)
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                   u32(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(u32(exists))
                : "memory");
 }
 

@@ -42,4 +42,14 @@ CK_DEVICE void mma_sync(Values<float, 4>& sum, const Values<u32, 4>& a, u32 b_le
 #undef CK_MULTIPLY
 }
 
+// The same for TF32, where A is 16 x 8 and B is 8 x 8. A lane has one value of each 8 x 4 matrix. The lowest
+// 13 bits of each operand are ignored.
+CK_DEVICE void mma_sync_tf32(Values<float, 4>& sum, const Values<u32, 4>& a, u32 b_left, u32 b_right) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_left), "r"(b_right));
+}
+
 }  // namespace ck::ptx

@@ -2,6 +2,7 @@
 // fill out-of-bounds elements with zeros, negative rows included. Stores are clipped at the end of the array,
 // but must not start at a negative coordinate.
 #pragma once
+#include "sm80/rows.cuh"
 #include "sm90/bulk.cuh"
 #include "sm90/tile.cuh"
 
@@ -11,10 +12,8 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// The coordinates of a tile's first row. The tensor map's axes are (column, row, head, batch).
-struct Origin {
-  int row, head, batch;
-};
+// A tensor map's axes are (column, row, head, batch).
+using sm80::Origin;
 
 CK_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

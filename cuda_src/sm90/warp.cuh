@@ -9,10 +9,6 @@ constexpr int MAX_SHARED_BYTES = 227 * 1024;
 
 CK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Tells the compiler that all lanes hold the same value. Values derived from it, such as wgmma descriptors,
-// can then stay in uniform registers.
-CK_DEVICE int warp_uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
-
 // Returns true in exactly one lane of a converged warp, always the same one.
 CK_DEVICE bool elect_one() {
   u32 elected;

@@ -1,45 +1,12 @@
 // wgmma: asynchronous GEMMs by one warpgroup, with M = 64 and float32 accumulators.
 #pragma once
+#include "sm80/accumulator.cuh"
 #include "sm90/tile.cuh"
 #include "sm90/wgmma_shapes.cuh"
 
 namespace ck::sm90 {
 
-// One thread's part of a 64 x N matrix. Warp w holds rows 16 w to 16 w + 15. Lane l holds two of those, l / 4
-// and l / 4 + 8, and in every group of 8 columns the two that start at 2 (l % 4).
-template <int N>
-struct Accumulator {
-  static constexpr int SIZE = N / 2;
-  float values[SIZE];
-
-  static CK_DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
-  // The index of the thread's e-th value, counted from the left, in its row r (0 or 1).
-  static CK_DEVICE constexpr int index(int r, int e) { return e / 2 * 4 + 2 * r + e % 2; }
-
-  CK_DEVICE float& operator[](int i) { return values[i]; }
-  CK_DEVICE float operator[](int i) const { return values[i]; }
-
-  // The compiler does not know that wgmma writes its registers asynchronously. This stops it from moving a
-  // use of them across a wgmma fence or wait.
-  CK_DEVICE void pin() {
-#pragma unroll
-    for (int i = 0; i < SIZE; ++i) asm volatile("" : "+f"(values[i])::"memory");
-  }
-
-  CK_DEVICE void scale_rows(const float (&factor)[2]) {
-#pragma unroll
-    for (int i = 0; i < SIZE; ++i) values[i] *= factor[row_of(i)];
-  }
-
-  // Rounds the 16 columns that start at `column` to an A fragment of type T. The two layouts match, so no
-  // value moves between lanes.
-  template <class T>
-  CK_DEVICE void to_fragment(int column, u32 (&fragment)[4]) const {
-#pragma unroll
-    for (int j = 0; j < 4; ++j)
-      fragment[j] = narrow_pair<T>(values[column / 2 + 2 * j], values[column / 2 + 2 * j + 1]);
-  }
-};
+using sm80::Accumulator;
 
 // A 64 x K operand A, held in registers.
 template <class T, int K>

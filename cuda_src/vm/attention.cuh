@@ -53,7 +53,7 @@ struct AttentionPartialOp {
       {kv_len, context.instruction.has(Flag::causal) ? 0 : body.q_len},
       body.q_len,
       body.group,
-      body.scale};
+      {body.scale}};
   const attention::Range<Int> keys = my_keys();
 
   CK_DEVICE explicit AttentionPartialOp(const Context& context) : context(context) {

@@ -46,12 +46,17 @@ class Grid(NamedTuple):
         return cls(ceil_div(count, threads), threads, pdl=pdl)
 
 
+def hopper_only(variant: Variant, arch: int) -> bool:
+    return arch == 90
+
+
 class Kernel:
     """An `extern "C"` entry point whose one argument is a struct named Params, and all variants of it.
 
     Keywords such as `element=FLOAT_NAMES` list the values of each choice, and declare every combination. A kernel
     that has only some combinations lists its `variants`. An `open_ended` kernel has too many to list, so its own tests
-    compile a sample. `functor` writes the header `sources.FUNCTOR` for a variant.
+    compile a sample. `functor` writes the header `sources.FUNCTOR` for a variant. `runs_on` says whether a call can get
+    a variant on an architecture, such as 86 for sm_86.
     """
 
     declared: ClassVar[list["Kernel"]] = []
@@ -65,9 +70,10 @@ class Kernel:
         dynamic_shared_bytes: int = 0,
         open_ended: bool = False,
         functor: Callable[[Any], str] | None = None,
+        runs_on: Callable[[Any, int], bool] = lambda variant, arch: True,
         **choices: Iterable[int | str],
     ) -> None:
-        self.name, self.source, self._functor = name, source, functor
+        self.name, self.source, self._functor, self._runs_on = name, source, functor, runs_on
         variants = variants or map(_variant_type(*choices)._make, itertools.product(*choices.values()))
         self.variants: tuple[Any, ...] = tuple(dict.fromkeys(variants))
         self.dynamic_shared_bytes, self._open_ended = dynamic_shared_bytes, open_ended
@@ -79,6 +85,9 @@ class Kernel:
     def params(self) -> "params.Struct":
         """For the lengths of its arrays, where all variants have the same."""
         return params.struct(self.source, macros=macros(self.variants[0]))
+
+    def variants_for(self, arch: str) -> list[Any]:
+        return [variant for variant in self.variants if self._runs_on(variant, compiler.arch_number(arch))]
 
     def build(self, variant: Variant, arch: str) -> compiler.Cubin:
         if variant not in self.variants and not self._open_ended:

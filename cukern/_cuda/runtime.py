@@ -10,8 +10,7 @@ from typing import Any
 from cukern._base import DType
 from cukern._cuda import compiler, libraries, plan_builder
 
-# What CUKERN_TARGET may name: the capability, and the shared memory that a block can have.
-_TARGETS = {"sm_80": ((8, 0), 163 * 1024), "sm_86": ((8, 6), 99 * 1024), "sm_89": ((8, 9), 99 * 1024)}
+_TARGETS = {"sm_80": (8, 0), "sm_86": (8, 6), "sm_89": (8, 9)}  # what CUKERN_TARGET may name
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +37,11 @@ class Gpu:
         return self.arch.replace("sm_", "compute_") if self.runs_ptx else self.arch
 
 
+def shared_bytes_of(arch: int) -> int:
+    """The most shared memory that a block can have on an architecture, such as 86 for sm_86."""
+    return 1024 * (163 if arch in (80, 87) else 227 if 90 <= arch < 120 else 99)
+
+
 @cache
 def target() -> str:
     """CUKERN_TARGET, or "". It is read once, since plans and loaded kernels follow from it."""
@@ -47,7 +51,7 @@ def target() -> str:
 def _as_target(real: Gpu, name: str) -> Gpu:
     if name not in _TARGETS:
         raise ValueError(f"CUKERN_TARGET is {name!r}; it must be one of {', '.join(_TARGETS)}, or unset")
-    capability, shared_bytes = _TARGETS[name]
+    capability, shared_bytes = _TARGETS[name], shared_bytes_of(compiler.arch_number(name))
     if capability > real.capability:
         raise ValueError(f"CUKERN_TARGET is {name}, but {real.name} is {real.arch}; it can only name an older GPU")
     if capability == real.capability:

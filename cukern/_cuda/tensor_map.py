@@ -10,12 +10,12 @@ _SLAB_COLUMNS = 64
 
 
 def is_addressable(x: Any) -> bool:
-    return x.data.ptr % 16 == 0 and has_addressable_strides(x.shape, x.strides)
+    return x.data.ptr % 16 == 0 and has_addressable_strides(x.shape, x.strides, x.itemsize)
 
 
-def has_addressable_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def has_addressable_strides(shape: tuple[int, ...], strides: tuple[int, ...], item_size: int = 2) -> bool:
     outer = zip(shape[:3], strides[:3], strict=True)
-    return strides[3] == 2 and all(size == 1 or (0 <= step < 2**40 and step % 16 == 0) for size, step in outer)
+    return strides[3] == item_size and all(size == 1 or (0 <= step < 2**40 and step % 16 == 0) for size, step in outer)
 
 
 def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> bytes:

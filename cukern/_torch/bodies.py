@@ -11,19 +11,16 @@ from cukern._base import float_name
 from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.attention import arguments, primitive
-from cukern._ops.attention.decode import primitive as decode
-from cukern._ops.attention.problem import Decoding, Problem
-
-_DECODE_ROWS = 32  # the most queries times heads for each KV head that the decoding kernel takes in one pass
+from cukern._ops.attention.problem import Problem
 
 
 def attention(device: int | None, *inputs: Any) -> list[Array]:
-    out, _ = _forward(device, _problem(device, *inputs))
+    out, _ = primitive.forward(device, _problem(device, *inputs))
     return [_head_major(out)]
 
 
 def attention_forward(device: int | None, *inputs: Any) -> list[Array]:
-    out, lse = _forward(device, _problem(device, *inputs, return_lse=True))
+    out, lse = primitive.forward(device, _problem(device, *inputs, return_lse=True))
     return [_head_major(out), memory.contiguous(lse)]
 
 
@@ -44,17 +41,6 @@ def _swapped(x: Array) -> Array:
 
 def _head_major(x: Array) -> Array:
     return _swapped(memory.contiguous(x))
-
-
-def _forward(device: int | None, problem: Problem) -> tuple[Array, Array]:
-    """The last few tokens go to the decoding kernels, which split the keys to fill the GPU."""
-    q, k, v, parsed, _, offsets, mask, bias = problem
-    (_, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-    is_step = queries == 1 or (parsed.right == 0 and queries * heads <= _DECODE_ROWS * kv_heads)
-    if is_step and queries < keys and offsets is None and mask is None and bias is None:
-        out, lse = decode.forward(device, Decoding(q, k, v, None, None, parsed._replace(right=0), None))
-        return out, lse
-    return primitive.forward(device, problem)
 
 
 def _problem(device: int | None, *inputs: Any, return_lse: bool = False, deterministic: bool = False) -> Problem:

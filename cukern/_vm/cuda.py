@@ -34,6 +34,7 @@ KERNEL = Kernel(
     "vm/vm.cu",
     [_FLOAT32, *(Variant(element, size) for element in HALF_NAMES for size in HEAD_SIZES)],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
+    runs_on=lambda variant, arch: arch >= 90,
 )
 
 

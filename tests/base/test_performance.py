@@ -1,6 +1,7 @@
 """ck.PerformanceWarning. The thresholds are lowered, so that calls which the emulator can run count as large."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,8 +9,6 @@ import pytest
 import cukern as ck
 from cukern._base import performance
 from cukern._dispatch import plans
-from cukern._ops.attention import cuda as attention
-from cukern._ops.attention.problem import Options, Problem
 
 pytestmark = pytest.mark.filterwarnings("error::cukern.PerformanceWarning")
 BF16, F32 = ck.bfloat16, np.float32
@@ -37,6 +36,9 @@ CLIFFS = {
     "copies weight to float32": (ck.linear_cross_entropy, lambda n: [(F32, n, n), (BF16, n, n), (np.int32, n)]),
     "matmul of int32.*float32": (ck.matmul, lambda n: [(np.int32, n, n)] * 2),
     "attention in float64.*bfloat16": (ck.attention, lambda n: [(np.float64, n, 1, 8)] * 3),
+    "head size 20.*pad": (ck.attention, lambda n: [(F32, n, 1, 20)] * 3),
+    "head size 264.*smaller heads": (ck.attention, lambda n: [(BF16, n // 4, 1, 264)] * 3),
+    "unless scale.*pass scale=1": (partial(ck.attention, scale=-1), lambda n: [(BF16, n, 1, 8)] * 3),
     "attention_decode.*the same one": (ck.attention_decode, lambda n: [(F32, 1, 1, 8), *[(BF16, 8 * n, 1, 8)] * 2]),
     "attention_decode.*pad the heads": (ck.attention_decode, lambda n: [(BF16, 1, 1, 9), *[(BF16, 8 * n, 1, 9)] * 2]),
 }
@@ -72,12 +74,8 @@ def test_operands_of_one_dtype_and_a_narrow_bias_give_no_warning(device):
     assert not performance._reported
 
 
-@pytest.mark.parametrize(
-    ("dtype", "size", "message"), [(F32, 8, "in float32"), (BF16, 20, "size 20.*pad"), (BF16, 264, "smaller heads")]
-)
-def test_attention_warns_only_where_the_remedy_would_help(dtype, size, message):
-    q = np.ones((1, 16, 1, size), dtype)
-    problem = Problem(q, q, q, Options(1.0, None, None, None, False))
-    attention._warn_if_avoidable(problem, has_tensor_core_kernel=False)
-    with pytest.warns(ck.PerformanceWarning, match=message):
-        attention._warn_if_avoidable(problem, has_tensor_core_kernel=True)
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_attention_on_the_tensor_cores_gives_no_warning(device, dtype):
+    q = ones(device, dtype, 32, 1, 8)
+    ck.grad(lambda q: ck.attention(q, q, q).sum())(q)
+    assert not performance._reported

@@ -114,11 +114,11 @@ def test_ctrl_c_ends_it_quietly(folder):
 
 def test_each_gpu_gets_the_kernels_that_it_can_run():
     everything = {(kernel, variant) for kernel in Kernel.declared for variant in kernel.variants}
-    assert everything <= set(selection.declared("sm_90a"))
+    assert everything <= {each for arch in ("sm_80", "sm_86", "sm_90a", "sm_100a") for each in selection.declared(arch)}
     for arch, has, lacks in [
-        ("sm_80", {"attention_portable", "adam", "check_values"}, {"attention_hopper", "gemm_hopper", "megakernel"}),
-        ("sm_90a", {"attention_hopper", "gemm_hopper", "megakernel", "check_values"}, {"attention_portable"}),
-        ("sm_120", {"attention_portable", "megakernel"}, {"attention_hopper"}),
+        ("sm_80", {"attention_mma", "adam", "check_values"}, {"attention_hopper", "gemm_hopper", "megakernel"}),
+        ("sm_90a", {"attention_hopper", "gemm_hopper", "megakernel", "check_values"}, {"attention_mma"}),
+        ("sm_120", {"attention_mma", "megakernel"}, {"attention_hopper"}),
     ]:
         names = {kernel.name for kernel, _ in selection.common(arch)}
         assert has <= names

@@ -1,16 +1,15 @@
 """Declared variants, compiled to machine code and inspected: a sample, or with --all-variants all. Needs no GPU."""
 
-import itertools
 import pkgutil
 import re
 
 import pytest
 
 import cukern as ck
-from cukern._cli.warmup import selection
 from cukern._cuda import compiler, sources
 from cukern._cuda.kernel import Kernel, macros
 from cukern._ops.attention.hopper import backward, forward
+from cukern._ops.attention.mma import launch as mma
 from cukern._ops.gemm import hopper as gemm
 from cukern._vm import cuda as vm
 from tests.helpers import sass
@@ -19,19 +18,23 @@ for module in pkgutil.iter_modules(ck.__path__):
     if module.name in ck.__all__:
         getattr(ck, module.name)  # a lazy module declares its kernels as it loads
 KERNELS = Kernel.declared
-OTHER_ARCHS = "sm_80", "sm_100a", "sm_120a"
+HOPPER, OTHER_ARCHS = "sm_90a", ("sm_80", "sm_100a", "sm_120a")
+MMA = mma.FORWARD, mma.BACKWARD
 
 
 def builds(everything):
     """The sample has each kernel's last variant for Hopper, and its first for one other architecture."""
     for i, kernel in enumerate(KERNELS):
-        others = [arch for arch in OTHER_ARCHS if selection.runs_on(kernel, arch)]
+        # Only the mma.sync attention has other tiles for sm_86 than for sm_80.
+        archs = *OTHER_ARCHS, *(("sm_86", "sm_89") if kernel in MMA else ())
+        others = [arch for arch in archs if kernel.variants_for(arch)]
         if everything:
-            yield from itertools.product([kernel], kernel.variants, [selection.HOPPER, *others])
+            yield from ((kernel, each, arch) for arch in (HOPPER, *others) for each in kernel.variants_for(arch))
             continue
-        yield kernel, kernel.variants[-1], selection.HOPPER
+        yield kernel, kernel.variants_for(HOPPER)[-1], HOPPER
         if others:
-            yield kernel, kernel.variants[0], others[-1 if kernel is vm.KERNEL else i % len(others)]
+            arch = others[-1 if kernel is vm.KERNEL else i % len(others)]
+            yield kernel, kernel.variants_for(arch)[0], arch
 
 
 def pytest_generate_tests(metafunc):
@@ -57,7 +60,7 @@ def test_compiles_cleanly(kernel, variant, arch):
     cubin = kernel.build(variant, arch)
     assert cubin.registers > 0
     # Launch bounds have not been tuned for Blackwell, where some of the small kernels spill a little.
-    spill_limit = 400 if compiler.arch_number(arch) >= 100 and kernel is not vm.KERNEL else 0
+    spill_limit = 400 if compiler.arch_number(arch) >= 100 and kernel not in (vm.KERNEL, *MMA) else 0
     assert cubin.spilled_bytes <= spill_limit
     # The library's sine and cosine keep a small array for huge arguments.
     stack_limit = spill_limit + (40 if kernel.name == "map_elements" else 0)
@@ -68,6 +71,10 @@ def test_compiles_cleanly(kernel, variant, arch):
         code = sass.disassemble(cubin.image)
         assert "UBLKCP" in code
         assert "CALL.ABS" not in code, "a call into the driver reserves a stack for every thread of the GPU"
+    if kernel in MMA:
+        code = sass.disassemble(cubin.image)
+        assert "LDGSTS" in code
+        assert ("HMMA.1688.F32.TF32" if variant.element == "float32" else "HMMA.16816.F32") in code
     if kernel in (forward.KERNEL, backward.KERNEL, gemm.KERNEL):
         code = sass.disassemble(cubin.image)
         for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"):

@@ -137,14 +137,14 @@ def test_a_target_is_built_as_ptx_with_the_figures_of_its_machine_code():
 
 
 @pytest.mark.hopper
-def test_the_demo_under_a_target_runs_the_portable_kernel():
+def test_the_demo_under_a_target_runs_the_mma_kernel():
     output = subprocess.check_output(
         [sys.executable, "-m", "cukern", "demo"],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"CUKERN_TARGET": "sm_86"},
         text=True,
     )
-    assert all(words in output for words in ("attention_portable", "within bfloat16's", "under CUKERN_TARGET=sm_86"))
+    assert all(words in output for words in ("attention_mma", "within bfloat16's", "under CUKERN_TARGET=sm_86"))
 
 
 @pytest.mark.emulator

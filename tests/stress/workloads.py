@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import cukern as ck
-from cukern._ops.attention.cuda import force_portable
+from cukern._ops.attention.cuda import starting_at
 from tests.helpers.models import TINY, TINY_GPT2
 from tests.helpers.support import BF16, F32, with_gradients
 
@@ -28,8 +28,8 @@ def integers(xp, limit, *shape):
     return xp.asarray(np.random.default_rng(0).integers(limit, size=shape))
 
 
-def attention(head_size, kind, xp):
-    *inputs, dout, bias = normal(xp, *[(2, 1100, 16, head_size)] * 4, (1100, 1100))
+def attention(head_size, kind, xp, dtype=BF16):
+    *inputs, dout, bias = normal(xp, *[(2, 1100, 16, head_size)] * 4, (1100, 1100), dtype=dtype)
     options = {"plain": {}, "causal": {"causal": True}, "mask": {"mask": ck.less(bias, 0)}, "bias": {"bias": bias}}[
         kind
     ]
@@ -57,9 +57,14 @@ def extreme_attention(xp):
     return partial(call, ck.multiply(dout, 2**-8), ck.multiply(q, 20), ck.multiply(k, 20), v)
 
 
-def portable_attention(xp):
-    call = ragged_attention(xp)
-    return force_portable()(call)
+def on_backend(name, prepare):
+    return lambda xp: starting_at(name)(prepare(xp))
+
+
+def few_queries(dtype, xp):
+    q, k, v, bias = normal(xp, (3, 3, 8, 128), *[(3, 5000, 2, 128)] * 2, (8, 1, 5000), dtype=dtype)
+    mask = ck.less(bias[:3, None], 1)
+    return lambda: [ck.attention(q, k, v), ck.attention(q, k, v, mask=mask, bias=bias)]
 
 
 def decoding(is_paged, xp, is_checked=False):
@@ -203,7 +208,16 @@ PIPELINED = {
 OTHERS = {
     "attention-ragged": ragged_attention,
     "attention-extreme": extreme_attention,
-    "attention-portable": portable_attention,
+    "attention-portable": on_backend("portable", ragged_attention),
+    **{
+        f"attention-mma-{size}-{kind}-{np.dtype(dtype)}": on_backend("mma", partial(attention, size, kind, dtype=dtype))
+        for dtype in (BF16, F32)
+        for size in (32, 64, 128, 256)
+        for kind in ("causal", "mask", "bias")
+    },
+    "attention-mma-ragged": on_backend("mma", ragged_attention),
+    "attention-mma-extreme": on_backend("mma", extreme_attention),
+    **{f"attention-few-queries-{np.dtype(dtype)}": partial(few_queries, dtype) for dtype in (BF16, F32)},
     "decode-checked": partial(decoding, True, is_checked=True),
     "norm": differentiated(ck.layer_norm, (3000, 777), (3000, 777), (777,), (777,)),
     "loss": differentiated(ck.cross_entropy, (), (300, 5001), (300,), classes=5001, dtype=F32),

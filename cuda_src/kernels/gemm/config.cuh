@@ -2,9 +2,11 @@
 #pragma once
 #include "kernels/gemm/schedule.cuh"
 #include "sm90/pipeline.cuh"
-#include "sm90/rows.cuh"
+#include "sm90/tma.cuh"
+#include "sm90/wgmma.cuh"
 
 namespace ck::gemm {
+using namespace sm80;
 using namespace sm90;
 
 // The CK_ macros come from the variant, in cukern/_ops/gemm/hopper.py.
@@ -62,8 +64,6 @@ struct Shared {
   Pipeline<Config::STAGES> pipeline;
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
-
-struct Nothing {};
 
 // The cluster barrier keeps a CTA from signalling an mbarrier, its own or its partner's, that is not yet
 // initialised. The PDL wait keeps it out of global memory until the previous kernel has finished.

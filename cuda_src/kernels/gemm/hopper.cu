@@ -14,6 +14,7 @@
 #include "kernels/gemm/gelu.cuh"
 #include "kernels/gemm/producer.cuh"
 
+using namespace ck;
 using namespace ck::gemm;
 
 extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)

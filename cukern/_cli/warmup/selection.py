@@ -7,13 +7,12 @@ import numpy as np
 
 from cukern import models, vm  # noqa: F401 (they load lazily, and declare their kernels as they load)
 from cukern._base import FLOAT32, DType, ml_dtypes
-from cukern._cuda import compiler, layout
+from cukern._cuda import layout
 from cukern._cuda.kernel import Kernel, Variant
 from cukern._cuda.layout import Layout
 from cukern._ops.elementwise import cuda as elementwise
 from cukern._ops.elementwise import programs
 
-HOPPER = "sm_90a"
 Choice = tuple[Kernel, Variant]
 
 # A variant is common if, for each of these fields that it has, its value is one of those listed.
@@ -34,7 +33,6 @@ _ALSO_COMMON: dict[str, tuple[Any, ...]] = {
     "reduce_columns": _WIDE_REDUCTIONS,
     "total_loss": (("float32",),),
 }
-_PORTABLE_SOURCES = "kernels/attention/portable/"
 _UNCOMMON_SOURCES = (
     "kernels/dist/",
     "kernels/scan/",
@@ -44,31 +42,25 @@ _UNCOMMON_SOURCES = (
     "kernels/optim/newton_schulz",
     "kernels/rows/softmax",
     "kernels/rows/fused",
-    "kernels/attention/portable/bias_gradient",
-    "kernels/attention/hopper/backward/scale_delta",
-    "kernels/attention/hopper/pack_mask",
+    "kernels/attention/portable/",
+    "kernels/attention/tiled/backward/scale_delta",
+    "kernels/attention/tiled/pack_mask",
 )
 
 
 def declared(arch: str) -> list[Choice]:
     """Every declared variant that runs on `arch`, and the common builds of the elementwise kernel."""
-    listed = [(kernel, variant) for kernel in Kernel.declared if runs_on(kernel, arch) for variant in kernel.variants]
+    listed = [(kernel, variant) for kernel in Kernel.declared for variant in kernel.variants_for(arch)]
     return [*listed, *dict.fromkeys(_specialised())]
 
 
 def common(arch: str) -> list[Choice]:
     """What attention, training and generation launch in bfloat16, with heads of 64 or 128."""
-    return [(kernel, variant) for kernel, variant in declared(arch) if _is_common(kernel, variant, arch)]
+    return [(kernel, variant) for kernel, variant in declared(arch) if _is_common(kernel, variant)]
 
 
-def runs_on(kernel: Kernel, arch: str) -> bool:
-    if kernel.source.startswith("vm/"):
-        return compiler.arch_number(arch) >= 90
-    return arch == HOPPER or not ("hopper" in kernel.name or kernel.name == "gemm_thin")
-
-
-def _is_common(kernel: Kernel, variant: Variant, arch: str) -> bool:
-    if kernel.source.startswith(_UNCOMMON_SOURCES) or (arch == HOPPER and kernel.source.startswith(_PORTABLE_SOURCES)):
+def _is_common(kernel: Kernel, variant: Variant) -> bool:
+    if kernel.source.startswith(_UNCOMMON_SOURCES):
         return False
     is_usual = all(value in _COMMON.get(name, (value,)) for name, value in variant._asdict().items())
     return is_usual or variant in _ALSO_COMMON.get(kernel.name, ())

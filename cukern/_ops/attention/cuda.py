@@ -1,32 +1,52 @@
 """Chooses the attention kernels for a call on a GPU. Its functions take arrays with all their axes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from typing import NamedTuple
 
 from cukern._base import FLOAT64, call_log, compute_dtype, performance
-from cukern._cuda import runtime
+from cukern._cuda import Gpu, runtime
 from cukern._dispatch import Array, plans
-from cukern._ops.attention import portable, sequences
+from cukern._ops.attention import portable, scores, sequences, split_kv
 from cukern._ops.attention.hopper import backward as hopper_backward
 from cukern._ops.attention.hopper import forward as hopper_forward
-from cukern._ops.attention.hopper import schedule
+from cukern._ops.attention.hopper import operands as hopper
+from cukern._ops.attention.mma import launch as mma
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
-from cukern._ops.elementwise import engine
+from cukern._ops.attention.tiled import backward as tiled
 
-_portable_forced: ContextVar[bool] = ContextVar("portable_forced", default=False)
+
+class Backend(NamedTuple):
+    title: str
+    unsupported_reason: Callable[[Gpu, Problem], str | None]  # why it cannot take a call, or None if it can
+    forward: Callable[[Problem, Array, Array | None], None]
+    backward: Callable[[Problem, Outputs, Gradients], None] | None
+
+
+# A call goes to the first that takes it. The last takes every call.
+BACKENDS = {
+    "split_kv": Backend("split-KV", split_kv.unsupported_reason, split_kv.forward, None),
+    "hopper": Backend(
+        "Hopper", hopper.unsupported_reason, hopper_forward.run, partial(tiled.run, hopper_backward.PASSES)
+    ),
+    "mma": Backend("mma.sync", mma.unsupported_reason, mma.forward, partial(tiled.run, mma.PASSES)),
+    "portable": Backend("portable", lambda gpu, problem: None, portable.forward, portable.backward),
+}
+_first: ContextVar[int] = ContextVar("first_backend", default=0)
 
 
 @contextmanager
-def force_portable() -> Iterator[None]:
-    """Lets tests on a Hopper GPU run what other GPUs would. Plans do not record the choice, so it drops them."""
-    token = _portable_forced.set(True)
+def starting_at(name: str) -> Iterator[None]:
+    """Lets tests and benchmarks pass over the backends before `name`. Plans do not record that, so it drops them."""
+    token = _first.set(list(BACKENDS).index(name))
     plans.cache.clear()
     try:
         yield
     finally:
-        _portable_forced.reset(token)
+        _first.reset(token)
         plans.cache.clear()
 
 
@@ -37,62 +57,54 @@ def forward(problem: Problem) -> tuple[Array, Array]:
     lse = runtime.empty((batches, heads, q_len), compute_dtype(q.dtype)) if options.return_lse else None
     if batches * q_len * heads == 0:
         call_log.note("there are no queries, so nothing is launched")
-    elif _uses_hopper(problem):
-        hopper_forward.run(problem, out, lse)
     else:
-        portable.forward(problem, out, lse)
+        _choose(problem, _candidates()).forward(problem, out, lse)
     return out, lse
 
 
 def backward(problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
-    if not _uses_hopper(problem):
-        portable.backward(problem, outputs, gradients)
-        return
-    if problem.bias is not None:  # without a bias, a coarse LSE is too rare to be worth a launch in every call
-        outputs = _normalised(problem, outputs)
-    dbias = gradients.dbias
-    if dbias is not None and problem.options.deterministic and dbias.size < outputs.lse.size * problem.k.shape[1]:
-        call_log.note("the portable kernel for the bias's gradient, to sum over its broadcast axes in a fixed order")
-        hopper_backward.run(problem, outputs, gradients._replace(dbias=None))
-        portable.bias_gradient(problem, portable.backward_inputs(problem, outputs, is_normalised=True), dbias)
-    else:
-        hopper_backward.run(problem, outputs, gradients)
+    run = _choose(problem, (each for each in _candidates() if each.backward)).backward
+    assert run
+    run(problem, outputs, gradients)
 
 
-def _normalised(problem: Problem, outputs: Outputs) -> Outputs:
-    """Gradients are linear in a row's dout and dlse, so dividing those corrects a P whose sum is not 1."""
-    out, lse, dout, dlse = outputs
-    sums = portable.row_sums(problem, outputs)
-    dout = engine.apply("divide", dout, sums.transpose(0, 2, 1)[..., None], out=runtime.empty(dout.shape, dout.dtype))
-    return Outputs(out, lse, dout, None if dlse is None else engine.apply("divide", dlse, sums))
+def _candidates() -> list[Backend]:
+    return list(BACKENDS.values())[_first.get() :]
 
 
-def _uses_hopper(problem: Problem) -> bool:
+def _choose(problem: Problem, candidates: Iterable[Backend]) -> Backend:
     gpu = runtime.current_gpu()
-    if reason := "a test asks for it" if _portable_forced.get() else schedule.unsupported_reason(gpu, problem):
-        call_log.note(f"the portable kernel, because {reason}")
-        _warn_if_avoidable(problem, has_tensor_core_kernel=gpu.capability == (9, 0))
-    else:
-        call_log.note("the Hopper kernel, because the GPU is SM90, the dtype has 16 bits and the head sizes fit")
-    return not reason
+    for backend in candidates:
+        if not (reason := backend.unsupported_reason(gpu, problem)):
+            break
+        call_log.note(f"not the {backend.title} kernels, because {reason}")
+    call_log.note(f"the {backend.title} kernels")
+    if backend is BACKENDS["portable"]:
+        _warn_if_large(problem)
+    return backend
 
 
-def _warn_if_avoidable(problem: Problem, has_tensor_core_kernel: bool) -> None:
-    """On a GPU where every call takes the portable kernel, only float64 is much slower than the rest."""
+def _warn_if_large(problem: Problem) -> None:
     q, sizes = problem.q, (problem.q.shape[3], problem.v.shape[3])
     keys = problem.k.shape[1] // (sequences.count(problem) if problem.offsets else 1)
     if math.prod(q.shape[:3]) * keys * sum(sizes) < performance.LARGE_MULTIPLY_ADDS:
         return
-    if q.dtype == FLOAT64 or (has_tensor_core_kernel and q.itemsize != 2):
+    if q.dtype == FLOAT64:
         performance.warn_of_cliff(
-            f"attention in {q.dtype}",
-            f"attention in {q.dtype} uses no tensor cores, and is several times slower than in 16 bits; "
-            "cast q, k and v, all three, to ck.bfloat16 or all to float16",
+            "attention in float64",
+            "attention in float64 uses no tensor cores, and is several times slower than in float32; "
+            "cast q, k and v, all three, to float32 or to ck.bfloat16",
         )
-    if has_tensor_core_kernel and (odd := [size for size in sizes if size % 8 or size > 256]):
+    if odd := [size for size in sizes if size % 8 or size > 256]:
         remedy = "pad the heads with zeros, and pass the unpadded size's scale" if odd[0] < 256 else "use smaller heads"
         performance.warn_of_cliff(
             "attention's head size",
             f"attention with head size {odd[0]} uses no tensor cores, and is several times slower than with a multiple "
             f"of 8 up to 256; {remedy}",
+        )
+    if not scores.has_ordinary_scale(problem.options):
+        performance.warn_of_cliff(
+            "attention's scale",
+            "attention uses no tensor cores, and is several times slower, unless scale and softcap lie between 1e-12 "
+            "and 1e12; multiply q by the scale, and pass scale=1",
         )

@@ -7,7 +7,7 @@ from cukern._base import FLOAT32, FLOAT64, DType, compute_dtype
 from cukern._cuda import ceil_div, layout_of, runtime
 from cukern._cuda.kernel import MAX_BLOCKS, Grid, Kernel
 from cukern._dispatch import Array
-from cukern._ops.attention import sequences
+from cukern._ops.attention import scores, sequences
 from cukern._ops.attention.problem import Fields, Gradients, Outputs, Problem, coarse_lse
 from cukern._ops.elementwise import engine
 from cukern._ops.reduce.primitive import sum_to
@@ -125,9 +125,9 @@ def bias_gradient(problem: Problem, inputs: Fields, dbias: Array) -> None:
         engine.write(dbias, sum_to(folded, dbias.shape, dbias.dtype))
 
 
-def _folded_shape(scores: tuple[int, ...], bias: tuple[int, ...], tile: tuple[int, ...]) -> tuple[int, ...]:
+def _folded_shape(whole: tuple[int, ...], bias: tuple[int, ...], tile: tuple[int, ...]) -> tuple[int, ...]:
     shape = list(bias)
-    for axis, size in enumerate(scores):
+    for axis, size in enumerate(whole):
         if size != bias[axis]:
             ctas = max(math.prod(map(ceil_div, shape, tile)), 1)
             shape[axis] = min(ceil_div(BIAS_CTAS, ctas) * tile[axis], size)
@@ -160,8 +160,7 @@ def _describe(problem: Problem) -> Fields:
         "group": problem.group,
         "qk_dim": qk_dim,
         "v_dim": v_dim,
-        "scale": problem.options.scale,
-        "softcap": problem.options.softcap or 0,
+        "scores": scores.policy(problem.options, problem.q.dtype),
     }
 
 

@@ -56,7 +56,7 @@ class Problem(NamedTuple):
 
 
 class Decoding(NamedTuple):
-    """A call of attention_decode. q has four axes and the result's dtype; the caches keep their own dtypes."""
+    """A call for the decoding kernels. q has four axes and the result's dtype; the caches keep their own dtypes."""
 
     q: Array
     k: Array
@@ -65,6 +65,12 @@ class Decoding(NamedTuple):
     page_table: Array | None  # (batch, entries)
     options: Options
     splits: int | None
+    mask: Array | None = None  # these two are as in a Problem, but the bias has the compute dtype
+    bias: Array | None = None
+
+    @property
+    def masked(self) -> bool:
+        return self.mask is not None or self.bias is not None
 
     @property
     def capacity(self) -> int:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT32, HALF_NAMES, DType, float_name
-from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, TensorMap, ceil_div, runtime
+from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, TensorMap, ceil_div, hopper_only, runtime
 from cukern._dispatch import Array, planned
 from cukern._ops import memory
 from cukern._ops.gemm import long_k, operands, tiling
@@ -39,6 +39,7 @@ KERNEL = Kernel(
         for each in (*(("AddBias", n) for n in tiling.SUBTILE_N), *_BLOCK_N.items())
     ],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
+    runs_on=hopper_only,
 )
 _SUM_SPLITS = Kernel("gemm_sum_splits", "kernels/gemm/sum_splits.cu", element=(*HALF_NAMES, "float32"))
 

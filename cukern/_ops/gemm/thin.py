@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cukern._base import HALF_NAMES
-from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, power_of_two
+from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, hopper_only, power_of_two
 from cukern._dispatch import Array
 from cukern._ops import memory
 
@@ -20,6 +20,7 @@ KERNEL = Kernel(
     element=HALF_NAMES,
     block_m=(8, 16),
     dynamic_shared_bytes=_MAX_WARPS * 16 * (_BLOCK_N + 4) * 4,
+    runs_on=hopper_only,
 )
 
 

@@ -58,6 +58,25 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 inline int __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, !vote) == 0; }
 
+inline unsigned __reduce_max_sync(unsigned mask, unsigned x) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const unsigned other = __shfl_xor_sync(mask, x, distance);
+    x = other > x ? other : x;
+  }
+  return x;
+}
+
+inline int __syncthreads_or(bool vote) {
+  static bool any;
+  any = false;
+  __syncthreads();
+  any |= vote;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  return result;
+}
+
 template <class T>
 unsigned __match_any_sync(unsigned mask, T x) {
   emulator::Word word = 0;

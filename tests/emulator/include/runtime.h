@@ -53,6 +53,7 @@ void cp_async_wait(unsigned pending);
 
 void ldmatrix(unsigned (&matrices)[4], const void* shared_row, bool transpose);
 void mma_sync(float (&sum)[4], const unsigned (&a_then_b)[6], bool is_bfloat16);
+void mma_sync_tf32(float (&sum)[4], const unsigned (&a_then_b)[6]);
 
 float float16_to_float(unsigned short bits);
 unsigned short to_float16(double x);

@@ -129,21 +129,26 @@ def largest(x):
     return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
-def allowed_errors(q, k, v, exact, real, options):
-    """Twice the naive version's largest error, or one unit in the last place of the output if that is more.
+def times_naive(path, dtype):
+    """How many times the naive version's error a path may have. The tensor cores hold float32 in two parts."""
+    return 4 if path.is_tiled and dtype == np.float32 else 2
+
+
+def allowed_errors(q, k, v, exact, real, options, times=2):
+    """So many times the naive version's largest error, or one unit in the last place of the output if that is more.
 
     With few rows the naive version can be nearly exact by luck. So it also gets problems that are as hard: the
     same with the head axis shuffled and the values' signs drawn afresh. The bound is the largest of those yielded.
     """
     compute = np.float64 if q.dtype == np.float64 else np.float32
     yield float(ml_dtypes.finfo(q.dtype).eps) * largest(exact)
-    yield 2 * largest(definition(q, k, v, compute, store=q.dtype, **options)[0] - exact)
+    yield times * largest(definition(q, k, v, compute, store=q.dtype, **options)[0] - exact)
     random = np.random.default_rng(0)
     for _ in range(min(512 // max(exact[..., :1].size, 1), 16)):
         order = random.permutation(q.shape[3])
         twin = q[..., order], k[..., order], np.where(random.random(v.shape) < 0.5, v, -v)
         naive = definition(*twin, compute, store=q.dtype, **options)[0]
-        yield 2 * largest(naive - definition(*twin, real, **options)[0])
+        yield times * largest(naive - definition(*twin, real, **options)[0])
 
 
 def allowed_lse_error(q, k, exact, options):
@@ -171,7 +176,7 @@ def assert_within(name, got, exact, allowed):
         )
 
 
-def check(out, lse, q, k, v, **options):
+def check(out, lse, q, k, v, *, times=2, **options):
     """Holds a result, from any device, to the definition on these host inputs."""
     real = np.longdouble if q.dtype == np.float64 else np.float64
     truth = Definition(q, k, v, real, **options)
@@ -183,7 +188,7 @@ def check(out, lse, q, k, v, **options):
         rounding = Rounding(truth, q.dtype)
         assert_within("out", out, exact, rounding.of_output())
         assert_within("lse", ck.asnumpy(lse), exact_lse, rounding.of_lse())
-    for bound in allowed_errors(q, k, v, exact, real, options):
+    for bound in allowed_errors(q, k, v, exact, real, options, times):
         allowed = max(allowed, bound)
         with contextlib.suppress(AssertionError):
             ck.testing.assert_close(out, exact, rtol=0, atol=allowed)
@@ -213,12 +218,12 @@ def naive_gradient_errors(q, k, v, out, dout, dlse, real, options):
         out, dout = None, np.where(random.random(dout.shape) < 0.5, dout, -dout)
 
 
-def check_gradients(gradients, q, k, v, out, dout, dlse=None, **options):
+def check_gradients(gradients, q, k, v, out, dout, dlse=None, *, times=2, **options):
     """Holds (dq, dk, dv), and dbias if there is a bias, from any device, to the definition on these host inputs.
 
     `out` is the output that the backward pass started from, which must have passed `check`.
 
-    The largest error may be twice the naive version's, or one unit in the last place of the largest element if that
+    The largest error may be `times` the naive version's, or one unit in the last place of the largest element if that
     is more. Where terms cancel, as they do if the true gradient is 0, their rounding in the compute dtype remains.
     """
     inputs = [q, k, v] if options.get("bias") is None else [q, k, v, options["bias"]]
@@ -236,7 +241,7 @@ def check_gradients(gradients, q, k, v, out, dout, dlse=None, **options):
         naive_errors = naive_gradient_errors(q, k, v, ck.asnumpy(out), dout, dlse, real, options)
         allowed += floor
         while (errors > allowed).any() and (naive := next(naive_errors, None)) is not None:
-            allowed = np.maximum(allowed, 2 * naive + floor)
+            allowed = np.maximum(allowed, times * naive + floor)
     for name, got, expected, atol in zip(GRADIENT_NAMES, gradients, exact, allowed, strict=False):
         try:
             ck.testing.assert_close(got, expected, rtol=0, atol=float(atol))
@@ -284,7 +289,7 @@ def placed(path, arguments):
 
 def run_and_check(path, q, k, v, **options):
     report = ck.explain(ck.attention, *map(path.put, (q, k, v)), **placed(path, options), return_lse=True)
-    check(*report.result, q, k, v, **options)
+    check(*report.result, q, k, v, times=times_naive(path, q.dtype), **options)
     return report
 
 
@@ -300,17 +305,19 @@ def run_and_check_both(path, q, k, v, dout, dlse=None, *, deterministic=False, *
         deterministic=deterministic,
         return_dbias=bias is not None,
     )
-    check_gradients(backward.result, q, k, v, forward.result[0], dout, dlse, **options)
+    times = times_naive(path, q.dtype)
+    check_gradients(backward.result, q, k, v, forward.result[0], dout, dlse, times=times, **options)
     if q.size and k.size:
         is_broadcast = bias is not None and bias.size < len(q) * q.shape[2] * q.shape[1] * k.shape[1]
         check_kernels(path, forward)
         check_kernels(path, backward, sums_bias_in_order=deterministic and is_broadcast)
+    return backward
 
 
 def check_kernels(path, report, sums_bias_in_order=False):
-    """Hopper uses a portable kernel only for a deterministic sum over a bias's broadcast axes."""
-    ran = {name for name in ("portable", "hopper") if any(name in kernel for kernel in report.kernels)}
-    if sums_bias_in_order and path.name == "hopper":
+    """The tensor-core backends use a portable kernel only for a deterministic sum over a bias's broadcast axes."""
+    ran = {name for name in ("portable", "mma", "hopper") if any(name in kernel for kernel in report.kernels)}
+    if sums_bias_in_order and path.is_tiled:
         ran -= {"portable"}
     assert ran == {path.name} - {"numpy"}, report.kernels
 

@@ -1,6 +1,6 @@
-"""Draws attention problems. Those `for_hopper` are larger, and all within what its kernels take.
+"""Draws attention problems that a path takes. They are larger on a real GPU's tensor cores.
 
-For the others, `limit` bounds the lengths and head sizes, since the emulator is slow.
+Elsewhere `limit` bounds the lengths and head sizes, since the emulator is slow.
 """
 
 import numpy as np
@@ -24,19 +24,21 @@ EMPTY_SHAPES = [
 MASK_KINDS = ["random", "sparse", "blocks", "empty_rows"]
 
 
-def dtypes(for_hopper):
-    return HALVES if for_hopper else ck.testing.float_dtypes()
+def dtypes(path):
+    return {"hopper": HALVES, "mma": HALVES | st.just(np.dtype(np.float32))}.get(path.name, ck.testing.float_dtypes())
 
 
-def lengths(for_hopper, limit):
-    return st.integers(1, 600) | NEAR_TILE_EDGES if for_hopper else st.integers(0, min(limit, 140))
+def lengths(path, limit):
+    return st.integers(1, 600) | NEAR_TILE_EDGES if path.is_fast else st.integers(int(path.is_tiled), min(limit, 140))
 
 
 @st.composite
-def head_sizes(draw, for_hopper, limit):
+def head_sizes(draw, path, limit):
     """That of q and k, and that of v."""
-    if for_hopper:
+    if path.is_fast:
         sizes = st.integers(1, 32).map(lambda n: 8 * n) | st.sampled_from([64, 128, 192, 256])
+    elif path.is_tiled:
+        sizes = st.integers(1, min(limit // 8 + 1, 12)).map(lambda n: 8 * n)
     else:
         sizes = (st.integers(0, 40) | st.sampled_from([64, 65, 129, 264])).map(lambda size: size % (limit + 1))
     qk_dim = draw(sizes)
@@ -44,8 +46,8 @@ def head_sizes(draw, for_hopper, limit):
 
 
 @st.composite
-def inputs(draw, for_hopper, limit, batches, q_len, capacity):
-    dtype, (qk_dim, v_dim) = draw(dtypes(for_hopper)), draw(head_sizes(for_hopper, limit))
+def inputs(draw, path, limit, batches, q_len, capacity):
+    dtype, (qk_dim, v_dim) = draw(dtypes(path)), draw(head_sizes(path, limit))
     kv_heads, group = draw(st.integers(1, 2)), draw(st.integers(1, 3))
     # Shifted keys put all of a row's scores far above or below zero.
     q = draw(ck.testing.arrays(dtype, (batches, q_len, kv_heads * group, qk_dim), values="normal"))
@@ -54,23 +56,23 @@ def inputs(draw, for_hopper, limit, batches, q_len, capacity):
     return q, k, v
 
 
-def scalar_options(for_hopper):
+def scalar_options(path):
     side = st.none() | st.integers(0, 300)
     return st.fixed_dictionaries(
         {
             "window": st.none() | st.tuples(side, side),
-            "scale": st.none() | st.sampled_from([0.01, 0.5] if for_hopper else [0.5, 0.0, -0.3]),
+            "scale": st.none() | st.sampled_from([0.01, 0.5] if path.is_tiled else [0.5, 0.0, -0.3]),
             "softcap": st.sampled_from([None, None, None, 2.0, 30.0]),
         }
     )
 
 
 @st.composite
-def problems(draw, for_hopper, limit=264):
+def problems(draw, path, limit=264):
     """q, k, v and options, without `causal`, a mask or a bias. NaN lies past any `kv_lengths`."""
-    batches, q_len, capacity = draw(st.integers(1, 2)), *(draw(lengths(for_hopper, limit)) for _ in range(2))
-    q, k, v = draw(inputs(for_hopper, limit, batches, q_len, capacity))
-    options = draw(scalar_options(for_hopper))
+    batches, q_len, capacity = draw(st.integers(1, 2)), *(draw(lengths(path, limit)) for _ in range(2))
+    q, k, v = draw(inputs(path, limit, batches, q_len, capacity))
+    options = draw(scalar_options(path))
     if draw(st.booleans()):
         used = draw(st.lists(st.integers(0, capacity), min_size=batches, max_size=batches))
         options["kv_lengths"] = np.array(used, draw(INTEGER_DTYPES))
@@ -98,12 +100,12 @@ def make_bias(seed, shape, dtype, hiding=None):
 
 
 @st.composite
-def masks_and_biases(draw, for_hopper, q, k):
+def masks_and_biases(draw, path, q, k):
     """Options with a mask, a bias or both, each broadcast along any axes."""
     scores = (len(q), q.shape[2], q.shape[1], k.shape[1])
     shapes = st.tuples(*(st.sampled_from([size, size, 1]) for size in scores))
     kinds = st.sampled_from(MASK_KINDS)
-    bias_dtypes = st.sampled_from([q.dtype, np.float32]) if for_hopper else ck.testing.float_dtypes()
+    bias_dtypes = st.sampled_from([q.dtype, np.float32]) if path.is_tiled else ck.testing.float_dtypes()
     both = {
         "mask": st.builds(make_mask, SEEDS, shapes, kinds),
         "bias": st.builds(make_bias, SEEDS, shapes, bias_dtypes, st.none() | kinds),

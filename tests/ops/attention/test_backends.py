@@ -1,6 +1,5 @@
 """Which kernel a call on a GPU gets, and what it allocates, copies and compiles."""
 
-import dataclasses
 import re
 
 import numpy as np
@@ -8,20 +7,18 @@ import pytest
 
 import cukern as ck
 from cukern._cuda import compiler, runtime
-from cukern._ops.attention.hopper import schedule
 from tests.ops.attention import oracle
-from tests.ops.attention.gpu import gpu_inputs, on_both_kernels
+from tests.ops.attention.gpu import gpu_inputs, on_every_backend
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("head_size", "dtype", "options", "reason"),
     [
-        (64, np.float32, {}, "wgmma has no true float32"),
+        (64, np.float64, {}, "not used for float64"),
         (20, np.float16, {}, "head size 20 is not a multiple of 8"),
-        (264, np.float16, {}, "head size 264"),
+        (264, np.float32, {}, "head size 264"),
         (64, np.float16, {"scale": -1.0}, "scale or softcap is not between"),
     ],
 )
@@ -31,14 +28,12 @@ def test_explain_says_why_a_call_gets_the_portable_kernel(cupy, head_size, dtype
     assert reason in repr(report)
 
 
-def test_other_gpus_get_the_portable_kernel(cupy, monkeypatch):
-    ampere = dataclasses.replace(runtime.current_gpu(), capability=(8, 0))
-    monkeypatch.setattr(
-        schedule, "unsupported_reason", lambda gpu, problem, real=schedule.unsupported_reason: real(ampere, problem)
-    )
-    report = ck.explain(ck.attention, *gpu_inputs(cupy, (1, 9, 1, 64)))
-    assert report.kernels == ["attention_portable"]
-    assert "is sm_80, not SM90" in repr(report)
+@pytest.mark.parametrize("dtype", [ck.bfloat16, np.float32])
+def test_float32_and_other_gpus_get_the_mma_kernel(cupy, dtype):
+    report = ck.explain(ck.attention, *gpu_inputs(cupy, (1, 9, 1, 64), dtype))
+    is_hopper = runtime.current_gpu().capability == (9, 0)
+    assert report.kernels == ["attention_hopper" if is_hopper and dtype != np.float32 else "attention_mma"]
+    assert ("not SM90" in repr(report)) != is_hopper
 
 
 @pytest.mark.hopper
@@ -52,7 +47,7 @@ def test_explain_shows_the_hopper_kernel_and_any_copy(cupy):
     assert "k is copied first" in repr(report)
 
 
-@on_both_kernels
+@on_every_backend
 @pytest.mark.parametrize("causal", [False, True])
 def test_packed_and_transposed_inputs_need_no_memory_but_the_results(cupy, path, causal):
     packed = gpu_inputs(cupy, (2, 3, 16, 1024, 64))[0]
@@ -63,7 +58,7 @@ def test_packed_and_transposed_inputs_need_no_memory_but_the_results(cupy, path,
     assert 0 <= sum(sizes) - out.nbytes - lse.nbytes <= 4
 
 
-@on_both_kernels
+@on_every_backend
 def test_a_new_length_never_recompiles(cupy, path, monkeypatch):
     for causal in (False, True):
         ck.attention(*gpu_inputs(cupy, (1, 8, 1, 128)), causal=causal)

@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 import cukern as ck
 from tests.conftest import Path
 from tests.ops.attention import oracle, strategies
+from tests.ops.attention.gpu import on_tensor_cores
 
 
 @st.composite
-def backward_problems(draw, for_hopper, masked, limit=90):
-    q, k, v, options = draw(strategies.problems(for_hopper, limit))
+def backward_problems(draw, path, masked, limit=90):
+    q, k, v, options = draw(strategies.problems(path, limit))
     options["causal"] = draw(st.booleans())
     if masked:
-        options |= draw(strategies.masks_and_biases(for_hopper, q, k))
+        options |= draw(strategies.masks_and_biases(path, q, k))
     dout, dlse = oracle.cotangents(draw(strategies.SEEDS), q, v)
     return (q, k, v, dout, dlse if draw(st.booleans()) else None), options
 
@@ -25,14 +26,14 @@ def backward_problems(draw, for_hopper, masked, limit=90):
 @pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
 @given(data=st.data())
 def test_both_passes_match_the_definition(path, masked, data):
-    arrays, options = data.draw(backward_problems(path.name == "hopper", masked))
+    arrays, options = data.draw(backward_problems(path, masked))
     oracle.run_and_check_both(path, *arrays, deterministic=data.draw(st.booleans()), **options)
 
 
 @given(data=st.data())
 def test_views_give_the_same_bits_and_stay_unchanged(path, data):
     """With `deterministic`. The results and their gradients are views too, as are the mask and the bias."""
-    (q, k, v, dout, dlse), options = data.draw(backward_problems(path.name == "hopper", data.draw(st.booleans()), 12))
+    (q, k, v, dout, dlse), options = data.draw(backward_problems(path, data.draw(st.booleans()), 12))
     arguments = oracle.placed(path, {"q": q, "k": k, "v": v} | options)
     out, lse = ck.attention(**arguments, return_lse=True)
     arguments |= oracle.placed(path, {"out": out, "lse": lse, "dout": dout, "dlse": dlse})
@@ -62,7 +63,7 @@ def test_deterministic_gives_the_same_bits_every_time(path, causal, head_size):
     assert len({tuple(map(oracle.bits, gradients)) for gradients in runs}) == 1
 
 
-@pytest.mark.parametrize("path", [pytest.param("hopper", marks=pytest.mark.hopper)], indirect=True)
+@on_tensor_cores
 @pytest.mark.parametrize("kind", ["full", "causal", "ragged", "masked"])
 @pytest.mark.parametrize("head_size", [64, 96, 128, 192, 256])
 def test_many_work_tiles_for_each_cta(path, head_size, kind):
@@ -134,8 +135,10 @@ def test_queries_that_see_no_key(path):
 @pytest.mark.parametrize("size", [1e4, 3e38], ids=["large", "overflowing dout . v"])
 @pytest.mark.parametrize("hidden_by", ["causal", "mask", "bias"])
 def test_the_cotangents_of_a_row_that_sees_no_key_have_no_effect(path, hidden_by, size):
-    if path.name == "hopper" and size > 1e30:
-        pytest.skip("a documented limit: the Hopper kernels multiply by a weight of 0, which does not hide an inf")
+    if path.is_tiled and size > 1e30:
+        pytest.skip(
+            "a documented limit: the 16-bit tensor-core kernels multiply by a weight of 0, which does not hide an inf"
+        )
     q, k, v = oracle.normal(0, ck.bfloat16, (1, 150, 1, 64), *[(1, 20, 1, 64)] * 2)
     sees = np.arange(150)[:, None] >= 130
     value = {"causal": True, "mask": sees, "bias": np.where(sees, 0, -np.inf).astype(np.float32)}[hidden_by]
@@ -163,7 +166,7 @@ def test_what_lies_past_a_length_has_no_effect_and_no_gradient(path, head_size, 
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_a_narrow_window_around_tile_edges(path, head_size):
-    for tokens in (63, 64, 65, 127, 128, 129, 257, 700) if path.name == "hopper" else (64, 65):
+    for tokens in (63, 64, 65, 127, 128, 129, 257, 700) if path.is_fast else (64, 65):
         q, k, v, dout = oracle.normal(tokens, ck.bfloat16, *[(1, tokens, 1, head_size)] * 4)
         oracle.run_and_check_both(path, q, k, v, dout, causal=True, window=(31, None), deterministic=tokens % 2 == 1)
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import cukern as ck
-from cukern._ops.attention.hopper import backward, masks
+from cukern._ops.attention.hopper import backward
+from cukern._ops.attention.tiled import masks
 from tests.ops.attention import oracle
 from tests.ops.attention.gpu import gpu_inputs, on_hopper
 from tests.ops.attention.strategies import make_bias, make_mask

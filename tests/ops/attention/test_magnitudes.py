@@ -5,8 +5,7 @@ import pytest
 
 import cukern as ck
 from tests.ops.attention import oracle, strategies
-
-on_hopper = pytest.mark.parametrize("path", [pytest.param("hopper", marks=pytest.mark.hopper)], indirect=True)
+from tests.ops.attention.gpu import on_tensor_cores
 
 
 def times(x, factor):
@@ -23,7 +22,7 @@ def gradients_of(path, q, k, v, dout, **options):
 @pytest.mark.parametrize("kind", ["full", "causal", "window", "bias"])
 def test_many_tiles_of_rows_that_differ_in_size(path, kind, dtype):
     if path.name == "hopper" and dtype == np.float32:
-        pytest.skip("the portable kernels take float32")
+        pytest.skip("the mma.sync kernels take float32")
     if path.is_emulated and (kind, dtype) not in (("causal", ck.bfloat16), ("window", np.float32)):
         pytest.skip("too slow for the emulator")
     tokens, heads, size = (1300, 2, 64) if path.name != "numpy" and not path.is_emulated else (330, 1, 8)
@@ -67,8 +66,8 @@ def test_huge_scores_give_all_of_a_rows_gradient_to_its_best_key(path, dtype, si
 @pytest.mark.parametrize("form", ["batch", "bias", "packed"])
 def test_equal_keys_share_a_huge_score(path, form, size):
     """The LSE rounds log 3 to 1, 2 and 0."""
-    if path.name == "hopper" and form != "bias":
-        pytest.skip("a documented limit: without a bias, the Hopper kernels do not sum such rows again")
+    if path.is_tiled and form != "bias":
+        pytest.skip("a documented limit: without a bias, the 16-bit tensor-core kernels do not sum such rows again")
     q, v, dout = (np.full((n, 1, 8), x, ck.bfloat16) for n, x in ((2, size), (6, 1), (2, 1)))
     k = np.full((6, 1, 8), size, ck.bfloat16)
     k[1::2] = 0
@@ -107,7 +106,7 @@ def test_a_bias_and_a_softcap_under_a_scaled_loss(path, dout_scale):
         oracle.run_and_check_both(path, q, k, v, dout, **options)
 
 
-@on_hopper
+@on_tensor_cores
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("packed", [False, True])

@@ -19,7 +19,7 @@ PATTERNS = ["".join(axes) for axes in itertools.product("b1", "h1", "q1", "k1")]
 
 def problem(path, dtype=ck.bfloat16):
     """q, k, v, dout and dlse, over more than one tile each way, and the shape of the scores."""
-    q_len, kv_len, head_size = (210, 270, 64) if path.name == "hopper" else (66, 70, 8)
+    q_len, kv_len, head_size = (210, 270, 64) if path.is_fast else (66, 70, 8)
     q, k, v = oracle.normal(0, dtype, (2, q_len, 2, head_size), *[(2, kv_len, 1, head_size)] * 2)
     return (q, k, v, *oracle.cotangents(1, q, v)), (2, 2, q_len, kv_len)
 
@@ -38,7 +38,7 @@ def test_every_broadcast_of_a_mask(path, pattern):
 def test_every_broadcast_of_a_bias(path, pattern):
     arrays, scores = problem(path, np.float16)
     calls = list(itertools.product([np.float32, np.float16], [False, True]))
-    for dtype, deterministic in calls if path.name == "hopper" else calls[:1]:
+    for dtype, deterministic in calls if path.is_tiled else calls[:1]:
         bias = make_bias(2, shape_of(pattern, scores), dtype)
         oracle.run_and_check_both(path, *arrays, bias=bias, deterministic=deterministic)
 
@@ -68,7 +68,7 @@ def test_masks_under_other_ways_to_hide(path, kind, options):
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_whole_tiles_that_a_mask_empties(path, head_size, deterministic):
     """The first and last rows and keys see nothing, and two islands lie between."""
-    side = 200 if path.name == "hopper" else 14
+    side = 200 if path.is_fast else 14
     islands = np.zeros((5, 5), bool)
     islands[1, 3] = islands[3, 1] = True
     q, k, v, dout = oracle.normal(0, ck.bfloat16, *[(1, 5 * side, 1, head_size)] * 4)

@@ -59,7 +59,7 @@ def make_call(kind, put, seed, dtype, tokens):
 @each("kind", KINDS)
 def test_one_plan_serves_all_arrays_of_a_signature(path, kind, monkeypatch):
     monkeypatch.setattr(plans, "cache", type(plans.cache)())
-    first, second = (make_call(kind, path.put, seed, BF16, 150 if path.name == "hopper" else 11) for seed in (0, 1))
+    first, second = (make_call(kind, path.put, seed, BF16, 150 if path.is_fast else 11) for seed in (0, 1))
     expected = [bits(ck.explain(call).result) for call in (first, second)]
     assert bits(first()) == expected[0]
     count = len(plans.cache)

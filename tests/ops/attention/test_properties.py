@@ -14,14 +14,14 @@ from tests.ops.attention.strategies import make_bias, make_mask, problems
 @pytest.mark.parametrize("causal", [False, True])
 @given(data=st.data())
 def test_matches_the_definition(path, causal, data):
-    q, k, v, options = data.draw(problems(path.name == "hopper"))
+    q, k, v, options = data.draw(problems(path))
     report = oracle.run_and_check(path, q, k, v, causal=causal, **options)
     assert report.kernels == ([f"attention_{path.name}"] if path.name != "numpy" and q.shape[1] else [])
 
 
 @given(data=st.data())
 def test_views_give_the_same_bits_and_stay_unchanged(path, data):
-    *inputs, options = data.draw(problems(path.name == "hopper"))
+    *inputs, options = data.draw(problems(path))
     options["causal"] = data.draw(st.booleans())
     if "kv_lengths" in options:
         options["kv_lengths"] = path.put(options["kv_lengths"])
@@ -46,6 +46,7 @@ def test_scores_that_keep_rising_or_falling(path, dtype, head_size, slope):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("path", ["numpy", pytest.param("portable", marks=pytest.mark.device)], indirect=True)
 @pytest.mark.parametrize("offsets", [(1000, 0), (0, -1000)], ids=["keys", "values"])
 def test_long_sums_of_wide_inputs_round_far_less_than_the_naive_version(path, dtype, offsets):
     q, k, v = oracle.normal(0, dtype, (1, 60, 2, 32), *[(1, 32, 2, 32)] * 2)

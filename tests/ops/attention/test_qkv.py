@@ -18,7 +18,7 @@ OPTIONS = {
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(2, 2, 64), (4, 1, 40), (4, 2, 256)])
 def test_both_passes_match_the_definition(path, name, heads, kv_heads, head_size):
-    tokens = 150 if path.name == "hopper" else 17
+    tokens = 150 if path.is_fast else 17
     (qkv,) = oracle.normal(0, ck.bfloat16, (2, tokens, heads + 2 * kv_heads, head_size))
     cuts, options = [heads, heads + kv_heads], dict(OPTIONS[name])
     q, k, v = np.split(qkv, cuts, 2)

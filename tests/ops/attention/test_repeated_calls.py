@@ -5,7 +5,7 @@ import pytest
 
 import cukern as ck
 from cukern._ops.attention import arguments
-from cukern._ops.attention.cuda import force_portable
+from cukern._ops.attention.cuda import starting_at
 from tests.helpers.support import BF16, F16, F32, bits, each
 from tests.ops.attention import oracle
 
@@ -54,7 +54,7 @@ def test_no_call_is_taken_for_another(cupy):
     expected = [step_by_step(*arrays, **options) for arrays, options in calls]
     for _ in range(3):
         assert [bits(ck.attention(*arrays, **options)) for arrays, options in calls] == expected
-    with force_portable():
+    with starting_at("portable"):
         assert bits(ck.attention(q, k, v)) == step_by_step(q, k, v) != expected[0]
 
 

@@ -24,14 +24,13 @@ def both_passes(path, q, k, v, dout, dlse, q_offsets, kv_offsets, **options):
 
 @given(data=st.data())
 def test_equals_a_loop_over_the_sequences(path, data):
-    for_hopper = path.name == "hopper"
-    length = st.integers(0, 3) | strategies.lengths(for_hopper, 70)
+    length = st.integers(0, 3) | strategies.lengths(path, 70)
     pairs = data.draw(st.lists(st.tuples(length, length) | length.map(lambda n: (n, n)), max_size=5))
     q_offsets, kv_offsets = np.cumsum([(0, 0), *pairs], axis=0).T
     tokens = (max(offsets[-1] + data.draw(st.sampled_from([0, 0, 1, 70])), 1) for offsets in (q_offsets, kv_offsets))
-    (q,), (k,), (v,) = data.draw(strategies.inputs(for_hopper, 20, 1, *map(int, tokens)))
+    (q,), (k,), (v,) = data.draw(strategies.inputs(path, 20, 1, *map(int, tokens)))
     dout, dlse = oracle.cotangents(data.draw(strategies.SEEDS), q, v)
-    options = data.draw(strategies.scalar_options(for_hopper)) | {"causal": data.draw(st.booleans())}
+    options = data.draw(strategies.scalar_options(path)) | {"causal": data.draw(st.booleans())}
 
     sequences = [
         (slice(*rows), slice(*keys)) for rows, keys in zip(*map(pairwise, (q_offsets, kv_offsets)), strict=True)
@@ -52,13 +51,14 @@ def test_equals_a_loop_over_the_sequences(path, data):
     for rows, keys in sequences:
         alone = q[None, rows], k[None, keys], v[None, keys]
         results = out[None, rows], lse[None, :, rows]
-        if for_hopper:
+        if path.name == "hopper":
             oracle.check(*results, *alone, **options)
         else:  # these paths tile a sequence alike, packed or not
             looped = ck.attention(*map(path.put, alone), **options, return_lse=True)
             assert list(map(oracle.bits, results)) == list(map(oracle.bits, looped))
         gradients = dq[None, rows], dk[None, keys], dv[None, keys]
-        oracle.check_gradients(gradients, *alone, out[None, rows], dout[None, rows], dlse[None, :, rows], **options)
+        cotangents, times = (dout[None, rows], dlse[None, :, rows]), oracle.times_naive(path, q.dtype)
+        oracle.check_gradients(gradients, *alone, out[None, rows], *cotangents, times=times, **options)
     assert (lse[:, spare_rows] == -np.inf).all()
     for spare in (out[spare_rows], dq[spare_rows], dk[spare_keys], dv[spare_keys]):
         assert not spare.any()

@@ -19,7 +19,8 @@
 using namespace ck;
 using namespace ck::decode;
 
-using Warp = Choose<CK_HEAD_SIZE == 0, FmaWarp<CK_ELEMENT>, MmaWarp<CK_ELEMENT, CK_HEAD_SIZE, CK_ROWS>>;
+using Warp =
+    Choose<CK_HEAD_SIZE == 0, FmaWarp<CK_ELEMENT>, MmaWarp<CK_ELEMENT, CK_HEAD_SIZE, CK_ROWS, CK_MASKED>>;
 using Real = Warp::Real;
 using Int = Warp::Int;
 

@@ -1,7 +1,8 @@
 // One pass of attention backward on Hopper (SM90), for float16 and bfloat16. It follows Shah et al.,
 // "FlashAttention-3: Fast and Accurate Attention with Asynchrony and Low-precision", arXiv:2407.08608.
 //
-// backward/prepare.cu first computes delta = rowsum(dO * O) - dLSE. Then, for each tile of the score matrix:
+// tiled/backward/prepare.cu first computes delta = rowsum(dO * O) - dLSE. Then, for each tile of the score
+// matrix:
 //
 //   S   = scale * Q K^T, then softcap, bias and masks
 //   P   = exp(S - LSE)
@@ -58,10 +59,10 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
     if (warp == 1 && elect_one()) produce_rows(params, shared);
     if constexpr (Config::STAGES_BIAS)
       if (warp == 2 && params.bias.is_staged && elect_one())
-        produce_bias<Config>(params, shared, params.heads_per_work_tile);
+        produce_bias<Config>(params, shared, params.pass.heads_per_work_tile);
   } else {
     grow_registers<232>();
-    find_large_lse(params.scratch, shared);
+    find_large_lse(params.pass.scratch, shared);
     Consumer<Config>(params, shared, warp - 4, threadIdx.x % 32).run();
   }
 }

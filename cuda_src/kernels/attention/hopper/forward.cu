@@ -6,7 +6,7 @@
 //
 //   for each K/V tile j, from last to first:
 //     S  = scale * Q K_j^T, then softcap, bias and masks
-//     m' = max(m, rowmax(S))                 (lazily: see forward/softmax.cuh)
+//     m' = max(m, rowmax(S))                 (lazily: see tiled/softmax.cuh)
 //     P  = exp(S - m')
 //     l  = exp(m - m') l + rowsum(P)
 //     O  = exp(m - m') O + P V_j
@@ -15,11 +15,12 @@
 //
 // The kernel is persistent, with one CTA for each SM, and uses warp specialisation. The first warpgroup is
 // the producer, which loads tiles by TMA (forward/producer.cuh). The other two or three are consumers, which
-// each compute 64 rows by wgmma and ping-pong on the tensor cores (forward/consumer.cuh). schedule.cuh orders
-// the work tiles.
+// each compute 64 rows by wgmma and ping-pong on the tensor cores (forward/consumer.cuh). tiled/schedule.cuh
+// orders the work tiles.
 #include "kernels/attention/hopper/forward/consumer.cuh"
 #include "kernels/attention/hopper/forward/producer.cuh"
 
+using namespace ck;
 using namespace ck::attention;
 
 extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)

@@ -1,5 +1,6 @@
-// What the portable kernels share: a call's inputs, the definition of a score, and the order of work tiles.
+// What the portable kernels share: a call's inputs, the terms of a score, and the order of work tiles.
 #pragma once
+#include "blocks/attention_scores.cuh"
 #include "blocks/attention_sequences.cuh"
 #include "kernels/attention/portable/gemm.cuh"
 
@@ -10,7 +11,7 @@ struct Problem {
   Sequences sequences;
   Window<i64> window;
   i64 group, qk_dim, v_dim;
-  double scale, softcap;  // softcap is 0 for none
+  ScorePolicy<double> scores;
 };
 
 struct Score {
@@ -46,24 +47,26 @@ struct Head {
     return {x, x.at(sequence.batch, kv_head, sequence.kv_start + range.begin, 0), range.end - range.begin};
   }
 
-  // S for one pair, from q . k. The backward pass must reproduce the exact bits that went into the LSE, so
-  // every FMA is written out and none is left to the compiler.
+  // S for one pair, from q . k.
   CK_DEVICE Score score(i64 row, i64 key, Real dot) const {
     const Range<i64> seen = problem.window.keys(row, sequence.q_len, sequence.kv_len);
     if (row >= sequence.q_len || key < seen.begin || key >= seen.end) return {-infinity(), 0};
     if (problem.mask.data && !*problem.mask.at(sequence.batch, index, row, key)) return {-infinity(), 0};
     const Real bias = problem.bias.data ? problem.bias.load(sequence.batch, index, row, key) : 0;
-    const Real scale = problem.scale;
-    if (Real(problem.softcap) == 0) return {fma(dot, scale, bias), scale};
-    return problem.q.is_wide() ? capped_score<double>(dot, bias) : capped_score<Real>(dot, bias);
+    // In float32 a softcap would round four times, each error about as large as that of the score itself.
+    return problem.scores.is_capped && problem.q.is_wide() ? visible_score<double>(dot, bias)
+                                                           : visible_score<Real>(dot, bias);
   }
 
-  // For float32 inputs T is double. In float32 this would round four times, each error about as large as that
-  // of the score itself.
   template <class T>
-  CK_DEVICE Score capped_score(T dot, T bias) const {
-    const T scale = problem.scale, softcap = problem.softcap, capped = tanh(dot * scale / softcap);
-    return {Real(fma(capped, softcap, bias)), Real(scale * fma(-capped, capped, T(1)))};
+  CK_DEVICE Score visible_score(T dot, T bias) const {
+    const ScorePolicy<T> policy = problem.scores.as<T>();
+    Values<T, 1> s = {dot};
+    T derivative = policy.scale;
+    policy.template apply<Tanh::accurate>(
+        s, [&](auto add) { add(0, bias); }, [](auto) {},
+        [&](auto of_tanh) { derivative *= policy.cap_scale * of_tanh(0); });
+    return {Real(s[0]), Real(derivative)};
   }
 };
 

@@ -3,18 +3,32 @@
 import math
 from typing import Any, NamedTuple
 
-from cukern._base import INT64, call_log, compute_dtype, performance
+from cukern._base import FLOAT64, HALF_NAMES, INT64, call_log, compute_dtype, performance
 from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, runtime
 from cukern._dispatch import Array, placement
 from cukern._ops import memory
+from cukern._ops.attention import scores
 from cukern._ops.attention.decode import schedule
 from cukern._ops.attention.problem import Decoding
 
 _WARPS, _STAGES, _REDUCE_THREADS, _REDUCE_THREADS_PER_SM = 4, 3, 128, 512
 _ENOUGH_SHARED_BYTES = 96 * 1024  # each SM needs this much of K/V stages to cover the latency of memory
-# How many CTAs of a tensor-core variant fit on an SM, by its head size and rows.
-_BLOCKS_PER_SM = {(64, 16): 4, (64, 32): 3, (128, 16): 2, (128, 32): 2, (256, 16): 1}
-_LARGEST_HEAD = max(_BLOCKS_PER_SM)[0]
+# How many CTAs of a tensor-core variant fit on an SM, by its item size, head size, rows, and whether it takes masks.
+_BLOCKS_PER_SM = {
+    (2, 64, 16, False): 4,
+    (2, 64, 32, False): 3,
+    (2, 128, 16, False): 2,
+    (2, 128, 32, False): 2,
+    (2, 256, 16, False): 1,
+    (2, 64, 16, True): 3,
+    (2, 128, 16, True): 2,
+    (2, 256, 16, True): 1,
+    (4, 64, 16, False): 2,
+    (4, 128, 16, False): 1,
+    (4, 64, 16, True): 2,
+    (4, 128, 16, True): 1,
+}
+_LARGEST_HEAD = {2: 256, 4: 128}  # by the item size
 
 
 class Variant(NamedTuple):
@@ -22,6 +36,7 @@ class Variant(NamedTuple):
     head_size: int  # 0 for the general warp
     rows: int
     blocks_per_sm: int
+    masked: bool = False  # the general warp always takes a mask and a bias
 
     @property
     def columns(self) -> int:
@@ -29,15 +44,17 @@ class Variant(NamedTuple):
 
     def shared_bytes(self, warps: int) -> int:
         """A CTA's shared memory, from the source's WARP_BYTES and TEAM_BYTES. The general warp's is rounded up."""
-        return (warps * _STAGES * 32 + self.rows) * 2 * self.head_size or warps * 2560
+        row_bytes = self.head_size * (4 if self.element == "float32" else 2)
+        return (warps * _STAGES * 32 + self.rows) * row_bytes or warps * 2560
 
 
-_GENERAL = {real: Variant(real, 0, 4, 3) for real in ("float32", "float64")}
+GENERAL_ROWS = 4
+_GENERAL = {real: Variant(real, 0, GENERAL_ROWS, 3) for real in ("float32", "float64")}
 _VARIANTS = [
     *(
-        Variant(element, *tile, blocks)
-        for element in ("bfloat16", "float16")
-        for tile, blocks in _BLOCKS_PER_SM.items()
+        Variant(element, size, rows, blocks, masked)
+        for (item_size, size, rows, masked), blocks in _BLOCKS_PER_SM.items()
+        for element in (HALF_NAMES if item_size == 2 else ["float32"])
     ),
     *_GENERAL.values(),
 ]
@@ -52,20 +69,35 @@ REDUCE = Kernel("decode_reduce", "kernels/attention/decode/reduce.cu", real=_GEN
 
 
 def forward(problem: Decoding) -> tuple[Array, Array | None]:
-    q, table = problem.q, problem.page_table
-    sequences, q_len, heads, size = q.shape
+    q = problem.q
+    sequences, q_len, heads, _ = q.shape
     out = runtime.empty((sequences, q_len, heads, problem.v.shape[3]), q.dtype)
     lse = runtime.empty((sequences, heads, q_len), compute_dtype(q.dtype)) if problem.options.return_lse else None
     if sequences * q_len * heads == 0:
         call_log.note("there are no queries, so nothing is launched")
-        return out, lse
+    else:
+        run(problem, out, lse)
+    return out, lse
+
+
+def fitting_variants(problem: Decoding) -> list[Variant]:
+    """The tensor-core variants that its dtype and head sizes allow, with the fewest rows first."""
+    sizes = problem.k.shape[3], problem.v.shape[3]
+    if any(size % 8 or not size for size in sizes):
+        return []
+    alike = [each for each in _VARIANTS if (each.element, each.masked) == (problem.q.dtype.name, problem.masked)]
+    built = min((each.head_size for each in alike if each.head_size >= max(sizes)), default=None)
+    return [each for each in alike if each.head_size == built]
+
+
+def run(problem: Decoding, out: Array, lse: Array | None) -> None:
+    q, table = problem.q, problem.page_table
     # q and the page table are small, so they are converted if the kernel cannot read them as they are.
-    if q.itemsize == 2 and size % 8 == 0 and not is_in_chunks(q):
+    if q.dtype != FLOAT64 and q.shape[3] % 8 == 0 and not is_in_chunks(q):
         q = memory.copy(q)
     if table is not None and table.itemsize < 4:
         table = memory.in_dtype(table, INT64)
     _launch(problem._replace(q=q, page_table=table), runtime.current_gpu(), out, lse)
-    return out, lse
 
 
 def _launch(problem: Decoding, gpu: Gpu, out: Array, lse: Array | None) -> None:
@@ -146,11 +178,15 @@ def _choose(problem: Decoding, gpu: Gpu) -> Variant:
     q, k, v = problem[:3]
     size = max(k.shape[3], v.shape[3])
     remedy = None
-    if q.itemsize != 2:
-        reason, remedy = "the dtypes are not all float16 or all bfloat16", "give q and both caches the same one"
-    elif size > _LARGEST_HEAD or any(x.shape[3] % 8 or not x.shape[3] for x in (k, v)):
-        reason = f"the head sizes are not multiples of 8 from 8 to {_LARGEST_HEAD}"
-        remedy = "pad the heads with zeros, and pass the unpadded size's scale" if size < _LARGEST_HEAD else None
+    if not q.dtype == k.dtype == v.dtype != FLOAT64:
+        reason, remedy = (
+            "the dtypes are not all float16, all bfloat16 or all float32",
+            "give q and both caches the same one",
+        )
+    elif not (variants := fitting_variants(problem)):
+        largest = _LARGEST_HEAD[q.itemsize]
+        reason = f"the head sizes are not multiples of 8 from 8 to {largest}"
+        remedy = "pad the heads with zeros, and pass the unpadded size's scale" if size < largest else None
     elif not (is_in_chunks(k) and is_in_chunks(v)):
         reason = "a cache's heads are not contiguous and aligned to 16 bytes"
         remedy = "keep the caches in arrays whose last axis is the head, as from ck.ascontiguousarray"
@@ -158,9 +194,7 @@ def _choose(problem: Decoding, gpu: Gpu) -> Variant:
         reason = "its indices need 64 bits"
     else:
         call_log.note("tensor cores, because the dtype, head sizes and strides fit")
-        built = min(each for each, _ in _BLOCKS_PER_SM if each >= size)
-        rows = 32 if q.shape[1] * q.shape[2] > 16 * k.shape[2] and (built, 32) in _BLOCKS_PER_SM else 16
-        return Variant(q.dtype.name, built, rows, _BLOCKS_PER_SM[built, rows])
+        return variants[-1 if q.shape[1] * q.shape[2] > 16 * k.shape[2] else 0]
     call_log.note(f"no tensor cores, because {reason}")
     if remedy and k.itemsize == 2 and len(q) * problem.reach * k.shape[2] * size >= performance.LARGE_ELEMENTS:
         performance.warn_of_cliff(reason, f"attention_decode takes its slow, general kernel, since {reason}; {remedy}")
@@ -174,8 +208,8 @@ def _occupancy(gpu: Gpu, variant: Variant, warps: int, ctas_per_partition: int) 
     enough_blocks = gpu.multiprocessors * ceil_div(_ENOUGH_SHARED_BYTES, shared_bytes)
     enough = min(max((enough_blocks + ctas_per_partition // 4) // ctas_per_partition, 1), resident)
     cluster = PARTIAL.largest_cluster(variant, gpu, threads=32 * warps, shared_bytes=shared_bytes)
-    # Clusters do not pack tightly, so they need room to spare.
-    return schedule.Occupancy(resident, enough, cluster if resident >= 2 * enough else 1)
+    # Clusters do not pack tightly, so they need room to spare. They merge a fixed number of warps.
+    return schedule.Occupancy(resident, enough, cluster if resident >= 2 * enough and warps == _WARPS else 1)
 
 
 def _inputs(problem: Decoding) -> dict[str, Any]:
@@ -185,11 +219,12 @@ def _inputs(problem: Decoding) -> dict[str, Any]:
         "k": _heads(k),
         "v": _heads(v),
         "pages": _pages(problem.page_table, *k.shape[:2]),
-        "window": {"left": problem.options.window(problem.reach)[0], "right": 0},
+        "window": {"left": problem.options.window(problem.reach)[0], "right": problem.options.window(q.shape[1])[1]},
         "q_len": q.shape[1],
         "group": q.shape[2] // k.shape[2],
-        "scale": problem.options.scale,
-        "softcap": problem.options.softcap,
+        "scores": scores.policy(problem.options, q.dtype),
+        "mask": scores.score_array(problem.mask),
+        "bias": scores.score_array(problem.bias),
     }
 
 

@@ -15,7 +15,7 @@ from cukern._ops.index.primitive import Lookup, gather
 
 def _numpy(problem: Decoding) -> tuple[Array, Array]:
     """Causal attention on each sequence's keys. A length or a page that is out of range leaves NaN."""
-    q, k, v, kv_lengths, page_table, options, _ = problem
+    q, k, v, kv_lengths, page_table, options, *_ = problem
     sequences, q_len, heads, _ = q.shape
     out = np.full((sequences, q_len, heads, v.shape[3]), np.nan, q.dtype)
     lse = np.full((sequences, heads, q_len), np.nan, compute_dtype(q.dtype))

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from cukern._base import HALF_NAMES
-from cukern._cuda import HOPPER_SHARED_BYTES, Grid, Kernel, ceil_div, runtime, steps
+from cukern._cuda import HOPPER_SHARED_BYTES, Grid, Kernel, ceil_div, hopper_only, runtime, steps
 from cukern._dispatch import Array
 from cukern._ops.attention import sequences
-from cukern._ops.attention.hopper import arrays, masks, schedule
-from cukern._ops.attention.hopper.schedule import WARPGROUP_ROWS
+from cukern._ops.attention.hopper import operands
+from cukern._ops.attention.hopper.operands import WARPGROUP_ROWS
 from cukern._ops.attention.problem import Problem
+from cukern._ops.attention.tiled import arrays, masks, schedule
 
 _WARP_ROWS = 16
 
@@ -60,6 +61,7 @@ KERNEL = Kernel(
     "kernels/attention/hopper/forward.cu",
     [_variant(element, *key) for element in HALF_NAMES for key in _TILES],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
+    runs_on=hopper_only,
 )
 
 
@@ -78,16 +80,17 @@ def run(problem: Problem, out: Array, lse: Array | None) -> None:
     needs_counter = (tiles_differ or has_short_tile) and cluster == 1 and tiles > ctas
 
     described = sequences.describe(problem)
-    q, k, v = arrays.inputs(problem, described)
+    problem = operands.readable(problem, described)
+    q, k, v, *_ = problem
     KERNEL.launch(
         Grid(ctas, 128 * (1 + variant.consumers), cluster),
         variant,
-        q=arrays.token_map(problem, q, WARPGROUP_ROWS),
-        k=arrays.token_map(problem, k, box_keys),
-        v=arrays.token_map(problem, v, box_keys),
-        out=arrays.token_map(problem, out, _WARP_ROWS),
+        q=operands.token_map(problem, q, WARPGROUP_ROWS),
+        k=operands.token_map(problem, k, box_keys),
+        v=operands.token_map(problem, v, box_keys),
+        out=operands.token_map(problem, out, _WARP_ROWS),
         mask=masks.pack_mask(problem.mask, rows_are_keys=False, block_m=block_m, block_n=box_keys),
-        bias=masks.describe_bias(problem, masks.readable_bias(problem), WARPGROUP_ROWS),
+        bias=operands.describe_bias(problem, WARPGROUP_ROWS),
         out_rows=arrays.row_array(problem, out),
         lse=arrays.row_array(problem, lse),
         counter=steps.zeroed_counter(gpu.index) if needs_counter else None,

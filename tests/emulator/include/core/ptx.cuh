@@ -19,6 +19,14 @@ CK_DEVICE u32 pack_bfloat16(float low, float high) {
 CK_DEVICE float exp2_approx(float x) { return emulator::flush(exp2(x)); }
 CK_DEVICE float reciprocal_approx(float x) { return emulator::flush(1 / emulator::flush(x)); }
 
+CK_DEVICE float tanh_approx(float x) { return tanh(x); }
+
+CK_DEVICE u8* opaque_shared(const u8* at) { return const_cast<u8*>(at); }
+CK_DEVICE int opaque_bits(float x) { return bit_cast<int>(x); }
+CK_DEVICE Values<u32, 2> opaque_words(u64 x) { return bit_cast<Values<u32, 2>>(x); }
+CK_DEVICE const u8* opaque_pointer(const u8* at) { return at; }
+CK_DEVICE int fresh_thread_index() { return threadIdx.x; }
+CK_DEVICE int opaque_one() { return 1; }
 CK_DEVICE i64 not_hoisted(i64 x) { return x; }
 
 CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
@@ -28,6 +36,15 @@ CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
 CK_DEVICE Values<u32, 4> load_once(const void* global) {
   const uint4 words = *static_cast<const uint4*>(global);
   return {words.x, words.y, words.z, words.w};
+}
+
+CK_DEVICE void prefetch_l2(const void*) {}
+
+constexpr int ATOMIC_VECTOR = 1;
+
+template <int N>
+CK_DEVICE void atomic_add(float* to, const Values<float, N>& x) {
+  for (int i = 0; i < N; ++i) to[i] = emulator::flush(to[i] + emulator::flush(x[i]));
 }
 
 CK_DEVICE u8* dynamic_shared() { return emulator::dynamic_shared(); }

@@ -7,7 +7,6 @@ namespace ck::sm90 {
 constexpr int WARPGROUP_THREADS = 128;
 constexpr int MAX_SHARED_BYTES = 227 * 1024;
 
-CK_DEVICE int warp_uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 CK_DEVICE bool elect_one() { return __shfl_sync(ALL_LANES, threadIdx.x, 0) == threadIdx.x; }
 
 template <int COUNT>

@@ -15,11 +15,17 @@ from tests.ops.attention import oracle
 CAPACITIES = st.integers(0, 40) | st.sampled_from([63, 64, 65, 129, 257, 300, 400])
 
 
+def each_variant(is_wanted):
+    """Only ck.attention reaches those with masks."""
+    variants = [each for each in cuda.PARTIAL.variants if is_wanted(each) and not each.masked]
+    return pytest.mark.parametrize("variant", variants, ids=lambda v: f"{v.element}-{v.head_size}-{v.rows}")
+
+
 @st.composite
 def problems(draw):
     """The arrays, the lengths and the options. Half of them suit the tensor cores."""
     if draw(st.booleans()):
-        dtype, sizes = draw(st.sampled_from([ck.bfloat16, np.float16])), st.sampled_from([8, 40, 64])
+        dtype, sizes = draw(st.sampled_from([ck.bfloat16, np.float16, np.float32])), st.sampled_from([8, 40, 64])
     else:
         dtype, sizes = draw(ck.testing.float_dtypes()), st.integers(0, 20) | st.sampled_from([65, 131])
     batches, kv_heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 4, 7]))
@@ -64,7 +70,7 @@ def test_views_are_read_where_they_lie_and_stay_unchanged(place, data):
     assert kv_caches.same_bits(views, arrays)
 
 
-@pytest.mark.parametrize("variant", cuda.PARTIAL.variants, ids=lambda v: f"{v.element}-{v.head_size}-{v.rows}")
+@each_variant(lambda variant: True)
 def test_every_variant_with_scores_that_keep_rising_or_falling(device, variant):
     """Enough keys for the stages to be reused."""
     dtype, size = np.dtype(variant.element), variant.head_size or 20
@@ -74,7 +80,7 @@ def test_every_variant_with_scores_that_keep_rising_or_falling(device, variant):
     lengths = np.array([330, 70])
     for splits in 1, 3:
         report = ck.explain(ck.attention_decode, *map(device.put, (q, k, v, lengths)), splits=splits, return_lse=True)
-        assert report.calls[0].launches[0].variant == variant._asdict()
+        assert report.calls[0].launches[0].variant | {"masked": False} == variant._asdict()
         assert report.kernels == ["decode_partial", "decode_reduce"][:splits]
         kv_caches.check(report.result, q, k, v, lengths)
 
@@ -92,7 +98,7 @@ def test_a_ragged_batch_is_balanced(device, dtype, lengths):
     kv_caches.check(report.result, q, k, v, lengths)
 
 
-@pytest.mark.parametrize("variant", cuda.PARTIAL.variants[5:], ids=lambda v: f"{v.element}-{v.head_size}-{v.rows}")
+@each_variant(lambda variant: variant.element != "bfloat16")
 @pytest.mark.parametrize(("cluster", "length"), [(2, 300), (3, 700), (8, 70), (8, 1100), (4, 0)])
 def test_a_cluster_shares_a_sequence_and_merges_it(device, monkeypatch, variant, cluster, length):
     if not runtime.current_gpu().has_clusters:

@@ -9,11 +9,11 @@
 //   queries   Q, K               dO, V              dQ, and the bias's gradient
 #pragma once
 #include "core/floats.cuh"
-#include "kernels/attention/hopper/backward/scratch.cuh"
 #include "kernels/attention/hopper/bias.cuh"
-#include "sm90/rows.cuh"
+#include "kernels/attention/tiled/backward/pass.cuh"
 
 namespace ck::attention {
+using namespace sm80;
 using namespace sm90;
 
 // The CK_ macros come from the variant; cukern/_ops/attention/hopper/backward.py has the table.
@@ -28,6 +28,8 @@ struct Config {
   static constexpr int QK_COLUMN_STAGES = CK_QK_COLUMN_STAGES, VO_COLUMN_STAGES = CK_VO_COLUMN_STAGES;
 
   static constexpr bool ROWS_ARE_KEYS = DK || DV;
+  // TMA can load a bias only from a key whose address is a multiple of 16 bytes.
+  static constexpr bool FROM_START = MASKED;
   static constexpr bool NEEDS_DS = DQ || DK;
   static constexpr bool SCALES_DS = NEEDS_DS && is_same<Element, float16>;  // see Scratch::ds_scale
   static constexpr bool ADDS_DQ = ROWS_ARE_KEYS && DQ;
@@ -40,16 +42,8 @@ struct Params {
   TensorMap qk_rows, qk_columns, vo_rows, vo_columns;
   Bias bias;
   Mask mask;
-  RowArray qk_gradient, v_gradient;  // dQ or dK, and dV
-  // Float32, zeroed before the launch. Under a softcap, a launch that writes it gives a wrong dQ.
-  ScoreArray bias_gradient;
-  Scratch scratch;
   u32* counter;  // see Schedule::next
-  Sequences sequences;
-  Constants constants;
-  int heads_per_work_tile;  // the query heads that a work tile sums over
-  int stores_float32;       // set if a GQA group is split among several work tiles
-  float gradient_scale;     // of dQ and dK
+  Pass pass;
 };
 
 using RowTile = Tile<Config::BLOCK_M, Config::DIM>;
@@ -108,10 +102,5 @@ struct Shared {
   int has_large_lse;  // in any row of the call
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
-
-CK_DEVICE int scratch_origin(const Params& params, const WorkTile& work) {
-  return params.scratch.origin(params.sequences, work.sequence, work.q_coordinate, work.q_len,
-                               Config::MASKED);
-}
 
 }  // namespace ck::attention

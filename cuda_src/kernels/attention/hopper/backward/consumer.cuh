@@ -4,7 +4,6 @@
 // add to the rows' gradients. The two consumers ping-pong: they take turns at issuing GEMMs, so one's
 // elementwise work overlaps the other's tensor core work.
 #pragma once
-#include "kernels/attention/hopper/backward/bias_gradient.cuh"
 #include "kernels/attention/hopper/backward/dq.cuh"
 
 namespace ck::attention {
@@ -59,7 +58,7 @@ class Consumer {
   BiasReader<Config> bias;
   Range<int> unmasked;             // column tiles within this range need no window mask in this warp
   float row_lse[2], row_delta[2];  // used if the rows are queries
-  Values<u32, N / 64> mask_bits;
+  MaskBits<N> mask_bits;
   TileFlags flags;  // of the latest column tile
 
   Accumulator<Config::DIM> qk_gradient, v_gradient;
@@ -71,10 +70,6 @@ class Consumer {
   CK_DEVICE const WorkTile& work() const { return shared.work_queue[work_at]; }
   CK_DEVICE const HeadTileInfo& tile() const { return shared.tile_info[qk_at.stage()]; }
   CK_DEVICE int warp_row() const { return work().first_row + 16 * warp; }
-
-  CK_DEVICE bool gives_bias_gradient() const {
-    return Config::MASKED && !Config::ROWS_ARE_KEYS && params.bias_gradient.data;
-  }
 
   // One turn issues a tile's gradient GEMMs and then the next tile's S and dP, so the tensor cores do not
   // idle between them.
@@ -105,7 +100,7 @@ class Consumer {
       Accumulator<64> dq;
       dq_adder.issue(dq, shared.qk_rows[qk_row_at.stage()]);
       ping_pong.pass();
-      float* const dq_sums = dq_adder.target(params.scratch, shared.tile_info[qk_in_use.stage()]);
+      float* const dq_sums = dq_adder.target(params.pass.scratch, shared.tile_info[qk_in_use.stage()]);
       wait_for_gradients<1>();
       wgmma_wait<0>(dq);
       shared.qk_row_pipeline.release(qk_row_at, lane, is_last);
@@ -117,17 +112,17 @@ class Consumer {
   CK_DEVICE bool begin_work_tile() {
     shared.work_queue.pipeline.wait(work_at);
     if (warp_uniform(work().column_tiles) == 0) return false;
-    Range<int> seen = unmasked_columns<Config>(work(), params.constants.window, warp_row());
+    Range<int> seen = unmasked_columns<Config>(work(), params.pass.constants.window, warp_row());
     // If the call has a large LSE, every tile takes the branch for the window's edges, which handles it. The
     // usual iteration then needs no test for one.
     if (shared.has_large_lse) seen.end = seen.begin;
     unmasked = {warp_uniform(seen.begin), warp_uniform(seen.end)};
     if constexpr (!Config::ROWS_ARE_KEYS) {
-      const u64 at =
-          params.scratch.index(work().head, scratch_origin(params, work()) + warp_row() + lane / 4);
+      const u64 at = params.pass.scratch.index(
+          work().head, params.pass.scratch_origin<Config>(work()) + warp_row() + lane / 4);
       unrolled<2>([&](int r) {
-        row_lse[r] = __ldg(params.scratch.lse + at + 8 * r);
-        row_delta[r] = __ldg(params.scratch.delta + at + 8 * r);
+        row_lse[r] = __ldg(params.pass.scratch.lse + at + 8 * r);
+        row_delta[r] = __ldg(params.pass.scratch.delta + at + 8 * r);
       });
     }
     shared.qk_row_pipeline.wait(qk_row_at);
@@ -139,28 +134,16 @@ class Consumer {
     const Origin rows{warp_row(), work().head,
                       Config::ROWS_ARE_KEYS ? work().kv_coordinate : work().q_coordinate};
     const int count = Config::ROWS_ARE_KEYS ? work().kv_len : work().q_len;
-    if constexpr (!Config::ROWS_ARE_KEYS) {
-      // A query with no visible key must get dQ = 0, even if it holds NaN, as padding may.
-      const bool is_bad = work().kv_len == BAD_LENGTH;
-      unrolled<Config::DIM / 2>([&](int i) {
-        if (row_lse[qk_gradient.row_of(i)] == infinity() && !is_bad) qk_gradient[i] = 0;
-      });
-      if (gives_bias_gradient() && is_bad)
-        fill_bias_gradient_with_nan(params.bias_gradient, work(), warp_row(), params.sequences.keys, lane);
-    }
+    if constexpr (!Config::ROWS_ARE_KEYS)
+      params.pass.finish_queries<Config>(qk_gradient, row_lse, work(), warp_row(), lane);
     __syncwarp();  // every lane must have read the work tile before one lane releases it
     shared.work_queue.pipeline.release(work_at, lane);
-    const auto store_as = [&]<class T>(T) {
-      if (Config::DV) store_rows<T>(v_gradient, 1, params.v_gradient, rows, count, lane);
+    params.pass.with_stored_type<Config>([&]<class T>(T) {
+      if (Config::DV) store_rows<T>(v_gradient, 1, params.pass.v_gradient, rows, count, lane);
       if (Config::NEEDS_DS)
-        store_rows<T>(qk_gradient, params.gradient_scale * flags.inverse_ds_scale(), params.qk_gradient, rows,
-                      count, lane);
-    };
-    if (Config::ROWS_ARE_KEYS && params.stores_float32) {
-      store_as(float{});
-    } else {
-      store_as(Element{});
-    }
+        store_rows<T>(qk_gradient, params.pass.gradient_scale * flags.inverse_ds_scale(),
+                      params.pass.qk_gradient, rows, count, lane);
+    });
   }
 
   CK_DEVICE void issue_s(Accumulator<N>& s) {
@@ -168,7 +151,7 @@ class Consumer {
     wgmma_async_a_bt<Element>(s, shared.qk_rows[qk_row_at.stage()], shared.qk_columns[qk_at.stage()],
                               64 * ping_pong.group);
     if constexpr (Config::MASKED)
-      mask_bits = params.mask.fetch<N>(work(), tile().head, tile().column, warp, lane);
+      mask_bits = params.mask.fetch<N>(work().sequence, tile().head, warp_row(), tile().column, lane);
   }
 
   CK_DEVICE void issue_dp(Accumulator<N>& dp) {
@@ -192,9 +175,9 @@ class Consumer {
       shared.vo_row_pipeline.release(vo_row_at, lane, is_last);
       unrolled<N / 2>([&](int i) { dp[i] *= s[i]; });  // dS = P * (dP - delta)
     }
-    if (gives_bias_gradient())
-      add_bias_gradient(dp, flags.inverse_ds_scale(), params.bias_gradient, work(), warp_row(), tile().column,
-                        lane);
+    if (params.pass.gives_bias_gradient<Config>())
+      add_bias_gradient(dp, flags.inverse_ds_scale(), params.pass.bias_gradient, work(), warp_row(),
+                        tile().column, lane);
     issue_gradients(s, dp, accumulates);
     qk_in_use = qk_at++, vo_in_use = vo_at++;
     return is_last;
@@ -216,12 +199,14 @@ class Consumer {
   // Rounds each scaled score as its LSE was rounded, so that a score which dominates its row cancels the LSE
   // exactly. The usual FMA would leave that rounding error in the exponent, and it grows with the LSE.
   CK_DEVICE void subtract_large_lse(Accumulator<N>& s) const {
-    const int first =
-        Config::ROWS_ARE_KEYS ? tile().scratch_row : scratch_origin(params, work()) + warp_row() + lane / 4;
-    const float* const large_lse = params.scratch.large_lse + params.scratch.index(tile().head, first);
+    const int first = Config::ROWS_ARE_KEYS
+                          ? tile().scratch_row
+                          : params.pass.scratch_origin<Config>(work()) + warp_row() + lane / 4;
+    const float* const large_lse =
+        params.pass.scratch.large_lse + params.pass.scratch.index(tile().head, first);
     float by_row[2] = {};
     if (!Config::ROWS_ARE_KEYS) by_row[0] = large_lse[0], by_row[1] = large_lse[8];
-    const float scale = params.constants.natural_scale, inverse = ptx::reciprocal_approx(scale);
+    const float scale = params.pass.constants.natural_scale, inverse = ptx::reciprocal_approx(scale);
     for_each_query(*reinterpret_cast<const ColumnValues*>(large_lse), by_row, [&](int i, float lse) {
       if (lse != 0) s[i] = (__fmul_rn(s[i], scale) - lse) * inverse;
     });
@@ -231,35 +216,35 @@ class Consumer {
   // dS.
   CK_DEVICE void compute_p(Accumulator<N>& s, Accumulator<N>& dp) {
     constexpr float LOG2_E = 1.4426950408889634f;
-    const Constants& constants = params.constants;
+    const Constants& constants = params.pass.constants;
     const int column = warp_uniform(tile().column);
     const auto for_each_delta = [&](auto use) {
       wgmma_wait<0>(dp);
       for_each_query(shared.delta[vo_at.stage()], row_delta, use);
     };
 
-    const bool capped = constants.cap_scale != 0;
     const bool at_edge = (column < unmasked.begin) | (column + N > unmasked.end);
-    if (Config::MASKED | capped | at_edge) {
-      if (capped) {
-        apply_softcap(s, constants.cap_scale);
-        // The softcap's derivative, 1 - tanh^2, is applied here while `s` holds the tanh. The bias is added
-        // after the softcap, so its gradient must not include that factor.
-        if (Config::NEEDS_DS && !gives_bias_gradient()) {
-          for_each_delta([&](int i, float scaled_delta) {
-            const float delta = scaled_delta * flags.inverse_ds_scale();
-            dp[i] = fmaf(dp[i] - delta, fmaf(-s[i], s[i], 1), delta);
+    if (Config::MASKED | (constants.scores.is_capped != 0) | at_edge) {
+      constants.scores.apply<Tanh::hardware>(
+          s,
+          [&](auto add) {
+            if constexpr (Config::MASKED)
+              bias.for_each(params.bias, shared, work(), tile().head, column, warp, lane, add);
+          },
+          [&](auto hide) {
+            if constexpr (Config::MASKED) mask_bits.for_each_hidden(hide);
+            if (at_edge)
+              for_each_outside_window<Config, N>(work(), constants.window, warp_row(), column, lane, hide);
+          },
+          [&](auto derivative) {
+            // The bias is added after the softcap, so its gradient must not include this factor.
+            if (!Config::NEEDS_DS || params.pass.gives_bias_gradient<Config>()) return;
+            for_each_delta([&](int i, float scaled_delta) {
+              const float delta = scaled_delta * flags.inverse_ds_scale();
+              dp[i] = fmaf(dp[i] - delta, derivative(i), delta);
+            });
           });
-        }
-      }
-      if constexpr (Config::MASKED) {
-        bias.add(s, constants.bias_scale, params.bias, shared, work(), tile().head, column, warp, lane);
-        apply_mask(s, mask_bits);
-      }
-      if (at_edge) {
-        apply_window<Config>(s, work(), constants.window, warp_row(), column, lane);
-        if (warp_uniform(shared.has_large_lse)) subtract_large_lse(s);
-      }
+      if (at_edge && warp_uniform(shared.has_large_lse)) subtract_large_lse(s);
     }
     for_each_query(shared.lse[qk_at.stage()], row_lse, [&](int i, float lse) {
       // A bias may be so large that it would overflow if scaled by log2(e), so with one the LSE is subtracted

@@ -7,14 +7,14 @@ namespace ck::attention {
 
 // The TMA coordinates of a tile of keys, or of a tile of one head's queries.
 CK_DEVICE Origin origin_of(bool is_key, const Params& params, const WorkTile& work, int head, int row) {
-  return {row, is_key ? int(params.constants.group.quotient(work.head)) : head,
+  return {row, is_key ? int(params.pass.constants.group.quotient(work.head)) : head,
           is_key ? work.kv_coordinate : work.q_coordinate};
 }
 
 // Schedules the work tiles, announces them to the other roles, and loads their column tiles.
 CK_DEVICE void produce_columns(const Params& params, Shared& shared) {
   constexpr u32 BYTES = sizeof(ColumnTile) + (Config::ROWS_ARE_KEYS ? sizeof(ColumnValues) : 0);
-  const Constants& constants = params.constants;
+  const Constants& constants = params.pass.constants;
   Cursor<Config::QK_COLUMN_STAGES> qk_at;
   Cursor<Config::VO_COLUMN_STAGES> vo_at;
   prefetch_map(params.qk_columns), prefetch_map(params.vo_columns);
@@ -22,18 +22,19 @@ CK_DEVICE void produce_columns(const Params& params, Shared& shared) {
   u32 index = blockIdx.x;
   for (WorkQueue::Position work_at;; work_at++) {
     const WorkTile work =
-        constants.schedule.take<Config>(index, params.counter, params.sequences, constants.window);
+        constants.schedule.take<Config>(index, params.counter, params.pass.sequences, constants.window);
     shared.work_queue.announce(work_at, work);
     if (work.column_tiles == 0) return;
-    const int origin = scratch_origin(params, work), head_end = (work.head + 1) * params.heads_per_work_tile;
+    const int origin = params.pass.scratch_origin<Config>(work),
+              head_end = (work.head + 1) * params.pass.heads_per_work_tile;
     u32 scale_bits = 0;
     if constexpr (Config::SCALES_DS)
-      scale_bits =
-          __float_as_uint(params.scratch.ds_scale(work.sequence, work.head * params.heads_per_work_tile));
+      scale_bits = __float_as_uint(
+          params.pass.scratch.ds_scale(work.sequence, work.head * params.pass.heads_per_work_tile));
 
 #pragma unroll 1
-    for (int head = work.head * params.heads_per_work_tile; head < head_end; ++head) {
-      for_each_column_tile<Config>(work, params.mask, head, [&](int column, bool ends_head) {
+    for (int head = work.head * params.pass.heads_per_work_tile; head < head_end; ++head) {
+      ColumnTiles<Config>{work, params.mask, head}.for_each([&](int column, bool ends_head) {
         const bool is_last = ends_head && head == head_end - 1;
         // Drawing the next index as late as possible balances the load best. The two waits below still hide
         // the atomic's latency.
@@ -43,16 +44,16 @@ CK_DEVICE void produce_columns(const Params& params, Shared& shared) {
           load_tile(to, map, origin_of(!Config::ROWS_ARE_KEYS, params, work, head, column), done,
                     Evict::LAST);
           if (Config::ROWS_ARE_KEYS)
-            bulk_load(values, from + params.scratch.index(head, origin + column), done);
+            bulk_load(values, from + params.pass.scratch.index(head, origin + column), done);
         };
         shared.qk_column_pipeline.acquire(qk_at);
         shared.tile_info[qk_at.stage()] = {
             column, {scale_bits | is_last * TileFlags::IS_LAST}, head, origin + column};
         load(shared.qk_columns[qk_at.stage()], params.qk_columns, shared.lse[qk_at.stage()],
-             params.scratch.lse, shared.qk_column_pipeline.expect(qk_at, BYTES));
+             params.pass.scratch.lse, shared.qk_column_pipeline.expect(qk_at, BYTES));
         shared.vo_column_pipeline.acquire(vo_at);
         load(shared.vo_columns[vo_at.stage()], params.vo_columns, shared.delta[vo_at.stage()],
-             params.scratch.delta, shared.vo_column_pipeline.expect(vo_at, BYTES));
+             params.pass.scratch.delta, shared.vo_column_pipeline.expect(vo_at, BYTES));
         qk_at++, vo_at++;
       });
     }

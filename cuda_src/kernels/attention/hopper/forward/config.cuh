@@ -2,9 +2,9 @@
 #pragma once
 #include "core/floats.cuh"
 #include "kernels/attention/hopper/bias.cuh"
-#include "sm90/rows.cuh"
 
 namespace ck::attention {
+using namespace sm80;
 using namespace sm90;
 
 // The CK_ macros come from the variant; cukern/_ops/attention/hopper/forward.py has the table.
@@ -21,6 +21,8 @@ struct Config {
   static constexpr bool MASKED = CK_MASKED;           // takes a mask and a bias
 
   static constexpr bool ROWS_ARE_KEYS = false, STAGES_BIAS = MASKED;
+  // TMA can load a bias only from a key whose address is a multiple of 16 bytes.
+  static constexpr bool FROM_START = MASKED;
   static constexpr int BLOCK_M = 64 * CONSUMERS;  // queries in a work tile
   static constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
   static constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS);

@@ -9,7 +9,7 @@
 #pragma once
 #include "kernels/attention/hopper/forward/config.cuh"
 #include "kernels/attention/hopper/forward/epilogue.cuh"
-#include "kernels/attention/hopper/forward/softmax.cuh"
+#include "kernels/attention/tiled/softmax.cuh"
 
 namespace ck::attention {
 
@@ -57,13 +57,13 @@ class Consumer {
   KvPosition next_stage;
   int tiles_left, first_key;  // if MASKED, tiles_left only says whether any are left
   Range<int> unmasked;        // K tiles within these keys need no window mask in this warp
-  Values<u32, N / 64> mask_bits;
+  MaskBits<N> mask_bits;
   BiasReader<Config> bias;
 
   Accumulator<N> s;
   Operand<Config::Element, N> p;
   Accumulator<Config::V_DIM> o;
-  LazySoftmax softmax;
+  LazySoftmax<Config::Element, N, 16, Config::CONSUMERS == 2 && !Config::MASKED ? N / 8 : 4> softmax;
 
   CK_DEVICE void iterate_within_work_tile(bool has_output) {
     const KvPosition k_at = wait_for_k();
@@ -96,7 +96,7 @@ class Consumer {
     const KvPosition k_at = wait_for_k();
     const KvPosition v_at = issue_qk_and_pv(k_at, has_output);
     float normaliser[2];
-    finish_softmax(params, softmax, shared.work_queue[finished], warp, lane, normaliser);
+    finish_softmax(shared.work_queue[finished], normaliser);
     wgmma_wait<1>(s);
     compute_p<true>(k_at);
     shared.kv_pipeline.wait(v_at);  // already complete; it only ends the basic block, as above
@@ -108,7 +108,7 @@ class Consumer {
   CK_DEVICE void last_iteration(WorkPosition finished, bool has_output) {
     const KvPosition v_at = issue_pv(has_output);
     float normaliser[2];
-    finish_softmax(params, softmax, shared.work_queue[finished], warp, lane, normaliser);
+    finish_softmax(shared.work_queue[finished], normaliser);
     wait_for_pv(v_at);
     end_work_tile(finished, normaliser);
     wait_for_stores_to_read();  // shared memory is freed when the CTA exits, so TMA must have read O
@@ -126,6 +126,11 @@ class Consumer {
     unmasked = {warp_uniform(seen.begin), warp_uniform(seen.end)};
     shared.q_pipeline[ping_pong.group].wait(q_at);
     return true;
+  }
+
+  CK_DEVICE void finish_softmax(const WorkTile work, float (&normaliser)[2]) {
+    softmax.finish(work, work.first_row + 16 * warp, lane, params.constants.natural_scale, params.lse,
+                   normaliser);
   }
 
   CK_DEVICE void end_work_tile(WorkPosition finished, const float (&normaliser)[2]) {
@@ -149,7 +154,7 @@ class Consumer {
       const TileInfo info = shared.tile_info[k_at.stage()];
       const WorkTile& work = shared.work_queue[work_at];
       first_key = warp_uniform(info.column), tiles_left = !warp_uniform(info.is_last);
-      mask_bits = params.mask.fetch<N>(work, work.head, first_key, warp, lane);
+      mask_bits = params.mask.fetch<N>(work.sequence, work.head, work.first_row + 16 * warp, first_key, lane);
       __syncwarp();  // every lane must have read the tile's info before one lane releases the stage
     }
     return k_at;
@@ -196,19 +201,23 @@ class Consumer {
     if constexpr (!Config::MASKED) --tiles_left, first_key -= N;
     shared.q_pipeline[ping_pong.group].release(q_at, lane, tiles_left == 0);
 
-    const bool capped = constants.cap_scale != 0;
     const bool at_edge = (first_key < unmasked.begin) | (first_key + N > unmasked.end);
-    if (Config::MASKED | capped | at_edge) {
+    if (Config::MASKED | (constants.scores.is_capped != 0) | at_edge) {
       const WorkTile& work = shared.work_queue[work_at];
-      if (capped) apply_softcap(s, constants.cap_scale);
-      if constexpr (Config::MASKED) {
-        bias.add(s, constants.bias_scale, params.bias, shared, work, work.head, first_key, warp, lane);
-        apply_mask(s, mask_bits);
-      }
-      if (at_edge)
-        apply_window<Config>(s, work, constants.window, work.first_row + 16 * warp, first_key, lane);
+      constants.scores.apply<Tanh::hardware>(
+          s,
+          [&](auto add) {
+            if constexpr (Config::MASKED)
+              bias.for_each(params.bias, shared, work, work.head, first_key, warp, lane, add);
+          },
+          [&](auto hide) {
+            if constexpr (Config::MASKED) mask_bits.for_each_hidden(hide);
+            if (at_edge)
+              for_each_outside_window<Config, N>(work, constants.window, work.first_row + 16 * warp,
+                                                 first_key, lane, hide);
+          });
     }
-    const bool rescaled = softmax.update<FIRST_TILE>(s, constants.log2_scale);
+    const bool rescaled = softmax.update<FIRST_TILE>(s, constants.log2_scale, [] {});
     s.pin();
     return rescaled;
   }

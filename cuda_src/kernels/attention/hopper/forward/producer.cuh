@@ -30,7 +30,7 @@ CK_DEVICE void produce_keys_and_values(const Params& params, Shared& shared) {
     shared.work_queue.announce(next_work++, work);
     if (work.column_tiles == 0) break;
     const int kv_head = constants.group.quotient(work.head);
-    for_each_column_tile<Config>(work, params.mask, work.head, [&](int key, bool is_last) {
+    ColumnTiles<Config>{work, params.mask, work.head}.for_each([&](int key, bool is_last) {
       // Drawing the next index as late as possible balances the load best. The two waits below still hide the
       // atomic's latency.
       if (is_last) index = constants.schedule.next(index, params.counter);

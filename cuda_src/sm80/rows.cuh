@@ -1,10 +1,14 @@
-// Writes a warp's 16 rows of an accumulator to global memory with ordinary stores, which unlike TMA can skip
+// Writes a warp's accumulator to global memory with ordinary stores, which unlike TMA can skip
 // any row.
 #pragma once
-#include "sm90/tma.cuh"
-#include "sm90/wgmma.cuh"
+#include "sm80/accumulator.cuh"
 
-namespace ck::sm90 {
+namespace ck::sm80 {
+
+// The coordinates of a tile's first row.
+struct Origin {
+  int row, head, batch;
+};
 
 // A (batch, row, head, column) array with contiguous columns. Strides are in bytes.
 struct RowArray {
@@ -22,30 +26,32 @@ struct RowArray {
 CK_DEVICE void transpose_in_quad(u32 (&words)[4], int lane) {
 #pragma unroll
   for (int distance = 1; distance <= 2; ++distance) {
-    const bool upper = lane & distance;
+    // It selects by byte permutation, because the compiler may turn a conditional into divergent shuffles.
+    const u32 second_if_upper = lane & distance ? 0x7654 : 0x3210;
 #pragma unroll
     for (int low = 0; low < 4; ++low) {
       if (low & distance) continue;
-      const u32 got = __shfl_xor_sync(ALL_LANES, upper ? words[low] : words[low + distance], distance);
-      words[low] = upper ? got : words[low];
-      words[low + distance] = upper ? words[low + distance] : got;
+      u32 &first = words[low], &second = words[low + distance];
+      const u32 got = __shfl_xor_sync(ALL_LANES, __byte_perm(second, first, second_if_upper), distance);
+      first = __byte_perm(first, got, second_if_upper), second = __byte_perm(got, second, second_if_upper);
     }
   }
 }
 
 // Stores values * scale as T, starting at row `first.row` and skipping rows outside [0, rows). The size of a
 // row must be a multiple of 16 bytes.
-template <class T, int N>
-CK_DEVICE void store_rows(const Accumulator<N>& values, float scale, const RowArray& to, Origin first,
-                          int rows, int lane, int first_column = 0) {
+template <class T, int N, int WARP_ROWS>
+CK_DEVICE void store_rows(const Accumulator<N, WARP_ROWS>& values, float scale, const RowArray& to,
+                          Origin first, int rows, int lane, int first_column = 0) {
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
+  for (int r = 0; r < values.ROWS; ++r) {
     const int row = first.row + lane / 4 + 8 * r;
     const int column = first_column + lane % 4 * (sizeof(T) == 2 ? 8 : 2);
     const int columns = row >= 0 && row < rows ? to.columns - column : 0;
     T* const at = reinterpret_cast<T*>(to.at({row, first.head, first.batch})) + column;
     const auto value = [&](int e) { return values[values.index(r, e)] * scale; };
     if constexpr (sizeof(T) == 2) {
+      static_assert(N % 32 == 0);
 #pragma unroll
       for (int c = 0; c < N; c += 32) {
         u32 words[4];
@@ -64,4 +70,4 @@ CK_DEVICE void store_rows(const Accumulator<N>& values, float scale, const RowAr
   }
 }
 
-}  // namespace ck::sm90
+}  // namespace ck::sm80

@@ -1,6 +1,6 @@
 // Only for float16: delta *= ds_scale. The passes then get the scaled dP - delta from one FMA,
 // dP * ds_scale - delta, so the scale costs them no instruction. Each CTA takes one slot of one head.
-#include "kernels/attention/hopper/backward/scratch.cuh"
+#include "kernels/attention/tiled/backward/scratch.cuh"
 
 using namespace ck::attention;
 
@@ -9,7 +9,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(Scratch::SLOT_ROWS)
-    attention_hopper_scale_delta(const __grid_constant__ Params params) {
+    attention_scale_delta(const __grid_constant__ Params params) {
   const Scratch& scratch = params.slots.scratch;
   const Slot slot(params.slots);
   const float scale = scratch.ds_scale(slot.sequence_index, slot.head);

@@ -1,11 +1,11 @@
-// The backward's last kernel: dQ = scale * (the float32 sums in the scratch), rounded to 16 bits. Each CTA
-// takes one slot of one head.
-#include "kernels/attention/hopper/backward/scratch.cuh"
-#include "sm90/rows.cuh"
+// The backward's last kernel: dQ = scale * (the float32 sums in the scratch), rounded to the inputs' type.
+// Each CTA takes one slot of one head.
+#include "kernels/attention/tiled/backward/scratch.cuh"
+#include "sm80/rows.cuh"
 
 using namespace ck;
 using namespace ck::attention;
-using namespace ck::sm90;
+using namespace ck::sm80;
 
 using Element = CK_ELEMENT;
 constexpr int THREADS = Scratch::SLOT_ROWS / 16 * 32;
@@ -17,7 +17,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attention_hopper_finish(const __grid_constant__ Params params) {
+    attention_finish(const __grid_constant__ Params params) {
   const Scratch& scratch = params.slots.scratch;
   const Slot slot(params.slots);
   const int row = threadIdx.x / 32 * 16, lane = threadIdx.x % 32;
@@ -25,9 +25,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (is_same<Element, float16>) scale /= scratch.ds_scale(slot.sequence_index, slot.head);
   const float* piece = scratch.piece(slot.first_index + row, params.slots.dq_dim);
   for (int column = 0; column < params.dq.columns; column += 64, piece += Scratch::PIECE_FLOATS) {
-    const auto quads =
-        tabulate<8>([&](int i) { return __ldcs(reinterpret_cast<const float4*>(piece) + 32 * i + lane); });
-    store_rows<Element>(bit_cast<Accumulator<64>>(quads), scale, params.dq,
+    using Vector = Choose<ptx::ATOMIC_VECTOR == 4, float4, float>;
+    const auto sums = tabulate<32 / ptx::ATOMIC_VECTOR>([&](int i) {
+      return __ldcs(
+          reinterpret_cast<const Vector*>(piece + Scratch::offset_in_pieces(i * ptx::ATOMIC_VECTOR, lane)));
+    });
+    store_rows<Element>(bit_cast<Accumulator<64>>(sums), scale, params.dq,
                         {slot.first_row + row, slot.head, slot.coordinate()}, slot.sequence.q_len, lane,
                         column);
   }

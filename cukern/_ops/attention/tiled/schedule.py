@@ -1,25 +1,19 @@
-"""Which calls the Hopper kernels take, and in what order they take their tiles. See hopper/schedule.cuh."""
+"""Which calls the tiled kernels take, and in what order they take their tiles. See tiled/schedule.cuh."""
 
 import math
 
-from cukern._cuda import Gpu, runtime
-from cukern._ops.attention import sequences
+from cukern._cuda import runtime
+from cukern._ops.attention import scores, sequences
 from cukern._ops.attention.problem import Fields, Problem
-
-WARPGROUP_ROWS = 64
 
 _MAX_LENGTH = 2**29  # a position plus a window's side must fit in int32
 # The share of L2 that a section's column tiles may fill. The rest is for the rows, which pass through L2 too.
 _SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE = 0.3, 0.5
 
 
-def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
-    """Why these kernels cannot take a call, or None if they can."""
+def unsupported_reason(problem: Problem) -> str | None:
+    """Why neither the Hopper nor the mma.sync kernels can take a call, or None."""
     (batches, q_len, heads, qk_dim), (_, capacity, _, v_dim) = problem.q.shape, problem.v.shape
-    if gpu.capability != (9, 0):
-        return f"{gpu.name} is {gpu.arch}, not SM90"
-    if problem.q.itemsize != 2:
-        return f"wgmma has no true {problem.q.dtype}"
     for size in (qk_dim, v_dim):
         if size % 8 or not 8 <= size <= 256:
             return f"head size {size} is not a multiple of 8 from 8 to 256"
@@ -27,8 +21,7 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
         return "there are no keys" if capacity == 0 else "there are no queries"
     if max(128, heads) * batches * sequences.slots(problem, max(q_len, capacity), 128) >= _MAX_LENGTH:
         return "its tokens or tiles are too many for 32-bit coordinates"
-    # The kernel compares scores before it scales them, and scales the -inf of hidden keys too.
-    if not all(1e-12 < x < 1e12 for x in (problem.options.scale, problem.options.softcap or 1)):
+    if not scores.has_ordinary_scale(problem.options):
         return "scale or softcap is not between 1e-12 and 1e12"
     return None
 
@@ -70,14 +63,13 @@ def constants(problem: Problem, heads: int, row_tiles: int, sharing_heads: int, 
         "final_first_head": final_first_head,
     }
     left, right = options.window(open_side=2 * _MAX_LENGTH)
-    scale = options.softcap or options.scale
-    natural_scale = scale if problem.bias is None else 1
+    policy = scores.policy(options, problem.q.dtype)
+    natural_scale = policy["scale"] if problem.bias is None else 1
     return {
         "schedule": schedule,
         "window": {"left": left, "right": right},
         "group": heads // problem.k.shape[2],
-        "cap_scale": options.scale / options.softcap if options.softcap else 0,
-        "bias_scale": scale,
+        "scores": policy,
         "natural_scale": natural_scale,
         "log2_scale": natural_scale * math.log2(math.e),
     }

@@ -1,6 +1,6 @@
 // The scratch memory in which the backward kernels keep the LSE, delta and the float32 dQ of each query.
 #pragma once
-#include "kernels/attention/hopper/schedule.cuh"
+#include "kernels/attention/tiled/schedule.cuh"
 
 namespace ck::attention {
 
@@ -9,12 +9,13 @@ namespace ck::attention {
 struct Scratch {
   static constexpr int SLOT_ROWS = 128;
   static constexpr int PIECE_FLOATS = 16 * 64;
+  static constexpr float LARGE_LSE = 1024;  // from this size on, its rounding error would show in a float16 P
 
   float* lse;    // (head, row)
   float* delta;  // (head, row): rowsum(dO * O) - dLSE
   float* dq;     // (head, row / 16, column / 64, piece), or null. A piece is one warp's accumulators.
-  // A large LSE must be subtracted with extra care (see subtract_large_lse). Such a row has its LSE here and
-  // 0 in `lse`. Other rows have 0 here.
+  // A large LSE must be subtracted with extra care. If the passes ask for that, such a row has its LSE here
+  // and 0 in `lse`. Other rows have 0 here.
   float* large_lse;      // (head, row)
   u32* large_lse_flags;  // for each slot of each head, whether any row has a large LSE
   // Only for float16: (sequence, KV head), the bits of a float that estimates the largest |dS|. It is zeroed
@@ -25,7 +26,7 @@ struct Scratch {
   Divisor group;        // the query heads that share a KV head
   Divisor batch_slots;  // the slots of each sequence, unless they are packed
 
-  // The scratch row of a sequence's row 0. `from_start` is Config::MASKED.
+  // The scratch row of a sequence's row 0. `from_start` is Config::FROM_START.
   CK_DEVICE int origin(const Sequences& sequences, int sequence, int q_coordinate, int q_len,
                        bool from_start) const {
     const int slot = sequences.packed ? q_coordinate / SLOT_ROWS + sequence : sequence * batch_slots.value;
@@ -36,6 +37,12 @@ struct Scratch {
 
   CK_DEVICE float* piece(u64 index, int dim, int slab = 0) const {
     return dq + index * dim + slab * PIECE_FLOATS;
+  }
+
+  // Where a lane's value i of an accumulator of 16 rows lies, counted from its first piece. A warp's atomic
+  // adds are then contiguous.
+  static CK_DEVICE int offset_in_pieces(int i, int lane) {
+    return (i / ptx::ATOMIC_VECTOR * 32 + lane) * ptx::ATOMIC_VECTOR + i % ptx::ATOMIC_VECTOR;
   }
 
   CK_DEVICE u32* ds_bound(int sequence, int query_head) const {
@@ -59,8 +66,8 @@ struct Slots {
   Scratch scratch;
   Sequences sequences;
   Divisor heads;
-  int from_start;  // the passes' Config::MASKED
-  int dq_dim;      // the passes' Config::DIM
+  int from_start;  // the passes' Config::FROM_START
+  int dq_dim;      // the passes' Config::DIM, rounded up to whole pieces
 };
 
 // The slot and head of this CTA.

@@ -2,26 +2,28 @@
 //
 //   delta = rowsum(dO * O) - dLSE
 //
-// and copies the LSE, in base 2 unless the passes are masked. It also clears the float32 dQ and, for float16,
+// and copies the LSE, times `lse_scale`. It also clears the float32 dQ and, for float16,
 // estimates the largest |dS|. Each CTA takes one slot of one head.
 #include "core/reduce.cuh"
-#include "kernels/attention/hopper/backward/scratch.cuh"
-#include "sm90/rows.cuh"
+#include "kernels/attention/tiled/backward/scratch.cuh"
+#include "sm80/rows.cuh"
 
 using namespace ck;
 using namespace ck::attention;
-using namespace ck::sm90;
+using namespace ck::sm80;
 
 using Element = CK_ELEMENT;
 constexpr int THREADS = 256, ROW_LANES = 8, ROWS_AT_ONCE = THREADS / ROW_LANES;
 constexpr int MY_ROWS = Scratch::SLOT_ROWS / ROWS_AT_ONCE;
+constexpr int CHUNK = 16 / sizeof(Element);
 constexpr bool SCALES_DS = is_same<Element, float16>;
 
 struct Params {
   Slots slots;
   RowArray out, dout;
   RowArray lse, dlse;  // one float32 column each; dlse may be null
-  float lse_scale, large_lse;
+  float lse_scale;
+  int separates_large_lse;
 };
 
 // A row's dS is P (dO . V - dO . O + dLSE), and P V is a term of O. So unless the terms of O cancel, |dS| is
@@ -31,7 +33,7 @@ CK_DEVICE float estimate_ds_bound(float out_squares, float dout_squares, float d
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attention_hopper_prepare(const __grid_constant__ Params params) {
+    attention_prepare(const __grid_constant__ Params params) {
   const Scratch& scratch = params.slots.scratch;
   const Slot slot(params.slots);
   const bool is_bad = slot.sequence.kv_len == BAD_LENGTH;
@@ -42,18 +44,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   };
 
   float dots[MY_ROWS] = {}, out_squares[MY_ROWS] = {}, dout_squares[MY_ROWS] = {};
-  for (int chunk = threadIdx.x % ROW_LANES; chunk < params.out.columns / 8; chunk += ROW_LANES) {
+  for (int chunk = threadIdx.x % ROW_LANES; chunk < params.out.columns / CHUNK; chunk += ROW_LANES) {
     const auto load = [&](const RowArray& array) {
       return tabulate<MY_ROWS>([&](int r) {
         uint4 words = {};
         if (exists(r)) words = __ldg(reinterpret_cast<const uint4*>(at(array, r)) + chunk);
-        return bit_cast<Values<Element, 8>>(words);
+        return bit_cast<Values<Element, CHUNK>>(words);
       });
     };
     const auto out = load(params.out), dout = load(params.dout);
-    unrolled<MY_ROWS * 8>([&](int i) {
-      const float o = widen(out[i / 8][i % 8]), d = widen(dout[i / 8][i % 8]);
-      dots[i / 8] += o * d, out_squares[i / 8] += o * o, dout_squares[i / 8] += d * d;
+    unrolled<MY_ROWS * CHUNK>([&](int i) {
+      const float o = widen(out[i / CHUNK][i % CHUNK]), d = widen(dout[i / CHUNK][i % CHUNK]);
+      dots[i / CHUNK] += o * d, out_squares[i / CHUNK] += o * o, dout_squares[i / CHUNK] += d * d;
     });
   }
 
@@ -88,7 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x % 32 == 0 && largest)
       atomicMax(scratch.ds_bound(slot.sequence_index, slot.head), largest);
   }
-  const bool is_large = fabsf(lse) >= params.large_lse && fabsf(lse) < infinity();
+  const bool is_large =
+      params.separates_large_lse && fabsf(lse) >= Scratch::LARGE_LSE && fabsf(lse) < infinity();
   const bool any_is_large = __syncthreads_or(is_large);
   if (threadIdx.x == 0) scratch.large_lse_flags[blockIdx.x] = any_is_large;
   if (r >= MY_ROWS) return;

@@ -1,15 +1,14 @@
-// The tile scheduler: the order in which the persistent CTAs take work tiles.
+// The tile scheduler: the order in which CTAs take work tiles.
 //
 // A work tile is BLOCK_M rows of one head's score matrix, and is computed in column tiles of BLOCK_N. Rows
 // are queries and columns are keys, or the reverse if Config::ROWS_ARE_KEYS.
 //
-// Tiles are aligned to the end of a sequence. A ragged tile therefore starts at a negative coordinate, where
-// TMA fills in zeros, and nothing past a sequence's length is ever read. If Config::MASKED, tiles are aligned
-// to 0 instead, because TMA can load a bias only from a key whose address is a multiple of 16 bytes.
+// If Config::FROM_START, tiles are aligned to a sequence's start. Otherwise they are aligned to its end, and
+// a ragged tile starts at a negative coordinate. TMA fills in zeros there, so it never reads past a length.
 #pragma once
+#include "blocks/attention_scores.cuh"
 #include "blocks/attention_sequences.cuh"
 #include "core/divisor.cuh"
-#include "sm90/pipeline.cuh"
 
 namespace ck::attention {
 
@@ -19,7 +18,7 @@ struct alignas(16) WorkTile {
   static constexpr int EMPTY_SLOT = -1;
 
   int head;
-  // The last TMA coordinate: the batch index, or a packed sequence's first token.
+  // Origin::batch: the batch index, or a packed sequence's first token.
   int q_coordinate, kv_coordinate;
   int sequence;
   int q_len, kv_len;
@@ -30,35 +29,6 @@ struct alignas(16) WorkTile {
   template <class Config>
   CK_DEVICE Range<int> visible_columns(int row, const Window<int>& window) const {
     return Config::ROWS_ARE_KEYS ? window.rows(row, q_len, kv_len) : window.keys(row, q_len, kv_len);
-  }
-};
-
-// Passes work tiles through shared memory, from the producer thread that schedules them to all other roles.
-struct WorkQueue {
-  static constexpr int STAGES = 4;
-  using Position = sm90::Cursor<STAGES>;
-
-  WorkTile slots[STAGES];
-  sm90::Pipeline<STAGES> pipeline;
-
-  CK_DEVICE const WorkTile& operator[](Position at) const { return slots[at.stage()]; }
-
-  CK_DEVICE void announce(Position at, const WorkTile& work) {
-    pipeline.acquire(at);
-    slots[at.stage()] = work;
-    pipeline.publish(at);
-  }
-
-  // Calls use(work) for each work tile until the last. For a role that is a single thread.
-  template <class Use>
-  CK_DEVICE void follow(Use use) {
-    for (Position at;; at++) {
-      pipeline.wait(at);
-      const WorkTile work = (*this)[at];
-      pipeline.release_alone(at);
-      if (work.column_tiles == 0) return;
-      use(work);
-    }
   }
 };
 
@@ -93,7 +63,7 @@ struct Schedule {
     return {};
   }
 
- private:
+  // The work tile at `index`, for a kernel that is not persistent. It may be an EMPTY_SLOT.
   template <class Config>
   CK_DEVICE WorkTile decode(u32 index, const Sequences& sequences, const Window<int>& window) const {
     constexpr int M = Config::BLOCK_M, N = Config::BLOCK_N;
@@ -115,11 +85,11 @@ struct Schedule {
 
     const int rows = Config::ROWS_ARE_KEYS ? sequence.kv_len : sequence.q_len, row_tiles = tiles_of(rows, M);
     work.first_row = (Config::ROWS_ARE_KEYS ? at.tile : row_tiles - 1 - at.tile) * M;
-    if (!Config::MASKED) work.first_row -= row_tiles * M - rows;
+    if (!Config::FROM_START) work.first_row -= row_tiles * M - rows;
 
     const int begin = work.visible_columns<Config>(work.first_row, window).begin;
     const int end = work.visible_columns<Config>(work.first_row + M - 1, window).end;
-    if (Config::MASKED) {
+    if (Config::FROM_START) {
       work.column_end = tiles_of(max(end, 1), N) * N;
     } else if (Config::ROWS_ARE_KEYS) {
       // All work tiles must cut the queries at the same rows, because they add dQ to the same scratch.
@@ -139,10 +109,9 @@ struct Schedule {
 struct Constants {
   Schedule schedule;
   Window<int> window;
-  Divisor group;        // how many of the work tiles' heads share a KV head
-  float cap_scale;      // scale / softcap, or 0 for no cap
-  float bias_scale;     // multiplies Q K^T, or its tanh under a softcap, before a bias is added
-  float natural_scale;  // multiplies what results from softcap and bias to give S; always positive
+  Divisor group;  // how many of the work tiles' heads share a KV head
+  ScorePolicy<float> scores;
+  float natural_scale;  // the factor that `scores` leaves out, which is 1 with a bias; always positive
   float log2_scale;     // natural_scale * log2(e), for exp2
 };
 

@@ -5,7 +5,7 @@
 using namespace ck;
 using namespace ck::attention;
 
-// A contiguous 16-bit array, with `token_chunks` chunks of 16 bytes for each token.
+// A contiguous array, with `token_chunks` chunks of 16 bytes for each token.
 struct KeyArray {
   uint4* data;
   i64 token_chunks;
@@ -19,15 +19,15 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(256)
-    attention_hopper_unused_keys(const __grid_constant__ Params params) {
+    attention_unused_keys(const __grid_constant__ Params params) {
   const Sequence<i64> s = params.sequences.at(params.first_sequence + blockIdx.x / params.ctas_per_sequence);
   const i64 thread = blockIdx.x % params.ctas_per_sequence * blockDim.x + threadIdx.x;
   const i64 first = s.batch * params.sequences.keys + s.kv_start;
-  const u32 pair = s.kv_len == BAD_LENGTH ? 0x7fff7fff : 0;  // NaN in both float16 and bfloat16
+  const u32 word = s.kv_len == BAD_LENGTH ? 0x7fff7fff : 0;  // NaN in float16, bfloat16 and float32
   const auto fill = [&](const KeyArray& to) {
     for (i64 i = (first + max(s.kv_len, i64(0))) * to.token_chunks + thread;
          i < (first + s.kv_capacity) * to.token_chunks; i += params.ctas_per_sequence * blockDim.x)
-      to.data[i] = uint4{pair, pair, pair, pair};
+      to.data[i] = uint4{word, word, word, word};
   };
   fill(params.k), fill(params.v);
 }

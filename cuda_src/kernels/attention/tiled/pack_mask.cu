@@ -1,7 +1,7 @@
 // Packs a boolean mask into the two tables that mask.cuh reads:
 //
-//   bits       the mask's elements in the order of wgmma's accumulators, so one load covers 32 scores
-//   occupied   one bit for each tile that has any visible score, so the producer can skip the others
+//   bits       the mask's elements in the order of the accumulators, so one load covers 32 scores
+//   occupied   one bit for each tile that has any visible score, so a kernel can skip the others
 //
 // Each CTA of 128 threads packs one cell of 64 x 64.
 #include "core/divisor.cuh"
@@ -31,7 +31,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attention_hopper_pack_mask(const __grid_constant__ Params params) {
+    attention_pack_mask(const __grid_constant__ Params params) {
   __shared__ __align__(16) u8 cell[SIDE][SIDE + 16];  // the padding spreads rows over the banks
   const Axis &queries = params.queries, &keys = params.keys;
   const u32 cell_row = keys.cells.quotient(blockIdx.x), plane = queries.cells.quotient(cell_row);

@@ -1,0 +1,70 @@
+// The score policy: how q . k becomes a score, for every attention kernel.
+//
+//   S = scale * q . k
+//   S = softcap * tanh(S / softcap)   under a softcap
+//   S = S + bias
+//   S = -inf                          where a window, a length or a mask hides the key
+#pragma once
+#include "core/floats.cuh"
+
+namespace ck::attention {
+
+// A (batch, head, query, key) array: a mask, a bias or its gradient. Strides are in bytes, and 0 along a
+// broadcast axis.
+struct ScoreArray {
+  u8* data;  // null if there is none
+  i64 batch_stride, head_stride, query_stride, key_stride;
+
+  template <class Int>
+  CK_DEVICE u8* plane(Int batch, Int head) const {
+    return data + batch * batch_stride + head * head_stride;
+  }
+};
+
+// The hardware's tanh has a relative error of 2^-11.
+enum class Tanh { hardware, accurate };
+
+template <class Real>
+struct ScorePolicy {
+  Real scale;      // multiplies q . k, or under a softcap the tanh, and is then the softcap
+  Real cap_scale;  // scale / softcap
+  int is_capped;
+
+  template <class Other>
+  CK_DEVICE ScorePolicy<Other> as() const {
+    return {Other(scale), Other(cap_scale), is_capped};
+  }
+
+  // Turns the dot products that a thread holds into scores. The kernel knows which query and key each s[i]
+  // belongs to, and says how it reads their terms:
+  //
+  //   for_each_bias(add)      calls add(i, bias) for all i. If it calls it for none, `s` is left to be
+  //                           multiplied by `scale`, which a kernel can fold into its exponent.
+  //   for_each_hidden(hide)   calls hide(i) for each hidden key.
+  //   on_capped(derivative)   is called under a softcap, and derivative(i) is that of the tanh.
+  //
+  // A backward pass must reproduce the exact bits that went into the LSE, so each FMA is written out.
+  template <Tanh TANH, class Scores, class Biases, class Hidden, class Capped>
+  CK_DEVICE void apply(Scores& s, Biases for_each_bias, Hidden for_each_hidden, Capped on_capped) const {
+    if (is_capped) {
+      unrolled<sizeof(Scores) / sizeof(Real)>([&](int i) {
+        if constexpr (TANH == Tanh::hardware) {
+          s[i] = ptx::tanh_approx(s[i] * cap_scale);
+        } else {
+          s[i] = tanh(s[i] * cap_scale);
+        }
+      });
+      on_capped([&](int i) { return fma(-s[i], s[i], Real(1)); });
+    }
+    for_each_bias([&](int i, Real bias) { s[i] = fma(s[i], scale, bias); });
+    for_each_hidden([&](int i) { s[i] = -infinity(); });
+  }
+
+  // For a forward pass, which needs no derivative.
+  template <Tanh TANH, class Scores, class Biases, class Hidden>
+  CK_DEVICE void apply(Scores& s, Biases for_each_bias, Hidden for_each_hidden) const {
+    apply<TANH>(s, for_each_bias, for_each_hidden, [](auto) {});
+  }
+};
+
+}  // namespace ck::attention

@@ -1,0 +1,256 @@
+// One warp's part of a work tile of the backward pass.
+#pragma once
+#include "kernels/attention/mma/backward/dq.cuh"
+
+namespace ck::attention {
+
+// It is a template so that `if constexpr` discards the code for buffers that a pass lacks.
+template <class Config, class Shared = attention::Shared>
+class Worker {
+ public:
+  CK_DEVICE Worker(const Params& params, Shared& shared) : params(params), shared(shared) {}
+
+  CK_DEVICE void run() {
+    Position at{first_head(), column_tiles(first_head()).first()};
+    load_rows();
+    load_columns(at, 0, false);
+#pragma unroll 1
+    for (int stage = 0;; stage ^= Config::STAGES - 1) {
+      ptx::cp_async_wait<0>();
+      __syncthreads();  // this tile has arrived, and every warp has finished with the last tile and its dS
+      scores.fetch(at.head, at.column + warp_column);
+      const Position next = after(at);
+      const bool is_last = next.head == end_head();
+      if (Config::STAGES == 2 && !BY_KEYS) load_columns(next, stage ^ 1, is_last);
+      add_gradients(at, stage, [&] {
+        if (Config::STAGES == 2 && BY_KEYS) load_columns(next, stage ^ 1, is_last);
+      });
+      // Every warp must have stored dS before dQ reads it, and have read a single stage before it is
+      // refilled.
+      if (Config::STAGES == 1 || (BY_KEYS && !Config::EXCHANGES)) __syncthreads();
+      if (Config::STAGES == 1) load_columns(next, 0, is_last);
+      if constexpr (BY_KEYS) {
+        if (scratch.dq) {
+          float* const sums =
+              scratch.piece(scratch.index(at.head, origin + at.column), (Config::DIM + 63) / 64 * 64);
+          add_dq<Config>(sums, shared.ds, shared.qk_rows, warp, fresh_lane());
+        }
+      }
+      if (is_last) break;
+      at = next;
+    }
+    store_gradients();
+    ptx::cp_async_wait<0>();  // the last zeros must not arrive in the shared memory of the next CTA
+  }
+
+ private:
+  using Element = typename Config::Element;
+  static constexpr bool BY_KEYS = Config::ROWS_ARE_KEYS, SCALES_DS = is_same<Element, float16>;
+  static constexpr int N = Config::WARP_N, WARP_ROWS = Config::WARP_ROWS, THREADS = Config::THREADS;
+  static constexpr int ROW_WARPS = Config::BLOCK_M / WARP_ROWS,
+                       GRADIENT_WARPS = Config::BLOCK_M / Config::GRADIENT_ROWS;
+  static constexpr int HELD = Config::HELD_COLUMNS, STORED = Config::STORED_COLUMNS;
+  // S must have the bits that went into the LSE.
+  static constexpr Products PRODUCTS = BY_KEYS ? Products::swapped : Products::plain;
+  using Scores = Accumulator<N, WARP_ROWS>;
+
+  // A column tile: its query head, and its first column.
+  struct Position {
+    int head, column;
+  };
+
+  const Params& params;
+  Shared& shared;
+
+  const WorkTile& work = shared.work;
+  const Pass& pass = params.pass;
+  const Scratch& scratch = pass.scratch;
+  const Constants& constants = pass.constants;
+  const int lane = threadIdx.x % 32, warp = warp_uniform(threadIdx.x / 32);
+  // Where this warp's part of S starts within the tile, and where its part of each gradient does.
+  const int row = u32(warp) % ROW_WARPS * WARP_ROWS;
+  const int warp_column = Config::EXCHANGES ? u32(warp) / ROW_WARPS * N : 0;
+  const int gradient_row = u32(warp) % GRADIENT_WARPS * Config::GRADIENT_ROWS;
+  const int gradient_column = Config::SPLIT > 1 ? u32(warp) / GRADIENT_WARPS * Config::GRADIENT_COLUMNS : 0;
+  const int origin = pass.template scratch_origin<Config>(work);
+  const float ds_scale = SCALES_DS ? scratch.ds_scale(work.sequence, first_head()) : 1;
+  WarpScores<Config, N> scores{constants, params.terms, work, row, lane};
+
+  Fragment<Element> held_rows[WARP_ROWS / 16][HELD ? HELD / 16 : 1];
+  float row_lse[Scores::ROWS], row_delta[Scores::ROWS];  // if the rows are queries
+  Accumulator<Config::GRADIENT_COLUMNS, Config::GRADIENT_ROWS> qk_gradient = {}, v_gradient = {};
+
+  // The query heads that the work tile sums over.
+  CK_DEVICE int first_head() const { return work.head * pass.heads_per_work_tile; }
+  CK_DEVICE int end_head() const { return first_head() + pass.heads_per_work_tile; }
+
+  CK_DEVICE ColumnTiles<Config> column_tiles(int head) const { return {work, params.terms.mask, head}; }
+
+  CK_DEVICE Position after(Position at) const {
+    const ColumnTiles<Config> tiles = column_tiles(at.head);
+    const int column = tiles.next(at.column), head = at.head + 1;
+    if (tiles.has(column)) return {at.head, column};
+    return {head, column_tiles(Config::MASKED ? min(head, end_head() - 1) : head).first()};
+  }
+
+  CK_DEVICE HeadTokens tokens(const RowArray& array, bool are_keys, int head) const {
+    if (are_keys) return {array, int(constants.group.quotient(work.head)), work.kv_coordinate, work.kv_len};
+    return {array, head, work.q_coordinate, work.q_len};
+  }
+
+  CK_DEVICE void load_rows() {
+    const HeadTokens vo = tokens(params.vo_rows, BY_KEYS, work.head);
+    tokens(params.qk_rows, BY_KEYS, work.head).template copy_async<THREADS>(shared.qk_rows, work.first_row);
+    if constexpr (STORED > 0) vo.template copy_async<THREADS>(shared.vo_rows, work.first_row);
+    if constexpr (HELD > 0) {
+      unrolled<Scores::ROWS>([&](int r) {
+        const int token = scores.warp_row() + lane / 4 + 8 * r;
+        const u32* const pairs = reinterpret_cast<const u32*>(vo.at(token)) + STORED / 2 + lane % 4;
+        const int columns = token < vo.length ? vo.array.columns - STORED : 0;
+        unrolled<HELD / 8>([&](int j) {
+          held_rows[r / 2][j / 2].pairs[j % 2 * 2 + r % 2] = 8 * j < columns ? __ldg(pairs + 4 * j) : 0;
+        });
+      });
+    }
+    if constexpr (!BY_KEYS) {
+      const u64 first = scratch.index(work.head, origin + scores.warp_row() + lane / 4);
+      unrolled<Scores::ROWS>([&](int r) {
+        row_lse[r] = __ldg(scratch.lse + first + 8 * r), row_delta[r] = __ldg(scratch.delta + first + 8 * r);
+      });
+    }
+  }
+
+  // Past the end it writes zeros, which needs no branch.
+  CK_DEVICE void load_columns(Position at, int stage, bool is_past_end) {
+    const auto copy = [&](auto& tile, const RowArray& array) {
+      HeadTokens from = tokens(array, !BY_KEYS, at.head);
+      if (is_past_end) from.length = 0;
+      from.template copy_async<THREADS>(tile, at.column);
+    };
+    copy(shared.stages[stage].qk, params.qk_columns), copy(shared.stages[stage].vo, params.vo_columns);
+    constexpr int CHUNKS = Config::BLOCK_N / 4;
+    const float* const terms = (threadIdx.x < CHUNKS ? scratch.lse : scratch.delta) +
+                               scratch.index(at.head, origin + at.column + threadIdx.x % CHUNKS * 4);
+    if (BY_KEYS && threadIdx.x < 2 * CHUNKS)
+      ptx::cp_async_or_zero(reinterpret_cast<float4*>(shared.terms + stage) + threadIdx.x, terms,
+                            !is_past_end);
+    ptx::cp_async_commit();
+  }
+
+  // Calls use(i, x) for each accumulator value i, where x is the LSE or delta of that value's query.
+  template <class Use>
+  CK_DEVICE void for_each_query(const float* by_column, const float* by_row, Use use) const {
+    unrolled<N / 8>([&](int group) {
+      float2 pair;
+      if (BY_KEYS) pair = reinterpret_cast<const float2*>(by_column + warp_column)[4 * group + lane % 4];
+      unrolled<2 * Scores::ROWS>([&](int j) {
+        use(Scores::index(j / 2, 2 * group + j % 2), !BY_KEYS ? by_row[j / 2] : j % 2 ? pair.y : pair.x);
+      });
+    });
+  }
+
+  // Whether any of the warp's queries has an LSE whose rounding error would show in a 16-bit P.
+  CK_DEVICE bool has_large_lse(int stage) const {
+    bool found = false;
+    unrolled<BY_KEYS ? (N + 31) / 32 : Scores::ROWS>([&](int i) {
+      const float lse = BY_KEYS ? shared.terms[stage].lse[warp_column + (32 * i + lane) % N] : row_lse[i];
+      found |= fabsf(lse) >= Scratch::LARGE_LSE;
+    });
+    return __any_sync(ALL_LANES, found);
+  }
+
+  // Computes P and dS. PLAIN is for a tile that needs nothing of the score policy: it has no branch, so that
+  // the exponentials overlap the GEMM for dP.
+  template <bool PLAIN>
+  CK_DEVICE void compute_p_and_ds(Scores& p, Scores& ds, Position at, int stage) {
+    constexpr float LOG2_E = 1.4426950408889634f;
+    const Stage& columns = shared.stages[stage];
+    const ColumnTerms& terms = shared.terms[stage];
+#ifdef CK_FRESH
+    const int lane = fresh_lane();
+#endif
+    p = ds = {};
+    gemm_from_shared<Config::DIM, PRODUCTS>(p, shared.qk_rows.template as_a<Major::K>(lane, row),
+                                            columns.qk.as_b<Major::K>(lane, warp_column));
+    if constexpr (PLAIN) {
+      for_each_query(terms.lse, row_lse, [&](int i, float lse) {
+        p[i] = ptx::exp2_approx(fmaf(p[i], constants.log2_scale, -LOG2_E * lse));
+      });
+    }
+    const auto vo_columns = columns.vo.as_b<Major::K>(lane, warp_column);
+    if constexpr (STORED > 0)
+      gemm_from_shared<STORED, PRODUCTS>(ds, shared.vo_rows.template as_a<Major::K>(lane, row), vo_columns);
+    gemm<HELD>(
+        ds, [&](int m, int k) { return held_rows[m / 16][k / 16]; },
+        [&](int n, int k) { return vo_columns(n, STORED + k); });
+    for_each_query(terms.delta, row_delta,
+                   [&](int i, float scaled_delta) { ds[i] = ds[i] * ds_scale - scaled_delta; });
+
+    if constexpr (!PLAIN) {
+      scores.apply(p, at.head, at.column + warp_column, [&](auto derivative) {
+        // The bias is added after the softcap, so its gradient must not include this factor.
+        if (!pass.template gives_bias_gradient<Config>())
+          unrolled<Scores::SIZE>([&](int i) { ds[i] *= derivative(i); });
+      });
+      // Each score is rounded as its LSE was, so that one which dominates its row cancels the LSE exactly.
+      for_each_query(terms.lse, row_lse, [&](int i, float lse) {
+        p[i] = ptx::exp2_approx((__fmul_rn(p[i], constants.natural_scale) - lse) * LOG2_E);
+      });
+    }
+    // In float32 the GEMMs take so long that it costs nothing to keep an overflow of dP from a hidden pair.
+    unrolled<Scores::SIZE>([&](int i) { ds[i] = sizeof(Element) == 4 && p[i] == 0 ? 0.f : p[i] * ds[i]; });
+  }
+
+  // `meanwhile` is called between two GEMMs, whose instructions then hide its own.
+  template <class Meanwhile>
+  CK_DEVICE void add_gradients(Position at, int stage, Meanwhile meanwhile) {
+    const Stage& columns = shared.stages[stage];
+    Scores p, ds;
+    if (sizeof(Element) == 2 && scores.are_plain(at.column + warp_column) && !has_large_lse(stage)) {
+      compute_p_and_ds<true>(p, ds, at, stage);
+    } else {
+      compute_p_and_ds<false>(p, ds, at, stage);
+    }
+
+    const int lane = fresh_lane();
+    const bool is_owner =
+        Config::EXCHANGES || gradient_column == 0;  // of these scores, which others may have too
+    if (pass.template gives_bias_gradient<Config>() && is_owner)
+      add_bias_gradient(ds, 1 / ds_scale, pass.bias_gradient, work, scores.warp_row(),
+                        at.column + warp_column, lane);
+    if constexpr (BY_KEYS) {
+      if (is_owner) shared.ds.store(ds, lane, row, warp_column);
+    }
+    if constexpr (Config::EXCHANGES) {
+      shared.p.store(p, lane, row, warp_column);
+      __syncthreads();  // every warp must have stored its part of P and dS
+    }
+    const auto add = [&](auto& gradient, const Scores& mine, const auto& exchanged, const auto& tile) {
+      const auto tokens = tile.template as_b<Major::MN>(lane, 0, gradient_column);
+      if constexpr (Config::EXCHANGES) {
+        gemm_from_shared<Config::BLOCK_N>(gradient, exchanged.template as_a<Major::K>(lane, gradient_row),
+                                          tokens);
+      } else {
+        gemm<Config::BLOCK_N>(gradient, as_operand<Element>(mine), tokens);
+      }
+    };
+    if constexpr (BY_KEYS) add(v_gradient, p, shared.p, columns.vo);
+    meanwhile();
+    add(qk_gradient, ds, shared.ds, columns.qk);
+  }
+
+  CK_DEVICE void store_gradients() {
+    if constexpr (!BY_KEYS)
+      pass.template finish_queries<Config>(qk_gradient, row_lse, work, scores.warp_row(), lane);
+    const Origin rows{work.first_row + gradient_row, work.head,
+                      BY_KEYS ? work.kv_coordinate : work.q_coordinate};
+    const int count = BY_KEYS ? work.kv_len : work.q_len;
+    pass.template with_stored_type<Config>([&]<class T>(T) {
+      if (BY_KEYS) store_rows<T>(v_gradient, 1, pass.v_gradient, rows, count, lane, gradient_column);
+      store_rows<T>(qk_gradient, pass.gradient_scale / ds_scale, pass.qk_gradient, rows, count, lane,
+                    gradient_column);
+    });
+  }
+};
+
+}  // namespace ck::attention

@@ -1,0 +1,53 @@
+// Which column tiles a work tile visits: from right to left, those in its window that a mask does not empty.
+#pragma once
+#include "kernels/attention/tiled/mask.cuh"
+
+namespace ck::attention {
+
+// The column tiles of one query head, each named by its first column. There is always at least one.
+template <class Config>
+struct ColumnTiles {
+  static constexpr int N = Config::BLOCK_N;
+  const WorkTile& work;
+  const Mask& mask;
+  const int head;
+
+  CK_DEVICE int leftmost() const { return work.column_end - work.column_tiles * N; }
+  CK_DEVICE int first() const {
+    return Config::MASKED ? max(next(work.column_end), leftmost()) : next(work.column_end);
+  }
+  CK_DEVICE bool has(int column) const { return column >= leftmost(); }
+
+  CK_DEVICE int next(int column) const {
+    column -= N;
+    if (!Config::MASKED || !mask.bits) return column;
+    // The mask has a bit for each tile of this size.
+    constexpr u32 HEIGHT = Config::BLOCK_M < 64 ? 64 : Config::BLOCK_M, WIDTH = N < 64 ? 64 : N;
+    const u32* const words =
+        mask.occupied + mask.occupied_strides.offset(work.sequence, head, work.first_row / HEIGHT);
+    for (; has(column); column = column / (32 * WIDTH) * (32 * WIDTH) - N) {
+      const u32 bit = column / WIDTH, from_here = __ldg(words + bit / 32 * mask.column_stride)
+                                                  << (31 - bit % 32);
+      if (from_here) return min(column, int((bit + 1 - __clz(from_here)) * WIDTH) - N);
+    }
+    return column;
+  }
+
+  // Calls visit(first column, is_last) for each.
+  template <class Visit>
+  CK_DEVICE void for_each(Visit visit) const {
+    if constexpr (Config::MASKED) {
+#pragma unroll 1
+      for (int column = first(), following; has(column); column = following) {
+        following = next(column);
+        visit(column, !has(following));
+      }
+    } else {
+#pragma unroll 1
+      for (int left = work.column_tiles, column = work.column_end; left > 0; --left)
+        visit(column -= N, left == 1);
+    }
+  }
+};
+
+}  // namespace ck::attention

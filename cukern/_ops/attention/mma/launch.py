@@ -1,0 +1,84 @@
+"""Which calls the mma.sync kernels take, and their launches."""
+
+from cukern._base import FLOAT32, FLOAT64
+from cukern._cuda import Gpu, Grid, Kernel, runtime
+from cukern._dispatch import Array
+from cukern._ops.attention import scores, sequences
+from cukern._ops.attention.mma import tiles
+from cukern._ops.attention.problem import Fields, Problem
+from cukern._ops.attention.tiled import arrays, masks, schedule
+from cukern._ops.attention.tiled.backward import Pass, Passes
+
+# Roughly what a work tile of 128 keys takes for each element of Q, by the item size.
+_MICROSECONDS_PER_ELEMENT = {2: 4e-4, 4: 2.4e-3}
+
+
+def _kernel(name: str, source: str, *kinds: str) -> Kernel:
+    variants = list(tiles.variants(*kinds))
+    most = max(variant.shared_bytes for variant in variants)
+    return Kernel(name, f"kernels/attention/mma/{source}", variants, dynamic_shared_bytes=most, runs_on=tiles.runs_on)
+
+
+FORWARD = _kernel("attention_mma", "forward.cu", "forward")
+BACKWARD = _kernel("attention_mma_backward", "backward.cu", "keys", "queries")
+
+
+def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
+    return (
+        "the tensor cores are not used for float64"
+        if problem.q.dtype == FLOAT64
+        else schedule.unsupported_reason(problem)
+    )
+
+
+def forward(problem: Problem, out: Array, lse: Array | None) -> None:
+    variant, described = _choose("forward", problem), sequences.describe(problem)
+    problem, constants = arrays.readable(problem), schedule.by_queries(problem, variant.block_m)
+    mask = masks.pack_mask(problem.mask, rows_are_keys=False, block_m=variant.block_m, block_n=variant.block_n)
+    named = {"q": problem.q, "k": problem.k, "v": problem.v, "out": out, "lse": lse}
+    FORWARD.launch(
+        _grid(variant, constants),
+        variant,
+        **{name: arrays.row_array(problem, x) for name, x in named.items()},
+        terms=_terms(problem, mask),
+        sequences=described,
+        constants=constants,
+    )
+
+
+def _passes(problem: Problem, separate_dq: bool) -> list[Pass]:
+    def make(kind: str, gradients: str) -> Pass:
+        variant = _choose(kind, problem)
+        cost = _MICROSECONDS_PER_ELEMENT[problem.q.itemsize] * variant.block_m / 128
+        return Pass(
+            variant, gradients, variant.block_m, cost, from_start=True, natural_lse=True, separates_large_lse=False
+        )
+
+    return [make("keys", "kv"), make("queries", "q")] if separate_dq else [make("keys", "qkv")]
+
+
+def _launch_pass(problem: Problem, step: Pass, operands: dict[str, Array], mask: Fields | None, fields: Fields) -> None:
+    BACKWARD.launch(
+        _grid(step.variant, fields["constants"]),
+        step.variant,
+        **{name: arrays.row_array(problem, x) for name, x in operands.items()},
+        terms=_terms(problem, mask),
+        **{"pass": fields},
+    )
+
+
+PASSES = Passes(_passes, lambda problem, _: arrays.readable(problem), _launch_pass)
+
+
+def _choose(kind: str, problem: Problem) -> tiles.Forward | tiles.Backward:
+    head_size, room = max(problem.q.shape[3], problem.v.shape[3]), runtime.current_gpu().shared_bytes
+    return tiles.choose(kind, problem.q.dtype.name, head_size, problem.masked, room)
+
+
+def _grid(variant: tiles.Forward | tiles.Backward, constants: Fields) -> Grid:
+    return Grid(constants["schedule"]["work_tiles"], variant.threads, shared_bytes=variant.shared_bytes)
+
+
+def _terms(problem: Problem, mask: Fields | None) -> Fields:
+    is_float32 = problem.bias is not None and problem.bias.dtype == FLOAT32
+    return {"mask": mask, "bias": scores.score_array(problem.bias), "bias_is_float32": is_float32}

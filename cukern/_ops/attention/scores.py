@@ -1,0 +1,53 @@
+"""Describes a call's scores for blocks/attention_scores.cuh."""
+
+import math
+
+import numpy as np
+
+from cukern._base import FLOAT32, FLOAT64, DType, compute_dtype
+from cukern._cuda import layout_of
+from cukern._dispatch import Array
+from cukern._ops import memory
+from cukern._ops.attention.problem import Fields, Options
+from cukern._ops.elementwise import engine
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def policy(options: Options, dtype: DType) -> Fields:
+    """The struct ScorePolicy, for inputs of `dtype`."""
+    if not options.softcap:
+        return {"scale": options.scale, "cap_scale": 0, "is_capped": False}
+    largest = float(np.finfo(compute_dtype(dtype)).max)  # an infinite factor would turn a dot product of 0 into NaN
+    cap_scale = min(max(options.scale / options.softcap, -largest), largest)
+    return {"scale": options.softcap, "cap_scale": cap_scale, "is_capped": True}
+
+
+def has_ordinary_scale(options: Options) -> bool:
+    """The tiled kernels compare scores before they scale them, and scale the -inf of hidden keys too."""
+    return all(1e-12 < x < 1e12 for x in (options.scale, options.softcap or 1))
+
+
+def strides(x: Array) -> tuple[int, ...]:
+    """They are 0 along each axis that broadcasts."""
+    return layout_of(x).strides_in(x.shape)
+
+
+def score_array(x: Array | None) -> Fields | None:
+    if x is None:
+        return None
+    batch, head, query, key = strides(x)
+    return {"data": x, "batch_stride": batch, "head_stride": head, "query_stride": query, "key_stride": key}
+
+
+def bias_in(bias: Array | None, *dtypes: DType) -> Array | None:
+    """The bias, converted to the first of `dtypes` unless it has one of them. No copy expands a broadcast."""
+    if bias is None:
+        return None
+    bias = bias[tuple(slice(None if stride else 1) for stride in strides(bias))]
+    if bias.dtype in dtypes:
+        return bias
+    if (bias.dtype, dtypes[0]) == (FLOAT64, FLOAT32):  # finite values must stay finite, since only -inf hides a key
+        clipped = engine.apply("minimum", engine.apply("maximum", bias, -_FLOAT32_MAX), _FLOAT32_MAX)
+        bias = engine.apply("where", engine.apply("equal", engine.apply("abs", bias), math.inf), bias, clipped)
+    return memory.in_dtype(bias, dtypes[0])

@@ -1,0 +1,215 @@
+"""The backward pass on the tensor cores: a backend's passes, and the small kernels before and after them."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from cukern._base import FLOAT32, HALF_NAMES, call_log
+from cukern._cuda import Grid, Kernel, ceil_div, runtime, steps
+from cukern._dispatch import Array
+from cukern._ops.attention import portable, scores, sequences
+from cukern._ops.attention.problem import Fields, Gradients, Outputs, Problem
+from cukern._ops.attention.tiled import arrays, masks, schedule
+from cukern._ops.elementwise import engine
+from cukern._ops.reduce.primitive import sum_to
+
+_SLOT_ROWS, _SLOT_THREADS, _PIECE_COLUMNS = 128, 256, 64  # as in tiled/backward/scratch.cuh
+SMALL_SCRATCH_BYTES = 2**24  # sums of dQ up to this size are always allowed
+# Rough costs: of the launches that add up partial sums, and of those sums' traffic.
+_LAUNCH_MICROSECONDS, _BYTES_PER_MICROSECOND = 20, 1.2e6
+
+_ELEMENTS = *HALF_NAMES, "float32"
+_PREPARE = Kernel("attention_prepare", "kernels/attention/tiled/backward/prepare.cu", element=_ELEMENTS)
+_SCALE_DELTA = Kernel("attention_scale_delta", "kernels/attention/tiled/backward/scale_delta.cu")
+_FINISH = Kernel("attention_finish", "kernels/attention/tiled/backward/finish.cu", element=_ELEMENTS)
+
+
+class Pass(NamedTuple):
+    """One launch of a backend's kernel. The last three fields say how it wants the scratch."""
+
+    variant: Any  # with `dim` and `block_n`
+    gradients: str  # some of "qkv"
+    block_m: int
+    microseconds_per_element: float  # of Q, in a work tile
+    from_start: bool
+    natural_lse: bool  # or else in base 2
+    separates_large_lse: bool
+
+    @property
+    def rows_are_keys(self) -> bool:
+        return self.gradients != "q"
+
+    @property
+    def dq_dim(self) -> int:
+        """The width of the float32 sums to which it adds dQ, or 0."""
+        return ceil_div(self.variant.dim, _PIECE_COLUMNS) * _PIECE_COLUMNS * (self.gradients == "qkv")
+
+
+class Passes(NamedTuple):
+    """What a backend supplies."""
+
+    choose: Callable[[Problem, bool], list[Pass]]  # if the flag is set, dQ gets a pass of its own, the last
+    readable: Callable[[Problem, Fields], Problem]  # given the struct Sequences
+    launch: Callable[[Problem, Pass, dict[str, Array], Fields | None, Fields], None]  # operands, Mask and Pass
+
+
+def run(backend: Passes, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
+    # In 16 bits and without a bias, a coarse LSE is too rare to be worth two launches in every call.
+    if problem.bias is not None or problem.q.dtype == FLOAT32:
+        outputs = _normalised(problem, outputs)
+    dbias = gradients.dbias
+    if dbias is not None and problem.options.deterministic and dbias.size < outputs.lse.size * problem.k.shape[1]:
+        call_log.note("the portable kernel for the bias's gradient, to sum over its broadcast axes in a fixed order")
+        _run_passes(backend, problem, outputs, gradients._replace(dbias=None))
+        portable.bias_gradient(problem, portable.backward_inputs(problem, outputs, is_normalised=True), dbias)
+    else:
+        _run_passes(backend, problem, outputs, gradients)
+
+
+def _normalised(problem: Problem, outputs: Outputs) -> Outputs:
+    """Gradients are linear in a row's dout and dlse, so dividing those corrects a P whose sum is not 1."""
+    out, lse, dout, dlse = outputs
+    sums = portable.row_sums(problem, outputs)
+    dout = engine.apply("divide", dout, sums.transpose(0, 2, 1)[..., None], out=runtime.empty(dout.shape, dout.dtype))
+    return Outputs(out, lse, dout, None if dlse is None else engine.apply("divide", dlse, sums))
+
+
+def _run_passes(backend: Passes, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
+    dq, dk, dv, dbias = gradients
+    if problem.kv_lengths is not None and not (dk.flags.c_contiguous and dv.flags.c_contiguous):
+        call_log.note("dk and dv are copied to their places: only contiguous ones can be cleared past kv_lengths")
+        dense = gradients._replace(dk=runtime.empty(dk.shape, dk.dtype), dv=runtime.empty(dv.shape, dv.dtype))
+        _run_passes(backend, problem, outputs, dense)
+        engine.write(dk, dense.dk)
+        engine.write(dv, dense.dv)
+        return
+    passes, described = _choose(backend, problem, dbias is not None), sequences.describe(problem)
+    problem = backend.readable(problem, described)
+    outputs = outputs._replace(dout=arrays.addressable("dout", outputs.dout))
+    slots = _prepare(problem, outputs, described, passes[0])
+    if dbias is not None:
+        engine.write(dbias, 0.0)
+
+    packed_mask = cache(partial(masks.pack_mask, problem.mask))  # passes with the same tiles share one
+    for step in passes:
+        mask = packed_mask(rows_are_keys=step.rows_are_keys, block_m=step.block_m, block_n=step.variant.block_n)
+        _run_pass(backend, problem, outputs.dout, slots, mask, step, gradients)
+    if dbias is not None and problem.options.softcap:  # under a softcap, dq needs another dS than dbias
+        _run_pass(backend, problem, outputs.dout, slots, mask, passes[-1], gradients._replace(dbias=None))
+    if passes[0].dq_dim:
+        grid = Grid(slots["scratch"]["flag_count"], _SLOT_THREADS)
+        _FINISH.launch(grid, dq.dtype.name, slots=slots, dq=arrays.row_array(problem, dq), scale=problem.options.scale)
+    if problem.kv_lengths is not None or problem.offsets:
+        arrays.overwrite_unused_keys(problem, described, dk, dv)
+
+
+def _choose(backend: Passes, problem: Problem, wants_dbias: bool) -> list[Pass]:
+    """A pass of its own for dQ costs two more GEMMs, but needs neither atomic adds nor their float32 sums."""
+    passes = backend.choose(problem, problem.options.deterministic or wants_dbias)
+    q, k, v, *_ = problem
+    padded_rows = len(q) * q.shape[2] * sequences.slots(problem, q.shape[1], _SLOT_ROWS) * _SLOT_ROWS
+    if 4 * padded_rows * passes[0].dq_dim <= max(4 * (q.nbytes + k.nbytes + v.nbytes), SMALL_SCRATCH_BYTES):
+        return passes
+    call_log.note("dq gets a pass of its own: the sequences are so short that its sums would be mostly padding")
+    return backend.choose(problem, True)
+
+
+def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: Pass) -> Fields:
+    """Allocates and fills the scratch, and returns the struct Slots. See tiled/backward/scratch.cuh."""
+    (batches, q_len, heads, _), kv_heads = problem.q.shape, problem.k.shape[2]
+    element = problem.q.dtype.name
+    batch_slots = sequences.slots(problem, q_len, _SLOT_ROWS)  # a slot is a run of the scratch's rows, with one flag
+    count, rows = heads * batches * batch_slots, batches * batch_slots * _SLOT_ROWS
+    row_terms = runtime.empty((3 * heads * rows + count,), FLOAT32)
+    lse, delta, large_lse, flags = (row_terms[i * heads * rows :] for i in range(4))
+    scratch = {
+        "lse": lse,
+        "delta": delta,
+        "dq": runtime.empty((heads, rows, first.dq_dim), FLOAT32) if first.dq_dim else None,
+        "large_lse": large_lse,
+        "large_lse_flags": flags,
+        "ds_bounds": steps.zeros((described["count"], kv_heads), FLOAT32) if element == "float16" else None,
+        "flag_count": count,
+        "rows": rows,
+        "kv_heads": kv_heads,
+        "group": problem.group,
+        "batch_slots": batch_slots,
+    }
+    slots = {
+        "scratch": scratch,
+        "sequences": described,
+        "heads": heads,
+        "from_start": first.from_start,
+        "dq_dim": first.dq_dim,
+    }
+    _PREPARE.launch(
+        Grid(count, _SLOT_THREADS),
+        element,
+        slots=slots,
+        out=arrays.row_array(problem, arrays.addressable("out", outputs.out)),
+        dout=arrays.row_array(problem, outputs.dout),
+        lse=arrays.row_array(problem, outputs.lse),
+        dlse=arrays.row_array(problem, outputs.dlse),
+        lse_scale=1 if first.natural_lse else math.log2(math.e),
+        separates_large_lse=first.separates_large_lse,
+    )
+    if scratch["ds_bounds"] is not None:
+        _SCALE_DELTA.launch(Grid(count, _SLOT_ROWS), slots=slots)
+    return slots
+
+
+def _run_pass(
+    backend: Passes, problem: Problem, dout: Array, slots: Fields, mask: Fields | None, step: Pass, to: Gradients
+) -> None:
+    """If the pass splits GQA groups, it writes partial sums in float32, which a reduction then adds up."""
+    constants, by_keys = _constants(problem, step), step.rows_are_keys
+    heads, queries, keys = constants["schedule"]["heads"], (problem.q, dout), (problem.k, problem.v)
+    (qk_rows, vo_rows), (qk_columns, vo_columns) = (keys, queries) if by_keys else (queries, keys)
+    of_keys = [to.dk if "k" in step.gradients else None, to.dv if "v" in step.gradients else None]
+    wanted = written = of_keys if by_keys else [to.dq, None]
+    if heads != qk_rows.shape[2]:
+        written = [None if x is None else runtime.empty((*x.shape[:2], heads, x.shape[3]), FLOAT32) for x in wanted]
+    fields = {
+        "qk_gradient": arrays.row_array(problem, written[0]),
+        "v_gradient": arrays.row_array(problem, written[1]),
+        "bias_gradient": None if by_keys else scores.score_array(to.dbias),
+        "scratch": slots["scratch"],
+        "sequences": slots["sequences"],
+        "constants": constants,
+        "heads_per_work_tile": problem.q.shape[2] // heads,
+        "stores_float32": heads != problem.k.shape[2],
+        "gradient_scale": problem.options.scale,
+    }
+    operands = {"qk_rows": qk_rows, "qk_columns": qk_columns, "vo_rows": vo_rows, "vo_columns": vo_columns}
+    backend.launch(problem, step, operands, mask, fields)
+    for gradient, parts in zip(wanted, written, strict=True):
+        if gradient is not None and parts is not None and parts is not gradient:
+            count, size = math.prod(gradient.shape[:3]), gradient.shape[3]
+            total = sum_to(parts.reshape(count, -1, size), (count, 1, size), gradient.dtype)
+            engine.write(gradient, total.reshape(gradient.shape))
+
+
+def _constants(problem: Problem, step: Pass) -> Fields:
+    """The struct Constants of a pass. Its rows have more heads than k if they are keys and GQA groups are split."""
+    if not step.rows_are_keys:
+        return schedule.by_queries(problem, step.block_m)
+    (batches, q_len, _, qk_dim), (_, capacity, kv_heads, v_dim) = problem.q.shape, problem.v.shape
+    row_tiles = sequences.slots(problem, capacity, step.block_m)
+    parts = _group_parts(problem, step, batches * kv_heads * row_tiles)
+    query_bytes = (qk_dim + v_dim) * problem.q.itemsize + 4 * step.dq_dim
+    return schedule.constants(problem, kv_heads * parts, row_tiles, 1, problem.group // parts * q_len * query_bytes)
+
+
+def _group_parts(problem: Problem, step: Pass, key_tiles: int) -> int:
+    """Into how many work tiles to split a GQA group. More keep the GPU busy, but their sums must then be added."""
+    dim: int = step.variant.dim
+
+    def microseconds(parts: int) -> float:
+        waves = parts * key_tiles / runtime.current_gpu().multiprocessors
+        longest_tile: float = problem.group // parts * problem.q.shape[1] * dim * step.microseconds_per_element
+        passes = longest_tile * (max(waves / 2, 1) if problem.options.windowed else math.ceil(waves))
+        adding = _LAUNCH_MICROSECONDS + parts * key_tiles * step.block_m * dim * 16 / _BYTES_PER_MICROSECOND
+        return passes + adding * (parts > 1)
+
+    return min((parts for parts in range(1, problem.group + 1) if problem.group % parts == 0), key=microseconds)

@@ -1,0 +1,64 @@
+"""Packs a mask for tiled/mask.cuh."""
+
+import numpy as np
+
+from cukern._cuda import Grid, Kernel, ceil_div, runtime
+from cukern._dispatch import Array
+from cukern._ops import memory
+from cukern._ops.attention import scores
+from cukern._ops.attention.problem import Fields
+
+_CELL, _CELL_WORDS = 64, 128  # a cell is 64 x 64 scores, whose bits take one word for each thread of a warpgroup
+_WORD = np.dtype(np.uint32)
+
+PACK_MASK = Kernel("attention_pack_mask", "kernels/attention/tiled/pack_mask.cu")
+
+
+def pack_mask(mask: Array | None, *, rows_are_keys: bool, block_m: int, block_n: int) -> Fields | None:
+    """Packs a mask into bits, for tiles of `block_m` x `block_n` scores. Returns the struct Mask."""
+    if mask is None:
+        return None
+    block_m, block_n = max(block_m, _CELL), max(block_n, _CELL)
+    batch_stride, head_stride, *strides = scores.strides(mask)
+    batches, heads, *sizes = (
+        size if stride else 1 for size, stride in zip(mask.shape, scores.strides(mask), strict=True)
+    )
+    in_order = slice(None, None, -1 if rows_are_keys else 1)  # from (queries, keys) to (rows, columns), and back
+    (rows, columns), (row_stride, column_stride) = sizes[in_order], strides[in_order]
+    row_tiles, column_tiles = ceil_div(rows, block_m), ceil_div(columns, block_n)
+    cells = [row_tiles * block_m // _CELL if row_stride else 1, column_tiles * block_n // _CELL if column_stride else 1]
+
+    bits = runtime.empty((batches, heads, cells[0], cells[1] * _CELL_WORDS), _WORD)
+    occupied = memory.full((batches, heads, row_tiles, ceil_div(column_tiles, 32)), 0, _WORD, mask.data.device_id)
+    queries, keys = (
+        {"stride": stride, "size": size if stride else _CELL, "cells": count}
+        for stride, size, count in zip(strides, sizes, cells[in_order], strict=True)
+    )
+    PACK_MASK.launch(
+        Grid(bits.size // _CELL_WORDS, _CELL_WORDS),
+        mask=mask,
+        bits=bits,
+        occupied=occupied,
+        batch_stride=batch_stride,
+        head_stride=head_stride,
+        queries=queries,
+        keys=keys,
+        heads=heads,
+        rows_are_keys=rows_are_keys,
+        row_tile_cells=block_m // _CELL,
+        column_tile_cells=block_n // _CELL,
+        row_tiles=row_tiles,
+        words=occupied.shape[3],
+    )
+    return {
+        "bits": bits,
+        "occupied": occupied,
+        "bit_strides": _word_strides(bits),
+        "occupied_strides": _word_strides(occupied),
+        "column_stride": bool(column_stride),
+    }
+
+
+def _word_strides(table: Array) -> Fields:
+    batch, head, row, _ = (stride // _WORD.itemsize for stride in scores.strides(table))
+    return {"batch": batch, "head": head, "row": row}

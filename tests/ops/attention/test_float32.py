@@ -1,0 +1,103 @@
+"""float32 on the tensor cores: each row against a naive float32 attention, and what splitting does to odd values."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cukern as ck
+from cukern._cli import demo
+from cukern._ops.attention.cuda import starting_at
+from tests.ops.attention import oracle
+
+NAMES = "out", "dq", "dk", "dv"
+
+
+def real_activations(tokens, heads):
+    """They are stored in bfloat16, which TF32 holds exactly. So each gets random low bits."""
+    with np.load(Path(demo.__file__).with_name("activations.npz")) as file:
+        q, k, v = (file[name].view(ck.bfloat16).astype(np.float32)[:, :tokens] for name in "qkv")
+    random = np.random.default_rng(0)
+    inputs = q[:, :, : 3 * heads], k[:, :, :heads], v[:, :, :heads]
+    return [x * np.float32(1 + random.uniform(-(2**-8), 2**-8, x.shape)) for x in inputs]
+
+
+def both_passes(device, q, k, v, dout, **options):
+    out, pullback = ck.vjp(lambda *x: ck.attention(*x, **options), *map(device.put, (q, k, v)))
+    return [ck.asnumpy(x) for x in (out, *pullback(device.put(dout)))]
+
+
+def row_checker(q, k, v, dout, shuffles=6, **options):
+    """Holds each row's error to 4 times the naive version's, or to one rounding of the row if that is more.
+
+    A few roundings decide a row's error, so the naive one is its root mean square over orders of the head axis.
+    """
+
+    def results(order, real, **more):
+        inputs = (x[..., order] for x in (q, k, v))
+        definition = oracle.Definition(*inputs, real, **more, **options)
+        return [
+            x[..., np.argsort(order)] for x in (definition.results()[0], *definition.gradients(dout[..., order], None))
+        ]
+
+    exact, random = results(np.arange(q.shape[3]), np.float64), np.random.default_rng(0)
+    naive = [results(random.permutation(q.shape[3]), np.float32, store=np.float32) for _ in range(shuffles)]
+    bounds = []
+    for i, x in enumerate(exact):
+        errors = np.sqrt(np.mean([np.square(each[i] - x).sum(3) for each in naive], axis=0))
+        bounds.append(np.maximum(4 * errors, 2.0**-23 * np.linalg.norm(x, axis=3)))
+
+    def check(got):
+        for name, x, wanted, bound in zip(NAMES, got, exact, bounds, strict=True):
+            ratios = 4 * np.linalg.norm(x - wanted, axis=3)[bound > 0] / bound[bound > 0]
+            assert ratios.max() <= 4, f"{name}: a row has {ratios.max():.1f} times the naive error"
+            print(f"{name}: median {np.median(ratios):.2f}, worst {ratios.max():.2f} times the naive error")
+
+    return check
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_each_row_of_real_activations(device, deterministic):
+    q, k, v = real_activations(*((130, 1) if device.is_emulated else (None, 3)))
+    (dout,) = oracle.normal(1, np.float32, q.shape)
+    row_checker(q, k, v, dout, causal=True)(
+        both_passes(device, q, k, v, dout, causal=True, deterministic=deterministic)
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["split_kv", "mma"])
+@pytest.mark.parametrize("mean", [0, 3])
+def test_each_row_of_128k_keys(device, backend, mean):
+    """With a mean, all terms of P V have one sign, and truncation would add up."""
+    q, k, v, dout = oracle.normal(0, np.float32, *((1, n, 1, 32) for n in (16, 2**17, 2**17, 16)))
+    v += mean
+    with starting_at(backend):
+        row_checker(q, k, v, dout, shuffles=2)(both_passes(device, q, k, v, dout))
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_one_row_with_fewer_bits_is_caught(position):
+    q, k, v = real_activations(40, 1)
+    (dout,) = oracle.normal(1, np.float32, q.shape)
+    check, (out, pullback) = row_checker(q, k, v, dout), ck.vjp(ck.attention, q, k, v)
+    results = [out, *pullback(dout)]
+    check(results)
+    results[position].view(np.uint32)[0, 30, 0] &= ~np.uint32(0x3FF)
+    with pytest.raises(AssertionError, match=f"^{NAMES[position]}: a row"):
+        check(results)
+
+
+@pytest.mark.parametrize("backend", ["split_kv", "mma"])
+@pytest.mark.device
+def test_infinities_and_nan_reach_only_what_they_would_unsplit(device, backend):
+    q, k, v = oracle.normal(0, np.float32, (3, 2, 16), *[(150, 2, 16)] * 2)
+    q[..., 1], k[3, 0, 1], v[5, 0, 2], v[140, 0, 3] = 1, -np.inf, np.inf, -np.inf
+    v.view(np.uint32)[9, 0, 4] = 0x7FFFFFFF  # the NaN that a GPU makes, which rounding carries over to -0
+    with starting_at(backend):
+        out = ck.asnumpy(ck.attention(*map(device.put, (q, k, v))))
+    with np.errstate(invalid="ignore"):
+        expected = ck.attention(q, k, v)
+    assert np.isfinite(expected).sum() == expected.size - 9
+    ck.testing.assert_close(out, expected, rtol=0, atol=2**-21)
