@@ -63,7 +63,7 @@ def main() -> None:
     print_header(timer, "microseconds", *columns)
     for case in CASES:
         calls = contenders(case)
-        check_agreement(calls, "cukern")
+        check_agreement(calls, list(calls)[-1])
         seconds = median_seconds(calls, timer)
         ours, best = seconds.pop("cukern"), min(seconds, key=seconds.__getitem__)
         shape = *case[:3], f"{case.heads}/{case.kv_heads}", case.head_size, "yes" if case.masked else "no", case.dtype

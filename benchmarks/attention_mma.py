@@ -41,7 +41,7 @@ def contenders(shape: Shape, peer: str) -> tuple[Calls, Calls]:
     forward = partial(ck.attention, *ours, causal=shape.causal, return_lse=True)
     theirs = partial(sdpa, peer, *(x.requires_grad_() for x in inputs), is_causal=shape.causal)
     out = theirs()
-    backward = {
+    backward: Calls = {
         "cukern": partial(ck.attention_backward, cupy.from_dlpack(dout), *ours, *forward(), causal=shape.causal),
         peer: lambda: torch.autograd.grad(out, inputs, dout, retain_graph=True),
     }

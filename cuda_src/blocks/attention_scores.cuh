@@ -27,12 +27,13 @@ enum class Tanh { hardware, accurate };
 template <class Real>
 struct ScorePolicy {
   Real scale;      // multiplies q . k, or under a softcap the tanh, and is then the softcap
-  Real cap_scale;  // scale / softcap
-  int is_capped;
+  Real cap_scale;  // scale / softcap, or 0 for no cap
+
+  CK_DEVICE bool is_capped() const { return cap_scale != 0; }
 
   template <class Other>
   CK_DEVICE ScorePolicy<Other> as() const {
-    return {Other(scale), Other(cap_scale), is_capped};
+    return {Other(scale), Other(cap_scale)};
   }
 
   // Turns the dot products that a thread holds into scores. The kernel knows which query and key each s[i]
@@ -46,7 +47,7 @@ struct ScorePolicy {
   // A backward pass must reproduce the exact bits that went into the LSE, so each FMA is written out.
   template <Tanh TANH, class Scores, class Biases, class Hidden, class Capped>
   CK_DEVICE void apply(Scores& s, Biases for_each_bias, Hidden for_each_hidden, Capped on_capped) const {
-    if (is_capped) {
+    if (is_capped()) {
       unrolled<sizeof(Scores) / sizeof(Real)>([&](int i) {
         if constexpr (TANH == Tanh::hardware) {
           s[i] = ptx::tanh_approx(s[i] * cap_scale);

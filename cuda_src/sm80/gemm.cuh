@@ -79,13 +79,26 @@ CK_DEVICE void multiply_add(Values<float, 4>& sum, const Fragment<T>& a, const F
   }
 }
 
+// Calls body(), if ALONE as a loop that runs once. ptxas then cannot start what follows early, which in a
+// long run of float32 steps it does until it spills.
+template <bool ALONE, class Body>
+CK_DEVICE void schedule(Body body) {
+  if constexpr (ALONE) {
+#pragma unroll 1
+    for (int i = 0; i < ptx::opaque_one(); ++i) body();
+  } else {
+    body();
+  }
+}
+
 // sum += A B^T over K terms. a(row, k) and b(row, k) give the fragment that starts there.
 template <int K, Products PRODUCTS = Products::plain, int N, int WARP_ROWS, class A, class B>
 CK_DEVICE void gemm(Accumulator<N, WARP_ROWS>& sum, A a, B b) {
+  constexpr bool IS_SPLIT = is_same<decltype(a(0, 0)), Fragment<float>>;
   unrolled<K / 16>([&](int k) {
     const auto left = tabulate<WARP_ROWS / 16>([&](int m) { return a(16 * m, 16 * k); });
     unrolled<N / 16>([&](int n) {
-      const auto step = [&] {
+      schedule<IS_SPLIT && PRODUCTS == Products::with_infinity>([&] {
         const auto right = b(16 * n, 16 * k);
         unrolled<WARP_ROWS / 8>([&](int j) {
           const int m = j / 2, half = j % 2, first = sum.square(16 * m, 16 * n) + 4 * half;
@@ -93,29 +106,26 @@ CK_DEVICE void gemm(Accumulator<N, WARP_ROWS>& sum, A a, B b) {
           multiply_add<PRODUCTS>(four, left[m], right, half);
           unrolled<4>([&](int i) { sum[first + i] = four[i]; });
         });
-      };
-      if constexpr (sizeof(left[0]) > 16 && PRODUCTS == Products::with_infinity) {
-        // This runs once. As a loop it keeps ptxas from starting later steps until it spills.
-#pragma unroll 1
-        for (int i = 0; i < ptx::opaque_one(); ++i) step();
-      } else {
-        step();
-      }
+      });
     });
   });
 }
 
-// The same for operands in shared memory. A step in float32 has so many instructions that they need no more
-// unrolling, which would make ptxas load ahead until it spills.
+// An operand from its term `first` on.
+template <class Operand>
+CK_DEVICE auto from_term(Operand operand, int first) {
+  return [=](int row, int k) { return operand(row, first + k); };
+}
+
+// `gemm` for operands in shared memory. In float32 it is a loop, whose body has just enough independent
+// products to hide their latency.
 template <int K, Products PRODUCTS = Products::plain, int N, int WARP_ROWS, class A, class B>
 CK_DEVICE void gemm_from_shared(Accumulator<N, WARP_ROWS>& sum, A a, B b) {
-  constexpr int STEP = is_same<decltype(a(0, 0)), Fragment<float>> ? 16 : K;
+  constexpr bool IS_SPLIT = is_same<decltype(a(0, 0)), Fragment<float>>;
+  constexpr int STEP = !IS_SPLIT ? K : N * WARP_ROWS <= 512 && K % 32 == 0 ? 32 : 16;
 #pragma unroll 1
-  for (int i = 0; i < K / STEP; ++i) {
-    gemm<STEP, PRODUCTS>(
-        sum, [&](int row, int k) { return a(row, i * STEP + k); },
-        [&](int row, int k) { return b(row, i * STEP + k); });
-  }
+  for (int i = 0; i < K / STEP; ++i)
+    gemm<STEP, PRODUCTS>(sum, from_term(a, i * STEP), from_term(b, i * STEP));
 }
 
 }  // namespace ck::sm80

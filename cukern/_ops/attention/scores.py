@@ -16,11 +16,11 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def policy(options: Options, dtype: DType) -> Fields:
     """The struct ScorePolicy, for inputs of `dtype`."""
-    if not options.softcap:
-        return {"scale": options.scale, "cap_scale": 0, "is_capped": False}
-    largest = float(np.finfo(compute_dtype(dtype)).max)  # an infinite factor would turn a dot product of 0 into NaN
-    cap_scale = min(max(options.scale / options.softcap, -largest), largest)
-    return {"scale": options.softcap, "cap_scale": cap_scale, "is_capped": True}
+    if not (options.softcap and options.scale):
+        return {"scale": options.scale, "cap_scale": 0}
+    limits = np.finfo(compute_dtype(dtype))  # 0 would mean no cap, and infinity would turn a product of 0 into NaN
+    size = min(max(abs(options.scale) / options.softcap, float(limits.smallest_subnormal)), float(limits.max))
+    return {"scale": options.softcap, "cap_scale": math.copysign(size, options.scale)}
 
 
 def has_ordinary_scale(options: Options) -> bool:

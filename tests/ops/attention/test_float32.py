@@ -27,25 +27,23 @@ def both_passes(device, q, k, v, dout, **options):
     return [ck.asnumpy(x) for x in (out, *pullback(device.put(dout)))]
 
 
-def row_checker(q, k, v, dout, shuffles=6, **options):
+def row_checker(q, k, v, dout, **options):
     """Holds each row's error to 4 times the naive version's, or to one rounding of the row if that is more.
 
-    A few roundings decide a row's error, so the naive one is its root mean square over orders of the head axis.
+    A few roundings decide a row's error, and the naive version may be lucky in those. So it has the largest of its
+    errors on problems that differ only in how they round: with q and v up to 0.1% smaller.
     """
 
-    def results(order, real, **more):
-        inputs = (x[..., order] for x in (q, k, v))
-        definition = oracle.Definition(*inputs, real, **more, **options)
-        return [
-            x[..., np.argsort(order)] for x in (definition.results()[0], *definition.gradients(dout[..., order], None))
-        ]
+    def results(q, v, real, **more):
+        definition = oracle.Definition(q, k, v, real, **more, **options)
+        return definition.results()[0], *definition.gradients(dout, None)
 
-    exact, random = results(np.arange(q.shape[3]), np.float64), np.random.default_rng(0)
-    naive = [results(random.permutation(q.shape[3]), np.float32, store=np.float32) for _ in range(shuffles)]
-    bounds = []
-    for i, x in enumerate(exact):
-        errors = np.sqrt(np.mean([np.square(each[i] - x).sum(3) for each in naive], axis=0))
-        bounds.append(np.maximum(4 * errors, 2.0**-23 * np.linalg.norm(x, axis=3)))
+    exact, random = results(q, v, np.float64), np.random.default_rng(0)
+    bounds = [2.0**-23 * np.linalg.norm(x, axis=3) for x in exact]
+    for _ in range(16):
+        twin = [x * np.float32(random.uniform(0.999, 1)) for x in (q, v)]
+        pairs = zip(results(*twin, np.float32, store=np.float32), results(*twin, np.float64), bounds, strict=True)
+        bounds = [np.maximum(bound, 4 * np.linalg.norm(naive - x, axis=3)) for naive, x, bound in pairs]
 
     def check(got):
         for name, x, wanted, bound in zip(NAMES, got, exact, bounds, strict=True):
@@ -67,14 +65,15 @@ def test_each_row_of_real_activations(device, deterministic):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["split_kv", "mma"])
 @pytest.mark.parametrize("mean", [0, 3])
-def test_each_row_of_128k_keys(device, backend, mean):
+def test_each_row_of_128k_keys(device, mean):
     """With a mean, all terms of P V have one sign, and truncation would add up."""
     q, k, v, dout = oracle.normal(0, np.float32, *((1, n, 1, 32) for n in (16, 2**17, 2**17, 16)))
     v += mean
-    with starting_at(backend):
-        row_checker(q, k, v, dout, shuffles=2)(both_passes(device, q, k, v, dout))
+    check = row_checker(q, k, v, dout)
+    for backend in ("split_kv", "mma"):
+        with starting_at(backend):
+            check(both_passes(device, q, k, v, dout))
 
 
 @pytest.mark.parametrize("position", range(4))

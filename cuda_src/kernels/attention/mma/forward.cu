@@ -87,7 +87,11 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
     ptx::cp_async_commit();
     if (!scores.are_plain(key)) scores.apply(s, work.head, key, [](auto) {});
     softmax.update<false>(s, constants.log2_scale, [&] { o.scale_rows(softmax.factor); });
-    gemm<N, PRODUCTS>(o, as_operand<Element>(s), shared.v.as_b<Major::MN>(fresh_lane()));
+    const auto v = shared.v.as_b<Major::MN>(fresh_lane());
+    unrolled<N / 16>([&](int j) {
+      schedule<(sizeof(Element) == 4 && N * WARP_ROWS > 512)>(
+          [&] { gemm<16, PRODUCTS>(o, from_term(as_operand<Element>(s), 16 * j), from_term(v, 16 * j)); });
+    });
     key = next;
   } while (tiles.has(key));
 

@@ -62,7 +62,7 @@ struct WarpScores {
 
   // Whether the policy would leave these scores as they are.
   CK_DEVICE bool are_plain(int column) const {
-    return !(Config::MASKED | (constants.scores.is_capped != 0) | at_edge(column));
+    return !(Config::MASKED | constants.scores.is_capped() | at_edge(column));
   }
 
   // Starts the loads of the terms, whose latency the GEMM for S then hides.

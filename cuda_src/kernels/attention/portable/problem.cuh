@@ -54,8 +54,8 @@ struct Head {
     if (problem.mask.data && !*problem.mask.at(sequence.batch, index, row, key)) return {-infinity(), 0};
     const Real bias = problem.bias.data ? problem.bias.load(sequence.batch, index, row, key) : 0;
     // In float32 a softcap would round four times, each error about as large as that of the score itself.
-    return problem.scores.is_capped && problem.q.is_wide() ? visible_score<double>(dot, bias)
-                                                           : visible_score<Real>(dot, bias);
+    return problem.scores.is_capped() && problem.q.is_wide() ? visible_score<double>(dot, bias)
+                                                             : visible_score<Real>(dot, bias);
   }
 
   template <class T>

@@ -124,15 +124,21 @@ struct LazySoftmax {
     return bit_cast<float>(max(tile_max[0], tile_max[1]));
   }
 
+  template <class Floats>
+  static CK_DEVICE float largest(const Floats& by_row) {
+    float top = by_row[0];
+    unrolled<ROWS - 1>([&](int r) { top = fmaxf(top, by_row[r + 1]); });
+    return top;
+  }
+
   CK_DEVICE bool must_rescale(const ByRow& tile_max, float scale) const {
-    float largest = fmaf(tile_max[0], scale, shift[0]);
-    unrolled<ROWS - 1>([&](int r) { largest = fmaxf(largest, fmaf(tile_max[r + 1], scale, shift[r + 1])); });
-    return unfused | (largest > HEADROOM);
+    const auto exponents = tabulate<ROWS>([&](int r) { return fmaf(tile_max[r], scale, shift[r]); });
+    return unfused | (largest(exponents) > HEADROOM);
   }
 
   template <bool FIRST_TILE>
   CK_DEVICE void rescale(Scores& s, const ByRow& tile_max, float scale) {
-    float base[ROWS], largest_shift;
+    float base[ROWS];
     bool fusable = true;
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
@@ -146,11 +152,10 @@ struct LazySoftmax {
         sum[r] *= factor[r];
       }
       shift[r] = -row_max[r] * scale;
-      largest_shift = r == 0 ? shift[r] : fmaxf(largest_shift, shift[r]);
       fusable &= fabsf(shift[r]) < LARGEST_SHIFT;
     }
     unfused = IS_EAGER || !__all_sync(ALL_LANES, fusable);
-    needs_exact_max = IS_EAGER || __any_sync(ALL_LANES, !fusable || largest_shift > HEADROOM);
+    needs_exact_max = IS_EAGER || __any_sync(ALL_LANES, !fusable || largest(shift) > HEADROOM);
     if (unfused) {
 #pragma unroll
       for (int i = 0; i < s.SIZE; ++i) s[i] -= base[s.row_of(i)];

@@ -224,7 +224,7 @@ class Consumer {
     };
 
     const bool at_edge = (column < unmasked.begin) | (column + N > unmasked.end);
-    if (Config::MASKED | (constants.scores.is_capped != 0) | at_edge) {
+    if (Config::MASKED | constants.scores.is_capped() | at_edge) {
       constants.scores.apply<Tanh::hardware>(
           s,
           [&](auto add) {
@@ -233,8 +233,9 @@ class Consumer {
           },
           [&](auto hide) {
             if constexpr (Config::MASKED) mask_bits.for_each_hidden(hide);
-            if (at_edge)
-              for_each_outside_window<Config, N>(work(), constants.window, warp_row(), column, lane, hide);
+            if (!at_edge) return;
+            for_each_outside_window<Config, N>(work(), constants.window, warp_row(), column, lane, hide);
+            if (warp_uniform(shared.has_large_lse)) subtract_large_lse(s);
           },
           [&](auto derivative) {
             // The bias is added after the softcap, so its gradient must not include this factor.
@@ -244,7 +245,6 @@ class Consumer {
               dp[i] = fmaf(dp[i] - delta, derivative(i), delta);
             });
           });
-      if (at_edge && warp_uniform(shared.has_large_lse)) subtract_large_lse(s);
     }
     for_each_query(shared.lse[qk_at.stage()], row_lse, [&](int i, float lse) {
       // A bias may be so large that it would overflow if scaled by log2(e), so with one the LSE is subtracted

@@ -202,7 +202,7 @@ class Consumer {
     shared.q_pipeline[ping_pong.group].release(q_at, lane, tiles_left == 0);
 
     const bool at_edge = (first_key < unmasked.begin) | (first_key + N > unmasked.end);
-    if (Config::MASKED | (constants.scores.is_capped != 0) | at_edge) {
+    if (Config::MASKED | constants.scores.is_capped() | at_edge) {
       const WorkTile& work = shared.work_queue[work_at];
       constants.scores.apply<Tanh::hardware>(
           s,

@@ -26,6 +26,7 @@ struct Config {
   static constexpr int HELD_COLUMNS = CK_HELD_COLUMNS, STORED_COLUMNS = DIM - HELD_COLUMNS;
 
   static constexpr bool FROM_START = true;
+  static constexpr int PADDED_DIM = (DIM + 63) / 64 * 64;  // of the scratch for dQ
   static constexpr int WARPS = BLOCK_M / WARP_ROWS * SPLIT, THREADS = 32 * WARPS;
   // Warps that share their rows each compute a part of S and dP, and exchange P and dS through shared memory.
   // If the tile is too narrow for that, each computes all of it.
@@ -52,13 +53,9 @@ struct alignas(16) ColumnTerms {
   float lse[Config::BLOCK_N], delta[Config::BLOCK_N];
 };
 
-struct Stage {
-  TokenTile<Config::BLOCK_N> qk, vo;
-};
-
 struct Shared {
   RowTile qk_rows;
-  Stage stages[Config::STAGES];
+  TokenTile<Config::BLOCK_N> qk_columns[Config::STAGES], vo_columns[Config::STAGES];
   Choose<Config::STORED_COLUMNS == 0, Nothing,
          SharedTile<Config::Element, Config::BLOCK_M, Config::STORED_COLUMNS>>
       vo_rows;

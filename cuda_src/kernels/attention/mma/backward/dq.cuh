@@ -8,7 +8,7 @@ namespace ck::attention {
 // `ds` is transposed, with keys as its rows. `sums` is the first piece of the tile's first query.
 template <class Config, class Ds>
 CK_DEVICE void add_dq(float* sums, const Ds& ds, const RowTile& keys, int warp, int lane) {
-  constexpr int N = Config::BLOCK_N, DIM = Config::DIM, PADDED_DIM = (DIM + 63) / 64 * 64;
+  constexpr int N = Config::BLOCK_N, DIM = Config::DIM, PADDED_DIM = Config::PADDED_DIM;
   // The warps take blocks of up to 32 x 32 in turn: the largest of which there are enough for most of them.
   constexpr int AREA = N * DIM * 4 / (3 * Config::WARPS);
   constexpr int ROWS = N >= 32 && AREA >= 512 ? 32 : 16, COLUMNS = AREA >= ROWS * 32 ? 32 : 16;

@@ -21,21 +21,17 @@ class Worker {
       scores.fetch(at.head, at.column + warp_column);
       const Position next = after(at);
       const bool is_last = next.head == end_head();
-      if (Config::STAGES == 2 && !BY_KEYS) load_columns(next, stage ^ 1, is_last);
+      const auto load_next = [&] { load_columns(next, stage ^ (Config::STAGES - 1), is_last); };
+
+      if (Config::STAGES == 2 && !BY_KEYS) load_next();
       add_gradients(at, stage, [&] {
-        if (Config::STAGES == 2 && BY_KEYS) load_columns(next, stage ^ 1, is_last);
+        if (Config::STAGES == 2 && BY_KEYS) load_next();
       });
       // Every warp must have stored dS before dQ reads it, and have read a single stage before it is
       // refilled.
       if (Config::STAGES == 1 || (BY_KEYS && !Config::EXCHANGES)) __syncthreads();
-      if (Config::STAGES == 1) load_columns(next, 0, is_last);
-      if constexpr (BY_KEYS) {
-        if (scratch.dq) {
-          float* const sums =
-              scratch.piece(scratch.index(at.head, origin + at.column), (Config::DIM + 63) / 64 * 64);
-          add_dq<Config>(sums, shared.ds, shared.qk_rows, warp, fresh_lane());
-        }
-      }
+      if (Config::STAGES == 1) load_next();
+      if constexpr (BY_KEYS) add_to_dq(at);
       if (is_last) break;
       at = next;
     }
@@ -127,7 +123,7 @@ class Worker {
       if (is_past_end) from.length = 0;
       from.template copy_async<THREADS>(tile, at.column);
     };
-    copy(shared.stages[stage].qk, params.qk_columns), copy(shared.stages[stage].vo, params.vo_columns);
+    copy(shared.qk_columns[stage], params.qk_columns), copy(shared.vo_columns[stage], params.vo_columns);
     constexpr int CHUNKS = Config::BLOCK_N / 4;
     const float* const terms = (threadIdx.x < CHUNKS ? scratch.lse : scratch.delta) +
                                scratch.index(at.head, origin + at.column + threadIdx.x % CHUNKS * 4);
@@ -164,25 +160,21 @@ class Worker {
   template <bool PLAIN>
   CK_DEVICE void compute_p_and_ds(Scores& p, Scores& ds, Position at, int stage) {
     constexpr float LOG2_E = 1.4426950408889634f;
-    const Stage& columns = shared.stages[stage];
     const ColumnTerms& terms = shared.terms[stage];
-#ifdef CK_FRESH
-    const int lane = fresh_lane();
-#endif
+    const int lane = HELD > 0 ? fresh_lane() : this->lane;
     p = ds = {};
-    gemm_from_shared<Config::DIM, PRODUCTS>(p, shared.qk_rows.template as_a<Major::K>(lane, row),
-                                            columns.qk.as_b<Major::K>(lane, warp_column));
+    gemm_from_shared<Config::DIM, PRODUCTS>(
+        p, shared.qk_rows.template as_a<Major::K>(lane, row),
+        shared.qk_columns[stage].template as_b<Major::K>(lane, warp_column));
     if constexpr (PLAIN) {
       for_each_query(terms.lse, row_lse, [&](int i, float lse) {
         p[i] = ptx::exp2_approx(fmaf(p[i], constants.log2_scale, -LOG2_E * lse));
       });
     }
-    const auto vo_columns = columns.vo.as_b<Major::K>(lane, warp_column);
+    const auto vo = shared.vo_columns[stage].template as_b<Major::K>(lane, warp_column);
     if constexpr (STORED > 0)
-      gemm_from_shared<STORED, PRODUCTS>(ds, shared.vo_rows.template as_a<Major::K>(lane, row), vo_columns);
-    gemm<HELD>(
-        ds, [&](int m, int k) { return held_rows[m / 16][k / 16]; },
-        [&](int n, int k) { return vo_columns(n, STORED + k); });
+      gemm_from_shared<STORED, PRODUCTS>(ds, shared.vo_rows.template as_a<Major::K>(lane, row), vo);
+    gemm<HELD>(ds, [&](int m, int k) { return held_rows[m / 16][k / 16]; }, from_term(vo, STORED));
     for_each_query(terms.delta, row_delta,
                    [&](int i, float scaled_delta) { ds[i] = ds[i] * ds_scale - scaled_delta; });
 
@@ -204,7 +196,6 @@ class Worker {
   // `meanwhile` is called between two GEMMs, whose instructions then hide its own.
   template <class Meanwhile>
   CK_DEVICE void add_gradients(Position at, int stage, Meanwhile meanwhile) {
-    const Stage& columns = shared.stages[stage];
     Scores p, ds;
     if (sizeof(Element) == 2 && scores.are_plain(at.column + warp_column) && !has_large_lse(stage)) {
       compute_p_and_ds<true>(p, ds, at, stage);
@@ -234,9 +225,15 @@ class Worker {
         gemm<Config::BLOCK_N>(gradient, as_operand<Element>(mine), tokens);
       }
     };
-    if constexpr (BY_KEYS) add(v_gradient, p, shared.p, columns.vo);
+    if constexpr (BY_KEYS) add(v_gradient, p, shared.p, shared.vo_columns[stage]);
     meanwhile();
-    add(qk_gradient, ds, shared.ds, columns.qk);
+    add(qk_gradient, ds, shared.ds, shared.qk_columns[stage]);
+  }
+
+  CK_DEVICE void add_to_dq(Position at) {
+    if (!scratch.dq) return;
+    float* const sums = scratch.piece(scratch.index(at.head, origin + at.column), Config::PADDED_DIM);
+    add_dq<Config>(sums, shared.ds, shared.qk_rows, warp, fresh_lane());
   }
 
   CK_DEVICE void store_gradients() {
