@@ -79,7 +79,8 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
     ptx::cp_async_commit();
     const int next = tiles.next(key);
     Accumulator<N, WARP_ROWS> s = {};
-    gemm<Config::DIM, PRODUCTS>(s, shared.q.as_a<Major::K>(lane, row), shared.k.as_b<Major::K>(lane));
+    gemm<Config::DIM, PRODUCTS>(s, shared.q.as_a<Major::K>(fresh_lane(), row),
+                                shared.k.as_b<Major::K>(fresh_lane()));
 
     ptx::cp_async_wait<0>();
     __syncthreads();  // V has arrived, and every warp has finished with K
@@ -87,7 +88,7 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
     ptx::cp_async_commit();
     if (!scores.are_plain(key)) scores.apply(s, work.head, key, [](auto) {});
     softmax.update<false>(s, constants.log2_scale, [&] { o.scale_rows(softmax.factor); });
-    const auto v = shared.v.as_b<Major::MN>(fresh_lane());
+    const auto v = shared.v.as_b<Major::MN>(lane);
     unrolled<N / 16>([&](int j) {
       schedule<(sizeof(Element) == 4 && N * WARP_ROWS > 512)>(
           [&] { gemm<16, PRODUCTS>(o, from_term(as_operand<Element>(s), 16 * j), from_term(v, 16 * j)); });
@@ -96,9 +97,10 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
   } while (tiles.has(key));
 
   float normaliser[o.ROWS];
-  softmax.finish(work, scores.warp_row(), lane, constants.natural_scale, params.lse, normaliser);
+  softmax.finish(work, scores.warp_row(), fresh_lane(), constants.natural_scale, params.lse, normaliser);
   o.scale_rows(normaliser);
-  store_rows<Element>(o, 1, params.out, {scores.warp_row(), work.head, work.q_coordinate}, work.q_len, lane);
+  store_rows<Element>(o, 1, params.out, {scores.warp_row(), work.head, work.q_coordinate}, work.q_len,
+                      fresh_lane());
   bool has_nan = false;
   unrolled<o.SIZE>([&](int i) { has_nan |= isnan(o[i]); });
   return has_nan;

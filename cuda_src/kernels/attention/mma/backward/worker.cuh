@@ -239,6 +239,7 @@ class Worker {
   CK_DEVICE void store_gradients() {
     if constexpr (!BY_KEYS)
       pass.template finish_queries<Config>(qk_gradient, row_lse, work, scores.warp_row(), lane);
+    const int lane = fresh_lane();
     const Origin rows{work.first_row + gradient_row, work.head,
                       BY_KEYS ? work.kv_coordinate : work.q_coordinate};
     const int count = BY_KEYS ? work.kv_len : work.q_len;
