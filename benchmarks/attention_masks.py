@@ -2,7 +2,7 @@
 
 python -m benchmarks.attention_masks
 
-Needs a Hopper GPU, and torch with CUDA.
+Needs a GPU, and torch with CUDA.
 """
 
 import statistics
@@ -13,7 +13,7 @@ import cupy
 import torch
 
 import cukern as ck
-from benchmarks.attention_shapes import BACKENDS, Shape, sdpa
+from benchmarks.attention_shapes import Shape, sdpa
 from benchmarks.tables import check_agreement, print_header, print_row
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
@@ -67,7 +67,7 @@ def contenders(shape: Shape, scores: Any) -> tuple[Calls, Calls]:
         forward[backend] = lambda: [sdpa(backend, *inputs, attn_mask=scores)]
         backward[backend] = lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True)
 
-    for backend in BACKENDS:
+    for backend in ("cuDNN", "Efficient"):
         try:
             enter(backend)
         except RuntimeError:

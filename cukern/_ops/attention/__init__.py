@@ -1,1 +1,1 @@
-"""Attention: the public functions, a NumPy reference, and portable and Hopper kernels."""
+"""Attention: the public functions, a NumPy reference, and the backends that cuda.py lists."""
