@@ -71,8 +71,8 @@ struct MmaWarp {
       apply_policy(s, key, seen);
       fetch_terms(key + key_stride);
       online_softmax(s);
-      sm80::gemm<KEYS, PRODUCTS>(out, sm80::as_operand<Element>(s),
-                                 stage->template as_b<Major::MN>(lane, KEYS));
+      sm80::gemm<KEYS, PRODUCTS, ITEM == 4 && SIZE == 128 ? 4 : 0>(
+          out, sm80::as_operand<Element>(s), stage->template as_b<Major::MN>(lane, KEYS));
       __syncwarp();  // All lanes have read this stage, so it can be refilled.
       copy_next_tile(*stage);
       stage = stage + 1 == stages + STAGES ? stages : stage + 1;
@@ -130,7 +130,7 @@ struct MmaWarp {
   }
 
   CK_DEVICE void apply_policy(Scores& s, int tile_key, const Values<Range<int>, Scores::ROWS>& seen) const {
-    inputs.scores.as<float>().template apply<Tanh::accurate>(
+    inputs.scores.as<float>().template apply<TANH_FOR<Element>>(
         s, [&](auto add) { unrolled<Scores::SIZE>([&](int i) { add(i, MASKED ? bias[i] : 0.f); }); },
         [&](auto hide) {
           unrolled<Scores::SIZE>([&](int i) {

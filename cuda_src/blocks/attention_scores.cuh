@@ -24,6 +24,11 @@ struct ScoreArray {
 // The hardware's tanh has a relative error of 2^-11.
 enum class Tanh { hardware, accurate };
 
+// That of the tensor-core kernels, which must all agree, since one's backward pass may follow another's
+// forward.
+template <class Element>
+constexpr Tanh TANH_FOR = sizeof(Element) == 2 ? Tanh::hardware : Tanh::accurate;
+
 template <class Real>
 struct ScorePolicy {
   Real scale;      // multiplies q . k, or under a softcap the tanh, and is then the softcap

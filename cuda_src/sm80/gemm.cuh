@@ -19,15 +19,41 @@ struct Fragment {
 
 template <>
 struct Fragment<float> {
-  u32 high[4][2], low[4][2];
-
-  // `high` is x rounded to TF32's 11 bits. The tensor cores cut `low` to 11 bits too, which loses at most the
-  // last bit of x. If x is infinite, `low` is NaN.
-  CK_DEVICE void set(int matrix, int which, float x) {
-    high[matrix][which] = __float_as_uint(x) + 0x1000 & 0xffffe000;
-    low[matrix][which] = __float_as_uint(x - __uint_as_float(high[matrix][which]));
-  }
+  float values[4][2];
 };
+
+// How a GEMM treats float32. Other types are not affected.
+enum class Products {
+  plain,          // An operand that is infinite, or rounds to infinity in TF32, gives NaN.
+  swapped,        // The same, with the very bits of a plain B A^T, transposed.
+  any_finite_b,   // B may be as large as a float32 can, which costs its last bit.
+  with_infinity,  // It is slower, but any operand acts as it would unsplit.
+};
+
+// A float32 fragment as high + low. The tensor cores read only the upper 11 bits of each.
+struct SplitFragment {
+  u32 high[4][2], low[4][2];
+};
+
+// `high` is normally rounded. Then `low` loses at most the value's last bit.
+template <Products PRODUCTS, bool IS_B, class T>
+CK_DEVICE auto split(const Fragment<T>& x) {
+  if constexpr (sizeof(T) == 2) {
+    return x;
+  } else {
+    constexpr u32 TF32_BITS = 0xffffe000, HALF_UNIT = 0x1000;
+    constexpr bool TRUNCATES = IS_B && PRODUCTS == Products::any_finite_b;
+    SplitFragment parts;
+    unrolled<8>([&](int i) {
+      const float value = x.values[i / 2][i % 2];
+      const bool rounds = PRODUCTS == Products::with_infinity ? fabsf(value) < 0x1.ffep127f : !TRUNCATES;
+      const u32 high = __float_as_uint(value) + (rounds ? HALF_UNIT : 0) & TF32_BITS;
+      parts.high[i / 2][i % 2] = high;
+      parts.low[i / 2][i % 2] = __float_as_uint(value - __uint_as_float(high)) + (TRUNCATES ? HALF_UNIT : 0);
+    });
+    return parts;
+  }
+}
 
 // An accumulator as the operand A of another GEMM.
 template <class T, int N, int WARP_ROWS>
@@ -37,53 +63,47 @@ CK_DEVICE auto as_operand(const Accumulator<N, WARP_ROWS>& x) {
     if constexpr (sizeof(T) == 2) {
       x.template to_fragment<T>(k, a.pairs.items, row);
     } else {
-      unrolled<8>([&](int i) { a.set(i / 2, i % 2, x[x.square(row, k) + i]); });
+      unrolled<8>([&](int i) { a.values[i / 2][i % 2] = x[x.square(row, k) + i]; });
     }
     return a;
   };
 }
 
-// How the three products are summed. It matters only in float32.
-enum class Products {
-  plain,
-  swapped,        // gives the very bits of a plain B A^T, transposed
-  with_infinity,  // is slower, but an infinite operand makes the sum infinite, and not NaN
-};
-
 // sum += A B^T, for the left (0) or right (1) half of B's rows.
-template <Products PRODUCTS, class T>
+template <Products, class T>
 CK_DEVICE void multiply_add(Values<float, 4>& sum, const Fragment<T>& a, const Fragment<T>& b, int half) {
-  if constexpr (sizeof(T) == 2) {
-    ptx::mma_sync<is_same<T, bfloat16>>(sum, a.pairs, b.pairs[2 * half], b.pairs[2 * half + 1]);
-  } else {
-    // The tensor cores truncate as they add. So they only sum a few terms, starting from zero and with the
-    // small ones, and an ordinary addition takes that part to the total.
-    Values<float, 4> part = {};
-    const auto add = [&](const u32(&left)[4][2], const u32(&right)[4][2], int k) {
-      ptx::mma_sync_tf32(part, {left[2 * k][0], left[2 * k + 1][0], left[2 * k][1], left[2 * k + 1][1]},
-                         right[2 * half + k][0], right[2 * half + k][1]);
-    };
-    unrolled<2>([&](int k) {
-      if (PRODUCTS == Products::swapped) add(a.high, b.low, k);
-      add(a.low, b.high, k);
-      if (PRODUCTS != Products::swapped) add(a.high, b.low, k);
-    });
-    unrolled<2>([&](int k) { add(a.high, b.high, k); });
-    if constexpr (PRODUCTS == Products::with_infinity) {
-      const Values<float, 4> precise = part;
-      part = {};
-      unrolled<2>([&](int k) { add(a.high, b.high, k); });
-      unrolled<4>([&](int i) { part[i] = isinf(part[i]) ? part[i] : precise[i]; });
-    }
-    unrolled<4>([&](int i) { sum[i] += part[i]; });
-  }
+  ptx::mma_sync<is_same<T, bfloat16>>(sum, a.pairs, b.pairs[2 * half], b.pairs[2 * half + 1]);
 }
 
-// Calls body(), if ALONE as a loop that runs once. ptxas then cannot start what follows early, which in a
-// long run of float32 steps it does until it spills.
-template <bool ALONE, class Body>
-CK_DEVICE void schedule(Body body) {
-  if constexpr (ALONE) {
+template <Products PRODUCTS>
+CK_DEVICE void multiply_add(Values<float, 4>& sum, const SplitFragment& a, const SplitFragment& b, int half) {
+  // The tensor cores truncate as they add. So they only sum a few terms, starting from zero and with the
+  // small ones, and an ordinary addition takes that part to the total.
+  Values<float, 4> part = {};
+  const auto add = [&](const u32(&left)[4][2], const u32(&right)[4][2], int k) {
+    ptx::mma_sync_tf32(part, {left[2 * k][0], left[2 * k + 1][0], left[2 * k][1], left[2 * k + 1][1]},
+                       right[2 * half + k][0], right[2 * half + k][1]);
+  };
+  unrolled<2>([&](int k) {
+    if (PRODUCTS == Products::swapped) add(a.high, b.low, k);
+    add(a.low, b.high, k);
+    if (PRODUCTS != Products::swapped) add(a.high, b.low, k);
+  });
+  unrolled<2>([&](int k) { add(a.high, b.high, k); });
+  if constexpr (PRODUCTS == Products::with_infinity) {
+    const Values<float, 4> precise = part;
+    part = {};
+    unrolled<2>([&](int k) { add(a.high, b.high, k); });
+    unrolled<4>([&](int i) { part[i] = isinf(part[i]) ? part[i] : precise[i]; });
+  }
+  unrolled<4>([&](int i) { sum[i] += part[i]; });
+}
+
+// Calls body(). If FENCED, it does so in a loop that runs once. ptxas then cannot start what follows early,
+// which in a long run of float32 steps it does until it spills.
+template <bool FENCED, class Body>
+CK_DEVICE void run_in_order(Body body) {
+  if constexpr (FENCED) {
 #pragma unroll 1
     for (int i = 0; i < ptx::opaque_one(); ++i) body();
   } else {
@@ -91,29 +111,33 @@ CK_DEVICE void schedule(Body body) {
   }
 }
 
-// sum += A B^T over K terms. a(row, k) and b(row, k) give the fragment that starts there.
-template <int K, Products PRODUCTS = Products::plain, int N, int WARP_ROWS, class A, class B>
+// sum += A B^T over K terms. a(row, k) and b(row, k) give the fragment that starts there. Unless FENCE_EVERY
+// is 0, B's fragments are taken in fenced runs of that many.
+template <int K, Products PRODUCTS = Products::plain, int FENCE_EVERY = 0, int N, int WARP_ROWS, class A,
+          class B>
 CK_DEVICE void gemm(Accumulator<N, WARP_ROWS>& sum, A a, B b) {
-  constexpr bool IS_SPLIT = is_same<decltype(a(0, 0)), Fragment<float>>;
+  constexpr int RUN = FENCE_EVERY ? FENCE_EVERY : 1;
   unrolled<K / 16>([&](int k) {
-    const auto left = tabulate<WARP_ROWS / 16>([&](int m) { return a(16 * m, 16 * k); });
-    unrolled<N / 16>([&](int n) {
-      schedule<IS_SPLIT && PRODUCTS == Products::with_infinity>([&] {
-        const auto right = b(16 * n, 16 * k);
-        unrolled<WARP_ROWS / 8>([&](int j) {
-          const int m = j / 2, half = j % 2, first = sum.square(16 * m, 16 * n) + 4 * half;
-          auto four = tabulate<4>([&](int i) { return sum[first + i]; });
-          multiply_add<PRODUCTS>(four, left[m], right, half);
-          unrolled<4>([&](int i) { sum[first + i] = four[i]; });
-        });
+    const auto left =
+        tabulate<WARP_ROWS / 16>([&](int m) { return split<PRODUCTS, false>(a(16 * m, 16 * k)); });
+    const auto step = [&](int n) {
+      const auto right = split<PRODUCTS, true>(b(16 * n, 16 * k));
+      unrolled<WARP_ROWS / 8>([&](int j) {
+        const int m = j / 2, half = j % 2, first = sum.square(16 * m, 16 * n) + 4 * half;
+        auto four = tabulate<4>([&](int i) { return sum[first + i]; });
+        multiply_add<PRODUCTS>(four, left[m], right, half);
+        unrolled<4>([&](int i) { sum[first + i] = four[i]; });
       });
+    };
+    unrolled<N / 16 / RUN>([&](int run) {
+      run_in_order<FENCE_EVERY != 0>([&] { unrolled<RUN>([&](int i) { step(run * RUN + i); }); });
     });
   });
 }
 
-// An operand from its term `first` on.
+// An operand from k = `first` on.
 template <class Operand>
-CK_DEVICE auto from_term(Operand operand, int first) {
+CK_DEVICE auto from_k(Operand operand, int first) {
   return [=](int row, int k) { return operand(row, first + k); };
 }
 
@@ -124,8 +148,7 @@ CK_DEVICE void gemm_from_shared(Accumulator<N, WARP_ROWS>& sum, A a, B b) {
   constexpr bool IS_SPLIT = is_same<decltype(a(0, 0)), Fragment<float>>;
   constexpr int STEP = !IS_SPLIT ? K : N * WARP_ROWS <= 512 && K % 32 == 0 ? 32 : 16;
 #pragma unroll 1
-  for (int i = 0; i < K / STEP; ++i)
-    gemm<STEP, PRODUCTS>(sum, from_term(a, i * STEP), from_term(b, i * STEP));
+  for (int i = 0; i < K / STEP; ++i) gemm<STEP, PRODUCTS>(sum, from_k(a, i * STEP), from_k(b, i * STEP));
 }
 
 }  // namespace ck::sm80

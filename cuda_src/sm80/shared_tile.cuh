@@ -113,7 +113,7 @@ struct alignas(16) SharedTile {
           };
           const float2 pair = TRANSPOSED ? make_float2(value(0), value(1))
                                          : *reinterpret_cast<const float2*>(address(row_of(i), column_of(i)));
-          fragment.set(i, 0, pair.x), fragment.set(i, 1, pair.y);
+          fragment.values[i][0] = pair.x, fragment.values[i][1] = pair.y;
         });
       }
       return fragment;

@@ -115,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) megakernel(const __grid
   for (u32 i = threadIdx.x; i < params.tensor_count; i += THREADS) machine.tensors[i] = params.tensors[i];
   __syncthreads();
 
-  const int warp = sm90::warp_uniform(threadIdx.x / 32);
+  const int warp = warp_uniform(threadIdx.x / 32);
   if (warp < WARPS) {
     sm90::grow_registers<224>();
     consume(machine);

@@ -267,7 +267,7 @@ def test_no_gradient_is_recorded_where_torch_would_record_none(target):
     ("queries", "extra", "kernel"),
     [
         (640, None, "attention_hopper"),
-        (640, "mask", "attention_hopper_pack_mask"),
+        (640, "mask", "attention_pack_mask"),
         (640, "bias", "attention_hopper"),
         (640, "offsets", "attention_hopper"),
         (1, None, "decode_partial"),

@@ -139,15 +139,16 @@ def test_the_gradient_of_a_mask_that_is_constant_along_the_keys(target, shape):
 
 
 @everywhere
-@pytest.mark.parametrize(("queries", "op"), [(1, "attention_decode"), (4, "attention_decode"), (20, "attention")])
-def test_the_last_few_tokens_are_decoded(target, queries, op):
+@pytest.mark.parametrize(("queries", "is_decoded"), [(1, True), (4, True), (70, False)])
+def test_the_last_few_tokens_are_decoded(target, queries, is_decoded):
     inputs = target.normal((2, 4, queries, 16), (2, 2, 300, 16), (2, 2, 300, 8))
     mask = torch.ones(queries, 300, dtype=torch.bool, device=target.device).tril(300 - queries)
     function = functools.partial(sdpa, attn_mask=causal_lower_right(queries, 300))
     check(*inputs, function=function, reference=functools.partial(call, attn_mask=mask), enable_gqa=True)
     with call_log.recording() as calls:
         function(*inputs, enable_gqa=True)
-    assert [each.op for each in calls] == [op]
+    kernels = {launch.kernel for each in calls for launch in each.launches}
+    assert ("decode_partial" in kernels) == is_decoded or not kernels
 
 
 @everywhere

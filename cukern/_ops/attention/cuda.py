@@ -30,9 +30,9 @@ class Backend(NamedTuple):
 BACKENDS = {
     "split_kv": Backend("split-KV", split_kv.unsupported_reason, split_kv.forward, None),
     "hopper": Backend(
-        "Hopper", hopper.unsupported_reason, hopper_forward.run, partial(tiled.run, hopper_backward.PASSES)
+        "Hopper", hopper.unsupported_reason, hopper_forward.run, partial(tiled.run, hopper_backward.LAUNCHER)
     ),
-    "mma": Backend("mma.sync", mma.unsupported_reason, mma.forward, partial(tiled.run, mma.PASSES)),
+    "mma": Backend("mma.sync", mma.unsupported_reason, mma.forward, partial(tiled.run, mma.LAUNCHER)),
     "portable": Backend("portable", lambda gpu, problem: None, portable.forward, portable.backward),
 }
 _first: ContextVar[int] = ContextVar("first_backend", default=0)
@@ -79,12 +79,12 @@ def _choose(problem: Problem, candidates: Iterable[Backend]) -> Backend:
             break
         call_log.note(f"not the {backend.title} kernels, because {reason}")
     call_log.note(f"the {backend.title} kernels")
-    if backend is BACKENDS["portable"]:
-        _warn_if_large(problem)
+    _warn_if_large(problem)
     return backend
 
 
 def _warn_if_large(problem: Problem) -> None:
+    """Warns of what keeps a call off the tensor cores."""
     q, sizes = problem.q, (problem.q.shape[3], problem.v.shape[3])
     keys = problem.k.shape[1] // (sequences.count(problem) if problem.offsets else 1)
     if math.prod(q.shape[:3]) * keys * sum(sizes) < performance.LARGE_MULTIPLY_ADDS:

@@ -79,7 +79,7 @@ def backward_inputs(problem: Problem, outputs: Outputs, *, is_normalised: bool) 
     return {"problem": described, "dout": _tokens(dout), "row_terms": _view(terms)}
 
 
-def row_sums(problem: Problem, outputs: Outputs, described: Fields | None = None) -> Array:
+def row_sums(problem: Problem, outputs: Outputs, described: Fields | None = None, *, tolerance: float = 0) -> Array:
     """What to divide each row of P by, in the shape of the LSE. See row_sums.cu."""
     _, lse, dout, dlse = outputs
     sums, grid = runtime.empty(lse.shape, lse.dtype), _grid(problem, dout, 1)
@@ -94,6 +94,7 @@ def row_sums(problem: Problem, outputs: Outputs, described: Fields | None = None
         dlse=_view(dlse),
         sums=_view(sums),
         coarse_lse=coarse_lse(lse.dtype),
+        tolerance=tolerance,
     )
     return sums
 

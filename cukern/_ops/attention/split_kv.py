@@ -8,8 +8,10 @@ from cukern._ops.attention.decode import cuda as decode
 from cukern._ops.attention.problem import Decoding, Problem
 from cukern._ops.attention.tiled import arrays, schedule
 
-_TILED_ROWS = 128  # of a work tile in the other kernels, which takes about as long as one of a decoding kernel
+_WORK_TILE_ROWS = 128  # in the other backends
+_DECODING_COST = 1.25  # the time of one of decoding's row tiles, over that of a work tile with as many keys
 _LONG = 512  # keys, from which splitting them saves more than the second launch costs
+_KEYS_PER_QUERY = 4  # with fewer, a causal mask saves the other backends much work that decoding would do
 
 
 def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
@@ -18,25 +20,27 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
         return "the sequences are packed"
     call = _decoding(problem)
     variants = decode.fitting_variants(call)
-    # Only on the tensor cores does the backward pass get the very scores that went into the LSE.
+    # A huge score must cancel its LSE exactly, and only on the tensor cores do two backends sum q . k alike.
     if problem.options.return_lse and (not variants or schedule.unsupported_reason(problem)):
         return "a backward pass could not reproduce their scores"
     row_tiles = ceil_div(q_len * problem.group, variants[-1].rows if variants else decode.GENERAL_ROWS)
-    if row_tiles == 1 and q_len < call.capacity:
-        return None
-    tiled = max(batches * heads * ceil_div(q_len, _TILED_ROWS), gpu.multiprocessors)
-    if call.reach >= max(_LONG, 4 * q_len) and 5 * batches * kv_heads * row_tiles <= 4 * tiled:
+    work_tiles = batches * heads * ceil_div(q_len, _WORK_TILE_ROWS)
+    if call.reach >= max(_LONG, _KEYS_PER_QUERY * q_len):
+        work_tiles = max(work_tiles, gpu.multiprocessors)  # fewer would take as long, and leave SMs idle
+    if q_len < call.capacity and (row_tiles == 1 or _DECODING_COST * batches * kv_heads * row_tiles <= work_tiles):
         return None
     return "there are too many queries, or too few keys, to gain by that"
 
 
 def forward(problem: Problem, out: Array, lse: Array | None) -> None:
-    problem = problem._replace(bias=scores.bias_in(problem.bias, compute_dtype(out.dtype)))
-    if decode.fitting_variants(_decoding(problem)):
-        problem = arrays.readable(problem)  # so that a view gives the same bits as its copy
-    decode.run(_decoding(problem), out, lse)
+    call = _decoding(problem._replace(bias=scores.bias_in(problem.bias, compute_dtype(out.dtype))))
+    if (
+        problem.options.return_lse
+    ):  # a backward pass may follow, so the general kernel, which reads any view, will not do
+        call = call._replace(k=arrays.addressable("k", call.k), v=arrays.addressable("v", call.v))
+    decode.run(call, out, lse)
 
 
 def _decoding(problem: Problem) -> Decoding:
     q, k, v, options, kv_lengths, _, mask, bias = problem
-    return Decoding(q, k, v, kv_lengths, None, options, None, mask, bias)
+    return Decoding(q, k, v, kv_lengths, None, options, None, mask, bias, splits_float32=True)

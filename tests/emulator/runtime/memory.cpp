@@ -115,6 +115,8 @@ bool is_allocated(const char* begin, size_t bytes) {
   return buffer && !buffer->freed && begin >= buffer->data && begin + bytes <= buffer->data + buffer->bytes;
 }
 
+bool is_foreign(const void* address) { return !find(address); }
+
 void check_canaries() {
   const char* changed = nullptr;
   for (const auto& [_, buffer] : buffers) {

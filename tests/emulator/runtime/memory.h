@@ -20,6 +20,8 @@ void release(char* data);
 
 // Whether these bytes lie within one live buffer.
 bool is_allocated(const char* begin, size_t bytes);
+// Whether it is near no buffer, as a torch tensor's memory is.
+bool is_foreign(const void* address);
 
 // Faults if any buffer's canaries have changed, and restores them.
 void check_canaries();

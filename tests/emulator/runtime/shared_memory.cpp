@@ -28,7 +28,8 @@ void cp_async(void* shared, const void* global, bool exists, unsigned size) {
     if (size_t(end) % size) fault_at(CALLER, "misaligned cp_async at %s", describe_address(end));
     const bool is_static =
         end >= launch.kernel->static_shared_begin && end < launch.kernel->static_shared_end;
-    if (!is_static && !is_allocated(static_cast<const char*>(end), 1)) {
+    if (!is_static && !(end == global && is_foreign(end)) &&
+        !is_allocated(static_cast<const char*>(end), 1)) {
       fault_at(CALLER, "out-of-bounds cp_async at %s", describe_address(end));
     }
   }

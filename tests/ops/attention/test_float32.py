@@ -95,8 +95,39 @@ def test_infinities_and_nan_reach_only_what_they_would_unsplit(device, backend):
     q[..., 1], k[3, 0, 1], v[5, 0, 2], v[140, 0, 3] = 1, -np.inf, np.inf, -np.inf
     v.view(np.uint32)[9, 0, 4] = 0x7FFFFFFF  # the NaN that a GPU makes, which rounding carries over to -0
     with starting_at(backend):
-        out = ck.asnumpy(ck.attention(*map(device.put, (q, k, v))))
+        out = ck.asnumpy(ck.attention(*map(device.put, (q, k, v)), return_lse=True)[0])
     with np.errstate(invalid="ignore"):
         expected = ck.attention(q, k, v)
     assert np.isfinite(expected).sum() == expected.size - 9
     ck.testing.assert_close(out, expected, rtol=0, atol=2**-21)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("q_len", [3, 40], ids=["split_kv", "mma"])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_largest_float32_has_no_effect_where_it_is_hidden(device, q_len, deterministic):
+    """np.nan_to_num leaves it in padding. Rounded to TF32, it would be infinite."""
+    q, k, v, dout = oracle.normal(0, np.float32, *((1, n, 1, 32) for n in (q_len, 40, 40, q_len)))
+    mask = (np.arange(q_len)[:, None] > 0) & (np.arange(40) > 0)
+    expected = both_passes(device, q, k, v, dout, mask=device.put(mask), deterministic=deterministic)
+    q[:, 0] = k[:, 0] = v[:, 0] = dout[:, 0] = np.finfo(np.float32).max
+    got = both_passes(device, q, k, v, dout, mask=device.put(mask), deterministic=deterministic)
+    for x, wanted in zip(got, expected, strict=True):
+        np.testing.assert_array_equal(x, wanted)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("size", [1e4, 1e5])
+def test_equal_keys_share_a_huge_score_that_the_tensor_cores_round(device, size):
+    q, k, v = oracle.normal(0, np.float32, *[(1, 40, 1, 32)] * 3)
+    q, k = (abs(x) * np.float32(size) for x in (q, k[:, :1].repeat(40, 1)))
+    ck.testing.assert_close(both_passes(device, q, k, v, np.ones_like(v))[3], np.ones_like(v))
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("dtype", [ck.bfloat16, np.float32])
+def test_huge_scores_give_a_broadcast_bias_no_gradient_in_a_fixed_order_either(device, dtype):
+    q, k, v = oracle.normal(0, np.float32, *[(1, 40, 1, 32)] * 3)
+    inputs = [device.put(x.astype(dtype)) for x in (q * 1e5, k * 1e5, v)]
+    loss = lambda bias: ck.attention(*inputs, bias=bias, deterministic=True).sum()  # noqa: E731
+    assert abs(ck.asnumpy(ck.grad(loss)(device.put(np.zeros(40, np.float32))))).max() < 1e-4

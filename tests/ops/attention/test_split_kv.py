@@ -12,6 +12,7 @@ from cukern._ops.attention.tiled import backward
 from tests.conftest import Path
 from tests.emulator import dry_hopper
 from tests.ops.attention import oracle, strategies
+from tests.ops.attention.decode.test_properties import is_internal
 from tests.ops.attention.strategies import make_bias, make_mask
 
 LIKE_MMA = Path("mma", None, is_emulated=True)  # for drawing what the tensor cores take
@@ -44,17 +45,18 @@ def test_every_option_in_both_passes(device, data):
 
     views = {name: data.draw(ck.testing.views(x)) for name, x in arguments.items() if name in ("q", "k", "v")}
     arguments.pop("dout")
-    assert oracle.bits(ck.attention(**arguments | views)) == oracle.bits(out)
+    assert oracle.bits(ck.attention(**arguments | views, return_lse=True)[0]) == oracle.bits(out)
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("variant", [each for each in decode.PARTIAL.variants if each.masked], ids=str)
-def test_every_variant_that_takes_masks(device, variant):
+@pytest.mark.parametrize("variant", [each for each in decode.PARTIAL.variants if is_internal(each)], ids=str)
+def test_every_variant_that_only_attention_reaches(device, variant):
     dtype, size = np.dtype(variant.element), variant.head_size
     q, k, v = oracle.normal(0, dtype, (2, 3, 4, size), *[(2, 700, 2, size)] * 2)
     terms = {"mask": make_mask(1, (2, 4, 3, 700), "blocks"), "bias": make_bias(2, (1, 4, 1, 700), dtype, "random")}
+    terms = terms if variant.masked else {}
     report = run_and_check(device, q, k, v, **terms, softcap=3.0, kv_lengths=np.array([700, 333]))
-    assert variant._asdict() in [each.variant for call in report.calls for each in call.launches]
+    assert variant._asdict() in [{"masked": False} | each.variant for call in report.calls for each in call.launches]
 
 
 @pytest.mark.device
@@ -84,6 +86,7 @@ def test_the_backward_pass_reproduces_huge_scores(device, dtype):
     [
         (1, 1, 2**20, 8, 8, True),
         (512, 1, 100, 32, 8, True),
+        (256, 1, 500, 71, 1, True),
         (1, 100, 8192, 8, 8, True),
         (64, 100, 8192, 8, 8, False),
         (1, 100, 8192, 64, 8, False),
@@ -95,6 +98,14 @@ def test_which_calls_an_h100_splits(batches, q_len, keys, heads, kv_heads, is_sp
     with dry_hopper.activate() as gpu:
         q, k = (gpu.cupy.empty((batches, *axes, 128), ck.bfloat16) for axes in ((q_len, heads), (keys, kv_heads)))
         assert ck.explain(ck.attention, q, k, k).kernels[0] == ("decode_partial" if is_split else "attention_hopper")
+
+
+@pytest.mark.device
+def test_without_an_lse_a_cache_in_any_layout_is_read_in_place(device):
+    q, k = oracle.normal(0, np.float32, (1, 1, 2, 16), (16, 2, 600, 1))
+    report = ck.explain(ck.attention, device.put(q), *[device.put(k).T] * 2)
+    assert report.kernels[0] == "decode_partial"
+    ck.testing.assert_close(report.result, ck.attention(q, k.T, k.T))
 
 
 @pytest.mark.emulator

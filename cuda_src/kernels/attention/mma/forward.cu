@@ -51,6 +51,8 @@ static_assert(sizeof(Shared) <= CK_SHARED_BYTES);
 template <Products PRODUCTS>
 CK_DEVICE bool attend(const Params& params, Shared& shared) {
   constexpr int N = Config::BLOCK_N, WARP_ROWS = Config::WARP_ROWS, THREADS = Config::THREADS;
+  // The rare case may be slow, to save registers.
+  constexpr int FENCE_EVERY = PRODUCTS == Products::with_infinity ? 1 : 0;
   const Constants& constants = params.constants;
   const WorkTile& work = shared.work;
   const int lane = threadIdx.x % 32, row = warp_uniform(threadIdx.x / 32) * WARP_ROWS;
@@ -79,8 +81,8 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
     ptx::cp_async_commit();
     const int next = tiles.next(key);
     Accumulator<N, WARP_ROWS> s = {};
-    gemm<Config::DIM, PRODUCTS>(s, shared.q.as_a<Major::K>(fresh_lane(), row),
-                                shared.k.as_b<Major::K>(fresh_lane()));
+    gemm<Config::DIM, PRODUCTS, FENCE_EVERY>(s, shared.q.as_a<Major::K>(fresh_lane(), row),
+                                             shared.k.as_b<Major::K>(fresh_lane()));
 
     ptx::cp_async_wait<0>();
     __syncthreads();  // V has arrived, and every warp has finished with K
@@ -90,8 +92,9 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
     softmax.update<false>(s, constants.log2_scale, [&] { o.scale_rows(softmax.factor); });
     const auto v = shared.v.as_b<Major::MN>(lane);
     unrolled<N / 16>([&](int j) {
-      schedule<(sizeof(Element) == 4 && N * WARP_ROWS > 512)>(
-          [&] { gemm<16, PRODUCTS>(o, from_term(as_operand<Element>(s), 16 * j), from_term(v, 16 * j)); });
+      run_in_order<(sizeof(Element) == 4 && N * WARP_ROWS > 512)>([&] {
+        gemm<16, PRODUCTS, FENCE_EVERY>(o, from_k(as_operand<Element>(s), 16 * j), from_k(v, 16 * j));
+      });
     });
     key = next;
   } while (tiles.has(key));

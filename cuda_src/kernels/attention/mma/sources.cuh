@@ -78,7 +78,7 @@ struct WarpScores {
 
   template <class Capped>
   CK_DEVICE void apply(Accumulator<N, WARP_ROWS>& s, int head, int column, Capped on_capped) const {
-    constants.scores.apply<sizeof(Element) == 2 ? Tanh::hardware : Tanh::accurate>(
+    constants.scores.apply<TANH_FOR<Element>>(
         s,
         [&](auto add) {
           with_bias(head, [&](const auto& bias) {

@@ -14,6 +14,7 @@ struct Params {
   Grid grid;
   View dout, lse, dlse, sums;  // the last three have one column, and dlse may be left out
   double coarse_lse;
+  double tolerance;  // relative, for an LSE from a kernel whose scores differ from these in their last bits
 };
 
 using Scores = Fragment<BLOCK_N>;
@@ -67,9 +68,10 @@ CK_DEVICE void add_up(const Params& params, Shared& shared, const WorkTile& tile
     all.raise(lanes_max<SIDE>(all.top));
     all.sum = lanes_sum<SIDE>(all.sum);
     // A row is corrected only if these scores reproduce its LSE. Any other LSE may cover keys that are not in
-    // this call, as in ring attention, or come from the tensor cores, whose huge scores differ from these in
-    // their last bits.
-    const Real sum = all.sum > 0 && all.log_sum_exp() == lse[r] ? all.sum * exp(all.top - lse[r]) : 1;
+    // this call, as in ring attention.
+    const Real own_lse = all.log_sum_exp();
+    const bool is_whole = all.sum > 0 && fabs(own_lse - lse[r]) <= Real(params.tolerance) * fabs(lse[r]);
+    const Real sum = is_whole ? all.sum * exp(all.top - own_lse) : 1;
     if (lane == 0 && row(r) < sequence.q_len)
       params.sums.store(sequence.batch, tile.head, sequence.q_start + row(r), 0, sum);
   });

@@ -25,7 +25,9 @@ CK_DEVICE PairGradient pair_gradient(const Head& head, const View& row_terms, i6
   const RowTerms terms = *reinterpret_cast<const RowTerms*>(
       row_terms.at(head.sequence.batch, head.index, head.sequence.q_start + row, 0));
   if (terms.lse == -infinity()) return {0, 0, 0};
-  const Real p = exp(score.value - terms.lse) * terms.normaliser, ds = p * (dp - terms.delta);
+  // An LSE from the tensor cores can be below a huge score here, which differs from theirs in its last bits.
+  const Real exponent = score.value > terms.lse ? 0 : score.value - terms.lse;
+  const Real p = exp(exponent) * terms.normaliser, ds = p * (dp - terms.delta);
   return {p, ds, ds * score.derivative};
 }
 

@@ -24,7 +24,7 @@ struct alignas(16) WorkTile {
   int q_len, kv_len;
   int first_row;
   int column_end;    // column tiles are counted down from here
-  int column_tiles;  // 0 means that there is no more work
+  int column_tiles;  // 0 tells a persistent kernel that there is no more work
 
   template <class Config>
   CK_DEVICE Range<int> visible_columns(int row, const Window<int>& window) const {
@@ -97,8 +97,8 @@ struct Schedule {
     } else {
       work.column_end = max(end, 0);
     }
-    // A work tile that attends to nothing still visits one fully masked column tile, so that no role needs a
-    // special case.
+    // A work tile that attends to nothing still visits one fully masked column tile, so that no kernel needs
+    // a special case.
     work.column_tiles =
         at.tile < row_tiles ? max(tiles_of(work.column_end - begin, N), 1) : WorkTile::EMPTY_SLOT;
     return work;

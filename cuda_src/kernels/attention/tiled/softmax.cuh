@@ -101,8 +101,10 @@ struct LazySoftmax {
       if (r == 0 || r == mine) my_max = top, my_sum = total;
     }
     if (lse.data && lane % 4 < ROWS && u32(row) < u32(work.q_len)) {
+      // In float32 the top score is rounded first, as in portable/row_sums.cu, which corrects a coarse LSE.
       *reinterpret_cast<float*>(lse.at({row, work.head, work.q_coordinate})) =
-          fmaf(my_max, natural_scale, IS_EAGER ? logf(my_sum) : __log2f(my_sum) * LN_2);
+          IS_EAGER ? __fmul_rn(my_max, natural_scale) + logf(my_sum)
+                   : fmaf(my_max, natural_scale, __log2f(my_sum) * LN_2);
     }
   }
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from cukern._base import FLOAT64, HALF_NAMES, INT64, call_log, compute_dtype, performance
+from cukern._base import HALF_NAMES, INT64, call_log, compute_dtype, performance
 from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, runtime
 from cukern._dispatch import Array, placement
 from cukern._ops import memory
@@ -28,7 +28,7 @@ _BLOCKS_PER_SM = {
     (4, 64, 16, True): 2,
     (4, 128, 16, True): 1,
 }
-_LARGEST_HEAD = {2: 256, 4: 128}  # by the item size
+_LARGEST_HEAD = 256
 
 
 class Variant(NamedTuple):
@@ -83,7 +83,7 @@ def forward(problem: Decoding) -> tuple[Array, Array | None]:
 def fitting_variants(problem: Decoding) -> list[Variant]:
     """The tensor-core variants that its dtype and head sizes allow, with the fewest rows first."""
     sizes = problem.k.shape[3], problem.v.shape[3]
-    if any(size % 8 or not size for size in sizes):
+    if any(size % 8 or not size for size in sizes) or (problem.q.itemsize > 2 and not problem.splits_float32):
         return []
     alike = [each for each in _VARIANTS if (each.element, each.masked) == (problem.q.dtype.name, problem.masked)]
     built = min((each.head_size for each in alike if each.head_size >= max(sizes)), default=None)
@@ -93,7 +93,7 @@ def fitting_variants(problem: Decoding) -> list[Variant]:
 def run(problem: Decoding, out: Array, lse: Array | None) -> None:
     q, table = problem.q, problem.page_table
     # q and the page table are small, so they are converted if the kernel cannot read them as they are.
-    if q.dtype != FLOAT64 and q.shape[3] % 8 == 0 and not is_in_chunks(q):
+    if fitting_variants(problem) and not is_in_chunks(q):
         q = memory.copy(q)
     if table is not None and table.itemsize < 4:
         table = memory.in_dtype(table, INT64)
@@ -178,15 +178,11 @@ def _choose(problem: Decoding, gpu: Gpu) -> Variant:
     q, k, v = problem[:3]
     size = max(k.shape[3], v.shape[3])
     remedy = None
-    if not q.dtype == k.dtype == v.dtype != FLOAT64:
-        reason, remedy = (
-            "the dtypes are not all float16, all bfloat16 or all float32",
-            "give q and both caches the same one",
-        )
+    if q.itemsize != 2 and not problem.splits_float32:
+        reason, remedy = ("the dtypes are not all float16 or all bfloat16", "give q and both caches the same one")
     elif not (variants := fitting_variants(problem)):
-        largest = _LARGEST_HEAD[q.itemsize]
-        reason = f"the head sizes are not multiples of 8 from 8 to {largest}"
-        remedy = "pad the heads with zeros, and pass the unpadded size's scale" if size < largest else None
+        reason = f"the head sizes are not multiples of 8 from 8 to {_LARGEST_HEAD}"
+        remedy = "pad the heads with zeros, and pass the unpadded size's scale" if size < _LARGEST_HEAD else None
     elif not (is_in_chunks(k) and is_in_chunks(v)):
         reason = "a cache's heads are not contiguous and aligned to 16 bytes"
         remedy = "keep the caches in arrays whose last axis is the head, as from ck.ascontiguousarray"
@@ -197,7 +193,10 @@ def _choose(problem: Decoding, gpu: Gpu) -> Variant:
         return variants[-1 if q.shape[1] * q.shape[2] > 16 * k.shape[2] else 0]
     call_log.note(f"no tensor cores, because {reason}")
     if remedy and k.itemsize == 2 and len(q) * problem.reach * k.shape[2] * size >= performance.LARGE_ELEMENTS:
-        performance.warn_of_cliff(reason, f"attention_decode takes its slow, general kernel, since {reason}; {remedy}")
+        performance.warn_of_cliff(
+            reason,
+            f"attention_decode, or attention with few queries, takes the slow, general kernel since {reason}; {remedy}",
+        )
     return _GENERAL[compute_dtype(q.dtype).name]
 
 

@@ -8,7 +8,7 @@ from cukern._dispatch import Array
 from cukern._ops.attention.hopper import operands
 from cukern._ops.attention.problem import Fields, Problem
 from cukern._ops.attention.tiled import schedule
-from cukern._ops.attention.tiled.backward import Pass, Passes
+from cukern._ops.attention.tiled.backward import PassLauncher, PassPlan
 
 _BLOCK_M = 128
 _MICROSECONDS_PER_ELEMENT = 2e-4  # roughly, for each element of Q in a work tile
@@ -73,19 +73,21 @@ KERNEL = Kernel(
 )
 
 
-def _passes(problem: Problem, separate_dq: bool) -> list[Pass]:
+def _passes(problem: Problem, separate_dq: bool) -> list[PassPlan]:
     widest, masked = max(problem.q.shape[3], problem.v.shape[3]), problem.masked
     dim = next(dim for dim, _, takes_masks in _TILES if dim >= widest and takes_masks == masked)
     names = ("k", "v", "q") if dim > 128 else ("kv", "q") if separate_dq else ("qkv",)
     # Scores with a bias are rounded like the LSE already, so a large one needs no extra care.
     scratch = {"from_start": masked, "natural_lse": masked, "separates_large_lse": problem.bias is None}
     return [
-        Pass(_variant(problem.q.dtype.name, dim, name, masked), name, _BLOCK_M, _MICROSECONDS_PER_ELEMENT, **scratch)
+        PassPlan(
+            _variant(problem.q.dtype.name, dim, name, masked), name, _BLOCK_M, _MICROSECONDS_PER_ELEMENT, **scratch
+        )
         for name in names
     ]
 
 
-def _launch(problem: Problem, step: Pass, arrays: dict[str, Array], mask: Fields | None, fields: Fields) -> None:
+def _launch(problem: Problem, step: PassPlan, arrays: dict[str, Array], mask: Fields | None, fields: Fields) -> None:
     gpu, variant, tiles = runtime.current_gpu(), step.variant, fields["constants"]["schedule"]["work_tiles"]
     bias_box_rows = variant.block_n if step.rows_are_keys else operands.WARPGROUP_ROWS
     ctas = min(tiles, gpu.multiprocessors)
@@ -103,4 +105,4 @@ def _launch(problem: Problem, step: Pass, arrays: dict[str, Array], mask: Fields
     )
 
 
-PASSES = Passes(_passes, operands.readable, _launch)
+LAUNCHER = PassLauncher(_passes, operands.readable, _launch)

@@ -7,7 +7,7 @@ from cukern._ops.attention import scores, sequences
 from cukern._ops.attention.mma import tiles
 from cukern._ops.attention.problem import Fields, Problem
 from cukern._ops.attention.tiled import arrays, masks, schedule
-from cukern._ops.attention.tiled.backward import Pass, Passes
+from cukern._ops.attention.tiled.backward import PassLauncher, PassPlan
 
 # Roughly what a work tile of 128 keys takes for each element of Q, by the item size.
 _MICROSECONDS_PER_ELEMENT = {2: 4e-4, 4: 2.4e-3}
@@ -46,18 +46,20 @@ def forward(problem: Problem, out: Array, lse: Array | None) -> None:
     )
 
 
-def _passes(problem: Problem, separate_dq: bool) -> list[Pass]:
-    def make(kind: str, gradients: str) -> Pass:
+def _passes(problem: Problem, separate_dq: bool) -> list[PassPlan]:
+    def make(kind: str, gradients: str) -> PassPlan:
         variant = _choose(kind, problem)
         cost = _MICROSECONDS_PER_ELEMENT[problem.q.itemsize] * variant.block_m / 128
-        return Pass(
+        return PassPlan(
             variant, gradients, variant.block_m, cost, from_start=True, natural_lse=True, separates_large_lse=False
         )
 
     return [make("keys", "kv"), make("queries", "q")] if separate_dq else [make("keys", "qkv")]
 
 
-def _launch_pass(problem: Problem, step: Pass, operands: dict[str, Array], mask: Fields | None, fields: Fields) -> None:
+def _launch_pass(
+    problem: Problem, step: PassPlan, operands: dict[str, Array], mask: Fields | None, fields: Fields
+) -> None:
     BACKWARD.launch(
         _grid(step.variant, fields["constants"]),
         step.variant,
@@ -67,7 +69,7 @@ def _launch_pass(problem: Problem, step: Pass, operands: dict[str, Array], mask:
     )
 
 
-PASSES = Passes(_passes, lambda problem, _: arrays.readable(problem), _launch_pass)
+LAUNCHER = PassLauncher(_passes, lambda problem, _: arrays.readable(problem), _launch_pass)
 
 
 def _choose(kind: str, problem: Problem) -> tiles.Forward | tiles.Backward:

@@ -45,8 +45,9 @@ class Backward(NamedTuple):
         return self.block_m // self.warp_rows * self.split * 32
 
 
-# A call takes the first head size of its kind that covers its own. There it takes the last tiles whose key, in KiB, is
-# within the shared memory that the GPU gives a CTA. They are the fastest that do not spill on any such GPU.
+# A call takes the first head size of its kind that covers its own. Each has tiles for GPUs that give a CTA at least
+# so many KiB of shared memory, and the last that applies is taken. They are the fastest that spill on no such GPU,
+# except that in 99 KiB a slightly slower one is preferred if two CTAs of it fit an SM.
 Table = dict[tuple[int, int, bool], dict[int, tuple[int, ...]]]
 
 # (item size, dim, masked): {KiB: (block_m, block_n, warp_rows, ctas_per_sm)}
@@ -82,7 +83,7 @@ _BY_KEYS: Table = {
     (4, 32, False): {99: (128, 32, 32, 1, 1, 0)},
     (4, 64, False): {99: (64, 64, 32, 2, 1, 0)},
     (4, 128, False): {99: (32, 32, 16, 2, 1, 0), 163: (64, 64, 32, 4, 1, 0), 227: (64, 32, 32, 2, 1, 0)},
-    (4, 256, False): {99: (32, 16, 16, 2, 1, 0), 163: (32, 32, 16, 2, 1, 0), 227: (32, 32, 16, 2, 2, 0)},
+    (4, 256, False): {99: (32, 16, 16, 2, 1, 0), 227: (32, 32, 16, 2, 2, 0)},
     (4, 64, True): {99: (64, 64, 32, 2, 1, 0)},
     (4, 128, True): {99: (32, 32, 16, 2, 1, 0)},
     (4, 256, True): {99: (32, 16, 16, 2, 1, 0)},

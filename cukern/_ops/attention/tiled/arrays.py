@@ -21,7 +21,7 @@ def addressable(name: str, x: Array) -> Array:
     if is_addressable(x):
         return x
     call_log.note(
-        f"{name} is copied first: its heads must be contiguous, with other strides in positive multiples of 16 bytes"
+        f"{name} is copied first: it needs contiguous heads, and other strides in non-negative multiples of 16 bytes"
     )
     return copy(x)
 

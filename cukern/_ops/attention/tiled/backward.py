@@ -19,13 +19,15 @@ SMALL_SCRATCH_BYTES = 2**24  # sums of dQ up to this size are always allowed
 # Rough costs: of the launches that add up partial sums, and of those sums' traffic.
 _LAUNCH_MICROSECONDS, _BYTES_PER_MICROSECOND = 20, 1.2e6
 
+_SCORE_ERROR = 2**-20  # relative: how far a float32 score on the tensor cores may be from the portable kernel's
+
 _ELEMENTS = *HALF_NAMES, "float32"
 _PREPARE = Kernel("attention_prepare", "kernels/attention/tiled/backward/prepare.cu", element=_ELEMENTS)
 _SCALE_DELTA = Kernel("attention_scale_delta", "kernels/attention/tiled/backward/scale_delta.cu")
 _FINISH = Kernel("attention_finish", "kernels/attention/tiled/backward/finish.cu", element=_ELEMENTS)
 
 
-class Pass(NamedTuple):
+class PassPlan(NamedTuple):
     """One launch of a backend's kernel. The last three fields say how it wants the scratch."""
 
     variant: Any  # with `dim` and `block_n`
@@ -46,15 +48,17 @@ class Pass(NamedTuple):
         return ceil_div(self.variant.dim, _PIECE_COLUMNS) * _PIECE_COLUMNS * (self.gradients == "qkv")
 
 
-class Passes(NamedTuple):
+class PassLauncher(NamedTuple):
     """What a backend supplies."""
 
-    choose: Callable[[Problem, bool], list[Pass]]  # if the flag is set, dQ gets a pass of its own, the last
+    choose: Callable[[Problem, bool], list[PassPlan]]  # if the flag is set, dQ gets a pass of its own, the last
     readable: Callable[[Problem, Fields], Problem]  # given the struct Sequences
-    launch: Callable[[Problem, Pass, dict[str, Array], Fields | None, Fields], None]  # operands, Mask and Pass
+    launch: Callable[
+        [Problem, PassPlan, dict[str, Array], Fields | None, Fields], None
+    ]  # with the operands, and the structs Mask and Pass
 
 
-def run(backend: Passes, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
+def run(backend: PassLauncher, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
     # In 16 bits and without a bias, a coarse LSE is too rare to be worth two launches in every call.
     if problem.bias is not None or problem.q.dtype == FLOAT32:
         outputs = _normalised(problem, outputs)
@@ -70,12 +74,12 @@ def run(backend: Passes, problem: Problem, outputs: Outputs, gradients: Gradient
 def _normalised(problem: Problem, outputs: Outputs) -> Outputs:
     """Gradients are linear in a row's dout and dlse, so dividing those corrects a P whose sum is not 1."""
     out, lse, dout, dlse = outputs
-    sums = portable.row_sums(problem, outputs)
+    sums = portable.row_sums(problem, outputs, tolerance=_SCORE_ERROR if problem.bias is None else 0)
     dout = engine.apply("divide", dout, sums.transpose(0, 2, 1)[..., None], out=runtime.empty(dout.shape, dout.dtype))
     return Outputs(out, lse, dout, None if dlse is None else engine.apply("divide", dlse, sums))
 
 
-def _run_passes(backend: Passes, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
+def _run_passes(backend: PassLauncher, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
     dq, dk, dv, dbias = gradients
     if problem.kv_lengths is not None and not (dk.flags.c_contiguous and dv.flags.c_contiguous):
         call_log.note("dk and dv are copied to their places: only contiguous ones can be cleared past kv_lengths")
@@ -104,18 +108,18 @@ def _run_passes(backend: Passes, problem: Problem, outputs: Outputs, gradients: 
         arrays.overwrite_unused_keys(problem, described, dk, dv)
 
 
-def _choose(backend: Passes, problem: Problem, wants_dbias: bool) -> list[Pass]:
+def _choose(backend: PassLauncher, problem: Problem, wants_dbias: bool) -> list[PassPlan]:
     """A pass of its own for dQ costs two more GEMMs, but needs neither atomic adds nor their float32 sums."""
     passes = backend.choose(problem, problem.options.deterministic or wants_dbias)
     q, k, v, *_ = problem
     padded_rows = len(q) * q.shape[2] * sequences.slots(problem, q.shape[1], _SLOT_ROWS) * _SLOT_ROWS
     if 4 * padded_rows * passes[0].dq_dim <= max(4 * (q.nbytes + k.nbytes + v.nbytes), SMALL_SCRATCH_BYTES):
         return passes
-    call_log.note("dq gets a pass of its own: the sequences are so short that its sums would be mostly padding")
+    call_log.note("dq gets a pass of its own: its float32 sums would be mostly padding")
     return backend.choose(problem, True)
 
 
-def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: Pass) -> Fields:
+def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassPlan) -> Fields:
     """Allocates and fills the scratch, and returns the struct Slots. See tiled/backward/scratch.cuh."""
     (batches, q_len, heads, _), kv_heads = problem.q.shape, problem.k.shape[2]
     element = problem.q.dtype.name
@@ -160,7 +164,13 @@ def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: Pass)
 
 
 def _run_pass(
-    backend: Passes, problem: Problem, dout: Array, slots: Fields, mask: Fields | None, step: Pass, to: Gradients
+    backend: PassLauncher,
+    problem: Problem,
+    dout: Array,
+    slots: Fields,
+    mask: Fields | None,
+    step: PassPlan,
+    to: Gradients,
 ) -> None:
     """If the pass splits GQA groups, it writes partial sums in float32, which a reduction then adds up."""
     constants, by_keys = _constants(problem, step), step.rows_are_keys
@@ -190,7 +200,7 @@ def _run_pass(
             engine.write(gradient, total.reshape(gradient.shape))
 
 
-def _constants(problem: Problem, step: Pass) -> Fields:
+def _constants(problem: Problem, step: PassPlan) -> Fields:
     """The struct Constants of a pass. Its rows have more heads than k if they are keys and GQA groups are split."""
     if not step.rows_are_keys:
         return schedule.by_queries(problem, step.block_m)
@@ -201,7 +211,7 @@ def _constants(problem: Problem, step: Pass) -> Fields:
     return schedule.constants(problem, kv_heads * parts, row_tiles, 1, problem.group // parts * q_len * query_bytes)
 
 
-def _group_parts(problem: Problem, step: Pass, key_tiles: int) -> int:
+def _group_parts(problem: Problem, step: PassPlan, key_tiles: int) -> int:
     """Into how many work tiles to split a GQA group. More keep the GPU busy, but their sums must then be added."""
     dim: int = step.variant.dim
 

@@ -15,9 +15,13 @@ from tests.ops.attention import oracle
 CAPACITIES = st.integers(0, 40) | st.sampled_from([63, 64, 65, 129, 257, 300, 400])
 
 
+def is_internal(variant):
+    return variant.masked or (variant.element == "float32" and variant.head_size > 0)
+
+
 def each_variant(is_wanted):
-    """Only ck.attention reaches those with masks."""
-    variants = [each for each in cuda.PARTIAL.variants if is_wanted(each) and not each.masked]
+    """Only ck.attention reaches those with masks, and those for float32 on the tensor cores."""
+    variants = [each for each in cuda.PARTIAL.variants if is_wanted(each) and not is_internal(each)]
     return pytest.mark.parametrize("variant", variants, ids=lambda v: f"{v.element}-{v.head_size}-{v.rows}")
 
 
@@ -25,7 +29,7 @@ def each_variant(is_wanted):
 def problems(draw):
     """The arrays, the lengths and the options. Half of them suit the tensor cores."""
     if draw(st.booleans()):
-        dtype, sizes = draw(st.sampled_from([ck.bfloat16, np.float16, np.float32])), st.sampled_from([8, 40, 64])
+        dtype, sizes = draw(st.sampled_from([ck.bfloat16, np.float16])), st.sampled_from([8, 40, 64])
     else:
         dtype, sizes = draw(ck.testing.float_dtypes()), st.integers(0, 20) | st.sampled_from([65, 131])
     batches, kv_heads, group = draw(st.integers(1, 3)), draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 4, 7]))

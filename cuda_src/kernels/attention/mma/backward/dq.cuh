@@ -18,8 +18,8 @@ CK_DEVICE void add_dq(float* sums, const Ds& ds, const RowTile& keys, int warp, 
     const u32 block = first + warp, row = block % DOWN * ROWS, column = block / DOWN * COLUMNS;
     if (BLOCKS % Config::WARPS && block >= BLOCKS) return;
     Accumulator<COLUMNS, ROWS> dq = {};
-    gemm_from_shared<Config::BLOCK_M>(dq, ds.template as_a<Major::MN>(lane, 0, row),
-                                      keys.as_b<Major::MN>(lane, 0, column));
+    gemm_from_shared<Config::BLOCK_M, Products::any_finite_b>(dq, ds.template as_a<Major::MN>(lane, 0, row),
+                                                              keys.as_b<Major::MN>(lane, 0, column));
     float* const mine = sums + (row * PADDED_DIM + Scratch::offset_in_pieces(column / 2, lane));
     unrolled<dq.SIZE / ptx::ATOMIC_VECTOR>([&](int j) {
       const int i = j * ptx::ATOMIC_VECTOR;

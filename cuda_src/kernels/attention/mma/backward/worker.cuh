@@ -16,15 +16,16 @@ class Worker {
     load_columns(at, 0, false);
 #pragma unroll 1
     for (int stage = 0;; stage ^= Config::STAGES - 1) {
-      ptx::cp_async_wait<0>();
-      __syncthreads();  // this tile has arrived, and every warp has finished with the last tile and its dS
       scores.fetch(at.head, at.column + warp_column);
+      const bool is_plain = sizeof(Element) == 2 && scores.are_plain(at.column + warp_column);
       const Position next = after(at);
       const bool is_last = next.head == end_head();
       const auto load_next = [&] { load_columns(next, stage ^ (Config::STAGES - 1), is_last); };
+      ptx::cp_async_wait<0>();
+      __syncthreads();  // this tile has arrived, and every warp has finished with the last tile and its dS
 
       if (Config::STAGES == 2 && !BY_KEYS) load_next();
-      add_gradients(at, stage, [&] {
+      add_gradients(at, stage, is_plain, [&] {
         if (Config::STAGES == 2 && BY_KEYS) load_next();
       });
       // Every warp must have stored dS before dQ reads it, and have read a single stage before it is
@@ -36,7 +37,7 @@ class Worker {
       at = next;
     }
     store_gradients();
-    ptx::cp_async_wait<0>();  // the last zeros must not arrive in the shared memory of the next CTA
+    ptx::cp_async_wait<0>();  // the CTA must not exit while the copies of the last load_next() are in flight
   }
 
  private:
@@ -124,12 +125,12 @@ class Worker {
       from.template copy_async<THREADS>(tile, at.column);
     };
     copy(shared.qk_columns[stage], params.qk_columns), copy(shared.vo_columns[stage], params.vo_columns);
+    const u32 thread = ptx::fresh_thread_index();
     constexpr int CHUNKS = Config::BLOCK_N / 4;
-    const float* const terms = (threadIdx.x < CHUNKS ? scratch.lse : scratch.delta) +
-                               scratch.index(at.head, origin + at.column + threadIdx.x % CHUNKS * 4);
-    if (BY_KEYS && threadIdx.x < 2 * CHUNKS)
-      ptx::cp_async_or_zero(reinterpret_cast<float4*>(shared.terms + stage) + threadIdx.x, terms,
-                            !is_past_end);
+    const float* const terms = (thread < CHUNKS ? scratch.lse : scratch.delta) +
+                               scratch.index(at.head, origin + at.column + thread % CHUNKS * 4);
+    if (BY_KEYS && thread < 2 * CHUNKS)
+      ptx::cp_async_or_zero(reinterpret_cast<float4*>(shared.terms + stage) + thread, terms, !is_past_end);
     ptx::cp_async_commit();
   }
 
@@ -145,7 +146,8 @@ class Worker {
     });
   }
 
-  // Whether any of the warp's queries has an LSE whose rounding error would show in a 16-bit P.
+  // Whether any of the warp's queries has an LSE whose rounding error would show in a 16-bit P, or is
+  // padding.
   CK_DEVICE bool has_large_lse(int stage) const {
     bool found = false;
     unrolled<BY_KEYS ? (N + 31) / 32 : Scores::ROWS>([&](int i) {
@@ -161,7 +163,7 @@ class Worker {
   CK_DEVICE void compute_p_and_ds(Scores& p, Scores& ds, Position at, int stage) {
     constexpr float LOG2_E = 1.4426950408889634f;
     const ColumnTerms& terms = shared.terms[stage];
-    const int lane = HELD > 0 ? fresh_lane() : this->lane;
+    const int lane = fresh_lane();
     p = ds = {};
     gemm_from_shared<Config::DIM, PRODUCTS>(
         p, shared.qk_rows.template as_a<Major::K>(lane, row),
@@ -174,7 +176,7 @@ class Worker {
     const auto vo = shared.vo_columns[stage].template as_b<Major::K>(lane, warp_column);
     if constexpr (STORED > 0)
       gemm_from_shared<STORED, PRODUCTS>(ds, shared.vo_rows.template as_a<Major::K>(lane, row), vo);
-    gemm<HELD>(ds, [&](int m, int k) { return held_rows[m / 16][k / 16]; }, from_term(vo, STORED));
+    gemm<HELD>(ds, [&](int m, int k) { return held_rows[m / 16][k / 16]; }, from_k(vo, STORED));
     for_each_query(terms.delta, row_delta,
                    [&](int i, float scaled_delta) { ds[i] = ds[i] * ds_scale - scaled_delta; });
 
@@ -189,15 +191,15 @@ class Worker {
         p[i] = ptx::exp2_approx((__fmul_rn(p[i], constants.natural_scale) - lse) * LOG2_E);
       });
     }
-    // In float32 the GEMMs take so long that it costs nothing to keep an overflow of dP from a hidden pair.
+    // A hidden pair's dS must be 0 even if its dP overflowed. Only float32's long GEMMs can hide that test.
     unrolled<Scores::SIZE>([&](int i) { ds[i] = sizeof(Element) == 4 && p[i] == 0 ? 0.f : p[i] * ds[i]; });
   }
 
   // `meanwhile` is called between two GEMMs, whose instructions then hide its own.
   template <class Meanwhile>
-  CK_DEVICE void add_gradients(Position at, int stage, Meanwhile meanwhile) {
+  CK_DEVICE void add_gradients(Position at, int stage, bool is_plain, Meanwhile meanwhile) {
     Scores p, ds;
-    if (sizeof(Element) == 2 && scores.are_plain(at.column + warp_column) && !has_large_lse(stage)) {
+    if (is_plain && !has_large_lse(stage)) {
       compute_p_and_ds<true>(p, ds, at, stage);
     } else {
       compute_p_and_ds<false>(p, ds, at, stage);
@@ -219,10 +221,10 @@ class Worker {
     const auto add = [&](auto& gradient, const Scores& mine, const auto& exchanged, const auto& tile) {
       const auto tokens = tile.template as_b<Major::MN>(lane, 0, gradient_column);
       if constexpr (Config::EXCHANGES) {
-        gemm_from_shared<Config::BLOCK_N>(gradient, exchanged.template as_a<Major::K>(lane, gradient_row),
-                                          tokens);
+        gemm_from_shared<Config::BLOCK_N, Products::any_finite_b>(
+            gradient, exchanged.template as_a<Major::K>(lane, gradient_row), tokens);
       } else {
-        gemm<Config::BLOCK_N>(gradient, as_operand<Element>(mine), tokens);
+        gemm<Config::BLOCK_N, Products::any_finite_b>(gradient, as_operand<Element>(mine), tokens);
       }
     };
     if constexpr (BY_KEYS) add(v_gradient, p, shared.p, shared.vo_columns[stage]);
