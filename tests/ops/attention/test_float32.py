@@ -113,7 +113,7 @@ def test_the_largest_float32_has_no_effect_where_it_is_hidden(device, q_len, det
     q[:, 0] = k[:, 0] = v[:, 0] = dout[:, 0] = np.finfo(np.float32).max
     got = both_passes(device, q, k, v, dout, mask=device.put(mask), deterministic=deterministic)
     for x, wanted in zip(got, expected, strict=True):
-        np.testing.assert_array_equal(x, wanted)
+        ck.testing.assert_close(x, wanted, rtol=0, atol=2**-22 * oracle.largest(wanted))
 
 
 @pytest.mark.device

@@ -90,7 +90,7 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
     ptx::cp_async_commit();
     if (!scores.are_plain(key)) scores.apply(s, work.head, key, [](auto) {});
     softmax.update<false>(s, constants.log2_scale, [&] { o.scale_rows(softmax.factor); });
-    const auto v = shared.v.as_b<Major::MN>(lane);
+    const auto v = shared.v.as_b<Major::MN>(sizeof(Element) == 4 ? fresh_lane() : lane);
     unrolled<N / 16>([&](int j) {
       run_in_order<(sizeof(Element) == 4 && N * WARP_ROWS > 512)>([&] {
         gemm<16, PRODUCTS, FENCE_EVERY>(o, from_k(as_operand<Element>(s), 16 * j), from_k(v, 16 * j));

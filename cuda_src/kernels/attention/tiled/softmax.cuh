@@ -26,6 +26,7 @@ struct LazySoftmax {
   float row_max[ROWS];
   float shift[ROWS];   // -row_max * scale
   float sum[ROWS];     // of this lane's part of P only
+  float excess[ROWS];  // by which rounding has raised `sum`, if IS_EAGER
   float factor[ROWS];  // what O must be multiplied by after the latest rescale
   u32 unfused;         // warp-uniform: some row_max is -inf, or too large for the FMA
   // Warp-uniform: `unfused`, or some row_max is so low that a negative score may exceed the headroom.
@@ -35,7 +36,7 @@ struct LazySoftmax {
 
   // For a kernel that treats its first tile like the others.
   CK_DEVICE void clear() {
-    unrolled<ROWS>([&](int r) { row_max[r] = -infinity(), shift[r] = sum[r] = 0; });
+    unrolled<ROWS>([&](int r) { row_max[r] = -infinity(), shift[r] = sum[r] = excess[r] = 0; });
     unfused = needs_exact_max = true;
   }
 
@@ -65,12 +66,19 @@ struct LazySoftmax {
         speculate();
       }
     }
-    // For float32, a tile is summed by itself first, so that a long row's sum is rounded less often.
+    // In float32, tiles go into a compensated (Kahan) sum, since an error in l would show in every P of the
+    // backward pass.
     float tile_sum[ROWS] = {};
 #pragma unroll
     for (int i = 0; i < s.SIZE; ++i)
       (IS_EAGER ? tile_sum : sum)[s.row_of(i)] += i < SPECULATIVE ? speculative[i] : s[i] = probability(i);
-    if constexpr (IS_EAGER) unrolled<ROWS>([&](int r) { sum[r] += tile_sum[r]; });
+    if constexpr (IS_EAGER) {
+      unrolled<ROWS>([&](int r) {
+        const float before = sum[r], term = tile_sum[r] - excess[r];
+        sum[r] += term;
+        excess[r] = (sum[r] - before) - term;
+      });
+    }
     // These values of S are dead. Unless they are marked as overwritten, ptxas takes the next wgmma to read
     // them, and serialises it.
     if constexpr (SPECULATIVE > 0) unrolled<SPECULATIVE>([&](int i) { asm volatile("" : "=f"(s[i])); });
@@ -152,6 +160,7 @@ struct LazySoftmax {
       } else {
         factor[r] = ptx::exp2_approx((before - base[r]) * scale);
         sum[r] *= factor[r];
+        if constexpr (IS_EAGER) excess[r] *= factor[r];
       }
       shift[r] = -row_max[r] * scale;
       fusable &= fabsf(shift[r]) < LARGEST_SHIFT;
