@@ -134,8 +134,10 @@ class Consumer {
     const Origin rows{warp_row(), work().head,
                       Config::ROWS_ARE_KEYS ? work().kv_coordinate : work().q_coordinate};
     const int count = Config::ROWS_ARE_KEYS ? work().kv_len : work().q_len;
+    // Given `lane`, the compiler would hold this rare path's addresses in registers throughout, and spill.
     if constexpr (!Config::ROWS_ARE_KEYS)
-      params.pass.finish_queries<Config>(qk_gradient, row_lse, work(), warp_row(), lane);
+      params.pass.finish_queries<Config>(qk_gradient, row_lse, work(), warp_row(),
+                                         Config::MASKED ? ptx::fresh_thread_index() % 32 : lane);
     __syncwarp();  // every lane must have read the work tile before one lane releases it
     shared.work_queue.pipeline.release(work_at, lane);
     params.pass.with_stored_type<Config>([&]<class T>(T) {

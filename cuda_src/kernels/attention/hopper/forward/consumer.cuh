@@ -138,7 +138,9 @@ class Consumer {
     const WorkTile& work = shared.work_queue[finished];
     const Origin rows{warp_uniform(work.first_row) + 16 * warp, warp_uniform(work.head),
                       warp_uniform(work.q_coordinate)};
-    store_output(params, o, shared.out[warp], rows, warp_uniform(work.q_len), lane);
+    // The largest S and O leave no registers for the store's addresses, so there they are computed anew.
+    const int store_lane = N >= 128 && Config::V_DIM > 128 ? ptx::fresh_thread_index() % 32 : lane;
+    store_output(params, o, shared.out[warp], rows, warp_uniform(work.q_len), store_lane);
     __syncwarp();  // every lane must have read the work tile before one lane releases it
     shared.work_queue.pipeline.release(finished, lane);
   }
