@@ -55,8 +55,8 @@ class Kernel:
 
     Keywords such as `element=FLOAT_NAMES` list the values of each choice, and declare every combination. A kernel
     that has only some combinations lists its `variants`. An `open_ended` kernel has too many to list, so its own tests
-    compile a sample. `functor` writes the header `sources.FUNCTOR` for a variant. `runs_on` says whether a call can get
-    a variant on an architecture, such as 86 for sm_86.
+    compile a sample. `functor` writes the header `sources.FUNCTOR` for a variant. `runs_on` says whether a variant is
+    used on an architecture, such as 86 for sm_86.
     """
 
     declared: ClassVar[list["Kernel"]] = []

@@ -79,12 +79,12 @@ def _choose(problem: Problem, candidates: Iterable[Backend]) -> Backend:
             break
         call_log.note(f"not the {backend.title} kernels, because {reason}")
     call_log.note(f"the {backend.title} kernels")
-    _warn_if_large(problem)
+    _warn_if_slow(problem)
     return backend
 
 
-def _warn_if_large(problem: Problem) -> None:
-    """Warns of what keeps a call off the tensor cores."""
+def _warn_if_slow(problem: Problem) -> None:
+    """Warns of what keeps a large call off the tensor cores."""
     q, sizes = problem.q, (problem.q.shape[3], problem.v.shape[3])
     keys = problem.k.shape[1] // (sequences.count(problem) if problem.offsets else 1)
     if math.prod(q.shape[:3]) * keys * sum(sizes) < performance.LARGE_MULTIPLY_ADDS:

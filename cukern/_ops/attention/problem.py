@@ -67,8 +67,8 @@ class Decoding(NamedTuple):
     splits: int | None
     mask: Array | None = None  # these two are as in a Problem, but the bias has the compute dtype
     bias: Array | None = None
-    # Lets float32 use the tensor cores, as in attention's other backends. attention_decode keeps all of its bits.
-    splits_float32: bool = False
+    # Lets float32 use the tensor cores, as in attention's other backends. attention_decode stays in true float32.
+    allows_3xtf32: bool = False
 
     @property
     def masked(self) -> bool:

@@ -10,7 +10,7 @@ from cukern._ops.attention.tiled import arrays, schedule
 
 _WORK_TILE_ROWS = 128  # in the other backends
 _DECODING_COST = 1.25  # the time of one of decoding's row tiles, over that of a work tile with as many keys
-_LONG = 512  # keys, from which splitting them saves more than the second launch costs
+_MIN_KEYS_TO_SPLIT = 512  # from here on, splitting the keys saves more than the second launch costs
 _KEYS_PER_QUERY = 4  # with fewer, a causal mask saves the other backends much work that decoding would do
 
 
@@ -25,7 +25,7 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
         return "a backward pass could not reproduce their scores"
     row_tiles = ceil_div(q_len * problem.group, variants[-1].rows if variants else decode.GENERAL_ROWS)
     work_tiles = batches * heads * ceil_div(q_len, _WORK_TILE_ROWS)
-    if call.reach >= max(_LONG, _KEYS_PER_QUERY * q_len):
+    if call.reach >= max(_MIN_KEYS_TO_SPLIT, _KEYS_PER_QUERY * q_len):
         work_tiles = max(work_tiles, gpu.multiprocessors)  # fewer would take as long, and leave SMs idle
     if q_len < call.capacity and (row_tiles == 1 or _DECODING_COST * batches * kv_heads * row_tiles <= work_tiles):
         return None
@@ -34,13 +34,12 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
 
 def forward(problem: Problem, out: Array, lse: Array | None) -> None:
     call = _decoding(problem._replace(bias=scores.bias_in(problem.bias, compute_dtype(out.dtype))))
-    if (
-        problem.options.return_lse
-    ):  # a backward pass may follow, so the general kernel, which reads any view, will not do
+    # A backward pass may follow. An unaligned view would go to the general kernel, whose scores it cannot reproduce.
+    if problem.options.return_lse:
         call = call._replace(k=arrays.addressable("k", call.k), v=arrays.addressable("v", call.v))
     decode.run(call, out, lse)
 
 
 def _decoding(problem: Problem) -> Decoding:
     q, k, v, options, kv_lengths, _, mask, bias = problem
-    return Decoding(q, k, v, kv_lengths, None, options, None, mask, bias, splits_float32=True)
+    return Decoding(q, k, v, kv_lengths, None, options, None, mask, bias, allows_3xtf32=True)

@@ -35,7 +35,7 @@ struct HeadTokens {
   }
 };
 
-// The terms that a call adds to q . k, or hides it by.
+// A call's mask and bias.
 struct ScoreTerms {
   Mask mask;
   ScoreArray bias;

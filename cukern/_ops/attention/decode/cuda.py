@@ -83,7 +83,7 @@ def forward(problem: Decoding) -> tuple[Array, Array | None]:
 def fitting_variants(problem: Decoding) -> list[Variant]:
     """The tensor-core variants that its dtype and head sizes allow, with the fewest rows first."""
     sizes = problem.k.shape[3], problem.v.shape[3]
-    if any(size % 8 or not size for size in sizes) or (problem.q.itemsize > 2 and not problem.splits_float32):
+    if any(size % 8 or not size for size in sizes) or (problem.q.itemsize > 2 and not problem.allows_3xtf32):
         return []
     alike = [each for each in _VARIANTS if (each.element, each.masked) == (problem.q.dtype.name, problem.masked)]
     built = min((each.head_size for each in alike if each.head_size >= max(sizes)), default=None)
@@ -178,8 +178,8 @@ def _choose(problem: Decoding, gpu: Gpu) -> Variant:
     q, k, v = problem[:3]
     size = max(k.shape[3], v.shape[3])
     remedy = None
-    if q.itemsize != 2 and not problem.splits_float32:
-        reason, remedy = ("the dtypes are not all float16 or all bfloat16", "give q and both caches the same one")
+    if q.itemsize != 2 and not problem.allows_3xtf32:
+        reason, remedy = "the dtypes are not all float16 or all bfloat16", "give q and both caches the same one"
     elif not (variants := fitting_variants(problem)):
         reason = f"the head sizes are not multiples of 8 from 8 to {_LARGEST_HEAD}"
         remedy = "pad the heads with zeros, and pass the unpadded size's scale" if size < _LARGEST_HEAD else None

@@ -14,7 +14,7 @@ _MICROSECONDS_PER_ELEMENT = {2: 4e-4, 4: 2.4e-3}
 
 
 def _kernel(name: str, source: str, *kinds: str) -> Kernel:
-    variants = list(tiles.variants(*kinds))
+    variants = tiles.variants(*kinds)
     most = max(variant.shared_bytes for variant in variants)
     return Kernel(name, f"kernels/attention/mma/{source}", variants, dynamic_shared_bytes=most, runs_on=tiles.runs_on)
 
@@ -24,11 +24,9 @@ BACKWARD = _kernel("attention_mma_backward", "backward.cu", "keys", "queries")
 
 
 def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
-    return (
-        "the tensor cores are not used for float64"
-        if problem.q.dtype == FLOAT64
-        else schedule.unsupported_reason(problem)
-    )
+    if problem.q.dtype == FLOAT64:
+        return "the tensor cores are not used for float64"
+    return schedule.unsupported_reason(problem)
 
 
 def forward(problem: Problem, out: Array, lse: Array | None) -> None:

@@ -34,7 +34,7 @@ class PassPlan(NamedTuple):
     gradients: str  # some of "qkv"
     block_m: int
     microseconds_per_element: float  # of Q, in a work tile
-    from_start: bool
+    from_start: bool  # tiles are aligned to a sequence's start, or else to its end
     natural_lse: bool  # or else in base 2
     separates_large_lse: bool
 
@@ -49,13 +49,16 @@ class PassPlan(NamedTuple):
 
 
 class PassLauncher(NamedTuple):
-    """What a backend supplies."""
+    """What a backend supplies for the backward pass.
 
-    choose: Callable[[Problem, bool], list[PassPlan]]  # if the flag is set, dQ gets a pass of its own, the last
-    readable: Callable[[Problem, Fields], Problem]  # given the struct Sequences
-    launch: Callable[
-        [Problem, PassPlan, dict[str, Array], Fields | None, Fields], None
-    ]  # with the operands, and the structs Mask and Pass
+    `choose(problem, separate_dq)` lists its passes; a separate one for dQ comes last. `readable(problem, sequences)`
+    copies the inputs that it cannot read in place. `launch(problem, step, operands, mask, fields)` runs one pass, where
+    the last two are the structs Mask and Pass.
+    """
+
+    choose: Callable[[Problem, bool], list[PassPlan]]
+    readable: Callable[[Problem, Fields], Problem]
+    launch: Callable[[Problem, PassPlan, dict[str, Array], Fields | None, Fields], None]
 
 
 def run(backend: PassLauncher, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:

@@ -19,10 +19,8 @@ def pack_mask(mask: Array | None, *, rows_are_keys: bool, block_m: int, block_n:
     if mask is None:
         return None
     block_m, block_n = max(block_m, _CELL), max(block_n, _CELL)
-    batch_stride, head_stride, *strides = scores.strides(mask)
-    batches, heads, *sizes = (
-        size if stride else 1 for size, stride in zip(mask.shape, scores.strides(mask), strict=True)
-    )
+    batch_stride, head_stride, *strides = all_strides = scores.strides(mask)
+    batches, heads, *sizes = (size if stride else 1 for size, stride in zip(mask.shape, all_strides, strict=True))
     in_order = slice(None, None, -1 if rows_are_keys else 1)  # from (queries, keys) to (rows, columns), and back
     (rows, columns), (row_stride, column_stride) = sizes[in_order], strides[in_order]
     row_tiles, column_tiles = ceil_div(rows, block_m), ceil_div(columns, block_n)

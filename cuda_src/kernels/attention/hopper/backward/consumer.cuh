@@ -134,7 +134,7 @@ class Consumer {
     const Origin rows{warp_row(), work().head,
                       Config::ROWS_ARE_KEYS ? work().kv_coordinate : work().q_coordinate};
     const int count = Config::ROWS_ARE_KEYS ? work().kv_len : work().q_len;
-    // Given `lane`, the compiler would hold this rare path's addresses in registers throughout, and spill.
+    // With `lane`, the compiler would keep the bias gradient's addresses in registers throughout, and spill.
     if constexpr (!Config::ROWS_ARE_KEYS)
       params.pass.finish_queries<Config>(qk_gradient, row_lse, work(), warp_row(),
                                          Config::MASKED ? ptx::fresh_thread_index() % 32 : lane);

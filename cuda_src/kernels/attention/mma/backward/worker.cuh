@@ -191,13 +191,13 @@ class Worker {
         p[i] = ptx::exp2_approx((__fmul_rn(p[i], constants.natural_scale) - lse) * LOG2_E);
       });
     }
-    // A hidden pair's dS must be 0 even if its dP overflowed. Only float32's long GEMMs can hide that test.
+    // A masked score's dS must be 0 even if its dP overflowed. That test is too slow for 16 bits.
     unrolled<Scores::SIZE>([&](int i) { ds[i] = sizeof(Element) == 4 && p[i] == 0 ? 0.f : p[i] * ds[i]; });
   }
 
-  // `meanwhile` is called between two GEMMs, whose instructions then hide its own.
-  template <class Meanwhile>
-  CK_DEVICE void add_gradients(Position at, int stage, bool is_plain, Meanwhile meanwhile) {
+  // Calls between_gemms() after the GEMM for dV, so that its instructions overlap the tensor cores' work.
+  template <class BetweenGemms>
+  CK_DEVICE void add_gradients(Position at, int stage, bool is_plain, BetweenGemms between_gemms) {
     Scores p, ds;
     if (is_plain && !has_large_lse(stage)) {
       compute_p_and_ds<true>(p, ds, at, stage);
@@ -206,8 +206,8 @@ class Worker {
     }
 
     const int lane = fresh_lane();
-    const bool is_owner =
-        Config::EXCHANGES || gradient_column == 0;  // of these scores, which others may have too
+    // Without an exchange, several warps compute the same scores, and only the first writes them.
+    const bool is_owner = Config::EXCHANGES || gradient_column == 0;
     if (pass.template gives_bias_gradient<Config>() && is_owner)
       add_bias_gradient(ds, 1 / ds_scale, pass.bias_gradient, work, scores.warp_row(),
                         at.column + warp_column, lane);
@@ -228,7 +228,7 @@ class Worker {
       }
     };
     if constexpr (BY_KEYS) add(v_gradient, p, shared.p, shared.vo_columns[stage]);
-    meanwhile();
+    between_gemms();
     add(qk_gradient, ds, shared.ds, shared.qk_columns[stage]);
   }
 
