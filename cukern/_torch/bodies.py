@@ -28,10 +28,10 @@ def attention_backward(device: int | None, dout: Array, out: Array, lse: Array, 
     *inputs, wants_dbias, deterministic = rest
     problem = _problem(device, *inputs, return_lse=True, deterministic=deterministic)
     outputs = arguments.outputs(device, problem.q, problem.v, _swapped(out), lse, _swapped(dout), None)
-    *gradients, dbias = primitive.backward(device, problem, outputs, wants_dbias)
-    results = [_head_major(dx) for dx in gradients]
+    gradients = primitive.backward(device, problem, outputs, wants_dbias)
+    results = [_head_major(dx) for dx in gradients[:3]]
     if wants_dbias:
-        results.append(memory.contiguous(memory.in_dtype(dbias, inputs[3].dtype)))
+        results.append(memory.contiguous(memory.in_dtype(gradients.dbias, inputs[3].dtype)))
     return results
 
 
