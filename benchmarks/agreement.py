@@ -1,4 +1,4 @@
-"""Checks that two contenders computed the same array."""
+"""Checks that two contenders computed the same array, or drew theirs from the same distribution."""
 
 from typing import Any
 
@@ -21,6 +21,19 @@ def assert_agree(what: str, got: Any, wanted: Any, *, overall: float = 6e-3, in_
         if (wrong := error > in_a_tile**2 * size).any():
             worst = float((error[wrong] / size[wrong]).max()) ** 0.5
             raise AssertionError(f"{what}: they differ by up to {worst:.1e} in {int(wrong.sum())} tiles")
+
+
+def assert_same_noise(what: str, got: Any, wanted: Any, mean: Any) -> None:
+    """For results under different dropout masks. `mean` is the result with no dropout, and so what both should average.
+
+    Each is `mean` plus noise. That of `got` must be as large as that of `wanted`, and have no part along `mean`.
+    """
+    gain = float((got * mean).sum() / (mean**2).sum())
+    if not abs(gain - 1) <= 0.02:
+        raise AssertionError(f"{what}: the first averages {gain:.3f} times the result with no dropout")
+    noise = float(((got - mean) ** 2).sum() / ((wanted - mean) ** 2).sum()) ** 0.5
+    if not abs(noise - 1) <= 0.1:
+        raise AssertionError(f"{what}: the first has {noise:.2f} times the noise of the second")
 
 
 def _as_matrix(x: Any) -> Any:
