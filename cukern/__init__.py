@@ -14,8 +14,8 @@ from cukern._base import dtypes as _dtypes
 from cukern._base.performance import PerformanceWarning
 from cukern._dispatch.checks import checks
 from cukern._dispatch.placement import asnumpy
-from cukern._ops.attention.api import attention, attention_backward, attention_qkv, attention_varlen
-from cukern._ops.attention.decode.api import attention_decode
+from cukern._ops.attention import api as _attention
+from cukern._ops.attention.decode import api as _decode
 from cukern._ops.attention.decode.merge import merge_attention
 from cukern._ops.axes import broadcast_to, expand_dims, flip, moveaxis, squeeze
 from cukern._ops.elementwise.api import (
@@ -96,6 +96,7 @@ from cukern._ops.views import reshape, slice, split, swapaxes, transpose
 from cukern._tools.bench import bench
 from cukern._tools.config import show_config
 from cukern._tools.explain import explain
+from cukern._transforms.attention.api import programmable as _programmable
 from cukern._transforms.capture.api import capture
 from cukern._transforms.fuse.api import fuse
 from cukern._transforms.grad.api import grad, stop_gradient, value_and_grad, vjp
@@ -103,6 +104,12 @@ from cukern._transforms.grad.checkpoint import checkpoint
 from cukern._transforms.grad.custom_vjp import custom_vjp
 from cukern._transforms.grad.evaluate import evaluate
 from cukern._version import __version__
+
+attention = _programmable(_attention.attention)
+attention_backward = _programmable(_attention.attention_backward)
+attention_decode = _programmable(_decode.attention_decode)
+attention_qkv = _programmable(_attention.attention_qkv)
+attention_varlen = _programmable(_attention.attention_varlen)
 
 __all__ = [
     "PerformanceWarning",

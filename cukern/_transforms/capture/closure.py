@@ -22,9 +22,9 @@ from cukern._cuda import Kernel, dlpack, graph_addresses, runtime
 from cukern._cuda.graph_addresses import Node
 from cukern._cuda.graphs import Graph
 from cukern._dispatch import Array, placement
+from cukern._transforms.libraries import is_library
 
 MAX_OBJECTS, MAX_ITEMS = 30_000, 4096  # in all, and in one container
-_LIBRARIES = {"cukern", "cupy", "cupyx", "jax", "numpy", "torch", *sys.stdlib_module_names}
 _LEAVES = frozenset([type(None), bool, int, float, str, bytes, np.ndarray, CodeType, FrameType])
 
 
@@ -132,16 +132,12 @@ def _referents(x: Any, kind: type, names: frozenset[str]) -> list[Any]:
     if issubclass(kind, ModuleType):
         return list(map(object.__getattribute__(x, "__dict__").get, names))  # `vars` would load a lazy module
     if kind is FunctionType:
-        named = () if _is_library(x.__globals__.get("__name__")) else map(x.__globals__.get, names)
+        named = () if is_library(x.__globals__.get("__name__")) else map(x.__globals__.get, names)
         return [*(x.__closure__ or ()), x.__defaults__, x.__kwdefaults__, x.__dict__ or None, *named]
     is_long = issubclass(kind, list | tuple | dict | set | frozenset | deque) and len(x) > MAX_ITEMS
-    is_library_class = issubclass(kind, type) and _is_library(getattr(x, "__module__", None))
+    is_library_class = issubclass(kind, type) and is_library(getattr(x, "__module__", None))
     is_recording = str(kind.__module__).startswith(str(__package__))
     return [] if is_long or is_library_class or is_recording or kind is runtime.array_type() else gc.get_referents(x)
-
-
-def _is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
 
 
 def _names(code: CodeType) -> list[str]:

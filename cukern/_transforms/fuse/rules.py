@@ -7,7 +7,7 @@ import contextvars
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Context(NamedTuple):
     arguments: dict[str, Any]
     device: int | None
     value_of: Callable[[Any], Value]  # for a symbol or an array
+    refuse: Callable[[str, str], NoReturn]  # takes what cannot be traced, and the remedy
 
     @property
     def name(self) -> str:
@@ -51,7 +52,7 @@ def _stand_in(x: Any) -> Any:
 def _elementwise(context: Context) -> Value:
     name, given, out = (context.arguments[key] for key in ("name", "operands", "out"))
     if out is not None:
-        raise TypeError(f"ck.fuse cannot fuse ck.{name} with out=; return the result instead")
+        context.refuse(f"ck.{name} with out=", "return the result instead")
     call, operands = engine.resolve(name, context.device, list(given), None)
     dtype = call.arithmetic
     arrays = [context.value_of(x) for x in operands if not isinstance(x, int | float)]
@@ -84,9 +85,9 @@ def _inverse(count: float, dtype: DType) -> Value:
 
 
 def _exponent_check(context: Context) -> Value:
-    raise TypeError(
-        "ck.fuse cannot fuse ck.power of integers with an array of signed exponents, whose values it cannot check; "
-        "use floats, or unsigned exponents"
+    context.refuse(
+        "ck.power of integers with an array of signed exponents, whose values it cannot check",
+        "use floats, or unsigned exponents",
     )
 
 
@@ -179,15 +180,19 @@ def _norm(context: Context) -> Value | tuple[Value, Value]:
     return (y, x) if "residual" in arrays else y
 
 
+Rule = Callable[[Context], Value | tuple[Value, ...]]
 _REDUCTIONS = "sum mean prod max min any all argmax argmin var std norm logsumexp"
 # By the name of the function. The public elementwise functions need none, since they call `apply` and `cast`.
-RULES: dict[str, Callable[[Context], Value | tuple[Value, ...]]] = {
+ELEMENTWISE: dict[str, Rule] = {
     "apply": _elementwise,
     "in_range": _exponent_check,
     "cast": _cast,
     "astype": _cast,
     "untraced": _stop_gradient,
     "masked_fill": _masked_fill,
+}
+RULES: dict[str, Rule] = {
+    **ELEMENTWISE,
     "_dropout": _dropout,
     **dict.fromkeys(_REDUCTIONS.split(), _reduction),
     **dict.fromkeys(["softmax", "log_softmax"], _softmax),

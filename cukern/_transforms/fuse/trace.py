@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,6 +24,7 @@ _results: dict[Hashable, Any] = {}
 _MOST_RESULTS = 4096
 _PLAIN = {str, float, int, bool, type(None)}
 _FILLS = {np.zeros_like: 0, np.ones_like: 1, np.full_like: None}
+_signature = lru_cache(maxsize=64)(inspect.signature)
 
 
 _current: ContextVar["Trace | None"] = ContextVar("fused_trace", default=None)
@@ -31,14 +33,15 @@ _current: ContextVar["Trace | None"] = ContextVar("fused_trace", default=None)
 def run(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Traces `f`, and computes its results. Inside another fused function, `f` becomes a part of that."""
     outer = _current.get()
+    outer = outer if outer and outer.takes_in((args, kwargs)) else None
     trace = outer or Trace()
     args, kwargs = trees.map_checked(trace.argument, args, "args"), trees.map_checked(trace.argument, kwargs, "kwargs")
     if outer:
         return f(*args, **kwargs)
-    return _within(trace, lambda: trace.compute(f(*args, **kwargs)), (), {})
+    return within(trace, lambda: trace.compute(f(*args, **kwargs)), (), {})
 
 
-def _within(trace: "Trace | None", f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def within(trace: "Trace | None", f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     token = _current.set(trace)
     try:
         return f(*args, **kwargs)
@@ -47,21 +50,45 @@ def _within(trace: "Trace | None", f: Callable[..., Any], args: tuple[Any, ...],
 
 
 class Trace:
+    """Attention's score and mask functions are traced by a subclass."""
+
     def __init__(self) -> None:
         self._arrays: list[Array] = []
         self._closed_over: dict[int, tuple[Any, Symbol]] = {}  # by id
         self._device: int | None = None
         self._calls, self._is_in_rule, self._tape = 0, False, current_tape.get()
 
+    def takes_in(self, arguments: Tree) -> bool:
+        """Whether a fused function that is called with these becomes a part of this trace."""
+        return True
+
+    def refuse(self, what: str, remedy: str) -> NoReturn:
+        raise TypeError(f"ck.fuse cannot fuse {what}; {remedy}")
+
+    def refuse_operator(self, name: str) -> NoReturn:
+        self.refuse(name, "it takes elementwise ops, and reductions over the last axis. Call it outside the function")
+
+    def refuse_escaped(self) -> NoReturn:
+        raise TypeError(
+            "an array escaped from a fused function, and has no data; "
+            "return it from that function, or pass it as an argument to the custom_vjp that closes over it"
+        )
+
+    def result(self, value: Value) -> "Symbol":
+        return Symbol(value, self)
+
     def argument(self, name: str, x: Any) -> Any:
         x = self._symbol_if_array(x) if isinstance(x, Symbol) else placement.adopt(name, x)
         return self._symbol(name, x) if placement.is_array(x) and not isinstance(x, Symbol) else x
 
-    def _symbol(self, name: str, x: Array) -> "Symbol":
-        """For an adopted array that the function reads."""
+    def _check_tape(self, x: Array) -> None:
         if wants_gradient(x) and x.tape is current_tape.get() is not self._tape:
             # That gradient would be finished before the kernel runs, and so would miss this use of the array.
-            raise TypeError("ck.fuse cannot fuse a gradient inside the function; take it outside")
+            self.refuse("a gradient inside the function", "take it outside")
+
+    def _symbol(self, name: str, x: Array) -> "Symbol":
+        """For an adopted array that the function reads."""
+        self._check_tape(x)
         if not self._arrays:
             self._device = placement.location(x)
         elif placement.location(x) != self._device:
@@ -72,10 +99,7 @@ class Trace:
     def _symbol_if_array(self, x: Any) -> Any:
         if isinstance(x, Symbol):
             if x.trace is not self or _current.get() is not self:
-                raise TypeError(
-                    "an array escaped from a fused function, and has no data; "
-                    "return it from that function, or pass it as an argument to the custom_vjp that closes over it"
-                )
+                x.trace.refuse_escaped()
             return x
         if type(x) in _PLAIN:
             return x
@@ -94,26 +118,25 @@ class Trace:
             self._calls += 1  # so that two calls with equal numbers still get an input for each
             key = _key([function, self._calls, self._device, *kwargs], given)
         if (result := _results.get(key)) is None:
-            bound = inspect.signature(function).bind(
-                *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True))
-            )
+            bound = _signature(function).bind(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
             bound.apply_defaults()
             was_in_rule, self._is_in_rule, arrays = self._is_in_rule, True, len(self._arrays)
             try:
-                result = rule(
-                    Context(function, bound.arguments, self._device, lambda x: self._symbol_if_array(x).value)
-                )
+                result = rule(Context(function, bound.arguments, self._device, self._value_of, self.refuse))
             finally:
                 self._is_in_rule = was_in_rule
             if key and len(self._arrays) == arrays:  # A rule that made an array of a tuple has to make it again.
                 if len(_results) >= _MOST_RESULTS:
                     _results.clear()
                 _results[key] = result
-        return Symbol(result, self) if isinstance(result, Value) else tuple(Symbol(x, self) for x in result)
+        return self.result(result) if isinstance(result, Value) else tuple(map(self.result, result))
+
+    def _value_of(self, x: Any) -> Value:
+        return self._symbol_if_array(x).value  # type: ignore[no-any-return]
 
     def compute(self, tree: Tree) -> Tree:
         """The tree with an array in the place of each symbol."""
-        outputs = tuple(self._symbol_if_array(x).value for x in trees.values(tree) if isinstance(x, Symbol))
+        outputs = tuple(self._value_of(x) for x in trees.values(tree) if isinstance(x, Symbol))
         arrays = values.compute(outputs, self._arrays, self._device)
         return trees.map_values(lambda x: arrays[x.value] if isinstance(x, Symbol) else x, tree)
 
@@ -121,7 +144,8 @@ class Trace:
 def _key(parts: list[Any], arguments: list[Any]) -> Hashable:
     """None if an argument cannot be part of one. As values, 1 equals 1.0 and True, and 0.0 equals -0.0."""
     for x in arguments:
-        if (kind := type(x)) is Symbol:
+        kind = type(x)
+        if isinstance(x, Symbol):
             parts.append(x.value)
         elif kind is float or isinstance(x, np.generic) or (kind is tuple and all(type(each) is int for each in x)):
             parts.append((kind, repr(x)))
@@ -132,7 +156,7 @@ def _key(parts: list[Any], arguments: list[Any]) -> Hashable:
     return tuple(parts)
 
 
-def _refusal(what: str, remedy: str) -> Callable[..., NoReturn]:
+def refusal(what: str, remedy: str) -> Callable[..., NoReturn]:
     def refuse(self: "Symbol", *_: Any, **__: Any) -> NoReturn:
         self._refuse(what, remedy)
 
@@ -169,12 +193,12 @@ class Symbol(Symbolic, NumpyStyle):
 
     def call_on_data(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = self.trace.compute((args, kwargs))
-        result = trees.map_checked(self.trace.argument, _within(None, function, args, kwargs), "the result")
+        result = trees.map_checked(self.trace.argument, within(None, function, args, kwargs), "the result")
         return trees.map_values(lambda x: Symbol(x.value, self.trace) if isinstance(x, Symbol) else x, result)
 
     def _refuse(self, what: str, remedy: str) -> NoReturn:
         self.trace._symbol_if_array(self)
-        raise TypeError(f"ck.fuse cannot fuse {what}; {remedy}")
+        self.trace.refuse(what, remedy)
 
     def refuse_as_data(self) -> NoReturn:
         """Names the function that the user called, which is the outermost of cukern's operators on the stack."""
@@ -190,7 +214,8 @@ class Symbol(Symbolic, NumpyStyle):
             elif numpy_calls.counterpart(function):
                 name = f"ck.{function}"
             frame = frame.f_back
-        self._refuse(name, "it takes elementwise ops, and reductions over the last axis. Call it outside the function")
+        self.trace._symbol_if_array(self)
+        self.trace.refuse_operator(name)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -214,12 +239,12 @@ class Symbol(Symbolic, NumpyStyle):
 
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = map(_in_place, ("add", "sub", "mul", "truediv", "pow"))
     __ifloordiv__, __imod__, __iand__, __ior__, __ixor__ = map(_in_place, ("floordiv", "mod", "and", "or", "xor"))
-    __array__ = _refusal("a conversion to a NumPy or CuPy array", "use cukern's or NumPy's functions on it")
-    __float__ = __int__ = __index__ = __complex__ = item = tolist = _refusal(
+    __array__ = refusal("a conversion to a NumPy or CuPy array", "use cukern's or NumPy's functions on it")
+    __float__ = __int__ = __index__ = __complex__ = item = tolist = refusal(
         "a conversion to a Python number", "use cukern's or NumPy's functions on it"
     )
-    __getitem__ = __iter__ = _refusal("indexing", "do that outside the function, or reduce with keepdims=True")
-    __setitem__ = _refusal("assigning to elements", "use ck.where")
+    __getitem__ = __iter__ = refusal("indexing", "do that outside the function, or reduce with keepdims=True")
+    __setitem__ = refusal("assigning to elements", "use ck.where")
 
     def __repr__(self) -> str:
         return f"<fused {self.dtype} array of shape {self.shape}>"

@@ -37,7 +37,7 @@ class _Argument:
 
 
 @dataclass(frozen=True, eq=False)  # Numbers that happen to be equal stay apart, or their values would shape the source.
-class _Number:
+class Number:
     value: float
     shape = ()
 
@@ -58,7 +58,7 @@ def argument(position: int, shape: Shape, dtype: DType) -> Value:
 
 
 def number(value: float, dtype: DType) -> Value:
-    return _input(dtype, _Number(value))
+    return _input(dtype, Number(value))
 
 
 def positions(shape: Shape) -> Value:
@@ -67,7 +67,7 @@ def positions(shape: Shape) -> Value:
 
 def is_rounded(x: Value) -> bool:
     """Whether its dtype is known to hold its values exactly."""
-    nodes = graph.ordered([x.node], lambda node: node.op == "cast")
+    nodes = graph.ordered([x.node], lambda node: node.op in ("cast", "take"))
     return all(node.op in ("abs", "negative", "stop_gradient") or isinstance(node.key, _Argument) for node in nodes)
 
 
@@ -144,7 +144,7 @@ def compute(
             elif isinstance(key, _Argument):
                 inputs.append(views.in_shape(arguments[key.position], key.shape))
             else:
-                inputs.append(key.value if isinstance(key, _Number) else key)
+                inputs.append(key.value if isinstance(key, Number) else key)
         for y, array in zip(written, expression.run(call, device, *inputs), strict=True):
             results[y] = views.in_shape(array, y.shape)
     return results

@@ -1,0 +1,1 @@
+"""Turns the Python functions that program attention into graphs."""
