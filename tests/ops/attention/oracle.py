@@ -10,9 +10,15 @@ import ml_dtypes
 import numpy as np
 
 import cukern as ck
+from tests.ops.attention import formulas
 from tests.ops.attention.rounding import TANH_ERROR, Rounding
 
-GRADIENT_NAMES = "dq", "dk", "dv", "dbias"
+
+def differentiable(q, k, v, bias=None, sinks=None, score_mod=None, **_):
+    """The inputs that have gradients, by name, in the order in which the gradients come."""
+    inputs = {"q": q, "k": k, "v": v, "bias": bias, "sinks": sinks}
+    learnt = {name: score_mod.arrays[name] for name in score_mod.learnt} if score_mod else {}
+    return {name: x for name, x in inputs.items() if x is not None} | learnt
 
 
 def visible(batches, q_len, capacity, causal, window, kv_lengths):
@@ -27,7 +33,8 @@ def visible(batches, q_len, capacity, causal, window, kv_lengths):
 class Definition:
     """Computes in `real`. Given a dtype to `store` in, it is the naive version, which rounds every step to that.
 
-    Arrays here are (batch, head, token, column), with the KV heads repeated.
+    Arrays here are (batch, head, token, column), with the KV heads repeated. `score_mod` is a `formulas.Formula`, which
+    gets the `coordinates` b, h, i and j. `kept` is what dropout multiplies each weight by.
     """
 
     def __init__(
@@ -46,7 +53,14 @@ class Definition:
         mask=None,
         bias=None,
         kv_lengths=None,
+        score_mod=None,
+        coordinates=None,
+        sinks=None,
+        kept=1,
     ):
+        self.names = [f"d{name}" for name in differentiable(q, k, v, bias, sinks, score_mod)]
+        self.score_mod, self.kept = score_mod, np.asarray(kept, real)
+        self.sinks = None if sinks is None else sinks.astype(real)[:, None, None]
         self.real, self.store, self.kv_heads, self.bias, self.softcap = real, store, k.shape[2], bias, softcap
         # The naive version adds term by term; a BLAS would pick a kinder order for small shapes.
         self.matmul = term_by_term if store == real else np.matmul
@@ -64,13 +78,25 @@ class Definition:
                 scores, self.derivative = self.rounded(real(softcap) * tanh), 1 - tanh**2
             if bias is not None:
                 scores = self.rounded(scores + bias.astype(real))
-            self.scores = np.where(seen if mask is None else seen & mask, scores, -np.inf)
-            top = self.scores.max(3, keepdims=True, initial=-np.inf)
-            p = np.exp(self.scores - np.where(top == -np.inf, 0, top))
-            total = p.sum(3, keepdims=True)
-            self.p = np.where(total == 0, 0, p / total)
-            self.out = self.rounded(self.matmul(self.rounded(self.p), self.v))
+            self.unmodified, self.modifier_derivative, self.reads = scores, real(1), []
+            seen = seen if mask is None else seen & mask
+            self.scores = np.where(seen, self.modified(seen, coordinates) if score_mod else scores, -np.inf)
+            sink = real(-np.inf) if sinks is None else self.sinks
+            top = np.maximum(self.scores.max(3, keepdims=True, initial=-np.inf), sink)
+            p, p_sink = (np.exp(x - np.where(top == -np.inf, 0, top)) for x in (self.scores, sink))
+            total = p.sum(3, keepdims=True) + p_sink
+            self.p, self.p_sink = (np.where(total == 0, 0, x / total) for x in (p, p_sink))
+            self.out = self.rounded(self.matmul(self.rounded(self.p * self.kept), self.v))
             self.lse = top + np.log(total)
+
+    def modified(self, seen, coordinates):
+        """Applies the score function. A hidden key's derivatives are 0, whatever the function makes of them."""
+        coordinates = coordinates or formulas.grid(self.unmodified.shape)
+        scores, derivative, reads = formulas.differentiate(self.score_mod, self.unmodified, coordinates)
+        seen = seen & (scores != -np.inf)
+        self.modifier_derivative = np.where(seen, derivative, 0)
+        self.reads = [read._replace(derivative=np.where(seen, read.derivative, 0)) for read in reads]
+        return self.rounded(scores)
 
     def rounded(self, x):
         return x if self.store is None else x.astype(self.store).astype(self.real)
@@ -79,7 +105,7 @@ class Definition:
         return self.out.transpose(0, 2, 1, 3), self.lse[..., 0]
 
     def gradients(self, dout, dlse, out=None):
-        """Of q, k, v and any bias. Like every flash backward, the naive version starts from an output and its LSE."""
+        """Those in `names`. Like every flash backward, the naive version starts from an output and its LSE."""
         out = self.out if out is None else out.astype(self.real).transpose(0, 2, 1, 3)
         dout = dout.astype(self.real).transpose(0, 2, 1, 3)
         with np.errstate(all="ignore"):
@@ -87,17 +113,21 @@ class Definition:
             if self.store is not None:
                 p = np.where(self.lse == -np.inf, 0, np.exp(self.scores - self.lse))
             delta = (dout * out).sum(3, keepdims=True) - (0 if dlse is None else dlse[..., None])
-            ds = p * (self.matmul(dout, self.v.swapaxes(2, 3)) - delta)
+            dscores = p * (self.matmul(dout, self.v.swapaxes(2, 3)) * self.kept - delta)
+            ds = dscores * self.modifier_derivative
             ddots = self.rounded(ds * self.derivative)
-            sums = self.sums(self.rounded(p), self.rounded(ds), ddots, self.q, self.k, dout)
-            return [self.rounded(x) for x in sums[:3]] + sums[3:]
+            sums = self.sums(self.rounded(p * self.kept), self.rounded(ds), ddots, self.q, self.k, dout)
+            dreads = [self.rounded(dscores) * read.derivative for read in self.reads]
+            return [self.rounded(x) for x in sums[:3]] + sums[3:] + self.other_sums(-self.p_sink * delta, dreads)
 
     def gradient_terms(self, dout, dlse):
         """What each gradient would be if no terms cancelled. Rounding errors are in proportion to these."""
         dout = abs(dout.astype(self.real)).transpose(0, 2, 1, 3)
         delta = (dout * abs(self.out)).sum(3, keepdims=True) + (0 if dlse is None else abs(dlse[..., None]))
-        ds = self.p * (dout @ abs(self.v).swapaxes(2, 3) + delta)
-        return self.sums(self.p, ds, ds, abs(self.q), abs(self.k), dout)
+        dscores = self.p * (dout @ abs(self.v).swapaxes(2, 3) * self.kept + delta)
+        ds, dreads = dscores * abs(self.modifier_derivative), [dscores * abs(read.derivative) for read in self.reads]
+        sums = self.sums(self.p * self.kept, ds, ds, abs(self.q), abs(self.k), dout)
+        return sums + self.other_sums(self.p_sink * delta, dreads)
 
     def sums(self, p, ds, ddots, q, k, dout):
         def over_groups(x):
@@ -111,6 +141,20 @@ class Definition:
         if self.bias is not None:
             axes = [axis for axis, size in enumerate((1,) * (4 - self.bias.ndim) + self.bias.shape) if size == 1]
             sums.append(ds.sum(tuple(axes)).reshape(self.bias.shape))
+        return sums
+
+    def other_sums(self, dsinks, dreads):
+        """For the sinks, from a term for each row, and for the learnt arrays, from a term for each read and score."""
+        sums = [] if self.sinks is None else [dsinks.sum((0, 2, 3))]
+        for name in self.score_mod.learnt if self.score_mod else ():
+            array = self.score_mod.arrays[name]
+            total = np.zeros(array.size, np.result_type(*dreads, np.float64))
+            for read, terms in zip(self.reads, dreads, strict=True):
+                if read.name == name:
+                    np.add.at(
+                        total, np.broadcast_to(read.element, terms.shape).ravel(), terms.astype(total.dtype).ravel()
+                    )
+            sums.append(total.reshape(array.shape))
         return sums
 
 
@@ -195,7 +239,8 @@ def check(out, lse, q, k, v, *, times=2, **options):
             break  # the bound only grows, so a pass need not wait for all of it
     else:
         ck.testing.assert_close(out, exact, rtol=0, atol=allowed)
-    ck.testing.assert_close(lse, exact_lse, rtol=0, atol=allowed_lse_error(q, k, exact_lse, options))
+    growth = max(largest(np.asarray(truth.modifier_derivative)), 1)
+    ck.testing.assert_close(lse, exact_lse, rtol=0, atol=growth * allowed_lse_error(q, k, exact_lse, options))
 
 
 def naive_gradient_errors(q, k, v, out, dout, dlse, real, options):
@@ -219,14 +264,14 @@ def naive_gradient_errors(q, k, v, out, dout, dlse, real, options):
 
 
 def check_gradients(gradients, q, k, v, out, dout, dlse=None, *, times=2, **options):
-    """Holds (dq, dk, dv), and dbias if there is a bias, from any device, to the definition on these host inputs.
+    """Holds the gradients of all that is `differentiable`, from any device, to the definition on these host inputs.
 
     `out` is the output that the backward pass started from, which must have passed `check`.
 
     The largest error may be `times` the naive version's, or one unit in the last place of the largest element if that
     is more. Where terms cancel, as they do if the true gradient is 0, their rounding in the compute dtype remains.
     """
-    inputs = [q, k, v] if options.get("bias") is None else [q, k, v, options["bias"]]
+    inputs = differentiable(q, k, v, **options).values()
     gradients = [ck.asnumpy(x) for x in gradients]
     assert [(x.shape, x.dtype) for x in gradients] == [(x.shape, x.dtype) for x in inputs]
     real, compute = (np.longdouble, np.float64) if q.dtype == np.float64 else (np.float64, np.float32)
@@ -242,7 +287,7 @@ def check_gradients(gradients, q, k, v, out, dout, dlse=None, *, times=2, **opti
         allowed += floor
         while (errors > allowed).any() and (naive := next(naive_errors, None)) is not None:
             allowed = np.maximum(allowed, times * naive + floor)
-    for name, got, expected, atol in zip(GRADIENT_NAMES, gradients, exact, allowed, strict=False):
+    for name, got, expected, atol in zip(truth.names, gradients, exact, allowed, strict=True):
         try:
             ck.testing.assert_close(got, expected, rtol=0, atol=float(atol))
         except AssertionError as error:
@@ -261,7 +306,7 @@ def check_each_gradient(gradients, truth, dout, dlse, out):
     exact = truth.gradients(dout, dlse, out)
     with np.errstate(all="ignore"):
         bounds = Rounding(truth, out.dtype).of_gradients(exact, dout, dlse, out)
-    for name, got, expected, bound in zip(GRADIENT_NAMES, gradients, exact, bounds, strict=False):
+    for name, got, expected, bound in zip(truth.names, gradients, exact, bounds, strict=False):
         limits = ml_dtypes.finfo(got.dtype)  # a bias has a dtype of its own
         last_rounding = np.maximum(float(limits.eps) * abs(expected), float(limits.smallest_subnormal)) / 2
         assert_within(name, got, expected, bound + last_rounding)
@@ -272,10 +317,10 @@ def check_gradients_by_terms(gradients, truth, dout, dlse=None):
     limits = ml_dtypes.finfo(dout.dtype)
     unit = (2 if limits.bits == 16 else 16) * float(limits.eps)
     exact, terms = truth.gradients(dout, dlse), truth.gradient_terms(dout, dlse)
-    for name, got, expected, sizes in zip(GRADIENT_NAMES, map(ck.asnumpy, gradients), exact, terms, strict=False):
+    for name, got, expected, sizes in zip(truth.names, map(ck.asnumpy, gradients), exact, terms, strict=False):
         ck.testing.assert_close(got, expected, rtol=0, atol=unit * largest(sizes))
         least = max(float(limits.smallest_normal) * unit, 1e-30)
-        assert_within(name, got, expected, unit * sizes.max(-1, keepdims=True) + least)
+        assert_within(name, got, expected, unit * (sizes.max(-1, keepdims=True) if sizes.ndim else sizes) + least)
 
 
 def unit_in_last_place(x, dtype):

@@ -12,6 +12,7 @@ from tests.ops.attention.strategies import make_mask
 INPUTS = oracle.normal(0, np.float64, (2, 5, 4, 3), (2, 7, 2, 3), (2, 7, 2, 6), (4, 1, 7))
 DOUT, DLSE = oracle.cotangents(1, INPUTS[0], INPUTS[2])
 MASK = make_mask(2, (2, 1, 5, 7), "random")
+RESULTS = ["out", "dq", "dk", "dv", "dbias"]
 
 
 @pytest.mark.parametrize("position", range(4))
@@ -106,7 +107,7 @@ def test_late_rows_of_a_causal_gradient_that_are_off_are_caught(tokens, name, ro
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(ck.bfloat16, 0.05), (np.float16, 0.006), (np.float32, 1e-4)])
-@pytest.mark.parametrize("name", ["out", *oracle.GRADIENT_NAMES])
+@pytest.mark.parametrize("name", RESULTS)
 def test_a_sequence_of_small_values_is_held_to_its_own_size(dtype, error, name):
     q, k, v, dout, bias = oracle.normal(0, dtype, *[(2, 40, 1, 32)] * 4, (2, 1, 40, 40))
     v[1] *= dtype(1 / 16)
@@ -119,7 +120,7 @@ def test_a_sequence_of_small_values_is_held_to_its_own_size(dtype, error, name):
         oracle.check_gradients(results[1:], q, k, v, out, dout, bias=bias)
 
     check()
-    small = results[["out", *oracle.GRADIENT_NAMES].index(name)][1]
+    small = results[RESULTS.index(name)][1]
     small[...] = small.astype(np.float64) * (1 + error)
     with pytest.raises(AssertionError, match=f"^{name}: "):
         check()
