@@ -3,9 +3,10 @@
 //   S = scale * q . k
 //   S = softcap * tanh(S / softcap)   under a softcap
 //   S = S + bias
+//   S = score_mod(S, b, h, i, j)
 //   S = -inf                          where a window, a length or a mask hides the key
 #pragma once
-#include "core/floats.cuh"
+#include "blocks/attention_program.cuh"
 
 namespace ck::attention {
 
@@ -29,6 +30,11 @@ enum class Tanh { hardware, accurate };
 template <class Element>
 constexpr Tanh TANH_FOR = sizeof(Element) == 2 ? Tanh::hardware : Tanh::accurate;
 
+struct Ignore {
+  template <class... Arguments>
+  CK_DEVICE void operator()(Arguments&&...) const {}
+};
+
 template <class Real>
 struct ScorePolicy {
   Real scale;      // multiplies q . k, or under a softcap the tanh, and is then the softcap
@@ -44,14 +50,22 @@ struct ScorePolicy {
   // Turns the dot products that a thread holds into scores. The kernel knows which query and key each s[i]
   // belongs to, and says how it reads their terms:
   //
-  //   for_each_bias(add)      calls add(i, bias) for all i. If it calls it for none, `s` is left to be
-  //                           multiplied by `scale`, which a kernel can fold into its exponent.
+  //   for_each_bias(add)      calls add(i, bias) for all i. If it calls it for none, and there is no score
+  //                           function, `s` is left to be multiplied by `scale`, which a kernel can fold into
+  //                           its exponent.
   //   for_each_hidden(hide)   calls hide(i) for each hidden key.
+  //   for_each_point(use)     calls use(i, Point<ScoreFunction>) for all i, if there is a score function.
+  //
+  // A backward pass also gets what it needs for derivatives:
+  //
   //   on_capped(derivative)   is called under a softcap, and derivative(i) is that of the tanh.
+  //   on_point(i, point)      is called while s[i] is still the score function's argument.
   //
   // A backward pass must reproduce the exact bits that went into the LSE, so each FMA is written out.
-  template <Tanh TANH, class Scores, class Biases, class Hidden, class Capped>
-  CK_DEVICE void apply(Scores& s, Biases for_each_bias, Hidden for_each_hidden, Capped on_capped) const {
+  template <Tanh TANH, class Scores, class Biases, class Hidden, class Points = Nothing,
+            class Capped = Ignore, class OnPoint = Ignore>
+  CK_DEVICE void apply(Scores& s, Biases for_each_bias, Hidden for_each_hidden, Points for_each_point = {},
+                       Capped on_capped = {}, OnPoint on_point = {}) const {
     if (is_capped()) {
       unrolled<sizeof(Scores) / sizeof(Real)>([&](int i) {
         if constexpr (TANH == Tanh::hardware) {
@@ -62,14 +76,17 @@ struct ScorePolicy {
       });
       on_capped([&](int i) { return fma(-s[i], s[i], Real(1)); });
     }
-    for_each_bias([&](int i, Real bias) { s[i] = fma(s[i], scale, bias); });
+    bool is_scaled = false;
+    for_each_bias([&](int i, Real bias) { s[i] = fma(s[i], scale, bias), is_scaled = true; });
+    if constexpr (ScoreFunction::EXISTS) {
+      if (!is_scaled)
+        unrolled<sizeof(Scores) / sizeof(Real)>([&](int i) { s[i] = fma(s[i], scale, Real(0)); });
+      for_each_point([&](int i, const Point<ScoreFunction>& point) {
+        on_point(i, point);
+        s[i] = point.value(s[i]);
+      });
+    }
     for_each_hidden([&](int i) { s[i] = -infinity(); });
-  }
-
-  // For a forward pass, which needs no derivative.
-  template <Tanh TANH, class Scores, class Biases, class Hidden>
-  CK_DEVICE void apply(Scores& s, Biases for_each_bias, Hidden for_each_hidden) const {
-    apply<TANH>(s, for_each_bias, for_each_hidden, [](auto) {});
   }
 };
 

@@ -66,6 +66,9 @@ struct Sequences {
     return {i, 0, Int(rows), 0, length < 0 || length > keys ? BAD_LENGTH : Int(length), Int(keys)};
   }
 
+  // Whether it is the extra sequence that owns the tokens past the last offsets.
+  CK_DEVICE bool is_spare(i64 i) const { return packed && i == count - 1; }
+
   // Finds the sequence and the tile of SIZE tokens that a slot stands for. Sequence i owns the slots from
   // start / SIZE + i on, which numbers all tiles without a prefix sum. There are tokens / SIZE + count slots,
   // and a sequence's last slot may be empty.

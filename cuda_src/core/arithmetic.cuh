@@ -66,10 +66,9 @@ struct Division {
   T quotient, rest;
 };
 
-// The quotient is rounded down, so the rest has the sign of y. Integers divided by 0 give 0. This is long and
-// rarely used, so it is not inlined.
+// The quotient is rounded down, so the rest has the sign of y. Integers divided by 0 give 0.
 template <class T>
-__device__ __noinline__ Division<T> divmod(T x, T y) {
+CK_DEVICE Division<T> inlined_divmod(T x, T y) {
   if constexpr (is_float<T>) {
     const T rest = fmod(x, y);
     if (y == 0) return {x / y, rest};
@@ -86,6 +85,12 @@ __device__ __noinline__ Division<T> divmod(T x, T y) {
     const bool steps_down = rest != 0 && is_negative(rest) != is_negative(y);
     return {T(x / y - steps_down), T(steps_down ? rest + y : rest)};
   }
+}
+
+// It is long and rarely used, so most kernels call it.
+template <class T>
+__device__ __noinline__ Division<T> divmod(T x, T y) {
+  return inlined_divmod(x, y);
 }
 
 // Rounds to a multiple of down / up. A value that overflows when it is scaled has no digits left to round.

@@ -56,6 +56,22 @@ struct alignas(16) SharedTile {
     });
   }
 
+  // The same for rows that lie anywhere. address_of(row) gives a row's first byte, or null for zeros.
+  template <int THREADS, class AddressOf>
+  CK_DEVICE void gather_async(int thread, AddressOf address_of, int row_bytes) {
+    constexpr int LANES = SLAB_ROW_BYTES / 16;
+    const int byte = u32(thread) % LANES * 16;
+    unrolled<(ROWS * LANES + THREADS - 1) / THREADS>([&](int i) {
+      const int row = u32(thread + i * THREADS) / LANES;
+      if (row >= ROWS) return;
+      const u8* const from = address_of(row);
+      unrolled<SLABS>([&](int slab) {
+        const int at = slab * SLAB_ROW_BYTES + byte;
+        ptx::cp_async_or_zero(bytes + offset(row, at), from + at, from && at < row_bytes);
+      });
+    });
+  }
+
   // The part of the tile from (row, column) on, as an operand of `gemm`.
   template <Major MAJOR>
   CK_DEVICE auto as_a(int lane, int row = 0, int column = 0) const {

@@ -29,14 +29,15 @@ CK_DEVICE void prefetch_tile(const TensorMap& map, Origin from, int column = 0) 
   }
 }
 
+// If the map's box is lower than the tile, this fills that many rows, from `row` on.
 template <class Tile>
 CK_DEVICE void load_tile(Tile& tile, const TensorMap& map, Origin from, MBarrier& done, Evict policy,
-                         int column = 0) {
+                         int column = 0, int row = 0) {
 #pragma unroll
   for (int slab = 0; slab < Tile::SLABS; ++slab) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile.address(slab)),
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile.address(slab, row)),
         "l"(&map), "r"(column + slab * SLAB_COLUMNS), "r"(from.row), "r"(from.head), "r"(from.batch),
         "r"(done.address()), "l"(u64(policy))
         : "memory");

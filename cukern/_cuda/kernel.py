@@ -217,11 +217,15 @@ def _choices(variant: Variant) -> dict[str, Any]:
 
 
 def macros(variant: Variant) -> dict[str, int | str]:
-    return {f"CK_{name.upper()}": int(x) if isinstance(x, bool) else x for name, x in _plain(variant).items()}
+    fields = _plain(variant) | getattr(getattr(variant, "program", None), "choices", {})
+    return {f"CK_{name.upper()}": int(x) if isinstance(x, bool) else x for name, x in fields.items()}
 
 
 def _plain(variant: Variant) -> dict[str, Any]:
-    """The fields, with a tuple of names as a list in C++. A field named `program` reaches only the functor."""
+    """The fields, with a tuple of names as a list in C++.
+
+    A field named `program` reaches only the functor, except that it may have further `choices`.
+    """
     fields = {name: value for name, value in variant._asdict().items() if name != "program"}
     return {name: ",".join(value) if isinstance(value, tuple) else value for name, value in fields.items()}
 

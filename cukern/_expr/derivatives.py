@@ -8,7 +8,7 @@ from cukern._expr.ops import OPS
 
 
 def pull_back(outputs: Sequence[Node], cotangents: Sequence[Node], varying: Container[Node] = ()) -> dict[Node, Node]:
-    """The gradient of each input that has one.
+    """The gradient of each input and each "take" that has one.
 
     Where an input is broadcast, this gives the terms of its gradient, which the caller must add up. Only the sums from
     the nodes that are `varying` along a row to those that are not become part of the graph.
@@ -25,11 +25,11 @@ def pull_back(outputs: Sequence[Node], cotangents: Sequence[Node], varying: Cont
     for node in reversed(ordered(outputs)):
         if node in row_terms:
             add(totals, node, row_terms[node].reduce("add"))
-        if node in totals and node.args:
+        if node in totals and node.args and node.op != "take":
             for operand, term in zip(node.args, _terms(node, totals.pop(node)), strict=True):
                 if term is not None:
                     add(row_terms if node in varying and operand not in varying else totals, operand, term)
-    return {node: total for node, total in totals.items() if node.op == "input"}
+    return {node: total for node, total in totals.items() if node.op in ("input", "take")}
 
 
 def _terms(node: Node, dy: Node) -> Sequence[Node | None]:

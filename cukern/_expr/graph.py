@@ -1,7 +1,8 @@
 """The expression graph. It knows dtypes but no shapes, so one graph serves arrays of any size.
 
-A *row* is the last axis. A node is an input, a literal, an op of ops.py, or a reduction of each row. Equal nodes are
-one object, which removes common subexpressions. Whatever its dtype, a 16-bit float node holds a float32 value.
+A *row* is the last axis. A node is an input, a literal, an op of ops.py, a reduction of each row, or a "take" of one
+element of an input, by an index for each axis. Equal nodes are one object, which removes common subexpressions.
+Whatever its dtype, a 16-bit float node holds a float32 value.
 """
 
 import threading

@@ -18,8 +18,8 @@ from cukern._expr.to_numpy import identity
 def elementwise(programs: Sequence[Program]) -> str:
     """One program with no reduction; or several with the same dtypes, among which the kernel chooses as it runs."""
     inputs, outputs = programs[0].inputs, programs[0].outputs
-    lines = [f"const auto x{x.key} = io.input<{_type(x.dtype)}>({len(outputs) + x.key});" for x in inputs]
-    lines += [f"Values<{_type(y.dtype)}, N> y{k};" for k, y in enumerate(outputs)]
+    lines = [f"const auto x{x.key} = io.input<{type_name(x.dtype)}>({len(outputs) + x.key});" for x in inputs]
+    lines += [f"Values<{type_name(y.dtype)}, N> y{k};" for k, y in enumerate(outputs)]
     cases = []
     for number, program in enumerate(programs):
         names = _names(program)
@@ -28,11 +28,11 @@ def elementwise(programs: Sequence[Program]) -> str:
         cases += (
             loop
             if len(programs) == 1
-            else _block(f"case {number}: {{" if number else "default: {", [*loop, "break;"], "}")
+            else block(f"case {number}: {{" if number else "default: {", [*loop, "break;"], "}")
         )
-    lines += cases if len(programs) == 1 else _block("switch (io.op) {", cases, "}")
+    lines += cases if len(programs) == 1 else block("switch (io.op) {", cases, "}")
     lines += [f"io.output({k}, y{k});" for k in range(len(outputs))]
-    return "\n".join(_block("CK_DEVICE void functor(const LoadedVector& io) {", lines, "}\n"))
+    return "\n".join(block("CK_DEVICE void functor(const LoadedVector& io) {", lines, "}\n"))
 
 
 def by_rows(program: Program, in_rows: tuple[bool, ...]) -> str:
@@ -46,9 +46,11 @@ def by_rows(program: Program, in_rows: tuple[bool, ...]) -> str:
             if node not in varying:
                 known.add(node)
                 value = (
-                    f"row.value<{_type(node.dtype)}, {operands[node]}>()" if node in operands else _value(node, names)
+                    f"row.value<{type_name(node.dtype)}, {operands[node]}>()"
+                    if node in operands
+                    else expression(node, names)
                 )
-                yield f"const {_type(node.dtype)} {names[node]} = {value};"
+                yield f"const {type_name(node.dtype)} {names[node]} = {value};"
 
     def for_each_vector(number: int, each: Pass) -> list[str]:
         computed = [x for x in each.computed if x.op != "input"]
@@ -58,14 +60,14 @@ def by_rows(program: Program, in_rows: tuple[bool, ...]) -> str:
         stores += [(k, y) for k, y in enumerate(program.outputs) if each.outputs and in_rows[k]]
         terms = ", ".join(names[x.args[0]] for x in each.reductions)
         element = [
-            *(f"const {_type(x.dtype)} {names[x]} = x{operands[x]}[i];" for x in loads),
+            *(f"const {type_name(x.dtype)} {names[x]} = x{operands[x]}[i];" for x in loads),
             *_statements(computed, names),
             *(f"y{k}[i] = {names[y]};" for k, y in stores),
             *[f"if (at.span.has(i)) totals.merge({{{terms}}});"] * bool(terms),
         ]
         return [
-            *(f"const auto x{operands[x]} = row.load<{_type(x.dtype)}, {operands[x]}>(at);" for x in loads),
-            *(f"Values<{_type(y.dtype)}, N> y{k};" for k, y in stores),
+            *(f"const auto x{operands[x]} = row.load<{type_name(x.dtype)}, {operands[x]}>(at);" for x in loads),
+            *(f"Values<{type_name(y.dtype)}, N> y{k};" for k, y in stores),
             *_each_element(element),
             *(f"row.store<{k}>(at, is_whole, y{k});" for k, _ in stores),
         ]
@@ -75,39 +77,39 @@ def by_rows(program: Program, in_rows: tuple[bool, ...]) -> str:
         lines += once_for_the_row(each.targets)
         head, stores = "[&](const Vector& at, bool is_whole", str(bool(each.outputs)).lower()
         if not each.reductions:
-            lines += _block(f"row.for_each_vector(true, {head}) {{", for_each_vector(n, each), "});")
+            lines += block(f"row.for_each_vector(true, {head}) {{", for_each_vector(n, each), "});")
             continue
         structs += _totals(f"Totals{n}", each.reductions, names)
         head = f"const auto totals{n} = row.reduce<Totals{n}>({n}, {stores}, {head}, Totals{n}& totals) {{"
-        lines += [*_block(head, for_each_vector(n, each), "});"), f"if (row.ends_at({n})) return;"]
-        lines += [f"const {_type(x.dtype)} {names[x]} = totals{n}.{names[x]};" for x in each.reductions]
+        lines += [*block(head, for_each_vector(n, each), "});"), f"if (row.ends_at({n})) return;"]
+        lines += [f"const {type_name(x.dtype)} {names[x]} = totals{n}.{names[x]};" for x in each.reductions]
         known.update(each.reductions)
     per_row = [(k, y) for k, y in enumerate(program.outputs) if not in_rows[k]]
     lines += [*once_for_the_row(y for _, y in per_row), *(f"row.store<{k}>({names[y]});" for k, y in per_row)]
-    return "\n".join([*structs, *_block("CK_DEVICE void functor(Row& row) {", lines, "}\n")])
+    return "\n".join([*structs, *block("CK_DEVICE void functor(Row& row) {", lines, "}\n")])
 
 
 def _totals(name: str, reductions: list[Node], names: dict[Node, str]) -> list[str]:
     """A struct with the running value of each reduction of a stage."""
-    members = [f"{_type(x.dtype)} {names[x]} = {_literal(identity(x), x.dtype)};" for x in reductions]
+    members = [f"{type_name(x.dtype)} {names[x]} = {_literal(identity(x), x.dtype)};" for x in reductions]
     merges = [f"{names[x]} = {_call(x.key, x.dtype, [names[x], f'other.{names[x]}'])};" for x in reductions]
-    merge = _block(f"CK_DEVICE void merge(const {name}& other) {{", merges, "}")
-    return _block(f"struct alignas({total_bytes(reductions[0])}) {name} {{", members + merge, "};")
+    merge = block(f"CK_DEVICE void merge(const {name}& other) {{", merges, "}")
+    return block(f"struct alignas({total_bytes(reductions[0])}) {name} {{", members + merge, "};")
 
 
 def _names(program: Program) -> dict[Node, str]:
     return {node: f"v{i}" for i, node in enumerate(program.nodes)}
 
 
-def _type(dtype: DType) -> str:
+def type_name(dtype: DType) -> str:
     return "bool" if dtype == BOOL else compute_dtype(dtype).name
 
 
 def _statements(nodes: Iterable[Node], names: dict[Node, str]) -> Iterator[str]:
-    return (f"const {_type(node.dtype)} {names[node]} = {_value(node, names)};" for node in nodes)
+    return (f"const {type_name(node.dtype)} {names[node]} = {expression(node, names)};" for node in nodes)
 
 
-def _value(node: Node, names: dict[Node, str]) -> str:
+def expression(node: Node, names: dict[Node, str]) -> str:
     args = [names[x] for x in node.args]
     if node.op == "input":
         return f"x{node.key}[i]"
@@ -118,7 +120,7 @@ def _value(node: Node, names: dict[Node, str]) -> str:
     if node.dtype == BOOL:
         return f"{args[0]} != 0"
     rounds = node.op == "cast" and node.dtype != compute_dtype(node.dtype)
-    return f"widen(convert<{node.dtype.name}>({args[0]}))" if rounds else f"convert<{_type(node.dtype)}>({args[0]})"
+    return f"widen(convert<{node.dtype.name}>({args[0]}))" if rounds else f"convert<{type_name(node.dtype)}>({args[0]})"
 
 
 def _call(op: str, dtype: DType, args: list[str]) -> str:
@@ -131,13 +133,13 @@ def _call(op: str, dtype: DType, args: list[str]) -> str:
 
 def _literal(value: float, dtype: DType) -> str:
     if not float_name(dtype):
-        return f"{_type(dtype)}({int(value) % 2**64}ull)"
-    return f"{_type(dtype)}({float(value)!r})" if math.isfinite(value) else "-" * (value < 0) + "infinity()"
+        return f"{type_name(dtype)}({int(value) % 2**64}ull)"
+    return f"{type_name(dtype)}({float(value)!r})" if math.isfinite(value) else "-" * (value < 0) + "infinity()"
 
 
 def _each_element(lines: list[str]) -> list[str]:
-    return ["#pragma unroll", *_block("for (int i = 0; i < N; ++i) {", lines, "}")]
+    return ["#pragma unroll", *block("for (int i = 0; i < N; ++i) {", lines, "}")]
 
 
-def _block(head: str, lines: Iterable[str], tail: str) -> list[str]:
+def block(head: str, lines: Iterable[str], tail: str) -> list[str]:
     return [head, *(f"  {line}" for line in lines), tail]

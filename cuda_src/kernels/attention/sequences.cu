@@ -11,10 +11,12 @@ using namespace ck::attention;
 struct Params {
   Sequence<i64>* table;  // count + 1 of them
   IndexArray q_offsets, kv_offsets;
+  IndexArray kv_lengths;  // in the place of kv_offsets, for sequences that have equal shares of the keys
   i64 count, rows, keys;
 };
 
 CK_DEVICE bool is_in_order(const IndexArray& offsets, i64 i, i64 tokens) {
+  if (!offsets.data) return true;
   return i == 0 ? offsets[0] == 0 : offsets[i - 1] <= offsets[i] && offsets[i] <= tokens;
 }
 
@@ -30,13 +32,17 @@ extern "C" __global__ void __launch_bounds__(256) attention_sequences(const __gr
 
   for (i64 i = threadIdx.x; i <= params.count; i += blockDim.x) {
     const auto offset = [&](const IndexArray& offsets, i64 at, i64 tokens) {
-      return at > params.count ? tokens : is_bad ? 0 : offsets[at];
+      return at > params.count ? tokens
+             : is_bad          ? 0
+             : offsets.data    ? offsets[at]
+                               : at * (tokens / max(params.count, i64(1)));
     };
     const i64 q_start = offset(params.q_offsets, i, params.rows);
     const i64 kv_start = offset(params.kv_offsets, i, params.keys);
     const i64 q_len = offset(params.q_offsets, i + 1, params.rows) - q_start;
     const i64 kv_capacity = offset(params.kv_offsets, i + 1, params.keys) - kv_start;
-    const i64 kv_len = is_bad ? BAD_LENGTH : i < params.count ? kv_capacity : 0;
+    const i64 used = i == params.count ? 0 : params.kv_lengths.data ? params.kv_lengths[i] : kv_capacity;
+    const i64 kv_len = is_bad || used < 0 || used > kv_capacity ? BAD_LENGTH : used;
     params.table[i] = {0, q_start, q_len, kv_start, kv_len, kv_capacity};
   }
 }

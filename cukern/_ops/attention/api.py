@@ -3,14 +3,16 @@
 from typing import Any
 
 from cukern._base import compute_dtype, untraced
-from cukern._dispatch import checks, placement, planned
-from cukern._dispatch.placement import Array, place
+from cukern._dispatch import Array, checks, placement
 from cukern._ops.attention import arguments, primitive
+from cukern._ops.attention import sinks as sink_gradient
+from cukern._ops.attention.arguments import place, with_terms
+from cukern._ops.attention.functions import Blocks, Function, planned_with_functions
 from cukern._ops.attention.problem import Problem
 from cukern._ops.memory import float_operands, in_dtype
 
 
-@planned
+@planned_with_functions
 def attention(
     q: Array,
     k: Array,
@@ -22,7 +24,12 @@ def attention(
     softcap: float | None = None,
     mask: Any = None,
     bias: Any = None,
+    score_mod: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
     kv_lengths: Any = None,
+    page_table: Any = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
@@ -30,7 +37,7 @@ def attention(
 
     `causal` and `window` align to the bottom right: query i sits at key position i + Sk - Sq, where Sk is that
     sequence's own length. A query that sees no key gives output 0, LSE -inf and zero gradients. Gradients flow to
-    q, k, v and bias, from the output and from the LSE.
+    q, k, v, bias, sinks and the arrays that score_mod reads, from the output and from the LSE.
 
     Args:
         q: (B, Sq, H, D). The batch axis may be left out of q, k and v together.
@@ -40,9 +47,16 @@ def attention(
         scale: 1 / sqrt(D) by default.
         window: (left, right): show only keys at most that far before and after. None leaves a side open.
         softcap: turn each scaled score s into softcap * tanh(s / softcap).
-        mask: bools that broadcast to (B, H, Sq, Sk). False hides a key.
+        mask: bools that broadcast to (B, H, Sq, Sk). False hides a key. Or a function f(b, h, i, j) that gives them,
+            or a `block_mask` of one.
         bias: floats of any dtype that broadcast likewise, added after scale and softcap. -inf hides a key.
+        score_mod: a function f(score, b, h, i, j) that replaces each score, after scale, softcap and bias.
+        sinks: (H,): one more logit in each row's softmax, which has no value.
+        dropout: the share of the weights to drop, rounded to a multiple of 1/256. The others are scaled up to match.
+        seed: for dropout, an int or a 0-d integer array.
         kv_lengths: (B,) integers, or one for all: the keys in use. What lies past them has no effect.
+        page_table: (B, entries) integers. k and v are then (pages, page size, Hkv, D or Dv), and key j of sequence b
+            lies in page page_table[b, j // page size].
         deterministic: make the gradients the same bits on every run. The results always are.
         return_lse: also return each row's log-sum-exp of the scores.
 
@@ -57,14 +71,22 @@ def attention(
     >>> ck.attention(q, k, v, causal=True, mask=[False, True, True]).ravel()
     array([0., 2., 4.])
     """
-    device, (q, k, v, mask, bias, kv_lengths) = place(q=q, k=k, v=v, mask=mask, bias=bias, kv_lengths=kv_lengths)
+    device, (q, k, v, mask, bias, kv_lengths, page_table) = place(
+        q=q, k=k, v=v, mask=mask, bias=bias, kv_lengths=kv_lengths, page_table=page_table
+    )
     q, k, v = float_operands(device, q=q, k=k, v=v)
-    arguments.check_shapes(q.shape, k.shape, v.shape)
+    if page_table is None:
+        arguments.check_shapes(q.shape, k.shape, v.shape)
+    else:
+        arguments.check_axes("q", q.shape)
+        page_table = arguments.paged(device, q.shape, k.shape, v.shape, page_table, q.shape[:-3])
     parsed = arguments.options(q.shape[-1], q.dtype, causal, scale, window, softcap, return_lse, deterministic)
-    return _results(device, arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias))
+    problem = arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias, page_table)
+    problem = with_terms(device, problem, score_mod=score_mod, mask=mask, sinks=sinks, dropout=dropout, seed=seed)
+    return _results(device, problem)
 
 
-@planned
+@planned_with_functions
 def attention_qkv(
     qkv: Array,
     *,
@@ -75,6 +97,10 @@ def attention_qkv(
     softcap: float | None = None,
     mask: Any = None,
     bias: Any = None,
+    score_mod: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
     kv_lengths: Any = None,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -96,10 +122,11 @@ def attention_qkv(
     q, k, v = primitive.unpack(untraced(qkv), kv_heads)
     parsed = arguments.options(q.shape[-1], q.dtype, causal, scale, window, softcap, return_lse, deterministic)
     problem = arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias)
+    problem = with_terms(device, problem, score_mod=score_mod, mask=mask, sinks=sinks, dropout=dropout, seed=seed)
     return _results(device, problem._replace(q=qkv, k=None, v=None), kv_heads)
 
 
-@planned
+@planned_with_functions
 def attention_varlen(
     q: Array,
     k: Array,
@@ -113,6 +140,12 @@ def attention_varlen(
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
+    mask: Any = None,
+    score_mod: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    page_table: Any = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
@@ -128,6 +161,8 @@ def attention_varlen(
         kv_offsets: the same for k and v.
         max_q_len: if given, a sequence with more queries raises. The kernels do not need it.
         max_kv_len: the same for keys.
+        mask: only a function. In it and in `score_mod`, b is the sequence, and i and j count within that.
+        page_table: (B, entries). k and v are then pages, as in `attention`, and `kv_offsets` gives only the lengths.
 
     Returns:
         The output, (query tokens, H, Dv). With `return_lse`, a pair of it and the LSE, (H, query tokens).
@@ -137,12 +172,23 @@ def attention_varlen(
     >>> ck.attention_varlen(q, k, v, [0, 1, 3], [0, 1, 3]).ravel()
     array([1., 4., 4.])
     """
-    device, (q, k, v, q_offsets, kv_offsets) = place(q=q, k=k, v=v, q_offsets=q_offsets, kv_offsets=kv_offsets)
+    device, (q, k, v, q_offsets, kv_offsets, page_table) = place(
+        q=q, k=k, v=v, q_offsets=q_offsets, kv_offsets=kv_offsets, page_table=page_table
+    )
     q, k, v = float_operands(device, q=q, k=k, v=v)
-    arguments.check_packed_shapes(q.shape, k.shape, v.shape)
+    if page_table is None:
+        arguments.check_packed_shapes(q.shape, k.shape, v.shape)
+    else:
+        arguments.check_packed_axes("q", q.shape)
+        count = max(checks.integer_array("q_offsets", q_offsets, device).size - 1, 0)
+        page_table = arguments.paged(device, q.shape, k.shape, v.shape, page_table, (count,))
+    if not (mask is None or isinstance(mask, Function | Blocks)):
+        raise TypeError("mask must be a function f(b, h, i, j), since packed sequences have no one shape for an array")
     parsed = arguments.options(q.shape[-1], q.dtype, causal, scale, window, softcap, return_lse, deterministic)
-    offsets = arguments.offsets(device, q_offsets, kv_offsets, q.shape[0], k.shape[0], max_q_len, max_kv_len)
-    return _results(device, Problem(q, k, v, parsed, offsets=offsets))
+    problem = Problem(q, k, v, parsed, page_table=page_table)
+    problem = arguments.packed(device, problem, q_offsets, kv_offsets, max_q_len, max_kv_len)
+    problem = with_terms(device, problem, score_mod=score_mod, mask=mask, sinks=sinks, dropout=dropout, seed=seed)
+    return _results(device, problem)
 
 
 def _results(device: int | None, problem: Problem, kv_heads: int | None = None) -> Array | tuple[Array, Array]:
@@ -150,7 +196,7 @@ def _results(device: int | None, problem: Problem, kv_heads: int | None = None) 
     return (out, lse) if problem.options.return_lse else out
 
 
-@planned
+@planned_with_functions
 def attention_backward(
     dout: Array,
     q: Array,
@@ -166,9 +212,14 @@ def attention_backward(
     softcap: float | None = None,
     mask: Any = None,
     bias: Any = None,
+    score_mod: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
     kv_lengths: Any = None,
     deterministic: bool = False,
     return_dbias: bool = False,
+    return_dsinks: bool = False,
 ) -> tuple[Array, ...]:
     """The gradients of `attention`, for callers that keep their own tape. Pass the options of the forward call.
 
@@ -178,9 +229,10 @@ def attention_backward(
         lse: its LSE.
         dlse: the gradient of the LSE, if that was used.
         return_dbias: also return the gradient of `bias`.
+        return_dsinks: also return that of `sinks`. Only `grad` and `vjp` reach the arrays that `score_mod` reads.
 
     Returns:
-        (dq, dk, dv), or with `return_dbias` (dq, dk, dv, dbias). Each has its input's shape and dtype.
+        (dq, dk, dv), followed by dbias and by dsinks if they are asked for. Each has its input's shape and dtype.
 
     >>> q = k = v = np.zeros((2, 1, 1))
     >>> out, lse = ck.attention(q, k, v, causal=True, return_lse=True)
@@ -189,20 +241,30 @@ def attention_backward(
     array([1.5, 0.5])
     """
     arrays = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse, "dlse": dlse}
-    arrays |= {"mask": mask, "bias": bias, "kv_lengths": kv_lengths}
+    arrays |= {"mask": mask, "bias": bias, "sinks": sinks, "kv_lengths": kv_lengths}
     device, adopted = place(**arrays)
-    *inputs, dout, out, lse, dlse, mask, bias, kv_lengths = map(checks.constant, arrays, adopted)
+    *inputs, dout, out, lse, dlse, mask, bias, sinks, kv_lengths = map(checks.constant, arrays, adopted)
+    if isinstance(score_mod, Function):
+        read = (checks.constant("an array that score_mod reads", x) for x in score_mod.arrays)
+        score_mod = score_mod._replace(arrays=tuple(read))
     q, k, v = float_operands(device, q=inputs[0], k=inputs[1], v=inputs[2])
     arguments.check_shapes(q.shape, k.shape, v.shape)
     parsed = arguments.options(q.shape[-1], q.dtype, causal, scale, window, softcap, True, deterministic)
-    wants_dbias = checks.flag("return_dbias", return_dbias)
+    wants_dbias, wants_dsinks = checks.flag("return_dbias", return_dbias), checks.flag("return_dsinks", return_dsinks)
+    if wants_dsinks and sinks is None:
+        raise ValueError("return_dsinks is True, but no sinks were given")
     if wants_dbias and bias is None:
         raise ValueError("return_dbias is True, but no bias was given")
 
     bias = None if bias is None else checks.floats("bias", bias, compute_dtype(q.dtype), device)
     problem = arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias)
+    problem = with_terms(device, problem, score_mod=score_mod, mask=mask, sinks=sinks, dropout=dropout, seed=seed)
     outputs = arguments.outputs(device, q, v, out, lse, dout, dlse)
 
-    *gradients, dbias = primitive.backward(device, problem, outputs, wants_dbias)
-    results = [in_dtype(dx, x.dtype) if placement.is_array(x) else dx for dx, x in zip(gradients, inputs, strict=True)]
-    return (*results, in_dtype(dbias, bias.dtype)) if wants_dbias else tuple(results)
+    gradients = primitive.backward(device, problem, outputs, wants_dbias)
+    results = [in_dtype(dx, x.dtype) if placement.is_array(x) else dx for dx, x in zip(gradients, inputs, strict=False)]
+    if wants_dbias:
+        results.append(in_dtype(gradients.dbias, bias.dtype))
+    if wants_dsinks:
+        results.append(sink_gradient.gradient(device, problem.sinks, outputs))
+    return tuple(results)

@@ -4,12 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from cukern._base import BOOL, DType, compute_dtype
+from cukern._base import BOOL, INT64, DType, compute_dtype
+from cukern._cuda.plan_builder import Late
 from cukern._dispatch import Array, Shape, checks, placement, value_checks
-from cukern._ops import memory
+from cukern._ops import memory, random
+from cukern._ops.attention import blocks, index_checks, pages, sequences
+from cukern._ops.attention.functions import Bits, Blocks, Function
 from cukern._ops.attention.problem import Options, Outputs, Problem
+from cukern._ops.elementwise import engine
 
 _LAYOUT = "(batch, tokens, heads, head size)"
+_PACKED_LAYOUT = "(tokens, heads, head size)"
+_MAY_BE_ON_HOST = {"kv_lengths", "q_offsets", "kv_offsets", "page_table"}
+
+
+def place(**arguments: Any) -> tuple[int | None, list[Any]]:
+    """`placement.place`, in which lengths, offsets and page tables in NumPy have no say, like lists."""
+    hosted = {name: x for name, x in arguments.items() if name in _MAY_BE_ON_HOST and isinstance(x, np.ndarray)}
+    device, placed = placement.place(**arguments | dict.fromkeys(hosted))
+    pairs = zip(arguments, placed, strict=True)
+    return device, [placement.adopt(name, hosted[name]) if name in hosted else x for name, x in pairs]
 
 
 def check_axes(name: str, shape: Shape) -> None:
@@ -35,12 +49,32 @@ def check_heads(q: Shape, k: Shape, v: Shape, k_name: str, v_name: str, hint: st
         raise ValueError(f"{k_name} has {kv_heads} heads, which must divide q's {heads}; {hint}")
 
 
+def check_packed_axes(name: str, shape: Shape) -> None:
+    if len(shape) != 3:
+        raise ValueError(f"{name} has shape {shape}; it must be {_PACKED_LAYOUT}, with the sequences end to end")
+
+
 def check_packed_shapes(q: Shape, k: Shape, v: Shape) -> None:
-    layout = "(tokens, heads, head size)"
-    for name, shape in (("q", q), ("k", k)):
-        if len(shape) != 3:
-            raise ValueError(f"{name} has shape {shape}; it must be {layout}, with the sequences end to end")
-    check_shapes(q, k, v, layout)
+    check_packed_axes("q", q)
+    check_packed_axes("k", k)
+    check_shapes(q, k, v, _PACKED_LAYOUT)
+
+
+def paged(device: int | None, q: Shape, k: Shape, v: Shape, page_table: Any, sequences: Shape) -> Array:
+    """Checks the shapes of a call with a page table, whose leading axes are `sequences`, and returns that in 2-D."""
+    table = checks.integer_array("page_table", page_table, device)
+    if len(k) != 4 or k[1] == 0:
+        raise ValueError(
+            f"k has shape {k}; with a page_table it must be (pages, page size, heads, head size), "
+            "with a page size of at least 1"
+        )
+    if not table.ndim or table.shape[:-1] != sequences:
+        needed = (
+            f"({sequences[0]}, entries), a row for each sequence" if sequences else "(entries,), as q has no batch axis"
+        )
+        raise ValueError(f"page_table has shape {table.shape}; it must be {needed}")
+    check_heads(q, k, v, "k", "v", "heads are the last axis but one")
+    return with_axes(table, 2)
 
 
 def packed_kv_heads(qkv: Shape, kv_heads: Any) -> int:
@@ -65,12 +99,26 @@ def with_axes(x: Array | None, ndim: int) -> Array:
 
 
 def batch(
-    device: int | None, q: Array, k: Array, v: Array, parsed: Options, kv_lengths: Any, mask: Any, bias: Any
+    device: int | None,
+    q: Array,
+    k: Array,
+    v: Array,
+    parsed: Options,
+    kv_lengths: Any,
+    mask: Any,
+    bias: Any,
+    page_table: Array | None = None,
 ) -> Problem:
-    """Checks the lengths, mask and bias. All arguments are adopted, and q, k and v have passed `check_shapes`."""
-    scores = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
+    """Checks the lengths, the pages, the bias, and a mask that is an array.
+
+    All arguments are adopted, and q, k and v have passed `check_shapes` or `paged`.
+    """
+    problem = Problem(q, k, v, parsed, page_table=page_table)
+    scores = (*q.shape[:-3], q.shape[-2], q.shape[-3], problem.capacity)
     axes = "which is (batch, heads, queries, keys)" if q.ndim == 4 else "which is (heads, queries, keys)"
-    if mask is not None:
+    if isinstance(mask, Function | Blocks):
+        mask = None
+    elif mask is not None:
         mask = checks.array("mask", mask, device)
         if mask.dtype != BOOL:
             raise TypeError(f"mask has dtype {mask.dtype}; it must be bool, True to attend. Floats to add go in bias")
@@ -79,11 +127,104 @@ def batch(
         bias = checks.floats("bias", bias, compute_dtype(q.dtype), device)
         checks.broadcasts_to("bias", bias.shape, scores, axes)
     if kv_lengths is not None:
-        count = k.shape[0] if k.ndim == 4 else 1
-        kv_lengths = value_checks.lengths(
-            "kv_lengths", kv_lengths, device, count=count, limit=k.shape[-3], limit_name="the length of k"
+        kv_lengths = _lengths("kv_lengths", kv_lengths, device, len(q) if q.ndim == 4 else 1, problem)
+    return _with_checked_pages(device, problem._replace(kv_lengths=kv_lengths, mask=mask, bias=bias))
+
+
+def packed(device: int | None, problem: Problem, *given: Any) -> Problem:
+    """Adds the offsets of packed sequences. `given` is q_offsets, kv_offsets, max_q_len and max_kv_len."""
+    keys = problem.keys if problem.page_table is None else 2**62
+    q_offsets, kv_offsets = offsets(device, given[0], given[1], len(problem.q), keys, *given[2:])
+    if problem.page_table is None:
+        return problem._replace(offsets=(q_offsets, kv_offsets))
+    kv_offsets = memory.in_dtype(kv_offsets, INT64)
+    lengths = engine.apply("subtract", kv_offsets[1:], kv_offsets[:-1])
+    lengths = _lengths("np.diff(kv_offsets)", lengths, device, len(lengths), problem)
+    return _with_checked_pages(device, problem._replace(offsets=(q_offsets, None), kv_lengths=lengths))
+
+
+def _lengths(name: str, x: Any, device: int | None, count: int, problem: Problem) -> Array:
+    why = "the length of k" if problem.page_table is None else "the keys that a row of page_table has room for"
+    return value_checks.lengths(name, x, device, count=count, limit=problem.capacity, limit_name=why)
+
+
+def _with_checked_pages(device: int | None, problem: Problem) -> Problem:
+    if problem.page_table is None:
+        return problem
+    is_batched = problem.q.ndim == 4 or problem.offsets is not None
+    table = pages.checked(device, pages.seen_by(problem), problem.k.shape, "k", is_batched=is_batched)
+    return problem._replace(page_table=table)
+
+
+def with_terms(
+    device: int | None,
+    problem: Problem,
+    *,
+    score_mod: Any = None,
+    mask: Any = None,
+    sinks: Any = None,
+    dropout: Any = 0.0,
+    seed: Any = None,
+) -> Problem:
+    """Checks these options, and adds them to the result of `batch` or `packed`. A mask that is an array is left out."""
+    extents, tables = sequences.extents(problem), None
+    if isinstance(mask, Blocks):
+        _check_block_mask(mask, extents, device)
+        mask, tables = mask.function, mask.tables
+    mask = mask if isinstance(mask, Function) else None
+    for name, function in (("score_mod", score_mod), ("mask", mask)):
+        if function is None:
+            continue
+        if not isinstance(function, Function):
+            raise TypeError(f"{name} must be a function, got {checks.shown(function)}")
+        for x in function.arrays:
+            placement.place(**{"q": problem.q, f"an array that {name} reads": x})
+        if max(extents.rows, extents.capacity) >= blocks.MAX_TOKENS:
+            raise ValueError(f"with a function as {name}, there must be fewer than 2^29 queries and keys")
+        if function is score_mod or tables is None:
+            index_checks.check(name, function, extents, device)
+    _, (_, sinks, seed) = placement.place(q=problem.q, sinks=sinks, seed=seed)
+    if sinks is not None:
+        sinks = checks.floats("sinks", sinks, compute_dtype(problem.q.dtype), device)
+        checks.has_shape("sinks", sinks, (extents.heads,), "one for each head of q")
+    if seed is not None and not isinstance(seed, Bits | Late):
+        seed = seed if placement.is_array(seed := random.checked_seed(seed)) else Bits(seed)
+    rate = checks.number_in("dropout", dropout, 0, 1)
+    if rate and seed is None:
+        raise ValueError(f"dropout is {rate}, which needs a seed: an int, or a 0-d integer array")
+    dropped = min(max(round(256 * rate), rate > 0), 255 + (rate == 1))
+    return problem._replace(
+        options=problem.options._replace(dropped=int(dropped)),
+        sinks=sinks,
+        seed=seed if rate else None,
+        score_mod=score_mod,
+        mask_mod=mask,
+        blocks=tables,
+    )
+
+
+def _check_block_mask(mask: Blocks, extents: sequences.Extents, device: int | None) -> None:
+    if extents.offsets:
+        raise TypeError("mask is a block mask, whose shape packed sequences do not have; pass its function itself")
+    scores = extents.count, extents.heads, extents.rows, extents.capacity
+    if mask.shape[2:] != scores[2:] or any(a not in (1, b) for a, b in zip(mask.shape[:2], scores, strict=False)):
+        raise ValueError(
+            f"mask is a block mask of shape {mask.shape}; it must be {scores}, which is (batch, heads, queries, keys), "
+            "where the first two may be 1"
         )
-    return Problem(q, k, v, parsed, kv_lengths, None, mask, bias)
+    for axis, (index, name) in enumerate((("b", "sequences"), ("h", "heads"))):
+        if mask.shape[axis] < scores[axis] and mask.function.reads(index):
+            raise ValueError(
+                f"mask is a block mask of shape {mask.shape} whose function reads {index}, so it cannot serve "
+                f"{scores[axis]} {name}; make it for the shape {scores}"
+            )
+    table = mask.tables[0]
+    if (home := placement.location(table.cells if isinstance(table, blocks.Tables) else table)) != device:
+        error = TypeError if None in (home, device) else ValueError
+        raise error(
+            f"mask is a block mask on {placement.describe(home)} but q is on {placement.describe(device)}; "
+            "give ck.block_mask the device of q"
+        )
 
 
 def outputs(device: int | None, q: Array, v: Array, out: Any, lse: Any, dout: Any, dlse: Any) -> Outputs:

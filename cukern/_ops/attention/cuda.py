@@ -86,7 +86,7 @@ def _choose(problem: Problem, candidates: Iterable[Backend]) -> Backend:
 def _warn_if_slow(problem: Problem) -> None:
     """Warns of what keeps a large call off the tensor cores."""
     q, sizes = problem.q, (problem.q.shape[3], problem.v.shape[3])
-    keys = problem.k.shape[1] // (sequences.count(problem) if problem.offsets else 1)
+    keys = problem.keys // (sequences.count(problem) if problem.offsets else 1)
     if math.prod(q.shape[:3]) * keys * sum(sizes) < performance.LARGE_MULTIPLY_ADDS:
         return
     if q.dtype == FLOAT64:

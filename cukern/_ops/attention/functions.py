@@ -10,13 +10,17 @@ The graph's inputs have these keys:
 `Node("take", (array, *indices), array.dtype)` is one element. It has an integer index for each axis.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from cukern._base import DType, compute_dtype
-from cukern._dispatch import Array, Shape
-from cukern._expr.graph import Program
+from cukern._dispatch import Array, Shape, planned
+from cukern._expr import to_numpy
+from cukern._expr.graph import Node, Program
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 MAX_AXES, MAX_ARRAYS, MAX_NUMBERS = 5, 12, 64  # of one function, so that two fit a kernel's arguments
 
@@ -32,6 +36,11 @@ class Bits(int):
         return np.frombuffer(self.to_bytes(8, "little"), compute_dtype(dtype))[0]
 
 
+def planned_with_functions(operator: _F) -> _F:
+    """For an operator that takes traced functions, or a seed."""
+    return planned(operator, late=(Bits,))
+
+
 class Function(NamedTuple):
     """Its program has one output: a float64 score, or a bool."""
 
@@ -42,10 +51,23 @@ class Function(NamedTuple):
     def reads(self, key: str) -> bool:
         return any(node.key == key for node in self.program.inputs)
 
+    def widened(self) -> "Function":
+        """With host arrays in the dtypes of their arithmetic, so that `evaluate` need not convert them."""
+        return self._replace(arrays=tuple(np.asarray(x, compute_dtype(x.dtype)) for x in self.arrays))
+
+    def evaluate(self, outputs: tuple[Node, ...], **coordinates: Array) -> list[Array]:
+        """Nodes over its inputs, on the host. The score and the indices are arrays that broadcast."""
+        program, inputs = Program(outputs), dict[Any, Any](coordinates)
+        for node in program.inputs:
+            if node.key not in inputs:
+                kind, n = node.key
+                inputs[node.key] = self.arrays[n] if kind == "array" else self.numbers[n].value(node.dtype)
+        return to_numpy.evaluate(program, inputs)
+
 
 class Blocks(NamedTuple):
     """A mask function, with the tables that say which cells of the score matrix it empties or fills."""
 
     function: Function
     shape: Shape  # (batch, heads, queries, keys), as the user gave it
-    tables: tuple[Array, ...]
+    tables: tuple[Any, ...]  # see blocks.py

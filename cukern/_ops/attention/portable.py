@@ -1,14 +1,17 @@
 """Launches the kernels in kernels/attention/portable/, which take every valid call."""
 
 import math
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT32, FLOAT64, DType, compute_dtype
 from cukern._cuda import ceil_div, layout_of, runtime
 from cukern._cuda.kernel import MAX_BLOCKS, Grid, Kernel
 from cukern._dispatch import Array
-from cukern._ops.attention import scores, sequences
+from cukern._ops.attention import captured_gradients, pages, program, scores, sequences
 from cukern._ops.attention.problem import Fields, Gradients, Outputs, Problem, coarse_lse
+from cukern._ops.attention.program import PLAIN, Features
 from cukern._ops.elementwise import engine
 from cukern._ops.reduce.primitive import sum_to
 
@@ -19,25 +22,35 @@ BIAS_CTAS = 512  # a bias's broadcast axes are split until there are this many C
 class Tiling(NamedTuple):
     real: str
     columns: int
+    program: Features = PLAIN
 
 
-def _tiling(dtype: DType, columns: int) -> Tiling:
+class Scoring(NamedTuple):
+    """For a kernel that computes only scores."""
+
+    real: str
+    program: Features = PLAIN
+
+
+def _tiling(dtype: DType, columns: int, features: Features = PLAIN) -> Tiling:
     # 128 columns of float64 would not fit in registers.
-    return Tiling(compute_dtype(dtype).name, 128 if columns > 64 and dtype != FLOAT64 else 64)
+    return Tiling(compute_dtype(dtype).name, 128 if columns > 64 and dtype != FLOAT64 else 64, features)
 
 
 _REALS = "float32", "float64"
 _TILINGS = [_tiling(dtype, columns) for dtype in (FLOAT32, FLOAT64) for columns in (64, 128)]
+_SCORINGS = [Scoring(real) for real in _REALS]
 
-KERNEL = Kernel("attention_portable", "kernels/attention/portable/forward.cu", _TILINGS)
+KERNEL = program.kernel("attention_portable", "portable/forward.cu", _TILINGS)
 _ROW_TERMS = Kernel("attention_portable_row_terms", "kernels/attention/portable/row_terms.cu", real=_REALS)
-_BACKWARD = Kernel("attention_portable_backward", "kernels/attention/portable/backward.cu", _TILINGS)
-_BIAS = Kernel("attention_portable_bias", "kernels/attention/portable/bias_gradient.cu", real=_REALS)
-_ROW_SUMS = Kernel("attention_weight_sums", "kernels/attention/portable/row_sums.cu", real=_REALS)
+_BACKWARD = program.kernel("attention_portable_backward", "portable/backward.cu", _TILINGS)
+_BIAS = program.kernel("attention_portable_bias", "portable/bias_gradient.cu", _SCORINGS)
+_ROW_SUMS = program.kernel("attention_weight_sums", "portable/row_sums.cu", _SCORINGS)
 
 
 def forward(problem: Problem, out: Array, lse: Array | None) -> None:
-    tiling = _tiling(out.dtype, out.shape[3])
+    problem = pages.with_bad_lengths_marked(problem)
+    tiling = _tiling(out.dtype, out.shape[3], program.of_forward(problem))
     grid = _grid(problem, out, max(ceil_div(out.shape[3], tiling.columns), 1))  # a head size of 0 still has an LSE
     _launch(KERNEL, tiling, grid["tiles"], problem=_describe(problem), grid=grid, out=_tokens(out), lse=_view(lse))
 
@@ -45,10 +58,17 @@ def forward(problem: Problem, out: Array, lse: Array | None) -> None:
 def backward(problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
     """Writes all of each gradient, with the same bits on every run."""
     inputs = backward_inputs(problem, outputs, is_normalised=False)
-    for name, gradient in zip("qkv", gradients[:3], strict=True):
-        tiling = _tiling(gradient.dtype, gradient.shape[3])
-        grid = _grid(problem, gradient, ceil_div(gradient.shape[3], tiling.columns))
-        _launch(_BACKWARD, tiling, grid["tiles"], grid=grid, gradient=_tokens(gradient), input=name, **inputs)
+
+    def launch(name: str, gradient: Array, features: Features, program_inputs: Fields) -> None:
+        tiling = _tiling(gradient.dtype, gradient.shape[3], features)
+        grid = _grid(problem, gradient, max(ceil_div(gradient.shape[3], tiling.columns), bool(features.wanted)))
+        fields = inputs | {"problem": inputs["problem"] | {"program": program_inputs}}
+        _launch(_BACKWARD, tiling, grid["tiles"], grid=grid, gradient=_tokens(gradient), input=name, **fields)
+
+    plain = program.of_backward(problem), inputs["problem"]["program"]
+    captured_gradients.run(partial(launch, "q", gradients.dq), *plain, gradients.captured, repeatable=True)
+    launch("k", gradients.dk, *plain)
+    launch("v", gradients.dv, *plain)
     if gradients.dbias is not None:
         bias_gradient(problem, inputs, gradients.dbias)
 
@@ -85,7 +105,7 @@ def row_sums(problem: Problem, outputs: Outputs, described: Fields | None = None
     sums, grid = runtime.empty(lse.shape, lse.dtype), _grid(problem, dout, 1)
     _launch(
         _ROW_SUMS,
-        lse.dtype.name,
+        Scoring(lse.dtype.name, replace(program.of_backward(problem), drops=False)),
         grid["tiles"],
         problem=described or _describe(problem),
         grid=grid,
@@ -109,7 +129,7 @@ def bias_gradient(problem: Problem, inputs: Fields, dbias: Array) -> None:
     tiles = shape[0] * shape[1] * row_tiles * key_tiles
     _launch(
         _BIAS,
-        dbias.dtype.name,
+        Scoring(dbias.dtype.name, program.of_backward(problem)),
         tiles,
         **inputs,
         folded=_view(folded),
@@ -135,7 +155,7 @@ def _folded_shape(whole: tuple[int, ...], bias: tuple[int, ...], tile: tuple[int
     return tuple(shape)
 
 
-def _launch(kernel: Kernel, variant: Tiling | str, tiles: int, /, **fields: Any) -> None:
+def _launch(kernel: Kernel, variant: Tiling | Scoring | str, tiles: int, /, **fields: Any) -> None:
     kernel.launch(Grid(min(tiles, MAX_BLOCKS), _THREADS), variant, **fields)
 
 
@@ -148,8 +168,8 @@ def _grid(problem: Problem, result: Array, column_tiles: int) -> Fields:
 
 def _describe(problem: Problem) -> Fields:
     """The struct Problem of portable/problem.cuh."""
-    (_, q_len, _, qk_dim), (_, capacity, _, v_dim) = problem.q.shape, problem.v.shape
-    left, right = problem.options.window(open_side=q_len + capacity + _BLOCK_M)
+    (_, q_len, _, qk_dim), v_dim = problem.q.shape, problem.v.shape[3]
+    left, right = problem.options.window(open_side=q_len + problem.capacity + _BLOCK_M)
     return {
         "q": _tokens(problem.q),
         "k": _tokens(problem.k),
@@ -162,6 +182,8 @@ def _describe(problem: Problem) -> Fields:
         "qk_dim": qk_dim,
         "v_dim": v_dim,
         "scores": scores.policy(problem.options, problem.q.dtype),
+        "pages": pages.describe(problem.page_table, problem.k.shape),
+        "program": program.inputs(problem, problem.seed),
     }
 
 

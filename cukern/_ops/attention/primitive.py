@@ -11,9 +11,12 @@ from typing import Any
 from cukern._base import Pullback, Traced
 from cukern._dispatch import Array, Primitive, placement
 from cukern._ops import memory
-from cukern._ops.attention import cuda, reference
+from cukern._ops.attention import cuda, pages, reference, sinks
 from cukern._ops.attention.arguments import with_axes
+from cukern._ops.attention.functions import Bits
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
+
+_FIELDS, _BIAS, _SINKS = len(Problem._fields), Problem._fields.index("bias"), Problem._fields.index("sinks")
 
 
 def forward(device: int | None, problem: Problem, kv_heads: int | None = None) -> tuple[Array, Array]:
@@ -22,10 +25,22 @@ def forward(device: int | None, problem: Problem, kv_heads: int | None = None) -
     With `kv_heads`, `problem.q` is the array of `attention_qkv`, and k and v are None.
     """
     primitive = _attention_and_lse if problem.options.return_lse else _attention
-    if any(isinstance(x, Traced) for x in problem):  # the backward pass needs the LSE
+    captured = problem.score_mod.arrays if problem.score_mod else ()
+    if is_traced := any(isinstance(x, Traced) for x in (*problem, *captured)):  # the backward pass needs the LSE
         problem = problem._replace(options=problem.options._replace(return_lse=True))
-    out, lse = primitive(device, kv_heads, *problem)
+    if problem.page_table is not None and (is_traced or device is None):
+        problem = pages.unpaged(device, problem)
+    out, lse = primitive(device, kv_heads, *_with_captured(problem, ()), *captured)
     return out, lse
+
+
+def _with_captured(problem: Problem, arrays: tuple[Array, ...]) -> Problem:
+    return problem._replace(score_mod=problem.score_mod._replace(arrays=arrays)) if problem.score_mod else problem
+
+
+def _assembled(fields: tuple[Any, ...]) -> Problem:
+    """The primitive takes a problem's fields and then the score function's arrays, so that the tape sees them all."""
+    return _with_captured(Problem(*fields[:_FIELDS]), fields[_FIELDS:])
 
 
 def unpack(qkv: Array, kv_heads: int) -> tuple[Array, Array, Array]:
@@ -41,14 +56,18 @@ def _canonical(given: Problem, kv_heads: int | None) -> Problem:
 
 
 def _forward(body: Callable[[Problem], tuple[Array, Array]], kv_heads: int | None, *fields: Any) -> tuple[Array, Array]:
-    """It takes a problem's fields, because the tape looks for traced arrays among the arguments themselves."""
-    given = Problem(*fields)
+    given = _assembled(fields)
     out, lse = body(_canonical(given, kv_heads))
     return with_axes(out, given.q.ndim), with_axes(lse, given.q.ndim - 1)
 
 
 def _backward(
-    body: Callable[..., None], given: Problem, outputs: Outputs, wants_dbias: bool, kv_heads: int | None = None
+    body: Callable[..., None],
+    given: Problem,
+    outputs: Outputs,
+    wants_dbias: bool,
+    kv_heads: int | None = None,
+    wants_captured: tuple[bool, ...] = (),
 ) -> Gradients:
     """The gradients, in the shapes of the given arrays. With `kv_heads`, dq is that of the whole of qkv."""
     device, (out, lse, dout, dlse) = placement.location(given.q), outputs
@@ -57,22 +76,28 @@ def _backward(
     outputs = Outputs(with_axes(out, 4), with_axes(lse, 3), with_axes(dout, 4), with_axes(dlse, 3))
     dq, dk, dv = (None if x is None else placement.empty(x.shape, x.dtype, device) for x in given[:3])
     dbias = placement.empty(given.bias.shape, lse.dtype, device) if wants_dbias and given.bias is not None else None
+    read = zip(given.score_mod.arrays if given.score_mod else (), wants_captured, strict=False)
+    captured = tuple(placement.empty(x.shape, lse.dtype, device) if wants else None for x, wants in read)
     views = _canonical(given._replace(q=dq, k=dk, v=dv, bias=dbias), kv_heads)
-    body(_canonical(given, kv_heads), outputs, Gradients(views.q, views.k, views.v, views.bias))
-    return Gradients(dq, dk, dv, dbias)
+    body(_canonical(given, kv_heads), outputs, Gradients(views.q, views.k, views.v, views.bias, captured))
+    return Gradients(dq, dk, dv, dbias, captured)
 
 
 def _gradient(wanted: list[bool], result: tuple[Array, Array], kv_heads: int | None, *fields: Any) -> Pullback:
     def pullback(dy: Any) -> Sequence[Array | None]:
         (out, lse), (dout, dlse) = result, dy if isinstance(dy, list) else (dy, None)
-        outputs, wants_dbias = Outputs(out, lse, dout, dlse), wanted[-1]
-        dq, dk, dv, dbias = backward(placement.location(out), Problem(*fields), outputs, wants_dbias, kv_heads)
-        return None, dq, dk, dv, None, None, None, None, dbias
+        device, problem, outputs = placement.location(out), _assembled(fields), Outputs(out, lse, dout, dlse)
+        wants_captured = tuple(wanted[1 + _FIELDS :])
+        dq, dk, dv, dbias, captured = backward(device, problem, outputs, wanted[1 + _BIAS], kv_heads, wants_captured)
+        dsinks = sinks.gradient(device, problem.sinks, outputs) if wanted[1 + _SINKS] else None
+        return None, dq, dk, dv, None, *Problem(dq, dk, dv, problem.options, bias=dbias, sinks=dsinks)[4:], *captured
 
     return pullback
 
 
 _BODIES = partial(_forward, reference.forward), partial(_forward, cuda.forward)
-_attention = Primitive("attention", *_BODIES, _gradient)
-_attention_and_lse = Primitive("attention", *_BODIES, _gradient, results=2)
-backward = Primitive("attention_backward", partial(_backward, reference.backward), partial(_backward, cuda.backward))
+_attention = Primitive("attention", *_BODIES, _gradient, late=(Bits,))
+_attention_and_lse = Primitive("attention", *_BODIES, _gradient, results=2, late=(Bits,))
+backward = Primitive(
+    "attention_backward", partial(_backward, reference.backward), partial(_backward, cuda.backward), late=(Bits,)
+)

@@ -6,6 +6,7 @@ import numpy as np
 
 from cukern._base import DType
 from cukern._dispatch import Array
+from cukern._ops.attention.functions import Function
 
 Fields = dict[str, Any]  # the values of a struct in a kernel's arguments
 
@@ -17,6 +18,12 @@ class Options(NamedTuple):
     right: int | None  # and after it; causal is 0
     return_lse: bool
     deterministic: bool = False
+    dropped: int = 0  # of every 256 weights
+
+    @property
+    def kept_scale(self) -> float:
+        """What dropout multiplies the kept weights by. If none are kept, any factor will do."""
+        return 256 / (256 - self.dropped % 256)
 
     @property
     def windowed(self) -> bool:
@@ -33,7 +40,8 @@ class Problem(NamedTuple):
     """All arrays are in one place, and q, k and v are (batch, tokens, heads, head size) of one float dtype.
 
     `mask` and `bias` have four axes, each of size 1 or as in (batch, heads, queries, keys). `offsets` comes with
-    none of `kv_lengths`, `mask` and `bias`. Until `primitive` adds them, leading axes of size 1 may be missing.
+    neither. Until `primitive` adds them, leading axes of size 1 may be missing. With a page table, k and v are
+    (pages, page size, heads, head size).
     """
 
     q: Array
@@ -41,9 +49,34 @@ class Problem(NamedTuple):
     v: Array
     options: Options
     kv_lengths: Array | None = None
-    offsets: tuple[Array, Array] | None = None  # of q and of k, which cut a batch of one into packed sequences
+    # Of q and of k, which cut a batch of one into packed sequences. With `kv_lengths` the second is None, and the
+    # sequences have equal shares of the keys.
+    offsets: tuple[Array, Array | None] | None = None
     mask: Array | None = None
     bias: Array | None = None  # of any float dtype
+    sinks: Array | None = None  # (heads,), of any float dtype
+    page_table: Array | None = None  # (sequences, entries)
+    seed: Any = None  # for dropout: `Bits`, or a 0-d integer array
+    score_mod: Function | None = None
+    mask_mod: Function | None = None
+    blocks: tuple[Any, ...] | None = None  # the tables of `mask_mod`, once they are known
+
+    @property
+    def keys(self) -> int:
+        """The length of k's token axis, as if it were not paged."""
+        if self.page_table is None:
+            return int(self.k.shape[-3])
+        return self.capacity * (len(self.page_table) if self.offsets else 1)
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have."""
+        return int(self.k.shape[-3] * (1 if self.page_table is None else self.page_table.shape[1]))
+
+    @property
+    def has_score_terms(self) -> bool:
+        """Whether a score is more than a multiple of q . k, or of its softcap."""
+        return self.bias is not None or self.score_mod is not None
 
     @property
     def masked(self) -> bool:
@@ -105,6 +138,7 @@ class Gradients(NamedTuple):
     dk: Array
     dv: Array
     dbias: Array | None
+    captured: tuple[Array | None, ...] = ()  # of the score function's arrays, each as `dbias` is
 
 
 def coarse_lse(dtype: DType) -> float:

@@ -45,9 +45,12 @@ def bias_in(bias: Array | None, *dtypes: DType) -> Array | None:
     if bias is None:
         return None
     bias = bias[tuple(slice(None if stride else 1) for stride in strides(bias))]
-    if bias.dtype in dtypes:
-        return bias
-    if (bias.dtype, dtypes[0]) == (FLOAT64, FLOAT32):  # finite values must stay finite, since only -inf hides a key
-        clipped = engine.apply("minimum", engine.apply("maximum", bias, -_FLOAT32_MAX), _FLOAT32_MAX)
-        bias = engine.apply("where", engine.apply("equal", engine.apply("abs", bias), math.inf), bias, clipped)
-    return memory.in_dtype(bias, dtypes[0])
+    return bias if bias.dtype in dtypes else saturated(bias, dtypes[0])
+
+
+def saturated(x: Array, dtype: DType) -> Array:
+    """Logits in `dtype`. Finite values stay finite, since only -inf hides a key."""
+    if (x.dtype, dtype) == (FLOAT64, FLOAT32):
+        clipped = engine.apply("minimum", engine.apply("maximum", x, -_FLOAT32_MAX), _FLOAT32_MAX)
+        x = engine.apply("where", engine.apply("equal", engine.apply("abs", x), math.inf), x, clipped)
+    return memory.in_dtype(x, dtype)

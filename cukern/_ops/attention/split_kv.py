@@ -18,6 +18,10 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
     (batches, q_len, heads, _), kv_heads = problem.q.shape, problem.k.shape[2]
     if problem.offsets:
         return "the sequences are packed"
+    if problem.options.dropped:
+        return "they have no dropout"
+    if problem.score_mod or problem.mask_mod or problem.sinks is not None or problem.page_table is not None:
+        return "they take no functions, sinks or pages"
     call = _decoding(problem)
     variants = decode.fitting_variants(call)
     # A huge score must cancel its LSE exactly, and only on the tensor cores do two backends sum q . k alike.
@@ -41,5 +45,5 @@ def forward(problem: Problem, out: Array, lse: Array | None) -> None:
 
 
 def _decoding(problem: Problem) -> Decoding:
-    q, k, v, options, kv_lengths, _, mask, bias = problem
+    q, k, v, options, kv_lengths, _, mask, bias, *_ = problem
     return Decoding(q, k, v, kv_lengths, None, options, None, mask, bias, allows_3xtf32=True)

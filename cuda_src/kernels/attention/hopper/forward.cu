@@ -5,11 +5,11 @@
 // and keeps a running maximum m and a running sum l for each row (online softmax):
 //
 //   for each K/V tile j, from last to first:
-//     S  = scale * Q K_j^T, then softcap, bias and masks
+//     S  = scale * Q K_j^T, then the rest of the score policy
 //     m' = max(m, rowmax(S))                 (lazily: see tiled/softmax.cuh)
 //     P  = exp(S - m')
 //     l  = exp(m - m') l + rowsum(P)
-//     O  = exp(m - m') O + P V_j
+//     O  = exp(m - m') O + dropout(P) V_j
 //     m  = m'
 //   O = O / l,  LSE = m + log(l)
 //
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
   if (warp < 4) {
     // The producer needs few registers, so it gives the rest to the consumers (setmaxnreg).
     shrink_registers<Config::PRODUCER_REGISTERS>();
-    if (warp == 0 && elect_one()) produce_keys_and_values(params, shared);
+    if (warp == 0 && (PAGED || elect_one())) produce_keys_and_values(params, shared);
     if (warp == 1 && elect_one()) produce_queries(params, shared);
     if constexpr (Config::STAGES_BIAS)
       if (warp == 2 && params.bias.is_staged && elect_one()) produce_bias<Config>(params, shared, 1);

@@ -4,11 +4,11 @@
 //
 // tiled/backward/prepare.cu first computes delta = rowsum(dO * O) - dLSE. Then, for each tile of the scores:
 //
-//   S   = scale * Q K^T, then softcap, bias and masks
+//   S   = scale * Q K^T, then the rest of the score policy
 //   P   = exp(S - LSE)
-//   dP  = dO V^T
+//   dP  = dropout(dO V^T)
 //   dS  = P * (dP - delta)
-//   dV += P^T dO
+//   dV += dropout(P)^T dO
 //   dK += scale * dS^T Q
 //   dQ += scale * dS K
 //

@@ -5,11 +5,11 @@
 // BLOCK_N keys that they attend to, and keeps a running maximum m and a running sum l for each row:
 //
 //   for each K/V tile j, from last to first:
-//     S  = scale * Q K_j^T, then softcap, bias and masks
+//     S  = scale * Q K_j^T, then the rest of the score policy
 //     m' = max(m, rowmax(S))                 (lazily: see tiled/softmax.cuh)
 //     P  = exp(S - m')
 //     l  = exp(m - m') l + rowsum(P)
-//     O  = exp(m - m') O + P V_j
+//     O  = exp(m - m') O + dropout(P) V_j
 //     m  = m'
 //   O = O / l,  LSE = m + log(l)
 //
@@ -38,6 +38,8 @@ struct Params {
   ScoreTerms terms;
   Sequences sequences;
   Constants constants;
+  Pages pages;
+  ProgramInputs program;
 };
 
 struct Shared {
@@ -58,6 +60,7 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
   const int lane = threadIdx.x % 32, row = warp_uniform(threadIdx.x / 32) * WARP_ROWS;
   const auto copy_kv = [&](auto& tile, const RowArray& array, int key) {
     const HeadTokens from{array, int(constants.group.quotient(work.head)), work.kv_coordinate, work.kv_len};
+    if constexpr (PAGED) return from.copy_pages_async<THREADS>(tile, key, params.pages, work.sequence);
     from.copy_async<THREADS>(tile, key);
   };
   const ColumnTiles<Config> tiles{work, params.terms.mask, work.head};
@@ -68,7 +71,7 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
   copy_kv(shared.k, params.k, key);
   ptx::cp_async_commit();
 
-  WarpScores<Config, N> scores{constants, params.terms, work, row, lane};
+  WarpScores<Config, N> scores{constants, params.terms, params.program, work, row, lane};
   Accumulator<Config::DIM, WARP_ROWS> o = {};
   LazySoftmax<Element, N, WARP_ROWS> softmax;
   softmax.clear();
@@ -88,8 +91,9 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
     __syncthreads();  // V has arrived, and every warp has finished with K
     if (tiles.has(next)) copy_kv(shared.k, params.k, next);
     ptx::cp_async_commit();
-    if (!scores.are_plain(key)) scores.apply(s, work.head, key, [](auto) {});
+    if (!scores.are_plain(key)) scores.apply(s, work.head, key);
     softmax.update<false>(s, constants.log2_scale, [&] { o.scale_rows(softmax.factor); });
+    scores.kept.for_each_dropped([&](int i) { s[i] = 0; });
     const auto v = shared.v.as_b<Major::MN>(sizeof(Element) == 4 ? fresh_lane() : lane);
     unrolled<N / 16>([&](int j) {
       run_in_order<(sizeof(Element) == 4 && N * WARP_ROWS > 512)>([&] {
@@ -100,7 +104,8 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
   } while (tiles.has(key));
 
   float normaliser[o.ROWS];
-  softmax.finish(work, scores.warp_row(), fresh_lane(), constants.natural_scale, params.lse, normaliser);
+  softmax.finish(work, scores.warp_row(), fresh_lane(), constants.natural_scale, params.lse, params.sequences,
+                 params.program, normaliser);
   o.scale_rows(normaliser);
   store_rows<Element>(o, 1, params.out, {scores.warp_row(), work.head, work.q_coordinate}, work.q_len,
                       fresh_lane());

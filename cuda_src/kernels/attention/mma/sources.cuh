@@ -1,7 +1,9 @@
 // Where the mma.sync kernels read their tiles and their scores' terms from.
 #pragma once
+#include "blocks/attention_pages.cuh"
 #include "kernels/attention/tiled/bias.cuh"
 #include "kernels/attention/tiled/column_tiles.cuh"
+#include "kernels/attention/tiled/dropout.cuh"
 #include "sm80/rows.cuh"
 #include "sm80/shared_tile.cuh"
 
@@ -33,6 +35,17 @@ struct HeadTokens {
     tile.template copy_async<THREADS>(ptx::fresh_thread_index(), at(first), array.row_stride, length - first,
                                       array.columns * Tile::ITEM);
   }
+
+  // The same if the array's batch axis counts pages. A page that is not in the pool becomes zeros too.
+  template <int THREADS, class Tile>
+  CK_DEVICE void copy_pages_async(Tile& tile, int first, const Pages& pages, int sequence) const {
+    const auto address_of = [&](int row) -> const u8* {
+      if (first + row >= length) return nullptr;
+      const u64 page = pages.page(pages.entry(sequence, first + row));
+      return pages.has(page) ? array.at({pages.offset_in_page(first + row), head, int(page)}) : nullptr;
+    };
+    tile.template gather_async<THREADS>(ptx::fresh_thread_index(), address_of, array.columns * Tile::ITEM);
+  }
 };
 
 // A call's mask and bias.
@@ -49,12 +62,18 @@ struct WarpScores {
   static constexpr int WARP_ROWS = Config::WARP_ROWS;
   const Constants& constants;
   const ScoreTerms& terms;
+  const ProgramInputs& program;
   const WorkTile& work;
   const int row, lane;  // the warp's first row within the tile
 
   MaskBits<N, WARP_ROWS> mask_bits;
+  WarpFunction<ScoreFunction, Config::ROWS_ARE_KEYS, N, WARP_ROWS> function;
+  KeptBits<Config::ROWS_ARE_KEYS, N, WARP_ROWS> kept;
 
   CK_DEVICE int warp_row() const { return work.first_row + row; }
+  CK_DEVICE Corner corner(int head, int column) const {
+    return {program, work.sequence, head, warp_row(), column};
+  }
   CK_DEVICE bool at_edge(int column) const {
     const Range<int> unmasked = unmasked_columns<Config, WARP_ROWS>(work, constants.window, warp_row());
     return (column < unmasked.begin) | (column + N > unmasked.end);
@@ -62,13 +81,22 @@ struct WarpScores {
 
   // Whether the policy would leave these scores as they are.
   CK_DEVICE bool are_plain(int column) const {
-    return !(Config::MASKED | constants.scores.is_capped() | at_edge(column));
+    if constexpr (MaskFunction::EXISTS) {
+      if (mask_bits.hides_any()) return false;
+    }
+    return !(Config::MASKED | ScoreFunction::EXISTS | constants.scores.is_capped() | at_edge(column));
   }
 
   // Starts the loads of the terms, whose latency the GEMM for S then hides.
   CK_DEVICE void fetch(int head, int column) {
-    if constexpr (Config::MASKED) {
+    if constexpr (MaskFunction::EXISTS) {
+      mask_bits = terms.mask.evaluate<Config::ROWS_ARE_KEYS, N, WARP_ROWS>(work, corner(head, column), lane);
+    } else if constexpr (Config::MASKED) {
       mask_bits = terms.mask.fetch<N, WARP_ROWS>(work.sequence, head, warp_row(), column, lane);
+    }
+    function.stage(corner(head, column), lane);
+    kept.draw(corner(head, column), lane);
+    if constexpr (Config::MASKED) {
       with_bias(head, [&](const auto& bias) {
         bias.template prefetch<Config::BLOCK_M, Config::THREADS>(
             work.first_row, (column / Config::BLOCK_N - 1) * Config::BLOCK_N, threadIdx.x);
@@ -76,8 +104,9 @@ struct WarpScores {
     }
   }
 
-  template <class Capped>
-  CK_DEVICE void apply(Accumulator<N, WARP_ROWS>& s, int head, int column, Capped on_capped) const {
+  // `hooks` are those of a backward pass.
+  template <class... Hooks>
+  CK_DEVICE void apply(Accumulator<N, WARP_ROWS>& s, int head, int column, Hooks... hooks) const {
     constants.scores.apply<TANH_FOR<Element>>(
         s,
         [&](auto add) {
@@ -86,12 +115,12 @@ struct WarpScores {
           });
         },
         [&](auto hide) {
-          if constexpr (Config::MASKED) mask_bits.for_each_hidden(hide);
+          if constexpr (ColumnTiles<Config>::SKIPS) mask_bits.for_each_hidden(hide);
           if (at_edge(column))
             for_each_outside_window<Config, N, WARP_ROWS>(work, constants.window, warp_row(), column,
                                                           fresh_lane(), hide);
         },
-        on_capped);
+        [&](auto use) { function.for_each(corner(head, column), lane, use); }, hooks...);
   }
 
   template <class Use>

@@ -8,6 +8,7 @@
 // One launch computes one of dQ, dK and dV. A CTA owns BLOCK_M tokens and CK_COLUMNS columns of that
 // gradient, and visits the tiles of the other side that they meet. For keys it does so in every head of the
 // GQA group. Each sum thus has one owner and a fixed order, which makes the result deterministic.
+#include "blocks/attention_gradients.cuh"
 #include "kernels/attention/portable/score_gradients.cuh"
 
 namespace ck::attention {
@@ -40,14 +41,16 @@ struct TileWorker {
   const Range<i64> own{tile.first_token, of_keys ? sequence.kv_len : sequence.q_len};
 
   Fragment<COLUMNS> total = {};
+  FunctionGradients<ScoreFunction, Real> function_gradients;  // only in a launch for dQ
 
   CK_DEVICE void run() {
     const i64 heads = of_keys ? problem.group : 1;
     for (i64 index = tile.head * heads; index < (tile.head + 1) * heads; ++index) {
-      const Head head{problem, sequence, index};
+      const Head head{problem, sequence, tile.sequence_index, index};
       Range<i64> others = of_keys ? head.rows_seeing(own.begin, BLOCK_M) : head.keys_seen(own.begin, BLOCK_M);
       for (; others.begin < others.end; others.begin += BLOCK_N) add_tile(head, others);
     }
+    function_gradients.flush(problem.program);
     store();
   }
 
@@ -66,6 +69,8 @@ struct TileWorker {
       const i64 mine = own.begin + factors.row(r), other = others.begin + factors.column(c);
       const PairGradient pair = pair_gradient(head, params.row_terms, of_keys ? other : mine,
                                               of_keys ? mine : other, factors[r][c], dp[r][c]);
+      if (ScoreFunction::GRADIENTS > 0 && tile.first_column == 0 && pair.ds != 0)
+        function_gradients.add_all(Point<ScoreFunction>::alone(head.at(mine, other)), pair.argument, pair.ds);
       factors[r][c] = of_values ? pair.p : pair.d_dot;
     });
     gemms.a_b.add(total, factors, of_tile(of_values ? params.dout : problem.q, problem.k), tile.first_column,

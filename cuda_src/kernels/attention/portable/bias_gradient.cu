@@ -32,7 +32,7 @@ CK_DEVICE void add_tile(Fragment<BLOCK_N>& total, const Params& params, GemmABt&
       gemms.compute(head.rows(params.dout, rows), head.keys(problem.v, keys), problem.v_dim);
   total.for_each([&](int r, int c) {
     const i64 row = first_row + total.row(r), key = first_key + total.column(c);
-    total[r][c] += pair_gradient(head, params.row_terms, row, key, dots[r][c], dp[r][c]).ds;
+    total[r][c] += pair_gradient(head, params.row_terms, row, key, dots[r][c], dp[r][c]).d_bias;
   });
 }
 
@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       for (i64 head = first_head; head < params.heads; head += params.folded_heads) {
         for (i64 row = first_row; row < sequences.rows; row += params.folded_rows) {
           for (i64 key = first_key; key < sequences.keys; key += params.folded_keys)
-            add_tile(total, params, gemms, {params.problem, sequence, head}, row, key);
+            add_tile(total, params, gemms, {params.problem, sequence, batch, head}, row, key);
         }
       }
     }

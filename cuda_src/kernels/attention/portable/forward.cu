@@ -5,11 +5,11 @@
 // (online softmax):
 //
 //   for each K/V tile j:
-//     S  = scale * Q K_j^T, then softcap, bias and masks
+//     S  = scale * Q K_j^T, then the rest of the score policy
 //     m' = max(m, rowmax(S))
 //     P  = exp(S - m')
 //     l  = exp(m - m') l + rowsum(P)
-//     O  = exp(m - m') O + P V_j
+//     O  = exp(m - m') O + dropout(P) V_j
 //     m  = m'
 //   O = O / l,  LSE = m + log(l)
 //
@@ -60,7 +60,7 @@ struct TileWorker {
 
   const Problem& problem = params.problem;
   const Sequence<i64>& sequence = tile.sequence;
-  const Head head{problem, sequence, tile.head};
+  const Head head{problem, sequence, tile.sequence_index, tile.head};
 
   Fragment<COLUMNS> out = {};
   // Until store_rows(), each sum covers only this thread's keys.
@@ -75,6 +75,10 @@ struct TileWorker {
         s[r][c] = head.score(tile.first_token + s.row(r), keys.begin + s.column(c), s[r][c]).value;
       });
       compute_p(s);
+      if constexpr (DROPS)
+        s.for_each([&](int r, int c) {
+          s[r][c] = head.after_dropout(tile.first_token + s.row(r), keys.begin + s.column(c), s[r][c]);
+        });
       gemms.a_b.add(out, s, head.keys(problem.v, keys), tile.first_column, problem.v_dim);
     }
     store_rows();
@@ -91,9 +95,21 @@ struct TileWorker {
     });
   }
 
+  // Returns what O must be multiplied by.
+  CK_DEVICE Real add_sink(RowSoftmax& row) const {
+    const Real sink = problem.program.sinks.of<Real>(tile.head), factor = row.raise(sink);
+    row.compensation *= factor;
+    row.add(row.weight(sink > row.top ? row.top : sink));  // `top` stops at the largest finite value
+    return factor;
+  }
+
   CK_DEVICE void store_rows() {
     unrolled<Fragment<COLUMNS>::ROWS>([&](int r) {
       softmax[r].add_other_lanes();
+      if (HAS_SINKS && !problem.sequences.is_spare(tile.sequence_index)) {
+        const Real factor = add_sink(softmax[r]);
+        for (Real& x : out[r]) x *= factor;
+      }
       if (sequence.kv_len == BAD_LENGTH) softmax[r].sum = not_a_number();
       if (tile.first_token + out.row(r) >= sequence.q_len) return;
       const i64 row = sequence.q_start + tile.first_token + out.row(r);

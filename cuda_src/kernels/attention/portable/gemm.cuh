@@ -3,6 +3,8 @@
 // A CTA owns BLOCK_M tokens of one side, queries or keys, and visits the other side in tiles of BLOCK_N
 // tokens. Its threads form a 16 x 16 grid, in which the 16 threads that share rows are half a warp.
 #pragma once
+#include "blocks/attention_pages.cuh"
+#include "blocks/attention_program.cuh"
 #include "kernels/attention/portable/view.cuh"
 
 namespace ck::attention {
@@ -35,11 +37,21 @@ struct Tokens {
   const View& view;
   const u8* first;
   i64 count;
+  // If the view's batch axis counts pages, `first` is in page 0. A page that is not in the pool reads as
+  // zeros.
+  const Pages* pages = nullptr;
+  i64 sequence = 0, first_key = 0;
 
   template <class T>
   CK_DEVICE Real at(int token, i64 column, i64 columns) const {
     if (token >= count || column >= columns) return 0;
-    return widen(*reinterpret_cast<const T*>(first + token * view.row_stride + column * view.column_stride));
+    const u8* row = first + token * view.row_stride;
+    if (PAGED && pages) {
+      const u64 page = pages->page(pages->entry(sequence, first_key + token));
+      if (!pages->has(page)) return 0;
+      row = first + page * view.batch_stride + pages->offset_in_page(first_key + token) * view.row_stride;
+    }
+    return widen(*reinterpret_cast<const T*>(row + column * view.column_stride));
   }
 };
 

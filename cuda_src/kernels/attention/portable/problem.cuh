@@ -12,18 +12,33 @@ struct Problem {
   Window<i64> window;
   i64 group, qk_dim, v_dim;
   ScorePolicy<double> scores;
+  Pages pages;
+  ProgramInputs program;
 };
 
 struct Score {
   Real value;       // -inf if masked
-  Real derivative;  // of the value with respect to q . k
+  Real argument;    // what the score function got
+  Real slope;       // of the value by the argument
+  Real derivative;  // of the argument by q . k
 };
 
 // One query head of one sequence.
 struct Head {
   const Problem& problem;
   const Sequence<i64>& sequence;
-  i64 index;
+  i64 sequence_index, index;
+
+  CK_DEVICE Position at(i64 row, i64 key) const {
+    return {problem.program, int(sequence_index), int(index), int(row), int(key)};
+  }
+
+  // A weight, or its gradient, after dropout.
+  CK_DEVICE Real after_dropout(i64 row, i64 key, Real x) const {
+    if constexpr (!DROPS) return x;
+    const Dropout& dropout = problem.program.dropout;
+    return dropout.keeps(sequence_index, index, row, key) ? x * Real(dropout.scale) : 0;
+  }
 
   CK_DEVICE Range<i64> keys_seen(i64 first_row, i64 rows) const {
     const i64 last_row = min(first_row + rows, sequence.q_len) - 1;
@@ -44,36 +59,42 @@ struct Head {
   }
   CK_DEVICE Tokens keys(const View& x, Range<i64> range) const {
     const i64 kv_head = index / problem.group;
+    if constexpr (PAGED)
+      return {x,          x.at(0, kv_head, 0, 0), range.end - range.begin, &problem.pages, sequence_index,
+              range.begin};
     return {x, x.at(sequence.batch, kv_head, sequence.kv_start + range.begin, 0), range.end - range.begin};
   }
 
   // S for one pair, from q . k.
   CK_DEVICE Score score(i64 row, i64 key, Real dot) const {
     const Range<i64> seen = problem.window.keys(row, sequence.q_len, sequence.kv_len);
-    if (row >= sequence.q_len || key < seen.begin || key >= seen.end) return {-infinity(), 0};
-    if (problem.mask.data && !*problem.mask.at(sequence.batch, index, row, key)) return {-infinity(), 0};
+    if (row >= sequence.q_len || key < seen.begin || key >= seen.end) return {-infinity()};
+    if (problem.mask.data && !*problem.mask.at(sequence.batch, index, row, key)) return {-infinity()};
+    if (!Point<MaskFunction>::alone(at(row, key)).is_shown()) return {-infinity()};
     const Real bias = problem.bias.data ? problem.bias.load(sequence.batch, index, row, key) : 0;
     // In float32 a softcap would round four times, each error about as large as that of the score itself.
-    return problem.scores.is_capped() && problem.q.is_wide() ? visible_score<double>(dot, bias)
-                                                             : visible_score<Real>(dot, bias);
+    return problem.scores.is_capped() && problem.q.is_wide() ? visible_score<double>(row, key, dot, bias)
+                                                             : visible_score<Real>(row, key, dot, bias);
   }
 
   template <class T>
-  CK_DEVICE Score visible_score(T dot, T bias) const {
+  CK_DEVICE Score visible_score(i64 row, i64 key, T dot, T bias) const {
     const ScorePolicy<T> policy = problem.scores.as<T>();
     Values<T, 1> s = {dot};
-    T derivative = policy.scale;
+    T argument = 0, slope = 1, derivative = policy.scale;
     policy.template apply<Tanh::accurate>(
-        s, [&](auto add) { add(0, bias); }, [](auto) {},
-        [&](auto of_tanh) { derivative *= policy.cap_scale * of_tanh(0); });
-    return {Real(s[0]), Real(derivative)};
+        s, [&](auto add) { add(0, bias); }, Ignore{},
+        [&](auto use) { use(0, Point<ScoreFunction>::alone(at(row, key))); },
+        [&](auto of_tanh) { derivative *= policy.cap_scale * of_tanh(0); },
+        [&](int, const auto& point) { argument = s[0], slope = point.slope(s[0]); });
+    return {Real(s[0]), Real(argument), Real(slope), Real(derivative)};
   }
 };
 
 // BLOCK_M tokens of one sequence and head, and some of the columns of their result.
 struct WorkTile {
   Sequence<i64> sequence;
-  i64 head, first_token, first_column;
+  i64 sequence_index, head, first_token, first_column;
 };
 
 struct Grid {
@@ -90,7 +111,7 @@ struct Grid {
       at = of_keys ? sequences.packed_tile<BLOCK_M, true>(at.tile)
                    : sequences.packed_tile<BLOCK_M, false>(at.tile);
     }
-    return {sequences.at(at.sequence), head % heads, at.tile * BLOCK_M, column_tile * COLUMNS};
+    return {sequences.at(at.sequence), at.sequence, head % heads, at.tile * BLOCK_M, column_tile * COLUMNS};
   }
 };
 

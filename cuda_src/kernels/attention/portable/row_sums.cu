@@ -51,7 +51,7 @@ CK_DEVICE void add_up(const Params& params, Shared& shared, const WorkTile& tile
       __any_sync(ALL_LANES, shared.is_needed[threadIdx.x % 32] | shared.is_needed[32 + threadIdx.x % 32]);
 
   SoftmaxState<Real> softmax[Scores::ROWS];
-  const Head head{problem, sequence, tile.head};
+  const Head head{problem, sequence, tile.sequence_index, tile.head};
   const Tokens q = head.rows(problem.q, {tile.first_token, sequence.q_len});
   for (Range<i64> keys = head.keys_seen(tile.first_token, BLOCK_M); any_is_needed && keys.begin < keys.end;
        keys.begin += BLOCK_N) {

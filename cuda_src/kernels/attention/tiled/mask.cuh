@@ -1,7 +1,7 @@
-// Finds the scores that a window or a boolean mask hides.
+// Finds the scores that a window, a boolean mask or a mask function hides.
 #pragma once
+#include "kernels/attention/tiled/functions.cuh"
 #include "kernels/attention/tiled/schedule.cuh"
-#include "sm80/accumulator.cuh"
 
 namespace ck::attention {
 
@@ -13,11 +13,20 @@ CK_DEVICE u64 values_left_of(int column, int lane) {
   return (u64(1) << (offset / 8 * 2 + min(offset % 8, 2))) - 1;
 }
 
-// The columns that are inside the window for all of a warp's rows. If the rows are keys and some lie outside
-// the sequence, every column needs masking, because dQ sums over those rows.
+// Whether a row lies outside the sequence and must be hidden. dQ sums over rows that are keys. In rows that
+// are queries a score function may give NaN, which the gradients of a bias and of its own arrays would sum.
+template <class Config>
+CK_DEVICE bool is_hidden_padding(const WorkTile& work, int row) {
+  if (Config::ROWS_ARE_KEYS) return u32(row) >= u32(work.kv_len);
+  return ScoreFunction::EXISTS && u32(row) >= u32(work.q_len);
+}
+
+// The columns that are inside the window for all of a warp's rows, unless some rows are hidden padding.
 template <class Config, int WARP_ROWS = 16>
 CK_DEVICE Range<int> unmasked_columns(const WorkTile& work, const Window<int>& window, int warp_row) {
-  if (Config::ROWS_ARE_KEYS && (warp_row < 0 || warp_row + WARP_ROWS > work.kv_len)) return {0, 0};
+  const int rows = Config::ROWS_ARE_KEYS ? work.kv_len : work.q_len;
+  if ((Config::ROWS_ARE_KEYS || ScoreFunction::EXISTS) && (warp_row < 0 || warp_row + WARP_ROWS > rows))
+    return {0, 0};
   return {work.visible_columns<Config>(warp_row + WARP_ROWS - 1, window).begin,
           work.visible_columns<Config>(warp_row, window).end};
 }
@@ -31,7 +40,7 @@ CK_DEVICE void for_each_outside_window(const WorkTile& work, const Window<int>& 
   for (int r = 0; r < Scores::ROWS; ++r) {
     const int row = warp_row + lane / 4 + 8 * r;
     Range<int> range = work.visible_columns<Config>(row, window);
-    if (Config::ROWS_ARE_KEYS && u32(row) >= u32(work.kv_len)) range.end = range.begin;
+    if (is_hidden_padding<Config>(work, row)) range.end = range.begin;
     // If ptxas cannot see where the words come from, it moves their bits to predicates seven at a time.
     const auto visible = ptx::opaque_words(values_left_of<N>(range.end - first_column, lane) &
                                            ~values_left_of<N>(range.begin - first_column, lane));
@@ -48,15 +57,40 @@ struct MaskBits {
   static constexpr int ACROSS = (N + 63) / 64, WORDS = WARP_ROWS / 16 * ACROSS, BITS = N / 2 / ACROSS;
   Values<u32, WORDS> words;
 
-  template <class Hide>
-  CK_DEVICE void for_each_hidden(Hide hide) const {
+  static CK_DEVICE MaskBits all_shown() {
+    return {tabulate<WORDS>([](int) { return ~0u; })};
+  }
+
+  template <bool TRANSPOSED>
+  static CK_DEVICE MaskBits of_function(const Corner& corner, int lane) {
+    WarpFunction<MaskFunction, TRANSPOSED, N, WARP_ROWS> function;
+    function.stage(corner, lane);
+    MaskBits bits = {};
+    function.for_each(corner, lane, [&](int i, const Point<MaskFunction>& point) {
+      if (point.is_shown()) bits.words[i / BITS] |= 1u << i % BITS;
+    });
+    return bits;
+  }
+
+  // Calls use(i, is_shown) for each value i of the accumulator.
+  template <class Use>
+  CK_DEVICE void for_each(Use use) const {
+    unrolled<WORDS * BITS>([&](int i) { use(i, words[i / BITS] & 1u << i % BITS); });
+  }
+
+  // In the whole warp.
+  CK_DEVICE bool hides_any() const {
     u32 all = ~0u;
     unrolled<WORDS>([&](int w) { all &= words[w]; });
-    if (__all_sync(ALL_LANES, ~all << (32 - BITS) == 0)) return;
-#pragma unroll
-    for (int i = 0; i < WORDS * BITS; ++i) {
-      if (!(words[i / BITS] & 1u << i % BITS)) hide(i);
-    }
+    return !__all_sync(ALL_LANES, ~all << (32 - BITS) == 0);
+  }
+
+  template <class Hide>
+  CK_DEVICE void for_each_hidden(Hide hide) const {
+    if (!hides_any()) return;
+    for_each([&](int i, bool is_shown) {
+      if (!is_shown) hide(i);
+    });
   }
 };
 
@@ -68,17 +102,30 @@ struct MaskStrides {
 };
 
 // A boolean mask as pack_mask.cu packs it, in cells of 64 x 64. A tile that is smaller counts as its cell.
+// Or else the `cells` of a mask function.
 struct Mask {
   const u32* bits;      // for each cell, one word for each of 128 threads; null if there is no mask
   const u32* occupied;  // for each row tile, one bit for each column tile with any visible score
   MaskStrides bit_strides, occupied_strides;
   int column_stride;  // 1, or 0 if broadcast
+  Cells cells;
+
+  // This thread's bits of a mask function, which is evaluated unless the warp's cells are full.
+  template <bool TRANSPOSED, int N, int WARP_ROWS = 16>
+  CK_DEVICE MaskBits<N, WARP_ROWS> evaluate(const WorkTile& work, const Corner& corner, int lane) const {
+    using Bits = MaskBits<N, WARP_ROWS>;
+    const CellWord* const row =
+        cells.row(work.sequence, corner.head, work.cell_row + (corner.row / CELL - work.first_row / CELL));
+    const u32 cell = u32(corner.column) / CELL, mine = ((1u << Bits::ACROSS) - 1) << cell % 32;
+    if (warp_uniform(~__ldg(&row[cell / 32].full) & mine) == 0) return Bits::all_shown();
+    return Bits::template of_function<TRANSPOSED>(corner, lane);
+  }
 
   // Loads this thread's bits for a warp's scores, which start at (row, column).
   template <int N, int WARP_ROWS = 16>
   CK_DEVICE MaskBits<N, WARP_ROWS> fetch(int sequence, int head, u32 row, u32 column, int lane) const {
     using Bits = MaskBits<N, WARP_ROWS>;
-    if (!bits) return {tabulate<Bits::WORDS>([](int) { return ~0u; })};
+    if (!bits) return Bits::all_shown();
     const u32* const mine = bits + bit_strides.offset(sequence, head, row / 64);
     return {tabulate<Bits::WORDS>([&](int w) {
       const u32 cell = (column / 64 + w % Bits::ACROSS) * column_stride,

@@ -9,6 +9,7 @@
 #include "blocks/attention_scores.cuh"
 #include "blocks/attention_sequences.cuh"
 #include "core/divisor.cuh"
+#include "kernels/attention/tiled/block_mask.cuh"
 
 namespace ck::attention {
 
@@ -25,6 +26,7 @@ struct alignas(16) WorkTile {
   int first_row;
   int column_end;    // column tiles are counted down from here
   int column_tiles;  // 0 tells a persistent kernel that there is no more work
+  int cell_row;      // of `first_row` in a mask function's tables
 
   template <class Config>
   CK_DEVICE Range<int> visible_columns(int row, const Window<int>& window) const {
@@ -37,26 +39,29 @@ CK_DEVICE int tiles_of(int count, int size) { return (count + size - 1) / size; 
 // Maps an index to a work tile. The heads of all sequences are cut into sections whose column tiles fit in L2
 // together. Within a section, the work tiles that are longest under a causal mask come first. The final
 // section has a size of its own, because the more short work tiles it ends with, the closer together the CTAs
-// finish.
+// finish. A mask function brings its own order, and each work tile's first and last column.
 struct Schedule {
   u32 work_tiles;
   Divisor heads;
   Divisor section_heads, section_tiles;
   Divisor final_heads;
   u32 final_first_tile, final_first_head;
+  Bands bands;
 
   // The index that this CTA takes next. Work tiles of equal length are dealt out round-robin, and unequal
   // ones are drawn from an atomic counter. Each index taken is followed by exactly one draw, so the last draw
   // wraps the counter to 0 and the next launch need not clear it.
+  template <bool BY_WHOLE_WARP = false>
   CK_DEVICE u32 next(u32 index, u32* counter) const {
+    if constexpr (BY_WHOLE_WARP) return warp_uniform(threadIdx.x % 32 ? 0 : next(index, counter));
     return gridDim.x + (counter ? atomicInc(counter, work_tiles - 1) : index);
   }
 
   // The work tile at `index`, or else the next one that has any rows.
-  template <class Config>
+  template <class Config, bool BY_WHOLE_WARP = false>
   CK_DEVICE WorkTile take(u32& index, u32* counter, const Sequences& sequences,
                           const Window<int>& window) const {
-    for (; index < work_tiles; index = next(index, counter)) {
+    for (; index < work_tiles; index = next<BY_WHOLE_WARP>(index, counter)) {
       const WorkTile found = decode<Config>(index, sequences, window);
       if (found.column_tiles != WorkTile::EMPTY_SLOT) return found;
     }
@@ -74,7 +79,17 @@ struct Schedule {
     const u32 head = first_head + width.remainder(inside);
 
     SequenceTile<int> at{int(heads.quotient(head)), int(width.quotient(inside))};
-    if (sequences.packed) at = sequences.packed_tile<M, Config::ROWS_ARE_KEYS>(at.tile);
+    Band band;
+    int cell_row = 0;
+    if constexpr (MaskFunction::EXISTS) {
+      const i64 first = at.sequence * bands.batch_stride;
+      const int row = at.tile * M % BAND, number = __ldg(bands.order + first + at.tile * M / BAND);
+      band = bands.bands[first + number], cell_row = (number * BAND + row) / CELL, at.tile = number;
+      if (sequences.packed) at = sequences.packed_tile<BAND, Config::ROWS_ARE_KEYS>(number);
+      at.tile = (at.tile * BAND + row) / M;
+    } else if (sequences.packed) {
+      at = sequences.packed_tile<M, Config::ROWS_ARE_KEYS>(at.tile);
+    }
     const Sequence<int> sequence = sequences.at(at.sequence);
     WorkTile work{int(heads.remainder(head)),
                   sequence.batch + sequence.q_start,
@@ -84,11 +99,15 @@ struct Schedule {
                   sequence.kv_len};
 
     const int rows = Config::ROWS_ARE_KEYS ? sequence.kv_len : sequence.q_len, row_tiles = tiles_of(rows, M);
-    work.first_row = (Config::ROWS_ARE_KEYS ? at.tile : row_tiles - 1 - at.tile) * M;
+    work.first_row = (Config::ROWS_ARE_KEYS || MaskFunction::EXISTS ? at.tile : row_tiles - 1 - at.tile) * M;
     if (!Config::FROM_START) work.first_row -= row_tiles * M - rows;
 
-    const int begin = work.visible_columns<Config>(work.first_row, window).begin;
-    const int end = work.visible_columns<Config>(work.first_row + M - 1, window).end;
+    int begin = work.visible_columns<Config>(work.first_row, window).begin;
+    int end = work.visible_columns<Config>(work.first_row + M - 1, window).end;
+    if constexpr (MaskFunction::EXISTS) {
+      begin = max(begin, band.begin() * CELL), end = min(end, band.end * CELL);
+      work.cell_row = cell_row;
+    }
     if (Config::FROM_START) {
       work.column_end = tiles_of(max(end, 1), N) * N;
     } else if (Config::ROWS_ARE_KEYS) {
@@ -111,7 +130,8 @@ struct Constants {
   Window<int> window;
   Divisor group;  // how many of the work tiles' heads share a KV head
   ScorePolicy<float> scores;
-  float natural_scale;  // the factor that `scores` leaves out, which is 1 with a bias; always positive
+  float natural_scale;  // the factor that `scores` leaves out, which is 1 with a bias or a score function;
+                        // always positive
   float log2_scale;     // natural_scale * log2(e), for exp2
 };
 

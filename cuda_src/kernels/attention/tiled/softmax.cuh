@@ -85,6 +85,9 @@ struct LazySoftmax {
     return rescales;
   }
 
+  // One value of P, after update().
+  CK_DEVICE float& probability(Scores& s, int i) { return i < SPECULATIVE ? speculative[i] : s[i]; }
+
   // All of P, after update().
   CK_DEVICE Scores probabilities(Scores s) const {
     unrolled<SPECULATIVE>([&](int i) { s[i] = speculative[i]; });
@@ -92,23 +95,34 @@ struct LazySoftmax {
   }
 
   // Sums l across lanes, writes the LSE if `lse` has data, and sets `normaliser` to 1 / l, or to 0 for a row
-  // with no visible key.
+  // with no visible key. It takes in the head's sink and the scale of dropout.
   CK_DEVICE void finish(const WorkTile& work, int warp_row, int lane, float natural_scale,
-                        const sm80::RowArray& lse, float (&normaliser)[ROWS]) const {
+                        const sm80::RowArray& lse, const Sequences& sequences, const ProgramInputs& program,
+                        float (&normaliser)[ROWS]) const {
     constexpr float LN_2 = 0.693147180559945f;
     // The four lanes of a quad share their rows, and each writes at most one.
     const int mine = lane % ROWS, row = warp_row + lane / 4 + 8 * mine;
-    float my_max = 0, my_sum = 0;
+    float my_max = 0, my_sum = 0, sink = -infinity();
+    if (HAS_SINKS && !sequences.is_spare(work.sequence)) sink = program.sinks.of<float>(work.head);
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
-      const float of_quad = lanes_sum<4>(sum[r]),
-                  total = work.kv_len == BAD_LENGTH ? not_a_number() : of_quad;
+      const float of_quad = lanes_sum<4>(sum[r]);
+      float total = work.kv_len == BAD_LENGTH ? not_a_number() : of_quad,
+            factor = DROPS ? float(program.dropout.scale) : 1;
+      if (HAS_SINKS && sink != -infinity()) {
+        // The terms become relative to the larger of the sink and the row's maximum.
+        const float above = sink - row_max[r] * natural_scale, smaller = expf(-fabsf(above));
+        total = above > 0 ? fmaf(total, smaller, 1) : total + smaller;
+        if (above > 0) factor *= smaller;
+      }
       normaliser[r] = total == 0 ? 0.f : IS_EAGER ? 1 / total : ptx::reciprocal_approx(total);
+      if (HAS_SINKS || DROPS) normaliser[r] *= factor;
       // If the compiler saw that this picks row_max[mine], it would move the array to local memory.
       const float top = __int_as_float(ptx::opaque_bits(row_max[r]));
       if (r == 0 || r == mine) my_max = top, my_sum = total;
     }
     if (lse.data && lane % 4 < ROWS && u32(row) < u32(work.q_len)) {
+      if (HAS_SINKS && sink - my_max * natural_scale > 0) my_max = sink, natural_scale = 1;
       // In float32 the top score is rounded first, as in portable/row_sums.cu, which corrects a coarse LSE.
       *reinterpret_cast<float*>(lse.at({row, work.head, work.q_coordinate})) =
           IS_EAGER ? __fmul_rn(my_max, natural_scale) + logf(my_sum)

@@ -2,18 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from cukern._base import Traced
-from cukern._cuda import Grid, Kernel, params
 from cukern._dispatch import Array, Shape, checks, placement, planned, value_checks
 from cukern._ops import memory
-from cukern._ops.attention import arguments
+from cukern._ops.attention import arguments, pages
 from cukern._ops.attention.arguments import with_axes
 from cukern._ops.attention.decode import primitive
 from cukern._ops.attention.problem import Decoding
-
-_CHECK_PAGES = Kernel("check_pages", "kernels/attention/decode/check_pages.cu")
 
 
 @planned
@@ -78,7 +73,8 @@ def attention_decode(
         kv_lengths = value_checks.lengths("kv_lengths", kv_lengths, device, count=count, limit=limit, limit_name=why)
         problem = problem._replace(kv_lengths=kv_lengths)
     if table is not None:
-        problem = problem._replace(page_table=_checked_pages(device, problem, is_batched=q.ndim == 4))
+        seen = pages.Seen(table, problem.kv_lengths, None, problem.reach)
+        problem = problem._replace(page_table=pages.checked(device, seen, k.shape, "k_cache", is_batched=q.ndim == 4))
     is_traced = isinstance(q, Traced) or isinstance(k, Traced) or isinstance(v, Traced)
     out, lse = primitive.differentiable(device, problem) if is_traced else primitive.forward(device, problem)
     out = with_axes(out, q.ndim)
@@ -102,43 +98,3 @@ def _check_shapes(q: Shape, k: Shape, v: Shape, table: Shape | None) -> None:
         needed = f"({q[0]}, entries), a row for each sequence" if len(q) == 4 else "(entries,), as q has no batch axis"
         raise ValueError(f"page_table has shape {table}; it must be {needed}")
     arguments.check_heads(q, k, v, "k_cache", "v_cache", "heads are the last axis but one")
-
-
-def _checked_pages(device: int | None, problem: Decoding, is_batched: bool) -> Array:
-    """The page table on `device`, once the lengths have been checked. Entries that no query sees may hold anything."""
-    table: Array = problem.page_table
-    (pages, page_size), capacity, reach = problem.k.shape[:2], problem.capacity, problem.reach
-
-    def explain(table: Array, lengths: Array | None) -> None:
-        used = placement.asnumpy(capacity if lengths is None else lengths).astype(np.int64).reshape(-1, 1)
-        values, first_keys = placement.asnumpy(table), np.arange(table.shape[1]) * page_size
-        is_seen = (first_keys < used) & (used - reach < first_keys + page_size)
-        if (is_bad := is_seen & ((values < 0) | (values >= pages))).any():
-            position = np.argwhere(is_bad)[0].tolist()
-            raise IndexError(
-                f"page_table{position if is_batched else position[1:]} is {values[tuple(position)]}; "
-                f"it must be from 0 to {pages - 1}, a page of k_cache"
-            )
-
-    def launch(flag: Any) -> None:
-        _CHECK_PAGES.launch(
-            Grid.covering(table.size, 256),
-            flag=flag,
-            kv_lengths=problem.kv_lengths,
-            table=params.index_array(table, stride=1),
-            sequence_stride=table.strides[0],
-            entry_stride=table.strides[1],
-            sequences=len(table),
-            reach=reach,
-            page_size=page_size,
-            pages=pages,
-            entries=table.shape[1],
-        )
-
-    if isinstance(table, np.ndarray):
-        if checks.can_read_back(device):
-            explain(table, problem.kv_lengths)
-        return placement.move(table, device)
-    if table.size:
-        value_checks.queue(table.data.device_id, launch, explain, table, problem.kv_lengths)
-    return table

@@ -3,11 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-from cukern._base import HALF_NAMES, INT64, call_log, compute_dtype, performance
+from cukern._base import HALF_NAMES, call_log, compute_dtype, performance
 from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, runtime
 from cukern._dispatch import Array, placement
 from cukern._ops import memory
-from cukern._ops.attention import scores
+from cukern._ops.attention import pages, scores
 from cukern._ops.attention.decode import schedule
 from cukern._ops.attention.problem import Decoding
 
@@ -91,13 +91,11 @@ def fitting_variants(problem: Decoding) -> list[Variant]:
 
 
 def run(problem: Decoding, out: Array, lse: Array | None) -> None:
-    q, table = problem.q, problem.page_table
-    # q and the page table are small, so they are converted if the kernel cannot read them as they are.
+    q = problem.q
+    # q is small, so it is copied if the kernel cannot read it in place.
     if fitting_variants(problem) and not is_in_chunks(q):
         q = memory.copy(q)
-    if table is not None and table.itemsize < 4:
-        table = memory.in_dtype(table, INT64)
-    _launch(problem._replace(q=q, page_table=table), runtime.current_gpu(), out, lse)
+    _launch(problem._replace(q=q), runtime.current_gpu(), out, lse)
 
 
 def _launch(problem: Decoding, gpu: Gpu, out: Array, lse: Array | None) -> None:
@@ -217,7 +215,7 @@ def _inputs(problem: Decoding) -> dict[str, Any]:
         "q": _heads(q),
         "k": _heads(k),
         "v": _heads(v),
-        "pages": _pages(problem.page_table, *k.shape[:2]),
+        "pages": pages.describe(problem.page_table, k.shape),
         "window": {"left": problem.options.window(problem.reach)[0], "right": problem.options.window(q.shape[1])[1]},
         "q_len": q.shape[1],
         "group": q.shape[2] // k.shape[2],
@@ -230,20 +228,6 @@ def _inputs(problem: Decoding) -> dict[str, Any]:
 def _heads(x: Array) -> dict[str, Any]:
     strides = zip(("outer_stride", "token_stride", "head_stride", "column_stride"), x.strides, strict=True)
     return {"data": x, **dict(strides), "size": x.shape[3], "dtype": x.dtype}
-
-
-def _pages(table: Array | None, pool: int, page_size: int) -> dict[str, Any]:
-    (sequence_stride, entry_stride), entry_size = ((0, 0), 0) if table is None else (table.strides, table.itemsize)
-    if table is not None and table.dtype.kind == "i":
-        pool = min(pool, 1 << 8 * entry_size - 1)  # so that no negative entry passes for a page
-    return {
-        "table": table,
-        "sequence_stride": sequence_stride,
-        "entry_stride": entry_stride,
-        "entry_size": entry_size,
-        "count": pool,
-        "size": max(page_size, 1),
-    }
 
 
 def _results(out: Array, lse: Array | None, slots: int) -> dict[str, Any]:

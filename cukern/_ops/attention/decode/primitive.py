@@ -6,11 +6,10 @@ from cukern._base import INT64, compute_dtype
 from cukern._cuda import libraries, plan_builder, runtime
 from cukern._dispatch import Array, Primitive
 from cukern._ops import memory, views
-from cukern._ops.attention import primitive, reference
+from cukern._ops.attention import pages, primitive, reference
 from cukern._ops.attention.decode import cuda
 from cukern._ops.attention.problem import Decoding, Problem
 from cukern._ops.elementwise import api as elementwise
-from cukern._ops.index.primitive import Lookup, gather
 
 
 def _numpy(problem: Decoding) -> tuple[Array, Array]:
@@ -28,10 +27,10 @@ def _numpy(problem: Decoding) -> tuple[Array, Array]:
             keys, values = k[i, first:length], v[i, first:length]
         else:
             entries, offsets = np.divmod(np.arange(first, length), k.shape[1])
-            pages = page_table[i, entries]
-            if ((pages < 0) | (pages >= len(k))).any():
+            found = page_table[i, entries]
+            if ((found < 0) | (found >= len(k))).any():
                 continue
-            keys, values = k[pages, offsets], v[pages, offsets]
+            keys, values = k[found, offsets], v[found, offsets]
         keys, values = (x[None].astype(q.dtype, copy=False) for x in (keys, values))
         out[i : i + 1], lse[i : i + 1] = reference.forward(Problem(q[i : i + 1], keys, values, options))
     return out, lse
@@ -50,8 +49,7 @@ def differentiable(device: int | None, problem: Decoding) -> tuple[Array, Array]
 def _by_sequence(device: int | None, problem: Decoding, cache: Array) -> Array:
     """A cache as (batch, capacity, heads, size). A page out of range reads as NaN, and gets no gradient."""
     if (table := problem.page_table) is not None:
-        pages = gather(device, cache, views.reshape(table, (table.size, 1, 1, 1)), Lookup(axis=0, wraps=False))
-        cache = views.reshape(pages, (len(table), problem.capacity, *cache.shape[2:]))
+        cache = pages.gathered(device, table, cache)
     if problem.reach == problem.capacity:
         return cache
     # Attention ignores what lies past the length, but a NaN before the window could reach its results.

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from cukern._base import HALF_NAMES
-from cukern._cuda import HOPPER_SHARED_BYTES, Grid, Kernel, hopper_only, runtime, steps
+from cukern._cuda import HOPPER_SHARED_BYTES, Grid, hopper_only, runtime, steps
 from cukern._dispatch import Array
+from cukern._ops.attention import program
 from cukern._ops.attention.hopper import operands
 from cukern._ops.attention.problem import Fields, Problem
+from cukern._ops.attention.program import PLAIN, Features
 from cukern._ops.attention.tiled import schedule
 from cukern._ops.attention.tiled.backward import PassLauncher, PassPlan
 
@@ -29,6 +31,7 @@ class Variant(NamedTuple):
     vo_row_stages: int
     qk_column_stages: int
     vo_column_stages: int
+    program: Features = PLAIN
 
 
 # Up to 128 columns, one pass can give all three gradients. Beyond, a thread has registers for only one.
@@ -58,30 +61,40 @@ _TILES = {
 }
 
 
-def _variant(element: str, dim: int, gradients: str, masked: bool) -> Variant:
+def _variant(element: str, dim: int, gradients: str, masked: bool, features: Features = PLAIN) -> Variant:
     dq, dk, dv = (name in gradients for name in "qkv")
     stages_bias = masked and (dim <= 128 or gradients == "v")  # the others have no room
-    return Variant(element, dim, dq, dk, dv, masked, stages_bias, *_TILES[dim, gradients, masked])
+    # A narrower tile leaves registers for the gradients of a score function's arrays.
+    tiles = _TILES[128, "kv", masked] if features.wanted and dim <= 128 else _TILES[dim, gradients, masked]
+    return Variant(element, dim, dq, dk, dv, masked, stages_bias, *tiles, features)
 
 
-KERNEL = Kernel(
+KERNEL = program.kernel(
     "attention_hopper_backward",
-    "kernels/attention/hopper/backward.cu",
+    "hopper/backward.cu",
     [_variant(element, *key) for element in HALF_NAMES for key in _TILES],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
     runs_on=hopper_only,
 )
 
 
-def _passes(problem: Problem, separate_dq: bool) -> list[PassPlan]:
+def _passes(problem: Problem, separate_dq: bool, features: Features) -> list[PassPlan]:
     widest, masked = max(problem.q.shape[3], problem.v.shape[3]), problem.masked
     dim = next(dim for dim, _, takes_masks in _TILES if dim >= widest and takes_masks == masked)
     names = ("k", "v", "q") if dim > 128 else ("kv", "q") if separate_dq else ("qkv",)
-    # Scores with a bias are rounded like the LSE already, so a large one needs no extra care.
-    scratch = {"from_start": masked, "natural_lse": masked, "separates_large_lse": problem.bias is None}
+    scratch = {
+        "from_start": operands.is_from_start(problem),
+        "natural_lse": masked or problem.score_mod is not None,
+        # Other scores are rounded like the LSE already, so a large one needs no extra care.
+        "separates_large_lse": not problem.has_score_terms,
+    }
     return [
         PassPlan(
-            _variant(problem.q.dtype.name, dim, name, masked), name, _BLOCK_M, _MICROSECONDS_PER_ELEMENT, **scratch
+            _variant(problem.q.dtype.name, dim, name, masked, features),
+            name,
+            _BLOCK_M,
+            _MICROSECONDS_PER_ELEMENT,
+            **scratch,
         )
         for name in names
     ]

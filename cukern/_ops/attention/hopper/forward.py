@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from cukern._base import HALF_NAMES
-from cukern._cuda import HOPPER_SHARED_BYTES, Grid, Kernel, ceil_div, hopper_only, runtime, steps
+from cukern._cuda import HOPPER_SHARED_BYTES, Grid, ceil_div, hopper_only, runtime, steps
 from cukern._dispatch import Array
-from cukern._ops.attention import sequences
+from cukern._ops.attention import blocks, pages, program, sequences
 from cukern._ops.attention.hopper import operands
 from cukern._ops.attention.hopper.operands import WARPGROUP_ROWS
 from cukern._ops.attention.problem import Problem
+from cukern._ops.attention.program import PLAIN, Features
 from cukern._ops.attention.tiled import arrays, masks, schedule
 
 _WARP_ROWS = 16
@@ -27,6 +28,7 @@ class Variant(NamedTuple):
     out_columns: int
     can_pair: bool
     masked: bool
+    program: Features = PLAIN
 
 
 # A call takes the first head sizes of its kind that cover its own. "masked" is with a mask or a bias.
@@ -48,17 +50,33 @@ _TILES = {
     (256, 256, "windowed"): (2, 64, 1, 4, 128, False),
     (256, 256, "masked"): (2, 64, 1, 4, 64, False),
 }
+# For a call with a function, but no mask or bias. Two consumers have the registers for it, and their tiles are bands.
+_FUNCTION_TILES = {
+    (64, 64, "functions"): (2, 128, 2, 8, 64, False),
+    (128, 128, "functions"): (2, 128, 2, 4, 128, True),
+    (192, 192, "functions"): (2, 64, 1, 6, 64, False),
+    (256, 256, "functions"): (2, 64, 1, 4, 128, False),
+}
 
 
 def _variant(element: str, qk_dim: int, v_dim: int, kind: str) -> Variant:
     """It does not depend on the sequence lengths, so that a new length never needs a compilation."""
-    key = next(key for key in _TILES if qk_dim <= key[0] and v_dim <= key[1] and kind == key[2])
-    return Variant(element, key[0], key[1], *_TILES[key], masked=kind == "masked")
+    tiles = _TILES | _FUNCTION_TILES
+    key = next(key for key in tiles if qk_dim <= key[0] and v_dim <= key[1] and kind == key[2])
+    return Variant(element, key[0], key[1], *tiles[key], masked=kind == "masked")
 
 
-KERNEL = Kernel(
+def _choose(problem: Problem) -> Variant:
+    features = program.of_forward(problem)
+    plain = "windowed" if problem.options.windowed or features.paged else "full"
+    kind = "masked" if problem.masked else "functions" if features.has_functions else plain
+    variant = _variant(problem.q.dtype.name, problem.q.shape[3], problem.v.shape[3], kind)
+    return variant._replace(can_pair=variant.can_pair and plain == "full" and not problem.mask_mod, program=features)
+
+
+KERNEL = program.kernel(
     "attention_hopper",
-    "kernels/attention/hopper/forward.cu",
+    "hopper/forward.cu",
     [_variant(element, *key) for element in HALF_NAMES for key in _TILES],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
     runs_on=hopper_only,
@@ -66,9 +84,10 @@ KERNEL = Kernel(
 
 
 def run(problem: Problem, out: Array, lse: Array | None) -> None:
-    gpu, (_, q_len, _, qk_dim) = runtime.current_gpu(), problem.q.shape
-    kind = "masked" if problem.masked else "windowed" if problem.options.windowed else "full"
-    variant = _variant(out.dtype.name, qk_dim, out.shape[3], kind)
+    gpu, q_len, variant = runtime.current_gpu(), problem.q.shape[1], _choose(problem)
+    problem = pages.with_bad_lengths_marked(problem)
+    described = sequences.describe(problem)
+    problem = blocks.with_tables(operands.readable(problem, described), described, by_queries=True, by_keys=False)
     block_m = WARPGROUP_ROWS * variant.consumers
     constants = schedule.by_queries(problem, block_m)
     tiles, tiles_differ = constants["schedule"]["work_tiles"], schedule.tiles_differ(problem)
@@ -79,21 +98,18 @@ def run(problem: Problem, out: Array, lse: Array | None) -> None:
     has_short_tile = not problem.masked and -q_len % block_m >= WARPGROUP_ROWS
     needs_counter = (tiles_differ or has_short_tile) and cluster == 1 and tiles > ctas
 
-    described = sequences.describe(problem)
-    problem = operands.readable(problem, described)
-    q, k, v, *_ = problem
     KERNEL.launch(
         Grid(ctas, 128 * (1 + variant.consumers), cluster),
         variant,
-        q=operands.token_map(problem, q, WARPGROUP_ROWS),
-        k=operands.token_map(problem, k, box_keys),
-        v=operands.token_map(problem, v, box_keys),
+        q=operands.token_map(problem, problem.q, WARPGROUP_ROWS),
+        **operands.kv_maps(problem, box_keys),
         out=operands.token_map(problem, out, _WARP_ROWS),
-        mask=masks.pack_mask(problem.mask, rows_are_keys=False, block_m=block_m, block_n=box_keys),
+        mask=masks.describe(problem, rows_are_keys=False, block_m=block_m, block_n=box_keys),
         bias=operands.describe_bias(problem, WARPGROUP_ROWS),
         out_rows=arrays.row_array(problem, out),
         lse=arrays.row_array(problem, lse),
         counter=steps.zeroed_counter(gpu.index) if needs_counter else None,
         sequences=described,
         constants=constants,
+        program=program.inputs(problem, problem.seed),
     )

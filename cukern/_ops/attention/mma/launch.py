@@ -3,9 +3,10 @@
 from cukern._base import FLOAT32, FLOAT64
 from cukern._cuda import Gpu, Grid, Kernel, runtime
 from cukern._dispatch import Array
-from cukern._ops.attention import scores, sequences
+from cukern._ops.attention import blocks, pages, program, scores, sequences
 from cukern._ops.attention.mma import tiles
 from cukern._ops.attention.problem import Fields, Problem
+from cukern._ops.attention.program import Features
 from cukern._ops.attention.tiled import arrays, masks, schedule
 from cukern._ops.attention.tiled.backward import PassLauncher, PassPlan
 
@@ -16,7 +17,7 @@ _MICROSECONDS_PER_ELEMENT = {2: 4e-4, 4: 2.4e-3}
 def _kernel(name: str, source: str, *kinds: str) -> Kernel:
     variants = tiles.variants(*kinds)
     most = max(variant.shared_bytes for variant in variants)
-    return Kernel(name, f"kernels/attention/mma/{source}", variants, dynamic_shared_bytes=most, runs_on=tiles.runs_on)
+    return program.kernel(name, f"mma/{source}", variants, dynamic_shared_bytes=most, runs_on=tiles.runs_on)
 
 
 FORWARD = _kernel("attention_mma", "forward.cu", "forward")
@@ -30,23 +31,29 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
 
 
 def forward(problem: Problem, out: Array, lse: Array | None) -> None:
-    variant, described = _choose("forward", problem), sequences.describe(problem)
-    problem, constants = arrays.readable(problem), schedule.by_queries(problem, variant.block_m)
-    mask = masks.pack_mask(problem.mask, rows_are_keys=False, block_m=variant.block_m, block_n=variant.block_n)
-    named = {"q": problem.q, "k": problem.k, "v": problem.v, "out": out, "lse": lse}
+    problem = pages.with_bad_lengths_marked(arrays.readable(problem))
+    variant, described = _choose("forward", problem, program.of_forward(problem)), sequences.describe(problem)
+    problem = blocks.with_tables(problem, described, by_queries=True, by_keys=False)
+    constants = schedule.by_queries(problem, variant.block_m)
+    mask = masks.describe(problem, rows_are_keys=False, block_m=variant.block_m, block_n=variant.block_n)
+    named = {"q": problem.q, "out": out, "lse": lse}
     FORWARD.launch(
         _grid(variant, constants),
         variant,
         **{name: arrays.row_array(problem, x) for name, x in named.items()},
+        k=arrays.row_array(problem, problem.k, is_paged=variant.program.paged),
+        v=arrays.row_array(problem, problem.v, is_paged=variant.program.paged),
         terms=_terms(problem, mask),
         sequences=described,
         constants=constants,
+        pages=pages.describe(problem.page_table, problem.k.shape),
+        program=program.inputs(problem, problem.seed),
     )
 
 
-def _passes(problem: Problem, separate_dq: bool) -> list[PassPlan]:
+def _passes(problem: Problem, separate_dq: bool, features: Features) -> list[PassPlan]:
     def make(kind: str, gradients: str) -> PassPlan:
-        variant = _choose(kind, problem)
+        variant = _choose(kind, problem, features)
         cost = _MICROSECONDS_PER_ELEMENT[problem.q.itemsize] * variant.block_m / 128
         return PassPlan(
             variant, gradients, variant.block_m, cost, from_start=True, natural_lse=True, separates_large_lse=False
@@ -70,9 +77,12 @@ def _launch_pass(
 LAUNCHER = PassLauncher(_passes, lambda problem, _: arrays.readable(problem), _launch_pass)
 
 
-def _choose(kind: str, problem: Problem) -> tiles.Forward | tiles.Backward:
+def _choose(kind: str, problem: Problem, features: Features) -> tiles.Forward | tiles.Backward:
+    """Functions, dropout and pages need registers, which the tiles for a mask or a bias leave."""
     head_size, room = max(problem.q.shape[3], problem.v.shape[3]), runtime.current_gpu().shared_bytes
-    return tiles.choose(kind, problem.q.dtype.name, head_size, problem.masked, room)
+    needs_registers = problem.masked or features.has_functions or features.drops or features.paged
+    variant = tiles.choose(kind, problem.q.dtype.name, head_size, needs_registers, room)
+    return variant._replace(masked=problem.masked, program=features)
 
 
 def _grid(variant: tiles.Forward | tiles.Backward, constants: Fields) -> Grid:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from cukern._base import HALF_NAMES
 from cukern._cuda import runtime
+from cukern._ops.attention.program import PLAIN, Features
 
 _SPARE_BYTES = 128  # of shared memory, for the work tile and for alignment
 
@@ -19,6 +20,7 @@ class Forward(NamedTuple):
     warp_rows: int
     ctas_per_sm: int  # that the registers must leave room for
     shared_bytes: int
+    program: Features = PLAIN
 
     @property
     def threads(self) -> int:
@@ -39,6 +41,7 @@ class Backward(NamedTuple):
     stages: int
     held_columns: int
     shared_bytes: int
+    program: Features = PLAIN
 
     @property
     def threads(self) -> int:
@@ -142,8 +145,8 @@ def _variant(kind: str, element: str, dim: int, masked: bool, tiles: tuple[int, 
     """Adds the size of the kernel's struct Shared, which the compiler checks."""
     item, (block_m, block_n, *_) = _item_size(element), tiles
     if kind == "forward":
-        return Forward._make((element, dim, masked, *tiles, (block_m + 2 * block_n) * dim * item + _SPARE_BYTES))
-    x = Backward._make((element, dim, masked, kind == "keys", *tiles, 0))
+        return Forward._make((element, dim, masked, *tiles, (block_m + 2 * block_n) * dim * item + _SPARE_BYTES, PLAIN))
+    x = Backward._make((element, dim, masked, kind == "keys", *tiles, 0, PLAIN))
     tokens = 2 * (block_m + x.stages * block_n) * dim - block_m * x.held_columns
     scores = x.rows_are_keys * (1 + (x.split > 1 and block_n >= 16 * x.split)) * block_m * block_n
     return x._replace(shared_bytes=(tokens + scores) * item + x.stages * block_n * 8 + _SPARE_BYTES)

@@ -26,19 +26,19 @@ def addressable(name: str, x: Array) -> Array:
     return copy(x)
 
 
-def row_array(problem: Problem, x: Array | None) -> Fields | None:
+def row_array(problem: Problem, x: Array | None, *, is_paged: bool = False) -> Fields | None:
     """The struct RowArray. A (batch, head, token) array, like the LSE, counts as having one column."""
     if x is None:
         return None
     x = x if x.ndim == 4 else x[..., None].swapaxes(1, 2)
     batch, row, head, _ = x.strides
-    batch = row if problem.offsets else batch
+    batch = row if problem.offsets and not is_paged else batch
     return {"data": x, "batch_stride": batch, "row_stride": row, "head_stride": head, "columns": x.shape[3]}
 
 
 def overwrite_unused_keys(problem: Problem, sequences: Fields, k: Array, v: Array) -> None:
-    """Clears contiguous arrays past each length. Of packed sequences, only the extra one has such keys."""
-    count = 1 if problem.offsets else len(k)
+    """Clears contiguous arrays past each length. Without lengths, only the extra packed sequence has such keys."""
+    count = 1 if problem.kv_lengths is None else sequences["count"]
     ctas_per_sequence = ceil_div(4 * runtime.current_gpu().multiprocessors, count)
     _UNUSED_KEYS.launch(
         Grid(count * ctas_per_sequence, 256),

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from cukern._base import FLOAT32, HALF_NAMES, call_log
 from cukern._cuda import Grid, Kernel, ceil_div, runtime, steps
 from cukern._dispatch import Array
-from cukern._ops.attention import portable, scores, sequences
+from cukern._ops.attention import blocks, captured_gradients, portable, program, scores, sequences
 from cukern._ops.attention.problem import Fields, Gradients, Outputs, Problem
+from cukern._ops.attention.program import Features
 from cukern._ops.attention.tiled import arrays, masks, schedule
 from cukern._ops.elementwise import engine
 from cukern._ops.reduce.primitive import sum_to
@@ -51,19 +52,19 @@ class PassPlan(NamedTuple):
 class PassLauncher(NamedTuple):
     """What a backend supplies for the backward pass.
 
-    `choose(problem, separate_dq)` lists its passes; a separate one for dQ comes last. `readable(problem, sequences)`
-    copies the inputs that it cannot read in place. `launch(problem, step, operands, mask, fields)` runs one pass, where
-    the last two are the structs Mask and Pass.
+    `choose(problem, separate_dq, features)` lists its passes; a separate one for dQ comes last.
+    `readable(problem, sequences)` copies the inputs that it cannot read in place.
+    `launch(problem, step, operands, mask, fields)` runs one pass, where the last two are the structs Mask and Pass.
     """
 
-    choose: Callable[[Problem, bool], list[PassPlan]]
+    choose: Callable[[Problem, bool, Features], list[PassPlan]]
     readable: Callable[[Problem, Fields], Problem]
     launch: Callable[[Problem, PassPlan, dict[str, Array], Fields | None, Fields], None]
 
 
 def run(backend: PassLauncher, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
-    # In 16 bits and without a bias, a coarse LSE is too rare to be worth two launches in every call.
-    if problem.bias is not None or problem.q.dtype == FLOAT32:
+    # In 16 bits and with plain scores, a coarse LSE is too rare to be worth two launches in every call.
+    if problem.has_score_terms or problem.q.dtype == FLOAT32:
         outputs = _normalised(problem, outputs)
     dbias = gradients.dbias
     if dbias is not None and problem.options.deterministic and dbias.size < outputs.lse.size * problem.k.shape[1]:
@@ -83,7 +84,7 @@ def _normalised(problem: Problem, outputs: Outputs) -> Outputs:
 
 
 def _run_passes(backend: PassLauncher, problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
-    dq, dk, dv, dbias = gradients
+    dq, dk, dv, dbias, captured = gradients
     if problem.kv_lengths is not None and not (dk.flags.c_contiguous and dv.flags.c_contiguous):
         call_log.note("dk and dv are copied to their places: only contiguous ones can be cleared past kv_lengths")
         dense = gradients._replace(dk=runtime.empty(dk.shape, dk.dtype), dv=runtime.empty(dv.shape, dv.dtype))
@@ -91,35 +92,51 @@ def _run_passes(backend: PassLauncher, problem: Problem, outputs: Outputs, gradi
         engine.write(dk, dense.dk)
         engine.write(dv, dense.dv)
         return
-    passes, described = _choose(backend, problem, dbias is not None), sequences.describe(problem)
+    needs_ds = dbias is not None or any(x is not None for x in captured)
+    passes, described = _choose(backend, problem, needs_ds), sequences.describe(problem)
     problem = backend.readable(problem, described)
+    problem = blocks.with_tables(problem, described, by_queries=not passes[-1].rows_are_keys, by_keys=True)
     outputs = outputs._replace(dout=arrays.addressable("dout", outputs.dout))
-    slots = _prepare(problem, outputs, described, passes[0])
-    if dbias is not None:
-        engine.write(dbias, 0.0)
+    slots, inputs = _prepare(problem, outputs, described, passes[0]), program.inputs(problem, problem.seed)
+    mask_for = cache(partial(masks.describe, problem))  # passes with the same tiles share one
 
-    packed_mask = cache(partial(masks.pack_mask, problem.mask))  # passes with the same tiles share one
-    for step in passes:
-        mask = packed_mask(rows_are_keys=step.rows_are_keys, block_m=step.block_m, block_n=step.variant.block_n)
-        _run_pass(backend, problem, outputs.dout, slots, mask, step, gradients)
-    if dbias is not None and problem.options.softcap:  # under a softcap, dq needs another dS than dbias
-        _run_pass(backend, problem, outputs.dout, slots, mask, passes[-1], gradients._replace(dbias=None))
+    def run_pass(step: PassPlan, inputs: Fields, dbias: Array | None = None) -> None:
+        mask = mask_for(rows_are_keys=step.rows_are_keys, block_m=step.block_m, block_n=step.variant.block_n)
+        _run_pass(backend, problem, outputs.dout, slots, mask, step, inputs, gradients._replace(dbias=dbias))
+
+    def run_last_pass(features: Features, inputs: Fields) -> None:
+        if dbias is not None:
+            engine.write(dbias, 0.0)
+        run_pass(backend.choose(problem, True, features)[-1] if features.wanted else passes[-1], inputs, dbias)
+
+    for step in passes[:-1]:
+        run_pass(step, inputs)
+    features, repeatable = passes[-1].variant.program, problem.options.deterministic
+    captured_gradients.run(run_last_pass, features, inputs, captured, repeatable=repeatable)
+    if needs_ds and problem.options.softcap:  # dq needs the softcap's derivative, which those gradients must not have
+        run_pass(passes[-1], inputs)
     if passes[0].dq_dim:
         grid = Grid(slots["scratch"]["flag_count"], _SLOT_THREADS)
-        _FINISH.launch(grid, dq.dtype.name, slots=slots, dq=arrays.row_array(problem, dq), scale=problem.options.scale)
+        _FINISH.launch(grid, dq.dtype.name, slots=slots, dq=arrays.row_array(problem, dq), scale=_scale(problem))
     if problem.kv_lengths is not None or problem.offsets:
         arrays.overwrite_unused_keys(problem, described, dk, dv)
 
 
-def _choose(backend: PassLauncher, problem: Problem, wants_dbias: bool) -> list[PassPlan]:
+def _scale(problem: Problem) -> float:
+    """Of dQ and dK. See Pass::dropout_scale."""
+    return problem.options.scale * problem.options.kept_scale
+
+
+def _choose(backend: PassLauncher, problem: Problem, needs_ds: bool) -> list[PassPlan]:
     """A pass of its own for dQ costs two more GEMMs, but needs neither atomic adds nor their float32 sums."""
-    passes = backend.choose(problem, problem.options.deterministic or wants_dbias)
+    features = program.of_backward(problem)
+    passes = backend.choose(problem, problem.options.deterministic or needs_ds, features)
     q, k, v, *_ = problem
     padded_rows = len(q) * q.shape[2] * sequences.slots(problem, q.shape[1], _SLOT_ROWS) * _SLOT_ROWS
     if 4 * padded_rows * passes[0].dq_dim <= max(4 * (q.nbytes + k.nbytes + v.nbytes), SMALL_SCRATCH_BYTES):
         return passes
     call_log.note("dq gets a pass of its own: its float32 sums would be mostly padding")
-    return backend.choose(problem, True)
+    return backend.choose(problem, True, features)
 
 
 def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassPlan) -> Fields:
@@ -159,6 +176,7 @@ def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassP
         lse=arrays.row_array(problem, outputs.lse),
         dlse=arrays.row_array(problem, outputs.dlse),
         lse_scale=1 if first.natural_lse else math.log2(math.e),
+        delta_scale=1 / problem.options.kept_scale,
         separates_large_lse=first.separates_large_lse,
     )
     if scratch["ds_bounds"] is not None:
@@ -173,6 +191,7 @@ def _run_pass(
     slots: Fields,
     mask: Fields | None,
     step: PassPlan,
+    inputs: Fields,
     to: Gradients,
 ) -> None:
     """If the pass splits GQA groups, it writes partial sums in float32, which a reduction then adds up."""
@@ -192,7 +211,8 @@ def _run_pass(
         "constants": constants,
         "heads_per_work_tile": problem.q.shape[2] // heads,
         "stores_float32": heads != problem.k.shape[2],
-        "gradient_scale": problem.options.scale,
+        "gradient_scale": _scale(problem),
+        "program": inputs,
     }
     operands = {"qk_rows": qk_rows, "qk_columns": qk_columns, "vo_rows": vo_rows, "vo_columns": vo_columns}
     backend.launch(problem, step, operands, mask, fields)
@@ -208,10 +228,11 @@ def _constants(problem: Problem, step: PassPlan) -> Fields:
     if not step.rows_are_keys:
         return schedule.by_queries(problem, step.block_m)
     (batches, q_len, _, qk_dim), (_, capacity, kv_heads, v_dim) = problem.q.shape, problem.v.shape
-    row_tiles = sequences.slots(problem, capacity, step.block_m)
+    row_tiles = schedule.row_tiles(problem, capacity, step.block_m)
     parts = _group_parts(problem, step, batches * kv_heads * row_tiles)
     query_bytes = (qk_dim + v_dim) * problem.q.itemsize + 4 * step.dq_dim
-    return schedule.constants(problem, kv_heads * parts, row_tiles, 1, problem.group // parts * q_len * query_bytes)
+    column_bytes = problem.group // parts * q_len * query_bytes
+    return schedule.constants(problem, kv_heads * parts, row_tiles, 1, column_bytes, rows_are_keys=True)
 
 
 def _group_parts(problem: Problem, step: PassPlan, key_tiles: int) -> int:
@@ -221,7 +242,9 @@ def _group_parts(problem: Problem, step: PassPlan, key_tiles: int) -> int:
     def microseconds(parts: int) -> float:
         waves = parts * key_tiles / runtime.current_gpu().multiprocessors
         longest_tile: float = problem.group // parts * problem.q.shape[1] * dim * step.microseconds_per_element
-        passes = longest_tile * (max(waves / 2, 1) if problem.options.windowed else math.ceil(waves))
+        passes = longest_tile * (
+            max(waves / 2, 1) if problem.options.windowed or problem.mask_mod else math.ceil(waves)
+        )
         adding = _LAUNCH_MICROSECONDS + parts * key_tiles * step.block_m * dim * 16 / _BYTES_PER_MICROSECOND
         return passes + adding * (parts > 1)
 

@@ -1,12 +1,12 @@
-"""Packs a mask for tiled/mask.cuh."""
+"""Describes a mask for tiled/mask.cuh."""
 
 import numpy as np
 
 from cukern._cuda import Grid, Kernel, ceil_div, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory
-from cukern._ops.attention import scores
-from cukern._ops.attention.problem import Fields
+from cukern._ops.attention import blocks, scores
+from cukern._ops.attention.problem import Fields, Problem
 
 _CELL, _CELL_WORDS = 64, 128  # a cell is 64 x 64 scores, whose bits take one word for each thread of a warpgroup
 _WORD = np.dtype(np.uint32)
@@ -14,10 +14,15 @@ _WORD = np.dtype(np.uint32)
 PACK_MASK = Kernel("attention_pack_mask", "kernels/attention/tiled/pack_mask.cu")
 
 
-def pack_mask(mask: Array | None, *, rows_are_keys: bool, block_m: int, block_n: int) -> Fields | None:
-    """Packs a mask into bits, for tiles of `block_m` x `block_n` scores. Returns the struct Mask."""
-    if mask is None:
-        return None
+def describe(problem: Problem, *, rows_are_keys: bool, block_m: int, block_n: int) -> Fields | None:
+    """The struct Mask, for tiles of `block_m` x `block_n` scores."""
+    if problem.blocks:
+        unused = dict.fromkeys(("bits", "occupied", "bit_strides", "occupied_strides", "column_stride"))
+        return unused | {"cells": blocks.describe_cells(problem.blocks[rows_are_keys])}
+    return None if problem.mask is None else _packed(problem.mask, rows_are_keys, block_m, block_n)
+
+
+def _packed(mask: Array, rows_are_keys: bool, block_m: int, block_n: int) -> Fields:
     block_m, block_n = max(block_m, _CELL), max(block_n, _CELL)
     batch_stride, head_stride, *strides = all_strides = scores.strides(mask)
     batches, heads, *sizes = (size if stride else 1 for size, stride in zip(mask.shape, all_strides, strict=True))
@@ -54,6 +59,7 @@ def pack_mask(mask: Array | None, *, rows_are_keys: bool, block_m: int, block_n:
         "bit_strides": _word_strides(bits),
         "occupied_strides": _word_strides(occupied),
         "column_stride": bool(column_stride),
+        "cells": None,
     }
 
 

@@ -3,7 +3,7 @@
 import math
 
 from cukern._cuda import runtime
-from cukern._ops.attention import scores, sequences
+from cukern._ops.attention import blocks, scores, sequences
 from cukern._ops.attention.problem import Fields, Problem
 
 _MAX_LENGTH = 2**29  # a position plus a window's side must fit in int32
@@ -13,12 +13,14 @@ _SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE = 0.3, 0.5
 
 def unsupported_reason(problem: Problem) -> str | None:
     """Why neither the Hopper nor the mma.sync kernels can take a call, or None."""
-    (batches, q_len, heads, qk_dim), (_, capacity, _, v_dim) = problem.q.shape, problem.v.shape
+    (batches, q_len, heads, qk_dim), capacity, v_dim = problem.q.shape, problem.capacity, problem.v.shape[3]
     for size in (qk_dim, v_dim):
         if size % 8 or not 8 <= size <= 256:
             return f"head size {size} is not a multiple of 8 from 8 to 256"
-    if 0 in (capacity, batches, q_len, heads):
-        return "there are no keys" if capacity == 0 else "there are no queries"
+    if 0 in (batches, q_len, heads):
+        return "there are no queries"
+    if 0 in (capacity, len(problem.k)):
+        return "there are no keys"
     if max(128, heads) * batches * sequences.slots(problem, max(q_len, capacity), 128) >= _MAX_LENGTH:
         return "its tokens or tiles are too many for 32-bit coordinates"
     if not scores.has_ordinary_scale(problem.options):
@@ -28,24 +30,34 @@ def unsupported_reason(problem: Problem) -> str | None:
 
 def tiles_differ(problem: Problem) -> bool:
     """Whether some work tiles may take longer than others."""
-    return problem.options.windowed or any(x is not None for x in (problem.kv_lengths, problem.mask, problem.offsets))
+    causes = problem.kv_lengths, problem.mask, problem.mask_mod, problem.offsets
+    return problem.options.windowed or any(x is not None for x in causes)
+
+
+def row_tiles(problem: Problem, tokens: int, block_m: int) -> int:
+    """The work tiles of one head in one batch. A mask function orders whole bands."""
+    if problem.mask_mod:
+        return sequences.slots(problem, tokens, blocks.BAND) * (blocks.BAND // block_m)
+    return sequences.slots(problem, tokens, block_m)
 
 
 def by_queries(problem: Problem, block_m: int) -> Fields:
     """The struct Constants, for a kernel whose work tiles are `block_m` queries of one head."""
-    (_, q_len, heads, qk_dim), (_, capacity, _, v_dim) = problem.q.shape, problem.v.shape
-    kv_bytes = capacity * (qk_dim + v_dim) * problem.q.itemsize
-    return constants(problem, heads, sequences.slots(problem, q_len, block_m), problem.group, kv_bytes)
+    _, q_len, heads, qk_dim = problem.q.shape
+    kv_bytes = problem.keys * (qk_dim + problem.v.shape[3]) * problem.q.itemsize
+    return constants(problem, heads, row_tiles(problem, q_len, block_m), problem.group, kv_bytes, rows_are_keys=False)
 
 
-def constants(problem: Problem, heads: int, row_tiles: int, sharing_heads: int, column_bytes: int) -> Fields:
+def constants(
+    problem: Problem, heads: int, row_tiles: int, sharing_heads: int, column_bytes: int, *, rows_are_keys: bool
+) -> Fields:
     """The struct Constants, for `heads` x `row_tiles` work tiles in each batch.
 
     Each run of `sharing_heads` heads reads the same column tiles, which take `column_bytes` in all.
     """
     gpu, options, all_heads = runtime.current_gpu(), problem.options, len(problem.q) * heads
     section_heads = final_heads = 1
-    if options.windowed or problem.masked:
+    if options.windowed or problem.masked or problem.mask_mod:
         section_heads, final_heads = (
             min(max(int(share * gpu.l2_bytes) // column_bytes, 1) * sharing_heads, all_heads)
             for share in (_SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE)
@@ -61,10 +73,11 @@ def constants(problem: Problem, heads: int, row_tiles: int, sharing_heads: int, 
         "final_heads": all_heads - final_first_head,
         "final_first_tile": final_first_head * row_tiles,
         "final_first_head": final_first_head,
+        "bands": blocks.describe_bands(problem.blocks[rows_are_keys]) if problem.blocks else None,
     }
     left, right = options.window(open_side=2 * _MAX_LENGTH)
     policy = scores.policy(options, problem.q.dtype)
-    natural_scale = policy["scale"] if problem.bias is None else 1
+    natural_scale = 1 if problem.has_score_terms else policy["scale"]
     return {
         "schedule": schedule,
         "window": {"left": left, "right": right},

@@ -10,6 +10,7 @@
 #pragma once
 #include "core/floats.cuh"
 #include "kernels/attention/hopper/bias.cuh"
+#include "kernels/attention/hopper/sources.cuh"
 #include "kernels/attention/tiled/backward/pass.cuh"
 
 namespace ck::attention {
@@ -29,7 +30,10 @@ struct Config {
 
   static constexpr bool ROWS_ARE_KEYS = DK || DV;
   // TMA can load a bias only from a key whose address is a multiple of 16 bytes.
-  static constexpr bool FROM_START = MASKED;
+  static constexpr bool FROM_START = MASKED || NEEDS_ALIGNED_TILES;
+  // A bias or a score function may give scores so large that they would overflow if scaled by log2(e), so
+  // with one the LSE is subtracted first.
+  static constexpr bool NATURAL_LSE = MASKED || ScoreFunction::EXISTS;
   static constexpr bool NEEDS_DS = DQ || DK;
   static constexpr bool SCALES_DS = NEEDS_DS && is_same<Element, float16>;  // see Scratch::ds_scale
   static constexpr bool ADDS_DQ = ROWS_ARE_KEYS && DQ;

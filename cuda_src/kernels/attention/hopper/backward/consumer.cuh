@@ -5,6 +5,8 @@
 // elementwise work overlaps the other's tensor core work.
 #pragma once
 #include "kernels/attention/hopper/backward/dq.cuh"
+#include "kernels/attention/tiled/backward/function_gradients.cuh"
+#include "kernels/attention/tiled/dropout.cuh"
 
 namespace ck::attention {
 
@@ -43,6 +45,9 @@ class Consumer {
       Config::VO_COLUMN_STAGES > 1 && (Config::DIM > 64 || Config::ADDS_DQ || Config::MASKED);
   // These passes would spill registers if they issued dV first. The others are faster with dV first.
   static constexpr bool DK_FIRST = !Config::ADDS_DQ && (N == 64 || Config::MASKED);
+  static constexpr bool SKIPS_TILES = ColumnTiles<Config>::SKIPS, PULLS_BACK = ScoreFunction::GRADIENTS > 0;
+  // There are no registers to keep a score function's slopes in, so dP - delta must be ready to take them.
+  static constexpr bool FINISHES_DP_FIRST = Config::NEEDS_DS && ScoreFunction::HAS_SLOPE && !PULLS_BACK;
 
   const Params& params;
   Shared& shared;
@@ -59,6 +64,9 @@ class Consumer {
   Range<int> unmasked;             // column tiles within this range need no window mask in this warp
   float row_lse[2], row_delta[2];  // used if the rows are queries
   MaskBits<N> mask_bits;
+  WarpFunction<ScoreFunction, Config::ROWS_ARE_KEYS, N> function;
+  WarpGradients<ScoreFunction, N> function_gradients;
+  KeptBits<Config::ROWS_ARE_KEYS, N> kept;
   TileFlags flags;  // of the latest column tile
 
   Accumulator<Config::DIM> qk_gradient, v_gradient;
@@ -70,6 +78,9 @@ class Consumer {
   CK_DEVICE const WorkTile& work() const { return shared.work_queue[work_at]; }
   CK_DEVICE const HeadTileInfo& tile() const { return shared.tile_info[qk_at.stage()]; }
   CK_DEVICE int warp_row() const { return work().first_row + 16 * warp; }
+  CK_DEVICE Corner corner() const {
+    return {params.pass.program, work().sequence, tile().head, warp_row(), tile().column};
+  }
 
   // One turn issues a tile's gradient GEMMs and then the next tile's S and dP, so the tensor cores do not
   // idle between them.
@@ -138,10 +149,12 @@ class Consumer {
     if constexpr (!Config::ROWS_ARE_KEYS)
       params.pass.finish_queries<Config>(qk_gradient, row_lse, work(), warp_row(),
                                          Config::MASKED ? ptx::fresh_thread_index() % 32 : lane);
+    function_gradients.flush(params.pass.program);
     __syncwarp();  // every lane must have read the work tile before one lane releases it
     shared.work_queue.pipeline.release(work_at, lane);
     params.pass.with_stored_type<Config>([&]<class T>(T) {
-      if (Config::DV) store_rows<T>(v_gradient, 1, params.pass.v_gradient, rows, count, lane);
+      if (Config::DV)
+        store_rows<T>(v_gradient, params.pass.dropout_scale(), params.pass.v_gradient, rows, count, lane);
       if (Config::NEEDS_DS)
         store_rows<T>(qk_gradient, params.pass.gradient_scale * flags.inverse_ds_scale(),
                       params.pass.qk_gradient, rows, count, lane);
@@ -152,7 +165,7 @@ class Consumer {
     shared.qk_column_pipeline.wait(qk_at);
     wgmma_async_a_bt<Element>(s, shared.qk_rows[qk_row_at.stage()], shared.qk_columns[qk_at.stage()],
                               64 * ping_pong.group);
-    if constexpr (Config::MASKED)
+    if constexpr (Config::MASKED && !MaskFunction::EXISTS)
       mask_bits = params.mask.fetch<N>(work().sequence, tile().head, warp_row(), tile().column, lane);
   }
 
@@ -169,20 +182,35 @@ class Consumer {
   CK_DEVICE bool compute_and_issue_gradients(Accumulator<N>& s, Accumulator<N>& dp, bool accumulates) {
     flags.bits = warp_uniform(tile().flags.bits);
     const bool is_last = flags.is_last();
+    stage_terms();
     wgmma_wait<Config::NEEDS_DS>(s);
     if (!Config::ADDS_DQ) shared.qk_row_pipeline.release(qk_row_at, lane, is_last);
 
-    compute_p(s, dp);
+    Accumulator<N> arguments;  // of the score function
+    compute_p(s, dp, arguments);
     if constexpr (Config::NEEDS_DS) {
       shared.vo_row_pipeline.release(vo_row_at, lane, is_last);
-      unrolled<N / 2>([&](int i) { dp[i] *= s[i]; });  // dS = P * (dP - delta)
+      // dS = P * (dP - delta). A hidden score's slope need not be finite.
+      unrolled<N / 2>([&](int i) { dp[i] = FINISHES_DP_FIRST && s[i] == 0 ? 0.f : dp[i] * s[i]; });
     }
+    if constexpr (Config::DV) kept.for_each_dropped([&](int i) { s[i] = 0; });
+    const float ds_factor = flags.inverse_ds_scale() * params.pass.dropout_scale();
+    if constexpr (PULLS_BACK)
+      function_gradients.pull_back(function, corner(), lane, arguments, dp, ds_factor);
     if (params.pass.gives_bias_gradient<Config>())
-      add_bias_gradient(dp, flags.inverse_ds_scale(), params.pass.bias_gradient, work(), warp_row(),
-                        tile().column, lane);
+      add_bias_gradient(dp, ds_factor, params.pass.bias_gradient, work(), warp_row(), tile().column, lane);
     issue_gradients(s, dp, accumulates);
     qk_in_use = qk_at++, vo_in_use = vo_at++;
     return is_last;
+  }
+
+  // Does what needs no scores yet, while the GEMM for them runs.
+  CK_DEVICE void stage_terms() {
+    function.stage(corner(), lane);
+    if constexpr (MaskFunction::EXISTS)
+      mask_bits = params.mask.evaluate<Config::ROWS_ARE_KEYS, N>(work(), corner(), lane);
+    kept.draw(corner(), lane);
+    kept.pin();
   }
 
   // Calls use(i, x) for each accumulator value i, where x is the LSE or delta of that value's query.
@@ -215,18 +243,25 @@ class Consumer {
   }
 
   // Turns `s` into P, and `dp` into dP - delta, which also takes in the softcap's derivative and the scale of
-  // dS.
-  CK_DEVICE void compute_p(Accumulator<N>& s, Accumulator<N>& dp) {
+  // dS, and unless PULLS_BACK the score function's slope.
+  CK_DEVICE void compute_p(Accumulator<N>& s, Accumulator<N>& dp, Accumulator<N>& arguments) {
     constexpr float LOG2_E = 1.4426950408889634f;
     const Constants& constants = params.pass.constants;
     const int column = warp_uniform(tile().column);
+    bool has_dropped = false;
     const auto for_each_delta = [&](auto use) {
       wgmma_wait<0>(dp);
+      if (!has_dropped) kept.for_each_dropped([&](int i) { dp[i] = 0; });
+      has_dropped = true;
       for_each_query(shared.delta[vo_at.stage()], row_delta, use);
     };
+    const auto subtract_delta = [&] {
+      for_each_delta([&](int i, float scaled_delta) { dp[i] = dp[i] * flags.ds_scale() - scaled_delta; });
+    };
+    if constexpr (FINISHES_DP_FIRST) subtract_delta();
 
     const bool at_edge = (column < unmasked.begin) | (column + N > unmasked.end);
-    if (Config::MASKED | constants.scores.is_capped() | at_edge) {
+    if (SKIPS_TILES | ScoreFunction::EXISTS | constants.scores.is_capped() | at_edge) {
       constants.scores.apply<Tanh::hardware>(
           s,
           [&](auto add) {
@@ -234,32 +269,35 @@ class Consumer {
               bias.for_each(params.bias, shared, work(), tile().head, column, warp, lane, add);
           },
           [&](auto hide) {
-            if constexpr (Config::MASKED) mask_bits.for_each_hidden(hide);
+            if constexpr (SKIPS_TILES) mask_bits.for_each_hidden(hide);
             if (!at_edge) return;
             for_each_outside_window<Config, N>(work(), constants.window, warp_row(), column, lane, hide);
-            if (warp_uniform(shared.has_large_lse)) subtract_large_lse(s);
+            if (!ScoreFunction::EXISTS && warp_uniform(shared.has_large_lse)) subtract_large_lse(s);
           },
+          [&](auto use) { function.for_each(corner(), lane, use); },
           [&](auto derivative) {
-            // The bias is added after the softcap, so its gradient must not include this factor.
-            if (!Config::NEEDS_DS || params.pass.gives_bias_gradient<Config>()) return;
+            if (!Config::NEEDS_DS || params.pass.stops_at_softcap<Config>()) return;
+            if constexpr (FINISHES_DP_FIRST) return unrolled<N / 2>([&](int i) { dp[i] *= derivative(i); });
             for_each_delta([&](int i, float scaled_delta) {
               const float delta = scaled_delta * flags.inverse_ds_scale();
               dp[i] = fmaf(dp[i] - delta, derivative(i), delta);
             });
+          },
+          [&](int i, const auto& point) {
+            arguments[i] = s[i];
+            if constexpr (FINISHES_DP_FIRST) dp[i] *= point.slope(s[i]);
           });
     }
     for_each_query(shared.lse[qk_at.stage()], row_lse, [&](int i, float lse) {
-      // A bias may be so large that it would overflow if scaled by log2(e), so with one the LSE is subtracted
-      // first.
-      s[i] = ptx::exp2_approx(Config::MASKED ? fmaf(s[i], constants.natural_scale, -lse) * LOG2_E
-                                             : fmaf(s[i], constants.log2_scale, -lse));
+      s[i] = ptx::exp2_approx(Config::NATURAL_LSE ? fmaf(s[i], constants.natural_scale, -lse) * LOG2_E
+                                                  : fmaf(s[i], constants.log2_scale, -lse));
     });
     if constexpr (Config::NEEDS_DS) {
       s.pin();
       // This barrier has already completed. Waiting on it ends the basic block, which keeps ptxas from
       // hoisting the wait for dP above the exponentials. With a narrower tile that costs more than it gains.
       if (N == 128) shared.vo_column_pipeline.wait(vo_at);
-      for_each_delta([&](int i, float scaled_delta) { dp[i] = dp[i] * flags.ds_scale() - scaled_delta; });
+      if constexpr (!FINISHES_DP_FIRST) subtract_delta();
       if (!Config::DV) release_early(shared.vo_column_pipeline, vo_at);
     } else {
       release_early(shared.qk_column_pipeline, qk_at);

@@ -7,8 +7,8 @@ namespace ck::attention {
 
 // The TMA coordinates of a tile of keys, or of a tile of one head's queries.
 CK_DEVICE Origin origin_of(bool is_key, const Params& params, const WorkTile& work, int head, int row) {
-  return {row, is_key ? int(params.pass.constants.group.quotient(work.head)) : head,
-          is_key ? work.kv_coordinate : work.q_coordinate};
+  if (is_key) head = params.pass.constants.group.quotient(work.head);
+  return origin_of(is_key, params.pass.sequences, work, head, row);
 }
 
 // Schedules the work tiles, announces them to the other roles, and loads their column tiles.

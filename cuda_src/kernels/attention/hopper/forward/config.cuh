@@ -2,6 +2,7 @@
 #pragma once
 #include "core/floats.cuh"
 #include "kernels/attention/hopper/bias.cuh"
+#include "kernels/attention/hopper/sources.cuh"
 
 namespace ck::attention {
 using namespace sm80;
@@ -22,7 +23,7 @@ struct Config {
 
   static constexpr bool ROWS_ARE_KEYS = false, STAGES_BIAS = MASKED;
   // TMA can load a bias only from a key whose address is a multiple of 16 bytes.
-  static constexpr bool FROM_START = MASKED;
+  static constexpr bool FROM_START = MASKED || NEEDS_ALIGNED_TILES;
   static constexpr int BLOCK_M = 64 * CONSUMERS;  // queries in a work tile
   static constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
   static constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS);
@@ -39,7 +40,12 @@ struct Params {
   u32* counter;  // see Schedule::next
   Sequences sequences;
   Constants constants;
+  PagedTiles paging;
+  ProgramInputs program;
 };
+
+// The consumers cannot count the tiles that a mask leaves, so the producer tells them of each.
+constexpr bool SKIPS_TILES = ColumnTiles<Config>::SKIPS;
 
 using QTile = Tile<64, Config::QK_DIM>;
 using KTile = Tile<Config::BLOCK_N, Config::QK_DIM>;
@@ -55,7 +61,7 @@ struct Shared {
   OutTile out[Config::CONSUMER_WARPS];
   BiasTiles<Config> bias;
   WorkQueue work_queue;
-  TileInfo tile_info[Config::KV_STAGES];  // written with each K tile, if MASKED
+  TileInfo tile_info[Config::KV_STAGES];  // written with each K tile, if SKIPS_TILES
 
   Pipeline<Config::Q_STAGES> q_pipeline[Config::CONSUMERS];
   Pipeline<Config::KV_STAGES> kv_pipeline;

@@ -9,6 +9,7 @@
 #pragma once
 #include "kernels/attention/hopper/forward/config.cuh"
 #include "kernels/attention/hopper/forward/epilogue.cuh"
+#include "kernels/attention/tiled/dropout.cuh"
 #include "kernels/attention/tiled/softmax.cuh"
 
 namespace ck::attention {
@@ -23,15 +24,13 @@ class Consumer {
     if (!begin_work_tile()) return;
     const KvPosition k_at = wait_for_k();
     issue_qk(k_at);
+    stage_terms();
     wgmma_wait<0>(s);
     compute_p<true>(k_at);
     p.assign(softmax.probabilities(s));
 
     while (true) {
-      // A ragged work tile starts at a negative row, and may leave this consumer no rows at all.
-      if (!Config::MASKED &&
-          warp_uniform(shared.work_queue[work_at].first_row) + 64 * (ping_pong.group + 1) <= 0)
-        skip_work_tile();
+      if (!SKIPS_TILES && has_no_rows()) skip_work_tile();
       bool has_output = false;  // the first P V overwrites O, and later ones add to it
 #pragma unroll 1
       for (; tiles_left > 0; has_output = true) iterate_within_work_tile(has_output);
@@ -55,15 +54,26 @@ class Consumer {
   WorkPosition work_at;
   Cursor<Config::Q_STAGES> q_at;
   KvPosition next_stage;
-  int tiles_left, first_key;  // if MASKED, tiles_left only says whether any are left
+  int tiles_left, first_key;  // if SKIPS_TILES, tiles_left only says whether any are left
   Range<int> unmasked;        // K tiles within these keys need no window mask in this warp
   MaskBits<N> mask_bits;
   BiasReader<Config> bias;
+  WarpFunction<ScoreFunction, false, N> function;
+  KeptBits<false, N> kept;
 
   Accumulator<N> s;
   Operand<Config::Element, N> p;
   Accumulator<Config::V_DIM> o;
-  LazySoftmax<Config::Element, N, 16, Config::CONSUMERS == 2 && !Config::MASKED ? N / 8 : 4> softmax;
+  static constexpr bool HAS_SPARE_REGISTERS =
+      Config::CONSUMERS == 2 && !SKIPS_TILES && !ScoreFunction::EXISTS;
+  LazySoftmax<Config::Element, N, 16, HAS_SPARE_REGISTERS ? N / 8 : 4> softmax;
+
+  // A ragged work tile may leave this consumer no rows at all.
+  CK_DEVICE bool has_no_rows() const {
+    const WorkTile& work = shared.work_queue[work_at];
+    if (Config::FROM_START) return warp_uniform(work.first_row - work.q_len) + 64 * ping_pong.group >= 0;
+    return warp_uniform(work.first_row) + 64 * (ping_pong.group + 1) <= 0;
+  }
 
   CK_DEVICE void iterate_within_work_tile(bool has_output) {
     const KvPosition k_at = wait_for_k();
@@ -79,7 +89,7 @@ class Consumer {
     p.assign(softmax.probabilities(s));
   }
 
-  // For a consumer whose rows all lie before the sequence's start. It only passes on its turns and releases
+  // For a consumer whose rows all lie outside the sequence. It only passes on its turns and releases
   // its stages, so the other consumers finish sooner.
   CK_DEVICE void skip_work_tile() {
 #pragma unroll 1
@@ -130,7 +140,7 @@ class Consumer {
 
   CK_DEVICE void finish_softmax(const WorkTile work, float (&normaliser)[2]) {
     softmax.finish(work, work.first_row + 16 * warp, lane, params.constants.natural_scale, params.lse,
-                   normaliser);
+                   params.sequences, params.program, normaliser);
   }
 
   CK_DEVICE void end_work_tile(WorkPosition finished, const float (&normaliser)[2]) {
@@ -152,11 +162,13 @@ class Consumer {
 
   CK_DEVICE KvPosition wait_for_k() {
     const KvPosition k_at = wait_for_stage();
-    if constexpr (Config::MASKED) {
+    if constexpr (SKIPS_TILES) {
       const TileInfo info = shared.tile_info[k_at.stage()];
       const WorkTile& work = shared.work_queue[work_at];
       first_key = warp_uniform(info.column), tiles_left = !warp_uniform(info.is_last);
-      mask_bits = params.mask.fetch<N>(work.sequence, work.head, work.first_row + 16 * warp, first_key, lane);
+      if constexpr (!MaskFunction::EXISTS)
+        mask_bits =
+            params.mask.fetch<N>(work.sequence, work.head, work.first_row + 16 * warp, first_key, lane);
       __syncwarp();  // every lane must have read the tile's info before one lane releases the stage
     }
     return k_at;
@@ -186,7 +198,23 @@ class Consumer {
     issue_qk(k_at);
     const KvPosition v_at = issue_pv(has_output);
     ping_pong.pass();
+    stage_terms();
     return v_at;
+  }
+
+  CK_DEVICE Corner corner(int key) const {
+    const WorkTile& work = shared.work_queue[work_at];
+    return {params.program, work.sequence, work.head, work.first_row + 16 * warp, key};
+  }
+
+  // Does what needs no scores yet, while the GEMM for them runs.
+  CK_DEVICE void stage_terms() {
+    const Corner at = corner(SKIPS_TILES ? first_key : first_key - N);
+    function.stage(at, lane);
+    if constexpr (MaskFunction::EXISTS)
+      mask_bits = params.mask.evaluate<false, N>(shared.work_queue[work_at], at, lane);
+    kept.draw(at, lane);
+    kept.pin();
   }
 
   CK_DEVICE void wait_for_pv(KvPosition v_at) {
@@ -194,17 +222,17 @@ class Consumer {
     release_stage(v_at);
   }
 
-  // Releases the K tile, and Q after its last use. Then applies softcap, bias and masks to S, and turns it
+  // Releases the K tile, and Q after its last use. Then applies the score policy to S, and turns it
   // into P. Returns whether O must be rescaled.
   template <bool FIRST_TILE>
   CK_DEVICE bool compute_p(KvPosition k_at) {
     const Constants& constants = params.constants;
     release_stage(k_at);
-    if constexpr (!Config::MASKED) --tiles_left, first_key -= N;
+    if constexpr (!SKIPS_TILES) --tiles_left, first_key -= N;
     shared.q_pipeline[ping_pong.group].release(q_at, lane, tiles_left == 0);
 
     const bool at_edge = (first_key < unmasked.begin) | (first_key + N > unmasked.end);
-    if (Config::MASKED | constants.scores.is_capped() | at_edge) {
+    if (SKIPS_TILES | ScoreFunction::EXISTS | constants.scores.is_capped() | at_edge) {
       const WorkTile& work = shared.work_queue[work_at];
       constants.scores.apply<Tanh::hardware>(
           s,
@@ -213,13 +241,15 @@ class Consumer {
               bias.for_each(params.bias, shared, work, work.head, first_key, warp, lane, add);
           },
           [&](auto hide) {
-            if constexpr (Config::MASKED) mask_bits.for_each_hidden(hide);
+            if constexpr (SKIPS_TILES) mask_bits.for_each_hidden(hide);
             if (at_edge)
               for_each_outside_window<Config, N>(work, constants.window, work.first_row + 16 * warp,
                                                  first_key, lane, hide);
-          });
+          },
+          [&](auto use) { function.for_each(corner(first_key), lane, use); });
     }
     const bool rescaled = softmax.update<FIRST_TILE>(s, constants.log2_scale, [] {});
+    kept.for_each_dropped([&](int i) { softmax.probability(s, i) = 0; });
     s.pin();
     return rescaled;
   }

@@ -9,7 +9,7 @@ namespace ck::attention {
 CK_DEVICE void store_output(const Params& params, const Accumulator<Config::V_DIM>& o, OutTile& buffer,
                             Origin rows, int q_len, int lane) {
   if (rows.row <= -16 || rows.row >= q_len) return;
-  if (!Config::MASKED && rows.row < 0)  // a TMA store cannot start at a negative row
+  if (!Config::FROM_START && rows.row < 0)  // a TMA store cannot start at a negative row
     return store_rows<Config::Element>(o, 1, params.out_rows, rows, q_len, lane);
 #pragma unroll
   for (int piece = 0; piece < Config::V_DIM; piece += Config::OUT_COLUMNS) {
@@ -24,7 +24,9 @@ CK_DEVICE void store_output(const Params& params, const Accumulator<Config::V_DI
     // TMA reads through the async proxy, so every lane fences its writes before one lane issues the store.
     fence_for_tma();
     __syncwarp();
-    if (elect_one()) store_tile(buffer, params.out, rows, piece);
+    if (elect_one())
+      store_tile(buffer, params.out, in_map(params.sequences.packed, params.sequences.rows, rows, q_len),
+                 piece);
   }
 }
 

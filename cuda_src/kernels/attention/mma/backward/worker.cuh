@@ -1,6 +1,7 @@
 // One warp's part of a work tile of the backward pass.
 #pragma once
 #include "kernels/attention/mma/backward/dq.cuh"
+#include "kernels/attention/tiled/backward/function_gradients.cuh"
 
 namespace ck::attention {
 
@@ -71,7 +72,8 @@ class Worker {
   const int gradient_column = Config::SPLIT > 1 ? u32(warp) / GRADIENT_WARPS * Config::GRADIENT_COLUMNS : 0;
   const int origin = pass.template scratch_origin<Config>(work);
   const float ds_scale = SCALES_DS ? scratch.ds_scale(work.sequence, first_head()) : 1;
-  WarpScores<Config, N> scores{constants, params.terms, work, row, lane};
+  WarpScores<Config, N> scores{constants, params.terms, pass.program, work, row, lane};
+  WarpGradients<ScoreFunction, N, WARP_ROWS> function_gradients;
 
   Fragment<Element> held_rows[WARP_ROWS / 16][HELD ? HELD / 16 : 1];
   float row_lse[Scores::ROWS], row_delta[Scores::ROWS];  // if the rows are queries
@@ -81,13 +83,16 @@ class Worker {
   CK_DEVICE int first_head() const { return work.head * pass.heads_per_work_tile; }
   CK_DEVICE int end_head() const { return first_head() + pass.heads_per_work_tile; }
 
+  // Without an exchange, several warps compute the same scores, and only the first writes them.
+  CK_DEVICE bool is_owner() const { return Config::EXCHANGES || gradient_column == 0; }
+
   CK_DEVICE ColumnTiles<Config> column_tiles(int head) const { return {work, params.terms.mask, head}; }
 
   CK_DEVICE Position after(Position at) const {
     const ColumnTiles<Config> tiles = column_tiles(at.head);
     const int column = tiles.next(at.column), head = at.head + 1;
     if (tiles.has(column)) return {at.head, column};
-    return {head, column_tiles(Config::MASKED ? min(head, end_head() - 1) : head).first()};
+    return {head, column_tiles(ColumnTiles<Config>::SKIPS ? min(head, end_head() - 1) : head).first()};
   }
 
   CK_DEVICE HeadTokens tokens(const RowArray& array, bool are_keys, int head) const {
@@ -177,22 +182,36 @@ class Worker {
     if constexpr (STORED > 0)
       gemm_from_shared<STORED, PRODUCTS>(ds, shared.vo_rows.template as_a<Major::K>(lane, row), vo);
     gemm<HELD>(ds, [&](int m, int k) { return held_rows[m / 16][k / 16]; }, from_k(vo, STORED));
+    scores.kept.for_each_dropped([&](int i) { ds[i] = 0; });
     for_each_query(terms.delta, row_delta,
                    [&](int i, float scaled_delta) { ds[i] = ds[i] * ds_scale - scaled_delta; });
 
+    Scores arguments;  // of the score function
     if constexpr (!PLAIN) {
-      scores.apply(p, at.head, at.column + warp_column, [&](auto derivative) {
-        // The bias is added after the softcap, so its gradient must not include this factor.
-        if (!pass.template gives_bias_gradient<Config>())
-          unrolled<Scores::SIZE>([&](int i) { ds[i] *= derivative(i); });
-      });
+      scores.apply(
+          p, at.head, at.column + warp_column,
+          [&](auto derivative) {
+            if (!pass.template stops_at_softcap<Config>())
+              unrolled<Scores::SIZE>([&](int i) { ds[i] *= derivative(i); });
+          },
+          [&](int i, const auto& point) {
+            arguments[i] = p[i];
+            if (ScoreFunction::GRADIENTS == 0) ds[i] *= point.slope(p[i]);
+          });
       // Each score is rounded as its LSE was, so that one which dominates its row cancels the LSE exactly.
       for_each_query(terms.lse, row_lse, [&](int i, float lse) {
         p[i] = ptx::exp2_approx((__fmul_rn(p[i], constants.natural_scale) - lse) * LOG2_E);
       });
     }
-    // A masked score's dS must be 0 even if its dP overflowed. That test is too slow for 16 bits.
-    unrolled<Scores::SIZE>([&](int i) { ds[i] = sizeof(Element) == 4 && p[i] == 0 ? 0.f : p[i] * ds[i]; });
+    // A hidden score's dS must be 0 even if its dP overflowed, or its slope is not finite. In 16 bits, only a
+    // slope is worth that test.
+    constexpr bool TESTS = sizeof(Element) == 4 || ScoreFunction::HAS_SLOPE;
+    unrolled<Scores::SIZE>([&](int i) { ds[i] = TESTS && p[i] == 0 ? 0.f : p[i] * ds[i]; });
+    scores.kept.for_each_dropped([&](int i) { p[i] = 0; });
+    if constexpr (!PLAIN && ScoreFunction::GRADIENTS > 0) {
+      function_gradients.pull_back(scores.function, scores.corner(at.head, at.column + warp_column), lane,
+                                   arguments, ds, is_owner() ? pass.dropout_scale() / ds_scale : 0);
+    }
   }
 
   // Calls between_gemms() after the GEMM for dV, so that its instructions overlap the tensor cores' work.
@@ -206,13 +225,11 @@ class Worker {
     }
 
     const int lane = fresh_lane();
-    // Without an exchange, several warps compute the same scores, and only the first writes them.
-    const bool is_owner = Config::EXCHANGES || gradient_column == 0;
-    if (pass.template gives_bias_gradient<Config>() && is_owner)
-      add_bias_gradient(ds, 1 / ds_scale, pass.bias_gradient, work, scores.warp_row(),
+    if (pass.template gives_bias_gradient<Config>() && is_owner())
+      add_bias_gradient(ds, pass.dropout_scale() / ds_scale, pass.bias_gradient, work, scores.warp_row(),
                         at.column + warp_column, lane);
     if constexpr (BY_KEYS) {
-      if (is_owner) shared.ds.store(ds, lane, row, warp_column);
+      if (is_owner()) shared.ds.store(ds, lane, row, warp_column);
     }
     if constexpr (Config::EXCHANGES) {
       shared.p.store(p, lane, row, warp_column);
@@ -239,6 +256,7 @@ class Worker {
   }
 
   CK_DEVICE void store_gradients() {
+    function_gradients.flush(pass.program);
     if constexpr (!BY_KEYS)
       pass.template finish_queries<Config>(qk_gradient, row_lse, work, scores.warp_row(), lane);
     const int lane = fresh_lane();
@@ -246,7 +264,8 @@ class Worker {
                       BY_KEYS ? work.kv_coordinate : work.q_coordinate};
     const int count = BY_KEYS ? work.kv_len : work.q_len;
     pass.template with_stored_type<Config>([&]<class T>(T) {
-      if (BY_KEYS) store_rows<T>(v_gradient, 1, pass.v_gradient, rows, count, lane, gradient_column);
+      if (BY_KEYS)
+        store_rows<T>(v_gradient, pass.dropout_scale(), pass.v_gradient, rows, count, lane, gradient_column);
       store_rows<T>(qk_gradient, pass.gradient_scale / ds_scale, pass.qk_gradient, rows, count, lane,
                     gradient_column);
     });

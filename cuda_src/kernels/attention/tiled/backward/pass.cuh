@@ -8,7 +8,7 @@ namespace ck::attention {
 
 struct Pass {
   sm80::RowArray qk_gradient, v_gradient;  // dQ or dK, and dV
-  // Float32, zeroed before the launch. Under a softcap, a launch that writes it gives a wrong dQ.
+  // Float32, zeroed before the launch. Under a softcap, a launch that stops_at_softcap() gives a wrong dQ.
   ScoreArray bias_gradient;
   Scratch scratch;
   Sequences sequences;
@@ -16,6 +16,18 @@ struct Pass {
   int heads_per_work_tile;  // the query heads that a work tile sums over
   int stores_float32;       // set if a GQA group is split among several work tiles
   float gradient_scale;     // of dQ and dK
+  ProgramInputs program;
+
+  // The passes leave the scale of dropout out of P and dP, and prepare.cu divides delta by it. So every
+  // gradient is multiplied by it at the end.
+  CK_DEVICE float dropout_scale() const { return DROPS ? float(program.dropout.scale) : 1; }
+
+  // The bias and the score function come after the softcap, so their gradients must not include its
+  // derivative.
+  template <class Config>
+  CK_DEVICE bool stops_at_softcap() const {
+    return ScoreFunction::GRADIENTS > 0 || gives_bias_gradient<Config>();
+  }
 
   // The scratch row of the sequence's query 0.
   template <class Config>

@@ -2,8 +2,8 @@
 //
 //   delta = rowsum(dO * O) - dLSE
 //
-// and copies the LSE, times `lse_scale`. It also clears the float32 dQ and, for float16,
-// estimates the largest |dS|. Each CTA takes one slot of one head.
+// and stores that times `delta_scale`, and the LSE times `lse_scale`. It also clears the float32 dQ and, for
+// float16, estimates the largest |dS|. Each CTA takes one slot of one head.
 #include "core/reduce.cuh"
 #include "kernels/attention/tiled/backward/scratch.cuh"
 #include "sm80/rows.cuh"
@@ -22,7 +22,7 @@ struct Params {
   Slots slots;
   RowArray out, dout;
   RowArray lse, dlse;  // one float32 column each; dlse may be null
-  float lse_scale;
+  float lse_scale, delta_scale;
   int separates_large_lse;
 };
 
@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     lse = *reinterpret_cast<const float*>(at(params.lse, r));
     if (params.dlse.data) dlse = *reinterpret_cast<const float*>(at(params.dlse, r));
   }
-  const float delta = my_total(dots) - dlse;
+  const float delta = (my_total(dots) - dlse) * params.delta_scale;
   if constexpr (SCALES_DS) {
     const float bound = estimate_ds_bound(my_total(out_squares), my_total(dout_squares), dlse);
     // Non-negative floats are ordered as their bits are, so an integer maximum will do.

@@ -1,0 +1,44 @@
+// The tables that classify_cells.cu makes of a mask function. Their size goes by tiles, never by scores.
+//
+// The score matrix is cut into cells of 64 x 64, and its rows into bands of 128. There is a set of tables for
+// kernels whose rows are queries, and one for those whose rows are keys. Packed sequences share one matrix,
+// in which their bands are numbered as Sequences::packed_tile numbers slots.
+#pragma once
+#include "core/types.cuh"
+
+namespace ck::attention {
+
+constexpr int CELL = 64, BAND = 128;
+
+// One bit for each of 32 neighbouring cells in a row.
+struct alignas(8) CellWord {
+  u32 occupied;  // some score is visible
+  u32 full;      // all are, so the function need not be evaluated
+};
+
+struct Cells {
+  CellWord* words;
+  i64 batch_stride, head_stride, row_stride;  // 0 along an axis that the function ignores
+
+  CK_DEVICE CellWord* row(int sequence, int head, int cell_row) const {
+    return words + (sequence * batch_stride + head * head_stride + cell_row * row_stride);
+  }
+};
+
+// A band's occupied cells, in all heads. Each number starts as 0, and only atomics change it.
+struct Band {
+  int negated_count;
+  int end;             // past the last
+  int mirrored_begin;  // MIRROR - the first
+
+  static constexpr int MIRROR = 1 << 24;
+  CK_DEVICE int begin() const { return MIRROR - mirrored_begin; }
+};
+
+struct Bands {
+  Band* bands;
+  const i64* order;  // the longest first
+  i64 batch_stride;
+};
+
+}  // namespace ck::attention
