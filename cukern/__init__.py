@@ -97,6 +97,7 @@ from cukern._tools.bench import bench
 from cukern._tools.config import show_config
 from cukern._tools.explain import explain
 from cukern._transforms.attention.api import programmable as _programmable
+from cukern._transforms.attention.block_mask import BlockMask, block_mask
 from cukern._transforms.capture.api import capture
 from cukern._transforms.fuse.api import fuse
 from cukern._transforms.grad.api import grad, stop_gradient, value_and_grad, vjp
@@ -112,6 +113,7 @@ attention_qkv = _programmable(_attention.attention_qkv)
 attention_varlen = _programmable(_attention.attention_varlen)
 
 __all__ = [
+    "BlockMask",
     "PerformanceWarning",
     "__version__",
     "abs",
@@ -138,6 +140,7 @@ __all__ = [
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
+    "block_mask",
     "broadcast_to",
     "capture",
     "ceil",

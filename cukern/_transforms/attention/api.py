@@ -10,6 +10,7 @@ from cukern._base import symbolic
 from cukern._ops import random
 from cukern._ops.attention.functions import Bits, Function
 from cukern._transforms.attention import trace
+from cukern._transforms.attention.block_mask import BlockMask, blocks_of
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _INTEGERS = int, np.integer
@@ -42,9 +43,12 @@ def _convert(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if isinstance(seed, _INTEGERS):
         kwargs["seed"] = Bits(random.checked_seed(seed))
     if (score_mod is not None or callable(mask)) and symbolic.among(args) is not None:
-        kwargs["score_mod"] = kwargs["mask"] = None  # The operator refuses a symbol, which is the error to report.
+        # The operator refuses a symbol, and that is the error to report, whatever the functions close over.
+        kwargs.update({name: None for name in ("score_mod", "mask") if name in kwargs})
         return
     if score_mod is not None and not isinstance(score_mod, Function):
         kwargs["score_mod"] = trace.score_function(score_mod)
     if callable(mask):
         kwargs["mask"] = trace.mask_function(mask)
+    elif type(mask) is BlockMask:
+        kwargs["mask"] = blocks_of(mask)

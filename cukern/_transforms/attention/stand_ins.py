@@ -3,10 +3,9 @@
 NumPy and CuPy offer no hook for `x[symbol]`. So the function is rebuilt with a *stand-in* for each object among its
 variables. A stand-in passes each use on to its object, and gives a stand-in for the result, so only what the function
 touches is ever visited. Only a use that involves a symbol is treated differently: an index into an array is traced, and
-a function that is called is rebuilt in its turn.
+a function that is called is rebuilt in its turn. A rebuilt function has globals of its own, so it assigns to no others.
 """
 
-import builtins
 import enum
 import functools
 import numbers
@@ -26,6 +25,7 @@ _SCALARS = frozenset([type(None), bool, int, float, str])
 _VALUES = numbers.Number, np.generic, np.dtype, str, bytes, slice, range, type(...), enum.Enum, Symbolic
 # Their functions work as well on stand-ins, and hand those on to the functions that they call.
 _TRANSPARENT = frozenset(["builtins", "functools", "_functools", "itertools", "math", "operator", "_operator"])
+_TYPE_TESTS = {"callable": callable, "isinstance": isinstance, "issubclass": issubclass, "type": type}
 _MODULE_FACTS = "__builtins__", "__name__", "__package__", "__spec__"  # Python reads these past `__missing__`.
 _MOST_SCALARS = 16  # of a tuple that is looked through
 
@@ -85,20 +85,24 @@ class Scope:
         return (self._rebuilt(f) if is_users else f)(self.wrap(owner), *args, **kwargs)
 
     def _rebuilt(self, f: FunctionType) -> FunctionType:
-        cells = f.__closure__ and tuple(map(self._cell, f.__code__.co_freevars, f.__closure__))
+        variables, cells = _Globals(f.__globals__, self), []
+        for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
+            if name == "__class__":  # The method calls `super`, which needs the class itself, by either name.
+                owner = cell.cell_contents
+                variables.update({owner.__name__: owner} if f.__globals__.get(owner.__name__) is owner else {})
+            cells.append(cell if name == "__class__" else self._cell(cell))
         defaults = f.__defaults__ and tuple(map(self.wrap, f.__defaults__))
-        copy = FunctionType(f.__code__, _Globals(f.__globals__, self), f.__name__, defaults, cells)
+        copy = FunctionType(f.__code__, variables, f.__name__, defaults, tuple(cells))
         if f.__kwdefaults__:
             copy.__kwdefaults__ = {name: self.wrap(x) for name, x in f.__kwdefaults__.items()}
         return copy
 
-    def _cell(self, name: str, cell: CellType) -> CellType:
+    def _cell(self, cell: CellType) -> CellType:
         try:
             x = cell.cell_contents
         except ValueError:  # It is empty until the variable is assigned.
             return cell
-        # `super()` needs the class itself.
-        return cell if name == "__class__" or (stand_in := self.wrap(x)) is x else CellType(stand_in)
+        return cell if (stand_in := self.wrap(x)) is x else CellType(stand_in)
 
 
 class _Globals(dict[str, Any]):
@@ -112,7 +116,9 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         """After a KeyError, Python looks among the builtins."""
-        return self._scope.wrap(self._real[name]) if name in self._real else _BUILTINS[name]
+        if name in self._real:
+            return self._scope.wrap(self._real[name])
+        return _EXTREMES[name] if name in _EXTREMES else self._scope.wrap(_TYPE_TESTS[name])
 
 
 def _stand_in_class(x: Any) -> "type[StandIn] | None":
@@ -123,9 +129,9 @@ def _stand_in_class(x: Any) -> "type[StandIn] | None":
     if kind is ModuleType:
         return None if x.__name__ in _TRANSPARENT else StandIn
     if kind is BuiltinFunctionType:
-        return None if x.__module__ in _TRANSPARENT else StandIn
+        return None if x.__module__ in _TRANSPARENT and x.__name__ not in _TYPE_TESTS else StandIn
     if issubclass(kind, type):
-        return StandIn if _is_namespace(x) else None
+        return StandIn if x is type or _is_namespace(x) else None
     return _class_for_instances(kind)
 
 
@@ -192,15 +198,7 @@ def _extreme(builtin: Callable[..., Any], name: str) -> Callable[..., Any]:
     return extreme
 
 
-def _on_objects(builtin: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: builtin(*map(real, args))
-
-
-_BUILTINS = {
-    "min": _extreme(min, "minimum"),
-    "max": _extreme(max, "maximum"),
-    **{name: _on_objects(getattr(builtins, name)) for name in ("callable", "isinstance", "issubclass")},
-}
+_EXTREMES = {"min": _extreme(min, "minimum"), "max": _extreme(max, "maximum")}
 
 
 def _passed_on(function: Callable[..., Any]) -> Callable[..., Any]:
