@@ -22,7 +22,7 @@ def programmable(operator: _F) -> _F:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not kwargs:
             return operator(*args)
-        if "mask" in kwargs or "score_mod" in kwargs or "seed" in kwargs:
+        if "score_mod" in kwargs or "seed" in kwargs or ("mask" in kwargs and kwargs["mask"] is not None):
             _convert(args, kwargs)
         return operator(*args, **kwargs)
 

@@ -12,7 +12,7 @@ import numbers
 import operator
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -88,7 +88,7 @@ class Scope:
         variables, cells = _Globals(f.__globals__, self), []
         for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
             if name == "__class__":  # The method calls `super`, which needs the class itself, by either name.
-                owner = cell.cell_contents
+                owner: Any = cell.cell_contents
                 variables.update({owner.__name__: owner} if f.__globals__.get(owner.__name__) is owner else {})
             cells.append(cell if name == "__class__" else self._cell(cell))
         defaults = f.__defaults__ and tuple(map(self.wrap, f.__defaults__))
@@ -109,7 +109,8 @@ class _Globals(dict[str, Any]):
     __slots__ = ("_real", "_scope")
 
     def __init__(self, variables: dict[str, Any], scope: Scope) -> None:
-        self._real, self._scope = variables._real if isinstance(variables, _Globals) else variables, scope
+        self._real: dict[str, Any] = variables._real if isinstance(variables, _Globals) else variables
+        self._scope = scope
         for name in _MODULE_FACTS:
             if name in variables:
                 self[name] = variables[name]
@@ -123,7 +124,7 @@ class _Globals(dict[str, Any]):
 
 def _stand_in_class(x: Any) -> "type[StandIn] | None":
     """None for what leads to no array, or has to be itself."""
-    kind = type(x)
+    kind: type = type(x)
     if kind is tuple and len(x) <= _MOST_SCALARS and _SCALARS.issuperset(map(type, x)):
         return None
     if kind is ModuleType:
@@ -148,7 +149,8 @@ def _is_namespace(kind: type) -> bool:
     if is_library(kind.__module__) or issubclass(kind, enum.Enum | BaseException):
         return False
     return any(
-        isinstance(x, staticmethod | classmethod | dict | list) or _class_for_instances(type(x)) is ArrayStandIn
+        isinstance(x, staticmethod | classmethod | dict | list)
+        or _class_for_instances(cast(type, type(x))) is ArrayStandIn
         for base in kind.__mro__
         if not is_library(base.__module__)
         for name, x in vars(base).items()
@@ -201,15 +203,15 @@ def _extreme(builtin: Callable[..., Any], name: str) -> Callable[..., Any]:
 _EXTREMES = {"min": _extreme(min, "minimum"), "max": _extreme(max, "maximum")}
 
 
-def _passed_on(function: Callable[..., Any]) -> Callable[..., Any]:
+def _passed_on(function: Any) -> Callable[..., Any]:
     return lambda self, *args: function(self._real_, *map(real, args))
 
 
-def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
+def _unary(function: Any) -> Callable[..., Any]:
     return lambda self, *args: self._scope_.wrap(function(self._real_, *args))
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _binary(function: Any) -> Callable[[Any, Any], Any]:
     def method(self: "StandIn", other: Any) -> Any:
         if type(self) is ArrayStandIn and symbol_in(other) is other is not None:
             return NotImplemented  # Python then asks the symbol.

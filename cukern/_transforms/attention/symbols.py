@@ -11,7 +11,7 @@ from cukern._base.symbolic import Symbolic
 from cukern._dispatch import Array, Shape
 from cukern._ops.elementwise.engine import apply
 from cukern._transforms.attention import stand_ins
-from cukern._transforms.fuse.trace import Symbol, refusal
+from cukern._transforms.fuse.trace import Symbol, Trace, refusal
 from cukern._transforms.numpy_style import NumpyStyle
 
 _ALL = slice(None)
@@ -32,14 +32,14 @@ def _shifted(x: Any, count: Any, is_left: bool) -> Any:
         ) from None
     dtype = np.dtype(np.int8) if dtype.kind == "b" else dtype
     bits, unsigned = 8 * dtype.itemsize, np.dtype(f"u{dtype.itemsize}")
-    x = x.astype(dtype) if isinstance(x, Symbolic) and x.dtype != dtype else x
+    x = x.astype(dtype) if isinstance(x, Scalar) and x.dtype != dtype else x
     if isinstance(count, int | np.integer):
         count = int(count) if 0 <= count < bits else bits
         if is_left:
             return x * unsigned.type(2**count % 2**bits).astype(dtype)
         shifted = apply("right_shift", x, min(count, bits - 1))
     else:
-        count = count if isinstance(count, Symbolic) else x.trace.argument("the count of a shift", count)
+        count = count if isinstance(count, Scalar) else x.trace.argument("the count of a shift", count)
         count = apply("minimum", count.astype(dtype).astype(unsigned), bits)
         if is_left:
             return x * (2**count).astype(dtype)
@@ -76,7 +76,7 @@ class Scalar(Symbol):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), options: Any = None) -> NoReturn:
-        symbol = stand_ins.symbol_in((args, options))
+        symbol: Scalar = stand_ins.symbol_in((args, options))
         if function.__name__ == "__getitem__":
             symbol._refuse("an index into a tensor that it cannot find", _UNREACHED)
         symbol._refuse(f"torch's {function.__name__}", "use cukern's or NumPy's functions, such as ck.where")
@@ -90,7 +90,8 @@ class Scalar(Symbol):
         _UNREACHED,
     )
     __array__ = refusal(
-        "a value that differs between scores to make an array, or to index one that it cannot find", _UNREACHED
+        "a value that differs between scores as a NumPy or CuPy array, or as an index into one that it cannot find",
+        f"change its dtype with .astype; {_UNREACHED}",
     )
     __float__ = __int__ = __complex__ = __round__ = item = tolist = refusal(
         "a value that differs between scores as a Python number, as `int`, `float` and the module `math` do",
@@ -169,7 +170,8 @@ class Selection(Symbolic, NumpyStyle):
         return self.trace.call(function, args, kwargs) if function.__name__ == "take" else self.refuse_as_data()
 
     def refuse_as_data(self, *_: Any, **__: Any) -> NoReturn:
-        self.trace.refuse(
+        trace: Trace = self.trace
+        trace.refuse(
             f"an array of shape {self._array.shape} with an index for {self._array.ndim - self.ndim} of its axes",
             "it computes one value at a time, so give an index for each axis, as in x[h] or x[b, i]",
         )

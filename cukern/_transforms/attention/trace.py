@@ -40,6 +40,7 @@ class _Trace(Trace):
         self.name = name
         self._adopted: dict[int, tuple[Any, Array]] = {}  # by id
         self._positions: dict[int, int] = {}  # in `_arrays`, by id
+        self._numbers: list[Bits] = []
 
     def function(self, f: Any, parameters: dict[str, Value], dtype: DType) -> Function:
         if not callable(f):
@@ -47,14 +48,15 @@ class _Trace(Trace):
         scope, symbols = stand_ins.Scope(), tuple([Scalar(value, self) for value in parameters.values()])
         try:
             output = within(self, lambda: self._output(scope.run(f, symbols), dtype), (), {})
-            program, positions, numbers = _numbered(output, dtype)
-            arrays = tuple([self._arrays[position] for position in positions])
         except TypeError:
             self._check_parameters(f, parameters)
             raise
         finally:
             scope.close()
             self._closed_over.clear()  # Its symbols refer to this trace, and that cycle would keep the arrays alive.
+        program, array_positions, number_positions = _numbered(output, dtype)
+        arrays = tuple([self._arrays[position] for position in array_positions])
+        numbers = tuple([self._numbers[position] for position in number_positions])
         for what, count, most in ("arrays", len(arrays), MAX_ARRAYS), ("numbers", len(numbers), MAX_NUMBERS):
             if count > most:
                 raise ValueError(
@@ -95,7 +97,7 @@ class _Trace(Trace):
                 f"mask must return a boolean, True to attend, got {own}; "
                 "return a comparison such as i >= j, or use score_mod to change scores"
             )
-        return result.value if isinstance(result, Symbol) else _constant(Bits.of(float(result), dtype), dtype)
+        return (result if isinstance(result, Symbol) else self.result(values.number(float(result), dtype))).value
 
     def takes_in(self, arguments: Tree) -> bool:
         return stand_ins.symbol_in(arguments) is not None
@@ -113,6 +115,9 @@ class _Trace(Trace):
         raise TypeError(f"a value escaped from a {self.name} function, and has no data; use it only inside that call")
 
     def result(self, value: Value) -> Scalar:
+        if not self._is_in_rule:
+            value, numbers = _without_numbers(value, len(self._numbers))
+            self._numbers += numbers
         return Scalar(value, self)
 
     def argument(self, name: str, x: Any) -> Any:
@@ -166,35 +171,41 @@ class _Trace(Trace):
             self._check_tape(array)
             position = self._positions[id(array)] = len(self._arrays)
             self._arrays.append(array)
-        self._calls += 1
         given = [index if isinstance(index, int) else index.value for index in indices]
-        return Scalar(_element(position, array.dtype, self._calls, *given), self)
+        return self.result(_element(position, array.dtype, *given))
+
+
+@lru_cache(maxsize=4096)
+def _value(node: Node) -> Value:
+    """One object for each node, since the results of rules are looked up by their operands' identity."""
+    return Value(node, (), ())
 
 
 @lru_cache(maxsize=1024)
-def _element(position: int, dtype: DType, call: int, *indices: Value | int) -> Value:
-    """The count of calls keeps apart two reads whose constant indices happen to be equal."""
+def _element(position: int, dtype: DType, *indices: Value | int) -> Value:
     for index in indices:
         if isinstance(index, int):
             checks.fits("an index", index, _INT32)
     nodes = ((values.number(index, _INT32) if isinstance(index, int) else index).node for index in indices)
-    return Value(Node("take", (graph.leaf(dtype, position), *nodes), dtype), (), ())
+    return _value(Node("take", (graph.leaf(dtype, ("array", position)), *nodes), dtype))
 
 
-@lru_cache(maxsize=64)
-def _constant(bits: Bits, dtype: DType) -> Value:
-    return values.number(bits.value(dtype).item(), dtype)
+@lru_cache(maxsize=4096)
+def _without_numbers(x: Value, first: int) -> tuple[Value, tuple[Bits, ...]]:
+    """Takes a rule's numbers out of its result. So a number that is new at each call repeats no rule but its own."""
+    found = [node for node in graph.ordered([x.node]) if isinstance(node.key, values.Number)]
+    leaves = {node: graph.leaf(node.dtype, ("number", n)) for n, node in enumerate(found, first)}
+    node = graph.substitute([x.node], leaves)[0] if found else x.node
+    return _value(node), tuple(Bits.of(each.key.value, each.dtype) for each in found)
 
 
 @lru_cache(maxsize=1024)
-def _numbered(output: Value, dtype: DType) -> tuple[Program, tuple[int, ...], tuple[Bits, ...]]:
-    """The program, the position in the trace of each array that it reads, and its numbers."""
-    positions, numbers, leaves = list[int](), list[Bits](), {}
+def _numbered(output: Value, dtype: DType) -> tuple[Program, list[int], list[int]]:
+    """The program, and the position in the trace of each array and each number that it reads."""
+    positions, leaves = {"array": list[int](), "number": list[int]()}, {}
     for node in graph.ordered([output.node]):
-        if node.op == "input" and isinstance(node.key, int):
-            leaves[node] = graph.leaf(node.dtype, ("array", len(positions)))
-            positions.append(node.key)
-        elif isinstance(node.key, values.Number):
-            leaves[node] = graph.leaf(node.dtype, ("number", len(numbers)))
-            numbers.append(Bits.of(node.key.value, node.dtype))
-    return Program(graph.substitute([output.node.to(dtype)], leaves)), tuple(positions), tuple(numbers)
+        if isinstance(node.key, tuple):
+            kind, position = node.key
+            leaves[node] = graph.leaf(node.dtype, (kind, len(positions[kind])))
+            positions[kind].append(position)
+    return Program(graph.substitute([output.node.to(dtype)], leaves)), positions["array"], positions["number"]

@@ -84,6 +84,8 @@ def _with_last_axis(x: Value) -> Value:
 
 def combine(function: Callable[..., Node], *operands: Value) -> Value:
     """`function` of the operands' nodes, element by element. Their shapes must broadcast."""
+    if not any(x.domain for x in operands):
+        return Value(function(*(x.node for x in operands)), (), ())
     shape, reducing = np.broadcast_shapes(*(x.shape for x in operands)), [x for x in operands if x.reduces]
     is_dropped = any(x.is_dropped for x in reducing)
     aligned = [_with_last_axis(x) if is_dropped and not x.reduces else x for x in operands]

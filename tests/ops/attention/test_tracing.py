@@ -60,7 +60,8 @@ def assert_score(f, like=None):
     assert function.program.outputs[0].dtype == np.float64
     expected = np.broadcast_to((like or f)(SCORES, *INDICES.values()), SCORES.shape)
     np.testing.assert_allclose(evaluate(function), expected, rtol=1e-12)
-    assert score_function(f).program is function.program
+    again = score_function(f)  # from the caches
+    assert (again.program, again.numbers) == (function.program, function.numbers)
     return function
 
 
@@ -68,6 +69,7 @@ def assert_mask(f, like=None):
     function = mask_function(f)
     assert function.program.outputs[0].dtype == bool
     np.testing.assert_array_equal(evaluate(function), np.broadcast_to((like or f)(*INDICES.values()), SCORES.shape))
+    np.testing.assert_array_equal(evaluate(mask_function(f)), evaluate(function))  # from the caches
     return function
 
 
@@ -129,6 +131,7 @@ def test_a_score_function_gives_what_it_gives_on_arrays(f):
         lambda b, h, i, j: (i >= j) & ~(i - j > 2) | (j % 3 == h),
         lambda b, h, i, j: (DOC > 0)[b, j],
         lambda b, h, i, j: np.int32(2) < i,
+        lambda b, h, i, j: DOC.astype(np.uint64)[b, i] >= j - 3,
         lambda b, h, i, j: (WORDS[i] >> j) & 1 == 1,
         lambda b, h, i, j: (np.float16(0.1) * (DOC > 0))[b, i] == 0.1,
     ],
