@@ -49,7 +49,7 @@ OTHER_CALLS = {
     "attention_decode": (ck.attention_decode, QUERIES, KEYS, VALUES, np.array([3, 4])),
     "merge_attention": (ck.merge_attention, KEYS[:, None], VALUES[:, None, None, :, 0, 0].astype(F32)),
 }
-NOT_OPERATORS = {"asnumpy", "bench", "capture", "checks", "explain", "show_config"}
+NOT_OPERATORS = {"asnumpy", "bench", "block_mask", "capture", "checks", "explain", "show_config"}
 TRANSFORMS = {"checkpoint", "evaluate", "fuse", "grad", "stop_gradient", "value_and_grad", "vjp"}
 
 

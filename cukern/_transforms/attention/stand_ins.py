@@ -88,7 +88,7 @@ class Scope:
         variables, cells = _Globals(f.__globals__, self), []
         for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
             if name == "__class__":  # The method calls `super`, which needs the class itself, by either name.
-                owner: Any = cell.cell_contents
+                owner = cast(type, cell.cell_contents)
                 variables.update({owner.__name__: owner} if f.__globals__.get(owner.__name__) is owner else {})
             cells.append(cell if name == "__class__" else self._cell(cell))
         defaults = f.__defaults__ and tuple(map(self.wrap, f.__defaults__))
@@ -124,7 +124,7 @@ class _Globals(dict[str, Any]):
 
 def _stand_in_class(x: Any) -> "type[StandIn] | None":
     """None for what leads to no array, or has to be itself."""
-    kind: type = type(x)
+    kind = type(x)
     if kind is tuple and len(x) <= _MOST_SCALARS and _SCALARS.issuperset(map(type, x)):
         return None
     if kind is ModuleType:
@@ -133,7 +133,7 @@ def _stand_in_class(x: Any) -> "type[StandIn] | None":
         return None if x.__module__ in _TRANSPARENT and x.__name__ not in _TYPE_TESTS else StandIn
     if issubclass(kind, type):
         return StandIn if x is type or _is_namespace(x) else None
-    return _class_for_instances(kind)
+    return _class_for_instances(cast(type, kind))
 
 
 @functools.lru_cache(maxsize=256)
