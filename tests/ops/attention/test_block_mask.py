@@ -1,0 +1,89 @@
+"""A block mask gives what its function gives."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import cukern as ck
+from tests.helpers.support import F16, F32, each, share
+from tests.ops.attention import formulas, variants
+from tests.ops.attention.variants import DOCUMENTS, EVERYTHING, SMALL, Layout, Variant
+
+NEIGHBOURHOOD = Variant(F16, 64, mask=formulas.neighbourhood, on_gpu="hopper mma")
+AXIS_READ = {formulas.documents: 0, formulas.prefix: 0, formulas.bands: 1, formulas.neighbourhood: None}
+
+
+def with_blocks(path, shape, *inputs, mask, **options):
+    return ck.attention(*inputs, mask=variants.block_mask(path, mask, shape), **options)
+
+
+@variants.each_variant(DOCUMENTS, EVERYTHING, NEIGHBOURHOOD, Variant(F32, 64, mask=formulas.bands, on_gpu="mma"))
+@share(0.1)
+@example(layout=Layout(), shares=True)
+@example(layout=Layout(causal=True, is_ragged=True, kv_heads=1, seed=1), shares=False)
+@given(layout=variants.layouts, shares=st.booleans())
+def test_both_passes_match_the_definition(request, path, variant, layout, shares):
+    """With `shares`, the batch and heads have size 1 unless the function reads them."""
+    variants.skip_unless_sampled(request, path, variant)
+    arrays, options = variants.problem(path, variant, layout)
+    shape = list(variants.shape_of_scores(arrays))
+    for axis in {0, 1} - {AXIS_READ[variant.mask]} if shares else ():
+        shape[axis] = 1
+    variants.run_and_check(path, arrays, options, partial(with_blocks, path, tuple(shape)))
+
+
+@each("causal", [False, True])
+def test_tiles_that_are_empty_full_and_mixed(path, causal):
+    """One document ends on a tile's edge and the others do not, and the last keys belong to no query's document."""
+    layout = Layout(batches=1, kv_heads=1, group=1, q_len=900, kv_len=1200, causal=causal)
+    arrays, options = variants.problem(path, DOCUMENTS, layout)
+    ends = [256, 259, 700, 901] if path.is_fast else [128, 131, 301]
+    options["mask"].arrays["ids"][:] = np.searchsorted(ends, np.arange(arrays[1].shape[1]), "right")
+    variants.run_and_check(path, arrays, options)
+    variants.run_and_check(path, arrays, options, partial(with_blocks, path, variants.shape_of_scores(arrays)))
+
+
+def test_it_serves_many_calls_whatever_becomes_of_the_arrays_that_it_read(path):
+    arrays, options = variants.problem(path, DOCUMENTS)
+    ids = path.put(options["mask"].arrays["ids"].copy())
+    assert ck.asnumpy(ids).any()
+    function = variants.public(path, options, ids=ids)["mask"]
+    blocks = variants.block_mask(path, function, variants.shape_of_scores(arrays))
+    ck.copyto(ids, path.put(np.zeros(ids.shape, ids.dtype)))
+    for seed in range(2):
+        arrays = variants.problem(path, DOCUMENTS, SMALL._replace(seed=seed))[0]
+        variants.check(path, variants.both_passes(path, arrays, options | {"mask": blocks}), arrays, options)
+    variants.check(path, variants.forward(path, arrays, {"mask": function}), arrays, {})
+
+
+@pytest.mark.parametrize(("axis", "change"), [(0, 1), (1, 1), (2, -1), (2, 1), (3, -1), (3, 1)])
+def test_another_shape_is_refused(path, axis, change):
+    arrays, _ = variants.problem(path, DOCUMENTS)
+    shape = list(variants.shape_of_scores(arrays))
+    shape[axis] += change
+    function = variants.public(path, {"mask": formulas.documents(0, shape)})["mask"]
+    blocks = variants.block_mask(path, function, tuple(shape))
+    with pytest.raises(ValueError, match="mask"):
+        variants.forward(path, arrays, {"mask": blocks})
+
+
+@pytest.mark.parametrize(("variant", "axis"), [(DOCUMENTS, 0), (EVERYTHING, 1)], ids=["b", "h"])
+def test_an_axis_that_the_function_reads_does_not_broadcast(path, variant, axis):
+    arrays, options = variants.problem(path, variant)
+    shape = list(variants.shape_of_scores(arrays))
+    shape[axis] = 1
+    blocks = variants.block_mask(path, variants.public(path, options)["mask"], tuple(shape))
+    with pytest.raises(ValueError, match="mask"):
+        variants.forward(path, arrays, options | {"mask": blocks})
+
+
+def test_density_falls_as_documents_shorten(place):
+    def density(documents):
+        ids = (np.arange(1024, dtype=np.int32) * documents // 1024)[None]
+        mask = formulas.documents(0, (1, 1, 1024, 1024)).holding(ids=ids)
+        return variants.block_mask(place, variants.public(place, {"mask": mask})["mask"], (1, 1, 1024, 1024)).density
+
+    assert [density(documents) for documents in (1, 2, 4)] == [1, 0.5, 0.25]
