@@ -60,12 +60,14 @@ def check_packed_shapes(q: Shape, k: Shape, v: Shape) -> None:
     check_shapes(q, k, v, _PACKED_LAYOUT)
 
 
-def paged(device: int | None, q: Shape, k: Shape, v: Shape, page_table: Any, sequences: Shape) -> Array:
+def paged(
+    device: int | None, q: Shape, k: Shape, v: Shape, page_table: Any, sequences: Shape, k_name: str = "k"
+) -> Array:
     """Checks the shapes of a call with a page table, whose leading axes are `sequences`, and returns that in 2-D."""
     table = checks.integer_array("page_table", page_table, device)
     if len(k) != 4 or k[1] == 0:
         raise ValueError(
-            f"k has shape {k}; with a page_table it must be (pages, page size, heads, head size), "
+            f"{k_name} has shape {k}; with a page_table it must be (pages, page size, heads, head size), "
             "with a page size of at least 1"
         )
     if not table.ndim or table.shape[:-1] != sequences:
@@ -73,7 +75,7 @@ def paged(device: int | None, q: Shape, k: Shape, v: Shape, page_table: Any, seq
             f"({sequences[0]}, entries), a row for each sequence" if sequences else "(entries,), as q has no batch axis"
         )
         raise ValueError(f"page_table has shape {table.shape}; it must be {needed}")
-    check_heads(q, k, v, "k", "v", "heads are the last axis but one")
+    check_heads(q, k, v, k_name, f"v{k_name[1:]}", "heads are the last axis but one")
     return with_axes(table, 2)
 
 
@@ -108,6 +110,7 @@ def batch(
     mask: Any,
     bias: Any,
     page_table: Array | None = None,
+    k_name: str = "k",
 ) -> Problem:
     """Checks the lengths, the pages, the bias, and a mask that is an array.
 
@@ -127,8 +130,8 @@ def batch(
         bias = checks.floats("bias", bias, compute_dtype(q.dtype), device)
         checks.broadcasts_to("bias", bias.shape, scores, axes)
     if kv_lengths is not None:
-        kv_lengths = _lengths("kv_lengths", kv_lengths, device, len(q) if q.ndim == 4 else 1, problem)
-    return _with_checked_pages(device, problem._replace(kv_lengths=kv_lengths, mask=mask, bias=bias))
+        kv_lengths = _lengths("kv_lengths", kv_lengths, device, len(q) if q.ndim == 4 else 1, problem, k_name)
+    return _with_checked_pages(device, problem._replace(kv_lengths=kv_lengths, mask=mask, bias=bias), k_name)
 
 
 def packed(device: int | None, problem: Problem, *given: Any) -> Problem:
@@ -143,16 +146,16 @@ def packed(device: int | None, problem: Problem, *given: Any) -> Problem:
     return _with_checked_pages(device, problem._replace(offsets=(q_offsets, None), kv_lengths=lengths))
 
 
-def _lengths(name: str, x: Any, device: int | None, count: int, problem: Problem) -> Array:
-    why = "the length of k" if problem.page_table is None else "the keys that a row of page_table has room for"
+def _lengths(name: str, x: Any, device: int | None, count: int, problem: Problem, k_name: str = "k") -> Array:
+    why = f"the length of {k_name}" if problem.page_table is None else "the keys that a row of page_table has room for"
     return value_checks.lengths(name, x, device, count=count, limit=problem.capacity, limit_name=why)
 
 
-def _with_checked_pages(device: int | None, problem: Problem) -> Problem:
+def _with_checked_pages(device: int | None, problem: Problem, k_name: str = "k") -> Problem:
     if problem.page_table is None:
         return problem
     is_batched = problem.q.ndim == 4 or problem.offsets is not None
-    table = pages.checked(device, pages.seen_by(problem), problem.k.shape, "k", is_batched=is_batched)
+    table = pages.checked(device, pages.seen_by(problem), problem.k.shape, k_name, is_batched=is_batched)
     return problem._replace(page_table=table)
 
 

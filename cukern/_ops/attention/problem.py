@@ -98,10 +98,19 @@ class Decoding(NamedTuple):
     page_table: Array | None  # (batch, entries)
     options: Options
     splits: int | None
-    mask: Array | None = None  # these two are as in a Problem, but the bias has the compute dtype
+    mask: Array | None = None  # these five are as in a Problem
     bias: Array | None = None
+    sinks: Array | None = None
+    score_mod: Function | None = None
+    mask_mod: Function | None = None
     # Lets float32 use the tensor cores, as in attention's other backends. attention_decode stays in true float32.
     allows_3xtf32: bool = False
+
+    @classmethod
+    def of(cls, problem: Problem, splits: int | None = None, *, allows_3xtf32: bool = False) -> "Decoding":
+        """The problem must have all its axes, and neither offsets nor dropout."""
+        shared = {name: getattr(problem, name) for name in cls._fields if name in Problem._fields}
+        return cls(**shared, splits=splits, allows_3xtf32=allows_3xtf32)
 
     @property
     def masked(self) -> bool:
