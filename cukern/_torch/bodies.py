@@ -2,7 +2,8 @@
 
 q, k and v are (batch, heads, tokens, size), and so are the results, which have the heads after the tokens in memory.
 `left` and `right` are the window of ck.attention. `offsets` cuts a batch of one into sequences, and comes with no mask
-or bias. The public functions will not do here, since none of them takes offsets in the backward pass.
+or bias. `seed` has no axes, and is read on the device. The public functions will not do here, since none of them takes
+offsets in the backward pass.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.attention import arguments, primitive
 from cukern._ops.attention.problem import Problem
+from cukern._ops.attention.sinks import gradient as gradient_of_sinks
 
 
 def attention(device: int | None, *inputs: Any) -> list[Array]:
@@ -25,13 +27,18 @@ def attention_forward(device: int | None, *inputs: Any) -> list[Array]:
 
 
 def attention_backward(device: int | None, dout: Array, out: Array, lse: Array, *rest: Any) -> list[Array]:
-    *inputs, wants_dbias, deterministic = rest
+    *inputs, wants_dbias, wants_dsinks, deterministic = rest
+    bias, sinks = inputs[3], inputs[6]
+    if (wants_dbias and bias is None) or (wants_dsinks and sinks is None):
+        raise ValueError("wants_dbias needs a bias, and wants_dsinks needs sinks")
     problem = _problem(device, *inputs, return_lse=True, deterministic=deterministic)
     outputs = arguments.outputs(device, problem.q, problem.v, _swapped(out), lse, _swapped(dout), None)
     gradients = primitive.backward(device, problem, outputs, wants_dbias)
     results = [_head_major(dx) for dx in gradients[:3]]
     if wants_dbias:
-        results.append(memory.contiguous(memory.in_dtype(gradients.dbias, inputs[3].dtype)))
+        results.append(memory.contiguous(memory.in_dtype(gradients.dbias, bias.dtype)))
+    if wants_dsinks:
+        results.append(gradient_of_sinks(device, sinks, outputs))
     return results
 
 
@@ -45,15 +52,17 @@ def _head_major(x: Array) -> Array:
 
 def _problem(device: int | None, *inputs: Any, return_lse: bool = False, deterministic: bool = False) -> Problem:
     """It checks the operands too, since anyone can call an op."""
-    q, k, v, bias, mask, offsets, scale, softcap, left, right = inputs
+    q, k, v, bias, mask, offsets, sinks, seed, scale, softcap, left, right, dropout = inputs
     q, k, v = _swapped(q), _swapped(k), _swapped(v)
     arguments.check_shapes(q.shape, k.shape, v.shape)
     if not (q.dtype == k.dtype == v.dtype and float_name(q.dtype)):
         raise TypeError(f"q, k and v have dtypes {q.dtype}, {k.dtype}, {v.dtype}; they must have one float dtype")
     parsed = arguments.options(q.shape[-1], q.dtype, False, scale, (left, right), softcap, return_lse, deterministic)
     if offsets is None:
-        return arguments.batch(device, q, k, v, parsed, None, mask, bias)
-    if len(q) != 1 or mask is not None or bias is not None:
+        problem = arguments.batch(device, q, k, v, parsed, None, mask, bias)
+    elif len(q) != 1 or mask is not None or bias is not None:
         raise ValueError("offsets must come with a batch of one, and no mask or bias")
-    checked = arguments.offsets(device, offsets, offsets, q.shape[1], k.shape[1], None, None)
-    return Problem(q, k, v, parsed, offsets=checked)
+    else:
+        checked = arguments.offsets(device, offsets, offsets, q.shape[1], k.shape[1], None, None)
+        problem = Problem(q, k, v, parsed, offsets=checked)
+    return arguments.with_terms(device, problem, sinks=sinks, dropout=dropout, seed=seed)

@@ -13,8 +13,6 @@ from cukern._torch.sdpa import attend, mask_or_bias, top_left_causal
 
 # Models pass many arguments that do not concern attention, so unknown ones are ignored. These would change the result.
 _UNSUPPORTED = {
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
     "head_mask": "head masks",
     "indices": "a sparse choice of keys",
     "block_indices": "a sparse choice of keys",
@@ -83,10 +81,13 @@ def attention_forward(
     scaling: float | None = None,
     softcap: float | None = None,
     position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **call: Any,
 ) -> tuple[Tensor, None]:
-    """From (batch, heads, tokens, size) to (batch, tokens, heads, size)."""
-    _check_supported(module, dropout, call)
+    """From (batch, heads, tokens, size) to (batch, tokens, heads, size). `s_aux` is another name for `sinks`."""
+    sinks = s_aux if sinks is None else sinks
+    _check_supported(module, sinks, call)
     batches, _, queries, _ = query.shape
     rules, bias = _rules_and_bias(module, attention_mask, batches, queries, key.shape[2], call)
     if position_bias is not None:
@@ -101,15 +102,17 @@ def attention_forward(
     else:
         query, key, value = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, key, value))
         keys = None
-    out = attend(query, key, value, mask, bias, offsets, scaling, softcap, keys, left, right).transpose(1, 2)
+    out = attend(
+        query, key, value, mask, bias, offsets, scaling, softcap, keys, left, right, sinks=sinks, dropout=dropout or 0.0
+    ).transpose(1, 2)
     return out if offsets is None else out.view(batches, queries, *out.shape[2:]), None
 
 
-def _check_supported(module: Any, dropout: float, call: dict[str, Any]) -> None:
-    if dropout:
+def _check_supported(module: Any, sinks: Tensor | None, call: dict[str, Any]) -> None:
+    if sinks is not None and sinks.ndim != 1:
         raise NotImplementedError(
-            f"{type(module).__name__} asks for an attention dropout of {dropout}, and cukern has none; set it to 0 in "
-            'the config, call model.eval(), or use attn_implementation="sdpa"'
+            f"{type(module).__name__} passes sinks of shape {tuple(sinks.shape)}, but cukern's attention takes only "
+            'one for each head; use attn_implementation="eager"'
         )
     for name, feature in _UNSUPPORTED.items():
         if call.get(name) is not None and call[name] is not False:

@@ -1,6 +1,7 @@
 """torch's scaled_dot_product_attention: its checks, autocast and broadcasting, which bring tensors to four axes."""
 
 import math
+import numbers
 import operator
 from typing import Any
 
@@ -12,6 +13,7 @@ from cukern._torch import bridge, eager, ops
 from cukern._torch.bridge import Tensor
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_SEEDS = 2**62  # how many there are to draw from
 
 
 def scaled_dot_product_attention(
@@ -23,8 +25,10 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention` by cukern's kernels, with autograd and without dropout.
+    """`torch.nn.functional.scaled_dot_product_attention` by cukern's kernels, with autograd.
 
     A query that sees no key gives output 0 and zero gradients. CPU tensors run the NumPy reference.
 
@@ -33,10 +37,12 @@ def scaled_dot_product_attention(
         key: (..., Hkv, S, E).
         value: (..., Hkv, S, Ev).
         attn_mask: broadcasts to (..., H, L, S). Bools, True to attend, or floats to add to the scores.
-        dropout_p: must be 0.
+        dropout_p: the share of the weights to drop, rounded to a multiple of 1/256. Each call draws a seed from
+            torch's generator for query's device.
         is_causal: query i sees keys 0 to i. Unlike in `ck.attention`, that is aligned to the top left.
         scale: 1 / sqrt(E) by default.
         enable_gqa: allows any Hkv that divides H.
+        sinks: (H,), which torch lacks. Each is one more logit in its head's softmax, unscaled and with no value.
 
     Returns:
         (..., H, L, Ev). In memory the heads come after the tokens, so `.transpose(-3, -2)` is contiguous.
@@ -47,8 +53,6 @@ def scaled_dot_product_attention(
     >>> scaled_dot_product_attention(q, k, v, is_causal=True).flatten()
     tensor([1.0000, 1.5000, 3.0000])
     """
-    if dropout_p != 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p}; cukern's attention has no dropout, so it must be 0")
     right = mask = bias = None
     if isinstance(attn_mask, CausalBias):  # it is a Tensor subclass, but its elements hold no mask
         _check_operands(query, key, value)
@@ -56,7 +60,19 @@ def scaled_dot_product_attention(
         is_causal, right = attn_mask.variant == CausalVariant.UPPER_LEFT, 0
     elif attn_mask is not None:
         mask, bias = mask_or_bias(attn_mask)
-    return attend(query, key, value, mask, bias, scale=scale, right=right, is_causal=is_causal, enable_gqa=enable_gqa)
+    return attend(
+        query,
+        key,
+        value,
+        mask,
+        bias,
+        scale=scale,
+        right=right,
+        is_causal=is_causal,
+        enable_gqa=enable_gqa,
+        sinks=sinks,
+        dropout=dropout_p,
+    )
 
 
 def top_left_causal(queries: int, keys: int) -> tuple[int, int]:
@@ -85,25 +101,30 @@ def attend(
     right: int | None = None,
     is_causal: bool = False,
     enable_gqa: bool = True,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """Attention to the first `keys` keys, in torch's layout. `left`, `right` and `offsets` are as in bodies.py.
 
     `is_causal` is torch's, and takes the place of `keys` and `right`.
     """
-    inputs = q, k, v, bias, mask, offsets
-    signature = eager.signature(inputs, scale, softcap, left, right, keys, bool(is_causal), bool(enable_gqa))
+    dropout, seed = (0.0, None) if dropout == 0 else (_checked_rate(dropout), _draw_seed(q))
+    inputs = q, k, v, bias, mask, offsets, sinks, seed
+    signature = eager.signature(inputs, scale, softcap, left, right, dropout, keys, bool(is_causal), bool(enable_gqa))
     # A call that has a plan has passed the checks below before, and its tensors went to the plan as they were.
     results = None if signature is None else bridge.run_if_planned(signature, inputs)
     if results is None:
         _check_operands(q, k, v)
+        if sinks is not None:
+            _check_floats("sinks", sinks)
     if is_causal:
         keys, right = top_left_causal(q.shape[-2], k.shape[-2])
-    scalars = scale, softcap, left, right
+    scalars = scale, softcap, left, right, dropout
     if results is not None:
         return ops.output(results, inputs, scalars)
 
     device = q.device
-    for name, x in (("key", k), ("value", v), ("attn_mask", mask), ("attn_mask", bias)):
+    for name, x in (("key", k), ("value", v), ("attn_mask", mask), ("attn_mask", bias), ("sinks", sinks)):
         if x is not None and x.device != device:
             raise ValueError(f"{name} is on {x.device} but query is on {device}; they must be on one device")
     if not q.is_meta and torch.is_autocast_enabled(device.type):
@@ -117,25 +138,24 @@ def attend(
     for x in (mask, bias):
         if x is not None:
             _check_broadcasts(x.shape, (*leading, q_shape[-2], k_shape[-2]))
+    batch, heads = leading[:-1], leading[-1] if leading else 1
+    if sinks is not None and sinks.shape != (heads,):
+        raise ValueError(
+            f"sinks has shape {tuple(sinks.shape)}; it must be ({heads},), one for each head of the result"
+        )
     if keys is not None and keys < k_shape[-2]:
         k, v = k[..., :keys, :], v[..., :keys, :]
         mask, bias = (x if x is None or x.ndim == 0 else x[..., :keys] for x in (mask, bias))
 
     if len(leading) == 2 and q_shape[:-2] == leading and k_shape[:-2] == v_shape[:-2] == (leading[0], k_shape[1]):
-        if _is_masked_step_of_groups(q_shape, k.shape, mask, bias, left):
-            # The heads that share a KV head become the queries of one tile, so that its keys are read only once.
-            rows = q.reshape(*k_shape[:2], q_shape[1] // k_shape[1], q_shape[3])
-            out = _call((rows, k, v, bias, mask, None), (scale, softcap, None, None))
-            return out.reshape(*leading, 1, v_shape[3])
-        prepared = q, k, v, bias, mask, offsets
+        prepared = q, k, v, bias, mask, offsets, sinks, seed
         if signature is not None and all(map(operator.is_, prepared, inputs)):
             return ops.call(signature, inputs, scalars)
         return _call(prepared, scalars)
-    batch, heads = leading[:-1], leading[-1] if leading else 1
     kv_heads = math.lcm(_heads(k_shape), _heads(v_shape)) if _heads(k_shape) != _heads(v_shape) else _heads(k_shape)
     q, k, v = _four_axes(q, batch, heads), _four_axes(k, batch, kv_heads), _four_axes(v, batch, kv_heads)
     mask, bias = _at_most_four_axes(mask, batch), _at_most_four_axes(bias, batch)
-    out = _call((q, k, v, bias, mask, offsets), scalars)
+    out = _call((q, k, v, bias, mask, offsets, sinks, seed), scalars)
     return out.view(*leading, *out.shape[2:])
 
 
@@ -143,11 +163,18 @@ def _call(inputs: tuple[Tensor | None, ...], scalars: tuple[Any, ...]) -> Tensor
     return ops.call(eager.signature(inputs, *scalars), inputs, scalars)
 
 
-def _is_masked_step_of_groups(q: Shape, k: Shape, mask: Tensor | None, bias: Tensor | None, left: int | None) -> bool:
-    """Whether there is one query, whose heads share KV heads and a mask, and no window hides any key from it."""
-    if (mask is None and bias is None) or q[2] != 1 or q[1] == k[1] or (left is not None and left < k[2] - 1):
-        return False
-    return all(x is None or _heads(x.shape) == 1 for x in (mask, bias))
+def _checked_rate(dropout: Any) -> float:
+    if not isinstance(dropout, (float, numbers.Real, torch.Tensor)):
+        raise TypeError(f"dropout_p must be a number, got {type(dropout).__name__}")
+    if not 0 <= (rate := float(dropout)) <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, got {rate}")
+    return rate
+
+
+def _draw_seed(query: Any) -> Tensor:
+    """An op of torch's own draws it, which checkpointing knows how to repeat and a CUDA graph how to advance."""
+    _check_tensor("query", query)
+    return torch.randint(_SEEDS, (), device=query.device)
 
 
 def _heads(shape: Shape) -> int:
@@ -207,11 +234,15 @@ def _check_tensor(name: str, x: Any) -> None:
         raise NotImplementedError(f"{name} is a nested or sparse tensor; cukern's attention takes only dense ones")
 
 
+def _check_floats(name: str, x: Any) -> None:
+    _check_tensor(name, x)
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be float16, bfloat16, float32 or float64")
+
+
 def _check_operands(query: Any, key: Any, value: Any) -> None:
     for name, x in (("query", query), ("key", key), ("value", value)):
-        _check_tensor(name, x)
-        if x.dtype not in _FLOATS:
-            raise TypeError(f"{name} has dtype {x.dtype}; it must be float16, bfloat16, float32 or float64")
+        _check_floats(name, x)
         if x.ndim < 2:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; it must be (..., tokens, head size)")
 

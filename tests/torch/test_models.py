@@ -5,15 +5,22 @@ import functools
 
 import pytest
 
+from cukern._base import call_log
 from cukern._dispatch import plans
-from tests.helpers.tensors import CPU, CUDA, CUDA_BFLOAT16, everywhere, on
+from tests.helpers.tensors import CPU, CUDA, CUDA_BFLOAT16, EMULATED, everywhere, on
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 from cukern._torch import models, ops  # noqa: E402
+from cukern._torch.compact_mask import same_sequence  # noqa: E402
 from cukern.torch import register  # noqa: E402
+from cukern.torch import scaled_dot_product_attention as sdpa  # noqa: E402
+from tests.emulator import dry_hopper  # noqa: E402
 
 needs_version_5 = pytest.mark.skipif(transformers.__version__ < "5", reason="in transformers 4 it attends by itself")
+needs_t5 = pytest.mark.skipif(
+    not getattr(transformers.T5PreTrainedModel, "_supports_sdpa", False), reason="in this version it attends by itself"
+)
 TOKENS = 12
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
 DECODER = SMALL | {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2}
@@ -23,20 +30,28 @@ CONFIGS = {
     "gemma2": DECODER | {"sliding_window": 4, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
     "bert": SMALL | {"intermediate_size": 32, "initializer_range": 0.2},
     "bloom": SMALL | {"initializer_range": 0.2},
+    "gpt2": SMALL | {"initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": 2},
+    "t5": SMALL | {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+    # Every token goes to both experts, so that rounding cannot change its route.
+    "gpt_oss": DECODER
+    | {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "eager"},
 }
+MAKERS = {"bert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
 
 
-def build(name, **changes):
+def build(name, attention="eager", **changes):
     register()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes)
-    maker = transformers.AutoModelForMaskedLM if name == "bert" else transformers.AutoModelForCausalLM
-    return maker.from_config(config, attn_implementation="eager").eval()
+    maker = getattr(transformers, MAKERS.get(name, "AutoModelForCausalLM"))
+    return maker.from_config(config, attn_implementation=attention).eval()
 
 
 def using(attention, model, target):
     model = copy.deepcopy(model).to(*target)
-    model.config._attn_implementation = attention
+    for module in model.modules():  # T5's stacks have copies of the config
+        if hasattr(module, "config"):
+            module.config._attn_implementation = attention
     return model
 
 
@@ -51,7 +66,7 @@ def batch(target, padding=None):
 def logits_and_gradients(model, inputs):
     logits = model(**inputs).logits.float()
     mask = inputs.get("attention_mask")
-    if mask is not None and mask.ndim == 2:
+    if torch.is_tensor(mask) and mask.ndim == 2:
         logits = logits[mask.bool()]  # "eager" and "sdpa" disagree on padding that sees no key
     gradients = torch.autograd.grad(logits.logsumexp(-1).sum(), list(model.parameters()))
     return [logits], [x.float() for x in gradients]
@@ -94,7 +109,7 @@ def calls(monkeypatch):
     seen = set()
 
     def spy(signature, inputs, scalars, real=ops.call):
-        (_, k, _, bias, mask, offsets), (_, _, left, right) = inputs, scalars
+        (_, k, _, bias, mask, offsets, _, _), (_, _, left, right, _) = inputs, scalars
         shapes = [tuple(x.shape) for x in (bias, mask) if x is not None]
         seen.add((k.shape[1], *shapes, *([] if offsets is None else [tuple(offsets.tolist())]), left, right))
         return real(signature, inputs, scalars)
@@ -185,7 +200,9 @@ def test_a_model_that_attends_by_itself_gets_the_eager_mask(target):
 
 @everywhere
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize(("name", "padding"), [("llama", "left"), ("llama", "ones"), ("gemma2", "left")])
+@pytest.mark.parametrize(
+    ("name", "padding"), [("llama", "left"), ("llama", "ones"), ("gemma2", "left"), ("gpt_oss", "left")]
+)
 def test_generation(target, name, padding, cache):
     def scores(attention, dtype):
         result = using(attention, model, target._replace(dtype=dtype)).generate(
@@ -251,14 +268,149 @@ def test_no_more_values_are_read_back_than_with_sdpa(name, padding):
     assert reads("cukern") <= reads("sdpa")
 
 
-def test_dropout_raises_only_in_training():
-    model = using("cukern", build("llama", attention_dropout=0.1), CPU)
-    model(**batch(CPU))
-    with pytest.raises(NotImplementedError, match=r"LlamaAttention asks for an attention dropout of 0\.1"):
-        model.train()(**batch(CPU))
+DROPOUT_SETTINGS = {  # the attention's, and the others
+    "bert": ("attention_probs_dropout_prob", ["hidden_dropout_prob"]),
+    "gpt2": ("attn_pdrop", ["resid_pdrop", "embd_pdrop"]),
+    "t5": ("dropout_rate", []),
+    "gpt_oss": ("attention_dropout", []),
+}
+trainable = pytest.mark.parametrize(
+    "name", [pytest.param("bert", marks=needs_version_5), "gpt2", pytest.param("t5", marks=needs_t5), "gpt_oss"]
+)
 
 
-@pytest.mark.parametrize("name", ["s_aux", "sinks", "head_mask", "indices", "block_indices", "output_attentions"])
+def trained(name, rate):
+    """A model in training whose only dropout is its attention's."""
+    setting, others = DROPOUT_SETTINGS[name]
+    model = build(name, **{setting: rate} | dict.fromkeys(others, 0.0))
+    if name == "t5":  # it has one setting for all, and its attention calls no module
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+    return model.train()
+
+
+def training_batch(name, target):
+    inputs = batch(target, "left" if name == "gpt_oss" else "right") | {"use_cache": False}
+    return inputs | ({"decoder_input_ids": inputs["input_ids"].flip(1)} if name == "t5" else {})
+
+
+@on(CPU, CUDA, CUDA_BFLOAT16)
+@trainable
+def test_training_without_dropout_gives_eagers_logits_and_gradients(target, name, calls):
+    compare(trained(name, 0.0), target, training_batch(name, target), "eager")
+    assert calls
+
+
+@on(CPU, EMULATED, CUDA)
+def test_sinks_in_packed_sequences(target, calls):
+    inputs, offsets = packed(target), torch.tensor(OFFSETS, device=target.device)
+    together = same_sequence(offsets, 3, TOKENS).tril()
+    masks = {"full_attention": together, "sliding_attention": together.triu(-3)}
+    masks = {kind: torch.where(visible, 0.0, -torch.inf) for kind, visible in masks.items()}
+    ours = inputs | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    compare(build("gpt_oss"), target, ours, "eager", their_inputs=inputs | {"attention_mask": masks})
+    assert calls
+
+
+@on(CPU, CUDA)
+@trainable
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")  # older versions have no other
+def test_training_with_dropout_gives_eagers_results_under_the_same_masks(target, name, monkeypatch):
+    def drop_as_cukern(weights, p=0.5, training=True, inplace=False):
+        """Draws a seed as cukern does, and reads its mask from an attention whose values are the identity."""
+        if not (p and training):
+            return weights
+        batches, heads, queries, keys = weights.shape
+        q, k = (weights.new_zeros(batches, heads, tokens, 8) for tokens in (queries, keys))
+        identity = torch.eye(keys, device=weights.device).expand(batches, heads, -1, -1)
+        return weights * (sdpa(q, k, identity, dropout_p=p) != 0) / (1 - p)
+
+    def run(attention, checkpoint=False):
+        ready = using(attention, model, target)
+        if checkpoint:
+            ready.gradient_checkpointing_enable({"use_reentrant": False})
+        torch.manual_seed(0)
+        return logits_and_gradients(ready, inputs)
+
+    model, inputs = trained(name, 0.25), training_batch(name, target)
+    results = run("cukern"), run("cukern", checkpoint=True)
+    monkeypatch.setattr(torch.nn.functional, "dropout", drop_as_cukern)
+    expected = run("eager")
+    for got in results:
+        for x, y in zip(got, expected, strict=True):
+            assert_as_good(x, y, y, target.dtype)
+    model.eval()
+    assert not torch.allclose(run("cukern")[0][0], expected[0][0], atol=0.01)
+    compare(model, target, inputs, "eager")
+
+
+@on(CPU, CUDA_BFLOAT16)
+@trainable
+def test_training_with_all_dropouts_lowers_the_loss(target, name, calls):
+    model = build(name, "cukern", **{DROPOUT_SETTINGS[name][0]: 0.1}).to(*target).train()
+    inputs, optimizer, losses = batch(target), torch.optim.Adam(model.parameters(), 0.02), []
+    for _ in range(20):
+        optimizer.zero_grad()
+        loss = model(**inputs, labels=inputs["input_ids"]).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert calls
+    assert losses[-1] < 0.7 * losses[0]
+
+
+def assert_steps_split_the_keys(name, cache, target, monkeypatch):
+    """In a step of generation after a long, padded prompt."""
+
+    def spy(q, k, v, mask, *rest, real=models.attend, **options):
+        if q.shape[2] == 1 and k.shape[2] >= ids.shape[1]:
+            with call_log.recording() as log:
+                real(q, k, v, mask, *rest, **options)
+            assert mask is not None
+            steps.append((k.shape[:2].numel(), {x.kernel: x.blocks for each in log for x in each.launches}))
+        return q.new_zeros(*q.shape[:3], v.shape[3])  # the mock GPU computes nothing
+
+    model = using("cukern", build(name), target)
+    monkeypatch.setattr(models, "attend", spy)
+    ids, steps = torch.full((2, 1000), 3, device=target.device), []
+    mask = torch.ones_like(ids)
+    mask[1, :100] = 0
+    options = {"cache_implementation": cache, "disable_compile": True, "min_new_tokens": 2, "max_new_tokens": 2}
+    model.generate(input_ids=ids, attention_mask=mask, **options)
+    assert steps
+    for kv_heads_in_batch, blocks in steps:
+        assert blocks["decode_partial"] >= 4 * kv_heads_in_batch
+
+
+masked_steps = pytest.mark.parametrize(
+    ("name", "cache"),
+    [("llama", "dynamic"), ("llama", "static"), pytest.param("t5", "dynamic", marks=needs_t5)],
+)
+
+
+@pytest.mark.emulator
+@pytest.mark.usefixtures("cpu_as_gpu")
+@masked_steps
+def test_a_masked_step_splits_the_keys_on_a_mock_h100(name, cache, monkeypatch):
+    with dry_hopper.activate():
+        assert_steps_split_the_keys(name, cache, CPU._replace(dtype=torch.bfloat16), monkeypatch)
+
+
+@on(CUDA_BFLOAT16)
+@masked_steps
+def test_a_masked_step_splits_the_keys(target, name, cache, monkeypatch):
+    assert_steps_split_the_keys(name, cache, target, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["s_aux", "sinks"])
+def test_sinks_for_each_query_raise(name):
+    x = torch.zeros(1, 2, 3, 8)
+    with pytest.raises(NotImplementedError, match=r"Identity passes sinks of shape \(1, 2, 3, 1\)"):
+        models.attention_forward(torch.nn.Identity(), x, x, x, None, **{name: x[..., :1]})
+
+
+@pytest.mark.parametrize("name", ["head_mask", "indices", "block_indices", "output_attentions"])
 def test_what_would_be_dropped_raises(name):
     x = torch.zeros(1, 2, 3, 8)
     with pytest.raises(NotImplementedError, match=f"Identity passes {name}"):

@@ -119,11 +119,11 @@ def test_a_graph_runs_beside_eager_calls_on_the_stream_that_captured_it(target):
 
 @on_gpu
 def test_no_call_waits_for_the_gpu(target):
-    q, k, v = target.normal(*[(1, 16, 640, 64)] * 3)
+    q, k, v, sinks = target.normal(*[(1, 16, 640, 64)] * 3, (16,))
     mask, offsets = torch.ones(640, dtype=torch.bool, device="cuda"), torch.tensor([0, 100, 640], device="cuda")
 
     def calls():
-        for options in ({}, {"mask": mask}, {"offsets": offsets}):
+        for options in ({}, {"mask": mask}, {"offsets": offsets}, {"dropout": 0.1, "sinks": sinks}):
             attend(q, k, v, right=0, **options).sum().backward()
 
     for _ in range(2):  # loading a kernel may wait, and the second pass runs new ones, to add to the gradients

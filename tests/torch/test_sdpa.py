@@ -280,7 +280,15 @@ def zeros(*shape, **options):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p is 0.1; cukern's attention has no dropout"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p must be from 0 to 1, got 1.5"),
+        ({"dropout_p": -0.1}, ValueError, "dropout_p must be from 0 to 1"),
+        ({"dropout_p": torch.nan}, ValueError, "dropout_p must be from 0 to 1"),
+        ({"dropout_p": None}, TypeError, "dropout_p must be a number, got NoneType"),
+        ({"dropout_p": 0.1, "query": None}, TypeError, "query must be a torch.Tensor, got NoneType"),
+        ({"sinks": [0.0] * 4}, TypeError, "sinks must be a torch.Tensor, got list"),
+        ({"sinks": zeros(4, dtype=torch.int64)}, TypeError, "sinks has dtype torch.int64"),
+        ({"sinks": zeros(2, 4)}, ValueError, r"sinks has shape \(2, 4\); it must be \(4,\)"),
+        ({"sinks": zeros(4, device="meta")}, ValueError, "sinks is on meta but query is on cpu"),
         ({"query": [[1.0]]}, TypeError, "query must be a torch.Tensor, got list"),
         ({"query": zeros(8)}, ValueError, r"query has shape \(8,\)"),
         ({"query": zeros(3, 8).to_sparse()}, NotImplementedError, "query is a nested or sparse tensor"),
@@ -310,12 +318,14 @@ def test_bad_arguments(changes, error, message):
 def test_meta_tensors():
     q, k = zeros(2, 4, 3, 8, device="meta"), zeros(2, 2, 5, 8, device="meta")
     assert sdpa(q, k, k[..., :4], enable_gqa=True).shape == (2, 4, 3, 4)
+    assert sdpa(q, q, q, dropout_p=0.1, sinks=zeros(4, device="meta")).shape == q.shape
 
 
 @everywhere
-@pytest.mark.parametrize("is_packed", [False, True])
-def test_opcheck(target, is_packed):
-    q, k, v, bias = target.normal((1, 4, 6, 8), (1, 2, 6, 8), (1, 2, 6, 16), (4, 1, 6))
+@pytest.mark.parametrize(("is_packed", "optional"), [(False, 0), (True, 0), (True, 1), (False, 3)])
+def test_opcheck(target, is_packed, optional):
+    """`optional` is how many of the arguments with defaults are given. Programs exported without them must run."""
+    q, k, v, bias, sinks = target.normal((1, 4, 6, 8), (1, 2, 6, 8), (1, 2, 6, 16), (4, 1, 6), (4,))
     offsets = torch.tensor([0, 2, 6], device=target.device)
     arguments = (
         q,
@@ -326,6 +336,7 @@ def test_opcheck(target, is_packed):
         9.0,
         3,
         0,
+        *(sinks, torch.tensor(7, device=target.device), 0.25)[:optional],
     )
     with deterministic_algorithms():
         torch.library.opcheck(ops.attention, arguments)
@@ -333,7 +344,7 @@ def test_opcheck(target, is_packed):
             out, lse = ops.attention_forward(*arguments)
             opcheck = functools.partial(torch.library.opcheck, test_utils=("test_schema", "test_faketensor"))
             opcheck(ops.attention_forward, arguments)
-            opcheck(ops.attention_backward, (out, out, lse, not is_packed, *arguments))
+            opcheck(ops.attention_backward, (out, out, lse, not is_packed, *arguments, *[True] * (optional == 3)))
 
 
 @on(CPU, EMULATED, CUDA)
@@ -347,6 +358,10 @@ def test_the_ops_check_what_a_kernel_would_trust(target):
         ops.attention(x, x, x, None, None, torch.tensor([0, 3], device=target.device), *nothing[:4])
     with pytest.raises(ValueError, match="lse has shape"):
         ops.attention_backward(x, x, x[0], False, x, x, x, *nothing)
+    with pytest.raises(ValueError, match="wants_dsinks needs sinks"):
+        ops.attention_backward(x, x, x[..., 0], False, x, x, x, *nothing, wants_dsinks=True)
+    with pytest.raises((TypeError, ValueError), match="seed"):
+        ops.attention(x, x, x, *nothing, dropout=0.5)
 
 
 @on(CPU, CUDA_BFLOAT16)
