@@ -178,7 +178,7 @@ def print_block_mask() -> None:
     pool = cupy.get_default_memory_pool()
     before = pool.used_bytes()
     blocks = build()
-    size = f"{(pool.used_bytes() - before) / 2**20:.2f} MiB, density {blocks.density:.3f}"
+    size = f"{blocks.nbytes / 2**20:.2f} MiB of tables, {(pool.used_bytes() - before) / 2**20:.2f} MiB in all"
     print(f"Block mask of {tokens} tokens of documents: {size}, built in {1e3 * seconds:.2f} ms", flush=True)
 
 
