@@ -26,7 +26,7 @@ def main() -> None:
     values = np.random.default_rng(0).standard_normal((4, 1, TOKENS, HEADS, 128), np.float32)
     dout, *inputs = (cupy.asarray(x.astype(ck.bfloat16)) for x in values)
     library = Library(cupy.asarray, ck.tanh)
-    options = {"score_mod": alibi(library, TOKENS, HEADS).score_mod, "mask": documents(library, TOKENS, HEADS).mask}
+    options = alibi(library, TOKENS, HEADS)._replace(mask=documents(library, TOKENS, HEADS).mask)._asdict()
     results = timed("call with ALiBi and documents", lambda: ck.attention(*inputs, **options, return_lse=True))
     timed("backward pass of it", lambda: ck.attention_backward(dout, *inputs, *results, **options))
 

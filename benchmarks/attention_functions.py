@@ -172,7 +172,9 @@ def print_t5(contest: Contest) -> None:
 
 def print_block_mask() -> None:
     tokens = BLOCK_MASK_TOKENS
-    build = partial(ck.block_mask, variants.documents(CUKERN, tokens, 1).mask, (1, 1, tokens, tokens))
+    mask = variants.documents(CUKERN, tokens, 1).mask
+    assert mask
+    build = partial(ck.block_mask, mask, (1, 1, tokens, tokens))
     seconds = median_wall_seconds({"cukern": build}, rounds=11, burst=1)["cukern"]  # the median leaves out compiling
     gc.collect()
     pool = cupy.get_default_memory_pool()
@@ -193,7 +195,11 @@ def main() -> None:
     parser.add_argument("--no-checks", action="store_true", help="run under ck.checks(False)")
     asked = parser.parse_args()
     contest = Contest(asked)
-    others = {"T5": partial(print_t5, contest), "block mask": print_block_mask, "first call": print_first_call}
+    others: dict[str, Function] = {
+        "T5": partial(print_t5, contest),
+        "block mask": print_block_mask,
+        "first call": print_first_call,
+    }
     with ck.checks(not asked.no_checks):
         if rows := [row for row in (OFF_GRID if asked.off_grid else GRID) if contest.wants(row.name)]:
             print_variants(contest, rows)

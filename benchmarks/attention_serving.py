@@ -88,8 +88,10 @@ def masked_step(page_size: int | None, batches: int = 4, keys: int = 16384) -> C
     return Case(calls, "GB/s", (k.nbytes + v.nbytes) / 1e9)
 
 
-GRID: list[tuple[Callable[..., Case], int | None]] = [(prompts, 16), (prompts, 128), (mla, None), (masked_step, None)]
-OFF_GRID = [(prompts, None), (prompts, 1), (prompts, 24), (prompts, 256), (mla, 64), (masked_step, 16)]
+Rows = list[tuple[Callable[..., Case], int | None]]  # each with its page size
+
+GRID: Rows = [(prompts, 16), (prompts, 128), (mla, None), (masked_step, None)]
+OFF_GRID: Rows = [(prompts, None), (prompts, 1), (prompts, 24), (prompts, 256), (mla, 64), (masked_step, 16)]
 TITLES: dict[Callable[..., Case], str] = {
     prompts: "prompts, 8 x 512 queries over 8192 keys",
     mla: "MLA, 16 x 4096 keys",

@@ -26,10 +26,10 @@ class Passes(NamedTuple):
 
 def cukern_passes(inputs: Sequence[Any], dout: Any, **options: Any) -> Passes:
     """Those of `ck.attention`, on torch's q, k and v."""
-    ours = [cupy.from_dlpack(x.detach()) for x in inputs]
-    forward = partial(ck.attention, *ours, **options, return_lse=True)
+    q, k, v = (cupy.from_dlpack(x.detach()) for x in inputs)
+    forward = partial(ck.attention, q, k, v, **options, return_lse=True)
     out, lse = forward()
-    backward = partial(ck.attention_backward, cupy.from_dlpack(dout), *ours, out, lse, **options)
+    backward = partial(ck.attention_backward, cupy.from_dlpack(dout), q, k, v, out, lse, **options)
     return Passes(forward, backward, [torch.from_dlpack(x) for x in (out, *backward())])
 
 
@@ -68,7 +68,7 @@ class Contest(Failures):
 
     def check(self, row: str, results: Mapping[str, Sequence[Any]]) -> None:
         """The last contender is the judge."""
-        calls = {name: partial(list, arrays) for name, arrays in results.items()}
+        calls: dict[str, Callable[[], Any]] = {name: partial(list, arrays) for name, arrays in results.items()}
         for name in list(calls)[:-1]:
             judge = list(calls)[-1]
             with self.caught(f"{row}, agreement of {name}"):
