@@ -19,13 +19,16 @@
 #ifndef CK_PAGED
 #define CK_PAGED 0
 #endif
+#ifndef CK_UNCAPPED
+#define CK_UNCAPPED 0
+#endif
 #ifndef CK_REPEATABLE
 #define CK_REPEATABLE 0
 #endif
 
 namespace ck::attention {
 
-constexpr bool DROPS = CK_DROPS, HAS_SINKS = CK_SINKS, PAGED = CK_PAGED;
+constexpr bool DROPS = CK_DROPS, HAS_SINKS = CK_SINKS, PAGED = CK_PAGED, UNCAPPED = CK_UNCAPPED;
 constexpr int CAPTURED_AXES = 5;
 
 // An array that a function closes over. A negative index counts from the end.
@@ -192,6 +195,7 @@ struct Gradient {};
 //   value(at, staged, score)           the new score; a mask function takes no score, and gives a bool
 //   slope(at, staged, score)           its derivative by the score, if HAS_SLOPE
 //   factors(at, staged, score)         its derivative by each of GRADIENTS elements that it takes
+//   bounds(cell)                       a mask function's bounds; see tiled/bounds.cuh
 //   gradient_index(Gradient<n>{}, at)  where the gradient of the n-th of those goes
 struct NoFunction {
   static constexpr bool EXISTS = false, HAS_SLOPE = false;

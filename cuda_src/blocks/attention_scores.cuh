@@ -40,7 +40,7 @@ struct ScorePolicy {
   Real scale;      // multiplies q . k, or under a softcap the tanh, and is then the softcap
   Real cap_scale;  // scale / softcap, or 0 for no cap
 
-  CK_DEVICE bool is_capped() const { return cap_scale != 0; }
+  CK_DEVICE bool is_capped() const { return !UNCAPPED && cap_scale != 0; }
 
   template <class Other>
   CK_DEVICE ScorePolicy<Other> as() const {

@@ -38,7 +38,7 @@ def build(function: Function, shape: Shape, device: int | None) -> Blocks:
 
 
 def _tables(device: int | None, function: Function, shape: Shape) -> tuple[Any, ...]:
-    extents = Extents(*shape, capacity=shape[3])
+    extents = Extents(shape[0], shape[1], shape[2], shape[3], shape[3])
     index_checks.check("f", function, extents, device)
     return _classify(device, function, extents)  # type: ignore[no-any-return]
 

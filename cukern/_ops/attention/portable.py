@@ -1,7 +1,6 @@
 """Launches the kernels in kernels/attention/portable/, which take every valid call."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -105,7 +104,7 @@ def row_sums(problem: Problem, outputs: Outputs, described: Fields | None = None
     sums, grid = runtime.empty(lse.shape, lse.dtype), _grid(problem, dout, 1)
     _launch(
         _ROW_SUMS,
-        Scoring(lse.dtype.name, replace(program.of_backward(problem), drops=False)),
+        Scoring(lse.dtype.name, program.of_backward(_without_dropout(problem))),
         grid["tiles"],
         problem=described or _describe(problem),
         grid=grid,
@@ -117,6 +116,10 @@ def row_sums(problem: Problem, outputs: Outputs, described: Fields | None = None
         tolerance=tolerance,
     )
     return sums
+
+
+def _without_dropout(problem: Problem) -> Problem:
+    return problem._replace(options=problem.options._replace(dropped=0))
 
 
 def bias_gradient(problem: Problem, inputs: Fields, dbias: Array) -> None:

@@ -4,7 +4,7 @@ See blocks/attention_program.cuh.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -29,6 +29,7 @@ class Features:
     drops: bool = False
     sinks: bool = False
     paged: bool = False
+    uncapped: bool = False  # leaves out the softcap's code, which a plain variant keeps so that it serves more calls
     wanted: tuple[int, ...] = ()  # the score function's arrays to whose gradients the kernel adds
     repeatable: bool = False  # and whether it does so in fixed point
 
@@ -39,7 +40,9 @@ class Features:
     @cached_property
     def choices(self) -> dict[str, int]:
         arrays, numbers = (max(a + b, 1) for a, b in zip(self.score_inputs, self.mask_inputs, strict=True))
-        switches = {name: getattr(self, name) for name in ("has_functions", "drops", "sinks", "paged", "repeatable")}
+        switches = {
+            name: getattr(self, name) for name in ("has_functions", "drops", "sinks", "paged", "uncapped", "repeatable")
+        }
         return {"arrays": arrays, "numbers": numbers} | {name: True for name, is_on in switches.items() if is_on}
 
     @cached_property
@@ -90,7 +93,7 @@ def of_backward(problem: Problem) -> Features:
 
 def features(call: Call, *, paged: bool = False) -> Features:
     score, mask = call.score_mod, call.mask_mod
-    return Features(
+    found = Features(
         lowering.narrowed(score.program, call.q.dtype) if score else None,
         mask.program.outputs[0] if mask else None,
         _counts(score),
@@ -99,6 +102,7 @@ def features(call: Call, *, paged: bool = False) -> Features:
         call.sinks is not None,
         paged,
     )
+    return found if found == PLAIN or call.options.softcap else replace(found, uncapped=True)
 
 
 def as_mask(function: Function, value: Node) -> tuple[Features, Fields]:

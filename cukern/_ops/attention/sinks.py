@@ -18,16 +18,20 @@ def gradient(device: int | None, sinks: Array, outputs: Outputs) -> Array:
     out, lse, dout, dlse = outputs
     real, heads = lse.dtype, len(sinks)
     by_head = sinks[None, None, :, None]
-    lse, dlse = (x if x is None else with_axes(x, 3).swapaxes(1, 2)[..., None] for x in (lse, dlse))
+    lse, dlse = _by_row(lse), 0.0 if dlse is None else _by_row(dlse)
     dots: Array = 0.0
     if dout is not None and out.size:
         operands = with_axes(out, 4), with_axes(dout, 4)
         call = expression.Call("attention_sinks", _dots(real), operands[0].shape, ((lse.shape, real),), by_rows=True)
         (dots,) = expression.run(call, device, *operands)
     program, keys = _terms(real)
-    inputs = by_head, lse, 0.0 if dlse is None else dlse, dots
+    inputs = by_head, lse, dlse, dots
     call = expression.Call("attention_sinks", program, lse.shape, (((1, 1, heads, 1), real),))
     return memory.in_dtype(expression.run(call, device, *(inputs[k] for k in keys))[0][0, 0, :, 0], sinks.dtype)
+
+
+def _by_row(x: Array) -> Array:
+    return with_axes(x, 3).swapaxes(1, 2)[..., None]
 
 
 @cache

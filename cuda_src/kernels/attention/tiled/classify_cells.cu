@@ -1,5 +1,7 @@
-// Evaluates a mask function at every score, and writes the tables of block_mask.cuh, which start as zeros.
-// Cells outside the window are left empty. A CTA takes 32 cells of one row, and a warp one at a time.
+// Writes a mask function's tables (see block_mask.cuh), which start as zeros. Cells outside the window are
+// left empty. A CTA takes 32 cells of one row, and each warp four of them. It evaluates every score of a cell
+// only if the function's bounds there do not settle it.
+#include "kernels/attention/tiled/bounds.cuh"
 #include "kernels/attention/tiled/mask.cuh"
 
 using namespace ck;
@@ -32,7 +34,34 @@ struct Params {
   ProgramInputs program;
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
+struct Verdict {
+  bool is_occupied, is_full;
+};
+
+template <class Function>
+CK_DEVICE Bounds bounds_of(const CellBounds& cell) {
+  if constexpr (Function::EXISTS) return Function::bounds(cell);
+  return Bounds::of(true);
+}
+
+CK_DEVICE Verdict evaluate(const Corner& corner, const Sequence<int>& sequence, int lane) {
+  using Bits = MaskBits<CELL, CELL>;
+  using Scores = sm80::Accumulator<CELL, CELL>;
+  const Bits shown = Bits::of_function<false>(corner, lane);
+  const int rows = sequence.q_len - corner.row, columns = sequence.kv_len - corner.column;
+  u32 any = 0, all = ~0u;
+  if (rows >= CELL && columns >= CELL) {
+    unrolled<Bits::WORDS>([&](int w) { any |= shown.words[w], all &= shown.words[w]; });
+  } else {
+    shown.for_each([&](int i, bool is_shown) {
+      if (lane / 4 + 8 * Scores::row_of(i) < rows && lane % 4 * 2 + Scores::column_of(i) < columns)
+        any |= is_shown, all = is_shown ? all : 0;
+    });
+  }
+  return {bool(__any_sync(ALL_LANES, any)), bool(__all_sync(ALL_LANES, all == ~0u))};
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     attention_classify_cells(const __grid_constant__ Params params) {
   constexpr int PER_BAND = BAND / CELL;
   const u32 row_index = params.words.quotient(blockIdx.x), plane = params.cell_rows.quotient(row_index);
@@ -46,26 +75,24 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   const int end = params.window.keys(row + CELL - 1, sequence.q_len, sequence.kv_len).end;
   const int first_key_band = params.sequences.packed ? sequence.kv_start / BAND + at.sequence : 0;
 
-  const int first = params.words.remainder(blockIdx.x) * 32;
+  // A warp's cells lie apart, because the unsettled ones are usually neighbours.
+  const int first = params.words.remainder(blockIdx.x) * 32 + threadIdx.x / 32;
+  const auto corner_of = [&](int lane) {
+    return Corner{params.program, at.sequence, head, row, (first + lane / CellBounds::LANES * WARPS) * CELL};
+  };
+  const int column = corner_of(lane).column, cell = column / CELL;
+  const bool is_mine = lane % CellBounds::LANES == 0 && column < end && column + CELL > begin;
+  if (!__any_sync(ALL_LANES, is_mine)) return;
+  const Bounds bounds = bounds_of<MaskFunction>({corner_of(lane), lane});
+  Verdict verdict = {bounds.is_always(), bounds.is_always()};
 #pragma unroll 1
-  for (int cell = first + threadIdx.x / 32; cell < first + 32 && cell * CELL < end; cell += WARPS) {
-    if ((cell + 1) * CELL <= begin) continue;
-    using Bits = MaskBits<CELL, CELL>;
-    const Bits shown = Bits::of_function<false>({params.program, at.sequence, head, row, cell * CELL}, lane);
-    u32 any = 0, all = ~0u;
-    if (row + CELL <= sequence.q_len && (cell + 1) * CELL <= sequence.kv_len) {
-      unrolled<Bits::WORDS>([&](int w) { any |= shown.words[w], all &= shown.words[w]; });
-    } else {
-      shown.for_each([&](int i, bool is_shown) {
-        using Scores = sm80::Accumulator<CELL, CELL>;
-        if (row + lane / 4 + 8 * Scores::row_of(i) >= sequence.q_len) return;
-        if (cell * CELL + lane % 4 * 2 + Scores::column_of(i) >= sequence.kv_len) return;
-        any |= is_shown, all = is_shown ? all : 0;
-      });
-    }
-    const bool is_occupied = __any_sync(ALL_LANES, any), is_full = __all_sync(ALL_LANES, all == ~0u);
-    if (!is_occupied || lane > 0) continue;
-    params.by_queries.mark(at.sequence, head, cell_row, cell, is_full);
-    params.by_keys.mark(at.sequence, head, first_key_band * PER_BAND + cell, row / CELL, is_full);
+  for (u32 unsettled = __ballot_sync(ALL_LANES, is_mine && !bounds.is_always() && !bounds.is_never());
+       unsettled; unsettled &= unsettled - 1) {
+    const int owner = __ffs(unsettled) - 1;
+    const Verdict found = evaluate(corner_of(owner), sequence, lane);
+    if (lane == owner) verdict = found;
   }
+  if (!is_mine || !verdict.is_occupied) return;
+  params.by_queries.mark(at.sequence, head, cell_row, cell, verdict.is_full);
+  params.by_keys.mark(at.sequence, head, first_key_band * PER_BAND + cell, row / CELL, verdict.is_full);
 }

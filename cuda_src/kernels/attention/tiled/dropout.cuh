@@ -24,7 +24,8 @@ class KeptBits {
     }
   }
 
-  // Keeps the compiler from sinking the draws below a wait for a GEMM.
+  // Keeps the compiler from moving work on the bits across this point, such as the draws below a wait for a
+  // GEMM.
   CK_DEVICE void pin() {
     if constexpr (DROPS)
       unrolled<(DRAWS + 7) / 8>([&](int w) { asm volatile("" : "+r"(words_[w])::"memory"); });

@@ -64,8 +64,9 @@ _TILES = {
 def _variant(element: str, dim: int, gradients: str, masked: bool, features: Features = PLAIN) -> Variant:
     dq, dk, dv = (name in gradients for name in "qkv")
     stages_bias = masked and (dim <= 128 or gradients == "v")  # the others have no room
-    # A narrower tile leaves registers for the gradients of a score function's arrays.
-    tiles = _TILES[128, "kv", masked] if features.wanted and dim <= 128 else _TILES[dim, gradients, masked]
+    # The narrower tiles of this pass leave registers for a score function. The pass that adds dQ has no choice.
+    needs_registers = features.score is not None and dim <= 128 and gradients != "qkv"
+    tiles = _TILES[128, "kv", masked] if needs_registers else _TILES[dim, gradients, masked]
     return Variant(element, dim, dq, dk, dv, masked, stages_bias, *tiles, features)
 
 

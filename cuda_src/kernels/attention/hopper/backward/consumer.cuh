@@ -190,9 +190,11 @@ class Consumer {
     compute_p(s, dp, arguments);
     if constexpr (Config::NEEDS_DS) {
       shared.vo_row_pipeline.release(vo_row_at, lane, is_last);
-      // dS = P * (dP - delta). A hidden score's slope need not be finite.
-      unrolled<N / 2>([&](int i) { dp[i] = FINISHES_DP_FIRST && s[i] == 0 ? 0.f : dp[i] * s[i]; });
+      // dS = P * (dP - delta). A hidden score's derivatives need not be finite, and nor need padding's dP.
+      unrolled<N / 2>(
+          [&](int i) { dp[i] = (FINISHES_DP_FIRST || PULLS_BACK) && s[i] == 0 ? 0.f : dp[i] * s[i]; });
     }
+    kept.pin();  // or the bits tested for dP would each be kept in a register
     if constexpr (Config::DV) kept.for_each_dropped([&](int i) { s[i] = 0; });
     const float ds_factor = flags.inverse_ds_scale() * params.pass.dropout_scale();
     if constexpr (PULLS_BACK)

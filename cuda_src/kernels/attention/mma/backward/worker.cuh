@@ -204,8 +204,8 @@ class Worker {
       });
     }
     // A hidden score's dS must be 0 even if its dP overflowed, or its slope is not finite. In 16 bits, only a
-    // slope is worth that test.
-    constexpr bool TESTS = sizeof(Element) == 4 || ScoreFunction::HAS_SLOPE;
+    // score function's derivatives are worth that test.
+    constexpr bool TESTS = sizeof(Element) == 4 || ScoreFunction::HAS_SLOPE || ScoreFunction::GRADIENTS > 0;
     unrolled<Scores::SIZE>([&](int i) { ds[i] = TESTS && p[i] == 0 ? 0.f : p[i] * ds[i]; });
     scores.kept.for_each_dropped([&](int i) { p[i] = 0; });
     if constexpr (!PLAIN && ScoreFunction::GRADIENTS > 0) {

@@ -83,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   const float delta = (my_total(dots) - dlse) * params.delta_scale;
   if constexpr (SCALES_DS) {
-    const float bound = estimate_ds_bound(my_total(out_squares), my_total(dout_squares), dlse);
+    const float bound =
+        estimate_ds_bound(my_total(out_squares), my_total(dout_squares), dlse) * params.delta_scale;
     // Non-negative floats are ordered as their bits are, so an integer maximum will do.
     const u32 bits = lse != -infinity() && bound < infinity() ? __float_as_uint(bound) : 0;
     const u32 largest = __reduce_max_sync(ALL_LANES, bits);
