@@ -32,6 +32,7 @@ struct DecodeInputs {
   WideDivisor group;
   ScorePolicy<double> scores;
   ScoreArray mask, bias;  // the bias has the type of the arithmetic
+  ProgramInputs program;
 };
 
 // One tile of a sequence's packed rows and output columns, over a range of its keys.
@@ -53,6 +54,13 @@ struct PartialTask {
     const Range<Int> seen = window.keys(query(row), q_len, kv_len);
     return {seen.begin, min(seen.end, keys.end)};
   }
+
+  // The user's functions at one score. A function may be given a row or a key that does not exist.
+  template <class Function>
+  CK_DEVICE Point<Function> point(int row, Int key) const {
+    return Point<Function>::alone({inputs.program, int(sequence), int(head(row)), int(query(row)), int(key)});
+  }
+  CK_DEVICE bool function_shows(int row, Int key) const { return point<MaskFunction>(row, key).is_shown(); }
 
   // An element of the mask or the bias, or `otherwise` if there is no such array or element.
   template <class T>

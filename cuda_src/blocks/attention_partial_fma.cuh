@@ -47,6 +47,9 @@ struct FmaWarp {
       const bool is_used = key < task.keys.end;
       const u64 page = is_used ? inputs.pages.page(inputs.pages.entry(task.sequence, key)) : 0;
       met_bad_page |= is_used && !inputs.pages.has(page);
+      const bool is_shown = task.function_shows(my_row, key);
+      if (MaskFunction::EXISTS && !__any_sync(ALL_LANES, is_shown && is_used && task.has_row(my_row)))
+        continue;
       const auto rows_of = [&](const Heads& cache) {
         const u8* const row = cache.at(page, inputs.pages.offset_in_page(key), task.kv_head);
         const u64 mine = is_used && inputs.pages.has(page) ? reinterpret_cast<u64>(row) : 0;
@@ -57,9 +60,11 @@ struct FmaWarp {
       inputs.scores.as<Real>().template apply<Tanh::accurate>(
           s, [&](auto add) { add(0, task.term<Real>(inputs.bias, my_row, key, 0)); },
           [&](auto hide) {
-            if (key < seen.begin || key >= seen.end || !task.term<u8>(inputs.mask, my_row, key, true))
+            if (key < seen.begin || key >= seen.end || !task.term<u8>(inputs.mask, my_row, key, true) ||
+                !is_shown)
               hide(0);
-          });
+          },
+          [&](auto use) { use(0, task.point<ScoreFunction>(my_row, key)); });
       add_values(s[0], rows_of(inputs.v));
     }
     store_partials();

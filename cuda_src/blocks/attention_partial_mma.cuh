@@ -2,7 +2,8 @@
 //
 // Q, K and V have one dtype of up to 32 bits, all sizes are under 2^29, and each head has at most SIZE
 // elements in whole, aligned 16-byte chunks. Each warp streams K/V tiles of 16 keys through its own stages,
-// so no warp waits for another. Only if MASKED does it read a mask and a bias.
+// so no warp waits for another. Only if MASKED does it read a mask and a bias. A tile that the mask function
+// empties is neither copied nor computed.
 #pragma once
 #include "blocks/attention_partial.cuh"
 #include "core/reduce.cuh"
@@ -43,6 +44,9 @@ struct MmaWarp {
   // The terms of the next tile's scores.
   Values<u8, Scores::SIZE> shown;
   Values<float, Scores::SIZE> bias;
+  // The mask function's value at each score of the tiles in the stages, with the oldest tile in the lowest
+  // bits.
+  Choose<STAGES * Scores::SIZE <= 32, u32, u64> function_bits = 0;
 
   template <class Team>
   CK_DEVICE void run(const Team& team, u8* team_scratch) {
@@ -65,14 +69,18 @@ struct MmaWarp {
     Stage* stage = stages;
 #pragma unroll 1
     for (int key = first_key; key < task.keys.end; key += key_stride) {
-      Scores s = {};
-      sm80::gemm_from_shared<SIZE, PRODUCTS>(s, queries.template as_a<Major::K>(lane),
-                                             stage->template as_b<Major::K>(lane));
-      apply_policy(s, key, seen);
-      fetch_terms(key + key_stride);
-      online_softmax(s);
-      sm80::gemm<KEYS, PRODUCTS, ITEM == 4 && SIZE == 128 ? 4 : 0>(
-          out, sm80::as_operand<Element>(s), stage->template as_b<Major::MN>(lane, KEYS));
+      if (is_empty(function_bits)) {
+        fetch_terms(key + key_stride);
+      } else {
+        Scores s = {};
+        sm80::gemm_from_shared<SIZE, PRODUCTS>(s, queries.template as_a<Major::K>(lane),
+                                               stage->template as_b<Major::K>(lane));
+        apply_policy(s, key, seen);
+        fetch_terms(key + key_stride);
+        online_softmax(s);
+        sm80::gemm<KEYS, PRODUCTS, ITEM == 4 && SIZE == 128 ? 4 : 0>(
+            out, sm80::as_operand<Element>(s), stage->template as_b<Major::MN>(lane, KEYS));
+      }
       __syncwarp();  // All lanes have read this stage, so it can be refilled.
       copy_next_tile(*stage);
       stage = stage + 1 == stages + STAGES ? stages : stage + 1;
@@ -91,6 +99,9 @@ struct MmaWarp {
   CK_DEVICE void copy_next_tile(Stage& stage) {
     const u64 page = inputs.pages.page(next_entry);
     const bool is_used = next_key < task.keys.end, is_in_pool = inputs.pages.has(page);
+    const u32 bits = evaluate_mask(next_key - lane % KEYS);
+    function_bits = function_bits >> Scores::SIZE | decltype(function_bits)(bits)
+                                                        << (STAGES - 1) * Scores::SIZE;
     if (__any_sync(ALL_LANES, is_used)) {
       met_bad_page |= is_used && !is_in_pool;
       const u32 outer = page, token = inputs.pages.offset_in_page(next_key), head = task.kv_head;
@@ -98,7 +109,7 @@ struct MmaWarp {
       // Loads return in order, so the next page is looked up before the copies that would delay it are
       // issued.
       next_entry = look_up(next_key += key_stride);
-      copy_rows(stage, is_used && is_in_pool ? row : nullptr);
+      if (!is_empty(bits)) copy_rows(stage, is_used && is_in_pool ? row : nullptr);
     }
     ptx::cp_async_commit();
   }
@@ -119,12 +130,29 @@ struct MmaWarp {
 
   CK_DEVICE int key_of(int i, int tile_key) const { return tile_key + lane % 4 * 2 + Scores::column_of(i); }
 
+  CK_DEVICE int row_of(int i) const { return lane / 4 + 8 * Scores::row_of(i); }
+
+  // A bit for each of this lane's scores in a tile.
+  CK_DEVICE u32 evaluate_mask(int tile_key) const {
+    u32 bits = 0;
+    if constexpr (MaskFunction::EXISTS) {
+      unrolled<Scores::SIZE>([&](int i) {
+        const int row = row_of(i), key = key_of(i, tile_key);
+        bits |= (task.function_shows(row, key) & task.has_row(row) & key < task.keys.end) << i;
+      });
+    }
+    return bits;
+  }
+
+  static CK_DEVICE bool is_empty(u32 bits) {
+    return MaskFunction::EXISTS && !__any_sync(ALL_LANES, bits % (1 << Scores::SIZE));
+  }
+
   CK_DEVICE void fetch_terms(int tile_key) {
     if constexpr (MASKED) {
       unrolled<Scores::SIZE>([&](int i) {
-        const int row = lane / 4 + 8 * Scores::row_of(i);
-        shown[i] = task.term<u8>(inputs.mask, row, key_of(i, tile_key), true);
-        bias[i] = task.term<float>(inputs.bias, row, key_of(i, tile_key), 0);
+        shown[i] = task.term<u8>(inputs.mask, row_of(i), key_of(i, tile_key), true);
+        bias[i] = task.term<float>(inputs.bias, row_of(i), key_of(i, tile_key), 0);
       });
     }
   }
@@ -136,8 +164,14 @@ struct MmaWarp {
           unrolled<Scores::SIZE>([&](int i) {
             const int key = key_of(i, tile_key);
             const Range<int> range = seen[s.row_of(i)];
-            if (key < range.begin || key >= range.end || (MASKED && !shown[i])) hide(i);
+            if (key < range.begin || key >= range.end || (MASKED && !shown[i]) ||
+                (MaskFunction::EXISTS && !(function_bits >> i & 1)))
+              hide(i);
           });
+        },
+        [&](auto use) {
+          unrolled<Scores::SIZE>(
+              [&](int i) { use(i, task.point<ScoreFunction>(row_of(i), key_of(i, tile_key))); });
         });
   }
 

@@ -1,9 +1,7 @@
 """Gives a call with few queries to the decoding kernels, which split the keys to fill the GPU."""
 
-from cukern._base import compute_dtype
 from cukern._cuda import Gpu, ceil_div
 from cukern._dispatch import Array
-from cukern._ops.attention import scores
 from cukern._ops.attention.decode import cuda as decode
 from cukern._ops.attention.problem import Decoding, Problem
 from cukern._ops.attention.tiled import arrays, schedule
@@ -20,10 +18,8 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
         return "the sequences are packed"
     if problem.options.dropped:
         return "they have no dropout"
-    if problem.score_mod or problem.mask_mod or problem.sinks is not None or problem.page_table is not None:
-        return "they take no functions, sinks or pages"
-    call = _decoding(problem)
-    variants = decode.fitting_variants(call)
+    call = Decoding.of(problem, allows_3xtf32=True)
+    variants = decode.fitting_variants(call, gpu)
     # A huge score must cancel its LSE exactly, and only on the tensor cores do two backends sum q . k alike.
     if problem.options.return_lse and (not variants or schedule.unsupported_reason(problem)):
         return "a backward pass could not reproduce their scores"
@@ -37,13 +33,8 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
 
 
 def forward(problem: Problem, out: Array, lse: Array | None) -> None:
-    call = _decoding(problem._replace(bias=scores.bias_in(problem.bias, compute_dtype(out.dtype))))
+    call = Decoding.of(problem, allows_3xtf32=True)
     # A backward pass may follow. An unaligned view would go to the general kernel, whose scores it cannot reproduce.
     if problem.options.return_lse:
         call = call._replace(k=arrays.addressable("k", call.k), v=arrays.addressable("v", call.v))
     decode.run(call, out, lse)
-
-
-def _decoding(problem: Problem) -> Decoding:
-    q, k, v, options, kv_lengths, _, mask, bias, *_ = problem
-    return Decoding(q, k, v, kv_lengths, None, options, None, mask, bias, allows_3xtf32=True)

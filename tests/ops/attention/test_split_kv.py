@@ -56,7 +56,8 @@ def test_every_variant_that_only_attention_reaches(device, variant):
     terms = {"mask": make_mask(1, (2, 4, 3, 700), "blocks"), "bias": make_bias(2, (1, 4, 1, 700), dtype, "random")}
     terms = terms if variant.masked else {}
     report = run_and_check(device, q, k, v, **terms, softcap=3.0, kv_lengths=np.array([700, 333]))
-    assert variant._asdict() in [{"masked": False} | each.variant for call in report.calls for each in call.launches]
+    defaults = variant._field_defaults
+    assert variant._asdict() in [defaults | each.variant for call in report.calls for each in call.launches]
 
 
 @pytest.mark.device

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from cukern._base import Traced
-from cukern._dispatch import Array, Shape, checks, placement, planned, value_checks
+from cukern._dispatch import Array, Shape, checks
 from cukern._ops import memory
-from cukern._ops.attention import arguments, pages
+from cukern._ops.attention import arguments
 from cukern._ops.attention.arguments import with_axes
 from cukern._ops.attention.decode import primitive
-from cukern._ops.attention.problem import Decoding
+from cukern._ops.attention.functions import planned_with_functions
 
 
-@planned
+@planned_with_functions
 def attention_decode(
     q: Array,
     k_cache: Array,
@@ -23,12 +22,17 @@ def attention_decode(
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    score_mod: Any = None,
+    sinks: Any = None,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
     """Causal attention of each sequence's last few tokens over its KV cache, which already holds their own keys.
 
     It means the same as `attention(q, k_cache, v_cache, causal=True, kv_lengths=kv_lengths)`, but fills a GPU by
-    splitting the keys (flash-decoding). Keys, values and entries of the page table that no query sees have no effect.
+    splitting the keys (flash-decoding). Keys, values and entries of the page table past the length or before the window
+    have no effect.
 
     Args:
         q: (B, Sq, H, D). The batch axis may be left out, and is then left out of a page table or unpaged caches too.
@@ -40,6 +44,11 @@ def attention_decode(
         scale: 1 / sqrt(D) by default.
         window: (left, right): show only keys at most `left` before each query. `right` has no effect.
         softcap: turn each scaled score s into softcap * tanh(s / softcap).
+        mask: bools that broadcast to (B, H, Sq, capacity), a function f(b, h, i, j), or a `block_mask`. False hides
+            a key. i counts the queries from 0, and j the sequence's keys, paged or not.
+        bias: floats that broadcast likewise, added after scale and softcap.
+        score_mod: a function f(score, b, h, i, j) that replaces each score, after scale, softcap and bias.
+        sinks: (H,): one more logit in each row's softmax, which has no value.
         return_lse: also return each row's log-sum-exp of the scores.
 
     Returns:
@@ -50,51 +59,34 @@ def attention_decode(
     >>> ck.attention_decode(q, k_pages, v_pages, [3], page_table=[[2, 0, -1]]).ravel()
     array([3.])
     """
-    device, (q, k, v, kv_lengths, page_table) = placement.place(
-        q=q, k_cache=k_cache, v_cache=v_cache, kv_lengths=kv_lengths, page_table=page_table
+    device, (q, k, v, kv_lengths, page_table, mask, bias) = arguments.place(
+        q=q, k_cache=k_cache, v_cache=v_cache, kv_lengths=kv_lengths, page_table=page_table, mask=mask, bias=bias
     )
     dtype = checks.common_float_dtype(q=q, k_cache=k, v_cache=v)
     q = memory.in_dtype(checks.floats("q", q, dtype, device), dtype)
     # The caches are not converted, since they may be far larger than the part in use.
     k, v = checks.floats("k_cache", k, dtype, device), checks.floats("v_cache", v, dtype, device)
-    if page_table is not None:
-        page_table = checks.integer_array("page_table", page_table, device)
-    _check_shapes(q.shape, k.shape, v.shape, None if page_table is None else page_table.shape)
+    arguments.check_axes("q", q.shape)
+    if page_table is None:
+        _check_unpaged(q.shape, k.shape, v.shape)
+    else:
+        page_table = arguments.paged(device, q.shape, k.shape, v.shape, page_table, q.shape[:-3], "k_cache")
     parsed = arguments.options(
         q.shape[-1], q.dtype, causal=True, scale=scale, window=window, softcap=softcap, return_lse=return_lse
     )
     splits = checks.at_least_one("splits", splits)
+    problem = arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias, page_table, "k_cache")
+    problem = arguments.with_terms(device, problem, score_mod=score_mod, mask=mask, sinks=sinks)
 
-    table = None if page_table is None else with_axes(page_table, 2)
-    problem = Decoding(with_axes(q, 4), with_axes(k, 4), with_axes(v, 4), kv_lengths, table, parsed, splits)
-    if kv_lengths is not None:
-        why = "the length of k_cache" if table is None else "the keys that a row of page_table has room for"
-        count, limit = len(problem.q), problem.capacity
-        kv_lengths = value_checks.lengths("kv_lengths", kv_lengths, device, count=count, limit=limit, limit_name=why)
-        problem = problem._replace(kv_lengths=kv_lengths)
-    if table is not None:
-        seen = pages.Seen(table, problem.kv_lengths, None, problem.reach)
-        problem = problem._replace(page_table=pages.checked(device, seen, k.shape, "k_cache", is_batched=q.ndim == 4))
-    is_traced = isinstance(q, Traced) or isinstance(k, Traced) or isinstance(v, Traced)
-    out, lse = primitive.differentiable(device, problem) if is_traced else primitive.forward(device, problem)
+    out, lse = primitive.forward(device, problem, splits)
     out = with_axes(out, q.ndim)
     return (out, with_axes(lse, q.ndim - 1)) if parsed.return_lse else out
 
 
-def _check_shapes(q: Shape, k: Shape, v: Shape, table: Shape | None) -> None:
-    arguments.check_axes("q", q)
-    if table is None:
-        if len(k) != len(q) or k[:-3] != q[:-3]:
-            raise ValueError(
-                f"k_cache has shape {k} and q has {q}; with no page_table they must have the same batch axis, "
-                "or both have none"
-            )
-    elif len(k) != 4 or k[1] == 0:
+def _check_unpaged(q: Shape, k: Shape, v: Shape) -> None:
+    if len(k) != len(q) or k[:-3] != q[:-3]:
         raise ValueError(
-            f"k_cache has shape {k}; with a page_table it must be (pages, page size, heads, head size), "
-            "with a page size of at least 1"
+            f"k_cache has shape {k} and q has {q}; with no page_table they must have the same batch axis, "
+            "or both have none"
         )
-    elif not table or table[:-1] != q[:-3]:
-        needed = f"({q[0]}, entries), a row for each sequence" if len(q) == 4 else "(entries,), as q has no batch axis"
-        raise ValueError(f"page_table has shape {table}; it must be {needed}")
     arguments.check_heads(q, k, v, "k_cache", "v_cache", "heads are the last axis but one")

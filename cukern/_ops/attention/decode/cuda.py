@@ -1,15 +1,17 @@
 """Launches flash-decoding's two kernels, kernels/attention/decode/partial.cu and reduce.cu."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from cukern._base import HALF_NAMES, call_log, compute_dtype, performance
 from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, runtime
 from cukern._dispatch import Array, placement
 from cukern._ops import memory
-from cukern._ops.attention import pages, scores
-from cukern._ops.attention.decode import schedule
-from cukern._ops.attention.problem import Decoding
+from cukern._ops.attention import pages, program, scores
+from cukern._ops.attention.decode import latent, schedule
+from cukern._ops.attention.problem import Decoding, Fields
+from cukern._ops.attention.program import PLAIN, Features
 
 _WARPS, _STAGES, _REDUCE_THREADS, _REDUCE_THREADS_PER_SM = 4, 3, 128, 512
 _ENOUGH_SHARED_BYTES = 96 * 1024  # each SM needs this much of K/V stages to cover the latency of memory
@@ -37,6 +39,7 @@ class Variant(NamedTuple):
     rows: int
     blocks_per_sm: int
     masked: bool = False  # the general warp always takes a mask and a bias
+    program: Features = PLAIN
 
     @property
     def columns(self) -> int:
@@ -59,13 +62,24 @@ _VARIANTS = [
     *_GENERAL.values(),
 ]
 
-PARTIAL = Kernel(
+PARTIAL = program.kernel(
     "decode_partial",
-    "kernels/attention/decode/partial.cu",
+    "decode/partial.cu",
     _VARIANTS,
     dynamic_shared_bytes=max(variant.shared_bytes(_WARPS) for variant in _VARIANTS),
 )
-REDUCE = Kernel("decode_reduce", "kernels/attention/decode/reduce.cu", real=_GENERAL)
+
+
+class _Merging(NamedTuple):
+    real: str
+    parts: int = 1
+
+
+REDUCE = Kernel(
+    "decode_reduce",
+    "kernels/attention/decode/reduce.cu",
+    [*map(_Merging, _GENERAL), _Merging("float32", latent.MERGED_PARTS)],
+)
 
 
 def forward(problem: Decoding) -> tuple[Array, Array | None]:
@@ -80,39 +94,47 @@ def forward(problem: Decoding) -> tuple[Array, Array | None]:
     return out, lse
 
 
-def fitting_variants(problem: Decoding) -> list[Variant]:
+def fitting_variants(problem: Decoding, gpu: Gpu) -> Sequence[Variant | latent.Variant]:
     """The tensor-core variants that its dtype and head sizes allow, with the fewest rows first."""
     sizes = problem.k.shape[3], problem.v.shape[3]
     if any(size % 8 or not size for size in sizes) or (problem.q.itemsize > 2 and not problem.allows_3xtf32):
         return []
-    alike = [each for each in _VARIANTS if (each.element, each.masked) == (problem.q.dtype.name, problem.masked)]
+    if max(sizes) > _LARGEST_HEAD:
+        return latent.fitting_variants(problem, gpu)
+    # A function needs about as many registers as a mask and a bias do.
+    has_terms = bool(problem.masked or problem.score_mod or problem.mask_mod)
+    alike = [each for each in _VARIANTS if (each.element, each.masked) == (problem.q.dtype.name, has_terms)]
     built = min((each.head_size for each in alike if each.head_size >= max(sizes)), default=None)
-    return [each for each in alike if each.head_size == built]
+    return [each._replace(masked=problem.masked) for each in alike if each.head_size == built]
 
 
 def run(problem: Decoding, out: Array, lse: Array | None) -> None:
-    q = problem.q
+    q, gpu = problem.q, runtime.current_gpu()
     # q is small, so it is copied if the kernel cannot read it in place.
-    if fitting_variants(problem) and not is_in_chunks(q):
+    if fitting_variants(problem, gpu) and not is_in_chunks(q):
         q = memory.copy(q)
-    _launch(problem._replace(q=q), runtime.current_gpu(), out, lse)
+    _launch(problem._replace(q=q, bias=scores.bias_in(problem.bias, compute_dtype(q.dtype))), gpu, out, lse)
 
 
 def _launch(problem: Decoding, gpu: Gpu, out: Array, lse: Array | None) -> None:
     (sequences, q_len, heads, size), kv_heads = out.shape, problem.k.shape[2]
-    variant = _choose(problem, gpu)
+    # Sinks are a pointer in Results, so they need no kernel of their own.
+    variant = _choose(problem, gpu)._replace(program=program.features(problem._replace(sinks=None)))
     row_tiles = ceil_div(q_len * heads // kv_heads, variant.rows)
-    column_tiles = max(ceil_div(size, variant.columns), 1)
+    column_tiles = max(ceil_div(size, variant.columns), 1) if isinstance(variant, Variant) else 1
     ctas_per_partition = kv_heads * row_tiles * column_tiles
-    warps = max(count for count in range(1, _WARPS + 1) if variant.shared_bytes(count) <= gpu.shared_bytes)
-    occupancy = _occupancy(gpu, variant, warps, ctas_per_partition)
+    if isinstance(variant, Variant):
+        occupancy = _occupancy(gpu, variant, ctas_per_partition)
+    else:
+        occupancy = latent.occupancy(gpu, variant, ctas_per_partition)
     is_ragged = problem.kv_lengths is not None and problem.kv_lengths.size > 1
     split = schedule.choose(occupancy, sequences, problem.reach, is_ragged, problem.splits)
     cut = f"each sequence has {split.splits}" if split.splits else f"the batch is balanced over {split.partitions}"
     call_log.note(f"{cut} partitions of keys" + f", shared by a cluster of {split.cluster} CTAs" * (split.cluster > 1))
 
     is_split = split.splits != 1 and split.partitions > 1
-    inputs, results = _inputs(problem), _results(out, lse, slots=split.partitions + sequences if is_split else 0)
+    inputs = _inputs(problem)
+    results = _results(out, lse, inputs["program"]["sinks"], slots=split.partitions + sequences if is_split else 0)
     cuts = {
         "kv_lengths": problem.kv_lengths,
         "sequences": sequences,
@@ -124,35 +146,35 @@ def _launch(problem: Decoding, gpu: Gpu, out: Array, lse: Array | None) -> None:
         "min_partition_tiles": split.min_partition_tiles,
     }
     blocks = split.partitions * ctas_per_partition * split.cluster
-    PARTIAL.launch(
-        Grid(blocks, 32 * warps, split.cluster, variant.shared_bytes(warps)),
-        variant,
-        inputs=inputs,
-        schedule=cuts,
-        results=results,
-        cluster_lanes={"shift": (split.cluster - 1).bit_length()},
-        cluster=split.cluster,
-        column_tiles=column_tiles,
-        row_tiles=row_tiles,
-        kv_heads=kv_heads,
-    )
-    if not is_split:
-        return
+    fields = {"inputs": inputs, "schedule": cuts, "results": results, "row_tiles": row_tiles, "kv_heads": kv_heads}
+    if isinstance(variant, Variant):
+        warps, lanes = _warps(gpu, variant), {"shift": (split.cluster - 1).bit_length()}
+        grid = Grid(blocks, 32 * warps, split.cluster, variant.shared_bytes(warps))
+        PARTIAL.launch(grid, variant, cluster_lanes=lanes, cluster=split.cluster, column_tiles=column_tiles, **fields)
+    else:
+        latent.launch(problem, variant, blocks, **fields)
+    if is_split:
+        _reduce(problem, gpu, split, 1 if isinstance(variant, Variant) else latent.MERGED_PARTS, cuts, results)
 
-    work_tiles, merges = min(sequences, split.partitions - 1), q_len * heads * results["parts"]
+
+def _reduce(
+    problem: Decoding, gpu: Gpu, split: schedule.Schedule, parts_per_thread: int, cuts: Fields, results: Fields
+) -> None:
+    (sequences, q_len, heads, _), parts = problem.q.shape, ceil_div(results["parts"], parts_per_thread)
+    work_tiles, merges = min(sequences, split.partitions - 1), q_len * heads * parts
     threads = gpu.multiprocessors * _REDUCE_THREADS_PER_SM
     # With `splits` a result's bits must not depend on the batch, so neither may the order of merging.
     shift = schedule.merge_shift(threads, merges * (1 if problem.splits else work_tiles), split.max_splits)
     ctas_per_work_tile = ceil_div(merges << shift, _REDUCE_THREADS)
     REDUCE.launch(
         Grid(work_tiles * ctas_per_work_tile, _REDUCE_THREADS, pdl=True),
-        compute_dtype(out.dtype).name,
+        (compute_dtype(problem.q.dtype).name, parts_per_thread),
         schedule=cuts,
         results=results,
         lanes={"shift": shift},
         is_by_boundary=work_tiles < sequences,
         ctas_per_work_tile=ctas_per_work_tile,
-        parts=results["parts"],
+        parts=parts,
         heads=heads,
     )
 
@@ -172,15 +194,16 @@ def _fits_int32(problem: Decoding, gpu: Gpu) -> bool:
     return bool(max(*problem.k.shape, problem.capacity, sequences * tiles) < 2**29 and parts < 2**31)
 
 
-def _choose(problem: Decoding, gpu: Gpu) -> Variant:
+def _choose(problem: Decoding, gpu: Gpu) -> Variant | latent.Variant:
     q, k, v = problem[:3]
     size = max(k.shape[3], v.shape[3])
     remedy = None
     if q.itemsize != 2 and not problem.allows_3xtf32:
         reason, remedy = "the dtypes are not all float16 or all bfloat16", "give q and both caches the same one"
-    elif not (variants := fitting_variants(problem)):
-        reason = f"the head sizes are not multiples of 8 from 8 to {_LARGEST_HEAD}"
-        remedy = "pad the heads with zeros, and pass the unpadded size's scale" if size < _LARGEST_HEAD else None
+    elif not (variants := fitting_variants(problem, gpu)):
+        reason = f"the head sizes are not multiples of 8, up to {latent.QK_DIM} for K and {latent.V_DIM} for V"
+        if k.shape[3] <= latent.QK_DIM and v.shape[3] <= latent.V_DIM:
+            remedy = "pad the heads with zeros, and pass the unpadded size's scale"
     elif not (is_in_chunks(k) and is_in_chunks(v)):
         reason = "a cache's heads are not contiguous and aligned to 16 bytes"
         remedy = "keep the caches in arrays whose last axis is the head, as from ck.ascontiguousarray"
@@ -198,7 +221,12 @@ def _choose(problem: Decoding, gpu: Gpu) -> Variant:
     return _GENERAL[compute_dtype(q.dtype).name]
 
 
-def _occupancy(gpu: Gpu, variant: Variant, warps: int, ctas_per_partition: int) -> schedule.Occupancy:
+def _warps(gpu: Gpu, variant: Variant) -> int:
+    return max(count for count in range(1, _WARPS + 1) if variant.shared_bytes(count) <= gpu.shared_bytes)
+
+
+def _occupancy(gpu: Gpu, variant: Variant, ctas_per_partition: int) -> schedule.Occupancy:
+    warps = _warps(gpu, variant)
     shared_bytes = variant.shared_bytes(warps)
     blocks_per_sm = min(variant.blocks_per_sm, gpu.shared_bytes // shared_bytes)
     resident = gpu.multiprocessors * blocks_per_sm // ctas_per_partition
@@ -209,7 +237,7 @@ def _occupancy(gpu: Gpu, variant: Variant, warps: int, ctas_per_partition: int) 
     return schedule.Occupancy(resident, enough, cluster if resident >= 2 * enough and warps == _WARPS else 1)
 
 
-def _inputs(problem: Decoding) -> dict[str, Any]:
+def _inputs(problem: Decoding) -> Fields:
     q, k, v = problem[:3]
     return {
         "q": _heads(q),
@@ -222,15 +250,16 @@ def _inputs(problem: Decoding) -> dict[str, Any]:
         "scores": scores.policy(problem.options, q.dtype),
         "mask": scores.score_array(problem.mask),
         "bias": scores.score_array(problem.bias),
+        "program": program.inputs(problem),
     }
 
 
-def _heads(x: Array) -> dict[str, Any]:
+def _heads(x: Array) -> Fields:
     strides = zip(("outer_stride", "token_stride", "head_stride", "column_stride"), x.strides, strict=True)
     return {"data": x, **dict(strides), "size": x.shape[3], "dtype": x.dtype}
 
 
-def _results(out: Array, lse: Array | None, slots: int) -> dict[str, Any]:
+def _results(out: Array, lse: Array | None, sinks: Fields | None, slots: int) -> Fields:
     """Allocates the slots in one array: their columns, and then a maximum and a sum for each of their rows."""
     _, q_len, heads, size = out.shape
     rows, parts = slots * q_len * heads, schedule.parts_of(size)
@@ -239,6 +268,7 @@ def _results(out: Array, lse: Array | None, slots: int) -> dict[str, Any]:
     return {
         "out": out,
         "lse": lse,
+        "sinks": sinks,
         "slot_columns": scratch,
         "slot_softmax": None if scratch is None else scratch[columns:],
         "q_len": q_len,

@@ -2,48 +2,54 @@
 
 import numpy as np
 
-from cukern._base import INT64, compute_dtype
+from cukern._base import INT64, Traced
 from cukern._cuda import libraries, plan_builder, runtime
 from cukern._dispatch import Array, Primitive
 from cukern._ops import memory, views
 from cukern._ops.attention import pages, primitive, reference
+from cukern._ops.attention.arguments import with_axes
 from cukern._ops.attention.decode import cuda
+from cukern._ops.attention.functions import Bits
 from cukern._ops.attention.problem import Decoding, Problem
 from cukern._ops.elementwise import api as elementwise
 
 
-def _numpy(problem: Decoding) -> tuple[Array, Array]:
-    """Causal attention on each sequence's keys. A length or a page that is out of range leaves NaN."""
-    q, k, v, kv_lengths, page_table, options, *_ = problem
-    sequences, q_len, heads, _ = q.shape
-    out = np.full((sequences, q_len, heads, v.shape[3]), np.nan, q.dtype)
-    lse = np.full((sequences, heads, q_len), np.nan, compute_dtype(q.dtype))
-    lengths = np.broadcast_to(problem.capacity if kv_lengths is None else kv_lengths, sequences)
-    for i, length in enumerate(lengths.tolist()):
-        if not 0 <= length <= problem.capacity:
-            continue
-        first = max(length - problem.reach, 0)
-        if page_table is None:
-            keys, values = k[i, first:length], v[i, first:length]
-        else:
-            entries, offsets = np.divmod(np.arange(first, length), k.shape[1])
-            found = page_table[i, entries]
-            if ((found < 0) | (found >= len(k))).any():
-                continue
-            keys, values = k[found, offsets], v[found, offsets]
-        keys, values = (x[None].astype(q.dtype, copy=False) for x in (keys, values))
-        out[i : i + 1], lse[i : i + 1] = reference.forward(Problem(q[i : i + 1], keys, values, options))
-    return out, lse
-
-
-forward = Primitive("attention_decode", _numpy, cuda.forward)  # for calls that take no gradient
-
-
-def differentiable(device: int | None, problem: Decoding) -> tuple[Array, Array]:
-    """The same results from attention and other differentiable operators, which give the gradient."""
-    k, v = (memory.in_dtype(_by_sequence(device, problem, x), problem.q.dtype) for x in (problem.k, problem.v))
+def forward(device: int | None, problem: Problem, splits: int | None) -> tuple[Array, Array]:
+    """The problem's arrays may lack leading axes of size 1, but the results have them all."""
+    q, k, v, mask, bias = (with_axes(x, 4) for x in (*problem[:3], problem.mask, problem.bias))
+    problem = problem._replace(q=q, k=k, v=v, mask=mask, bias=bias)
+    call, captured = Decoding.of(problem, splits), problem.score_mod.arrays if problem.score_mod else ()
+    if not any(isinstance(x, Traced) for x in (*problem, *captured)):
+        return _decode(device, call)  # type: ignore[no-any-return]
+    # Attention and other differentiable operators give the same results, and the gradient.
+    k, v = (memory.in_dtype(_by_sequence(device, call, x), q.dtype) for x in (k, v))
     options = problem.options._replace(deterministic=True)
-    return primitive.forward(device, Problem(problem.q, k, v, options, problem.kv_lengths))
+    return primitive.forward(device, problem._replace(k=k, v=v, page_table=None, options=options))
+
+
+class _Cache:
+    """A host cache as (batch, capacity, heads, size) in the dtype of q. It copies only the tiles that are read."""
+
+    def __init__(self, call: Decoding, array: Array) -> None:
+        self._call, self._array = call, array
+        self.shape = len(call.q), call.capacity, *array.shape[2:]
+
+    def __getitem__(self, where: tuple[int, slice]) -> Array:
+        outer, keys = where
+        if (table := self._call.page_table) is None:
+            return self._array[where].astype(self._call.q.dtype, copy=False)
+        entries, offsets = np.divmod(np.arange(keys.start, keys.stop), self._array.shape[1])
+        return self._array[table[outer, entries], offsets].astype(self._call.q.dtype, copy=False)
+
+
+def _numpy(call: Decoding) -> tuple[Array, Array]:
+    """A length or a page that is out of range leaves NaN."""
+    problem = Problem(**{name: x for name, x in call._asdict().items() if name in Problem._fields})
+    problem = pages.with_bad_lengths_marked(problem)
+    return reference.forward(problem._replace(k=_Cache(call, call.k), v=_Cache(call, call.v), page_table=None))
+
+
+_decode = Primitive("attention_decode", _numpy, cuda.forward, late=(Bits,))
 
 
 def _by_sequence(device: int | None, problem: Decoding, cache: Array) -> Array:
