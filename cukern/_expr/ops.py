@@ -168,6 +168,8 @@ CALLABLE = {
 OPS = CALLABLE | {
     "convert": Op("x", SAME, np.copy, "x", lambda dy, x: dy),  # unlike a cast, it leaves 16-bit floats unrounded
     "stop_gradient": Op("x", SAME, np.copy, "x"),
+    # Its derivative is cheaper than that of "tanh", but has only an absolute accuracy.
+    "plain_tanh": Op("x", FLOAT, np.tanh, "M::tanh(x)", lambda dy, x: dy * (1 - x.plain_tanh().square())),
     "sigmoid_derivative": Op("x", FLOAT, f.sigmoid_derivative, "M::sigmoid_derivative(x)"),
     "normal_cdf": Op("x", FLOAT, f.normal_cdf, "M::normal_cdf(x)"),
     "cos_pi": Op("x", FLOAT, lambda x: np.cos(np.pi * x.astype(float)), "cos_pi(x)"),

@@ -10,9 +10,6 @@
 namespace ck::attention {
 using namespace sm80;
 
-// For addresses that are cheaper to compute in each iteration than to keep.
-CK_DEVICE int fresh_lane() { return u32(ptx::fresh_thread_index()) % 32; }
-
 // Finds this CTA's work tile. Returns false if it has none. The tile lives in shared memory, so that what is
 // derived from it takes no registers between its uses.
 template <class Config>

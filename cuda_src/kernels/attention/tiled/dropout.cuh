@@ -24,23 +24,28 @@ class KeptBits {
     }
   }
 
-  // Keeps the compiler from moving work on the bits across this point, such as the draws below a wait for a
-  // GEMM.
+  // Keeps the compiler from sinking the draws below a wait for a GEMM.
   CK_DEVICE void pin() {
     if constexpr (DROPS)
       unrolled<(DRAWS + 7) / 8>([&](int w) { asm volatile("" : "+r"(words_[w])::"memory"); });
   }
 
-  // Calls drop(i) for each value i of the accumulator that is not kept.
   template <class Drop>
   CK_DEVICE void for_each_dropped(Drop drop) const {
+    for_each([&](int i, bool is_kept) {
+      if (!is_kept) drop(i);
+    });
+  }
+
+  // Under dropout, calls use(i, is_kept) for each value i of the accumulator.
+  template <class Use>
+  CK_DEVICE void for_each(Use use) const {
     if constexpr (DROPS) {
       unrolled<(DRAWS + 7) / 8 * 32>([&](int place) {
         const int first = place / 32 * 8, count = DRAWS - first < 8 ? DRAWS - first : 8;
         const int n = first + place % 8 - (8 - count), byte = place % 32 / 8;
         const int lower = TRANSPOSED ? byte % 2 : byte / 2, later = TRANSPOSED ? byte / 2 : byte % 2;
-        if (n >= first && !(words_[place / 32] & 1u << place % 32))
-          drop(n / 2 * 8 + later * 4 + lower * 2 + n % 2);
+        if (n >= first) use(n / 2 * 8 + later * 4 + lower * 2 + n % 2, words_[place / 32] & 1u << place % 32);
       });
     }
   }

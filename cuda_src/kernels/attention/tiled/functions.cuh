@@ -9,6 +9,9 @@
 
 namespace ck::attention {
 
+// For addresses that are cheaper to compute in each iteration than to keep.
+CK_DEVICE int fresh_lane() { return u32(ptx::fresh_thread_index()) % 32; }
+
 // Where a warp's scores start.
 struct Corner {
   const ProgramInputs& inputs;

@@ -47,7 +47,11 @@ class Consumer {
   static constexpr bool DK_FIRST = !Config::ADDS_DQ && (N == 64 || Config::MASKED);
   static constexpr bool SKIPS_TILES = ColumnTiles<Config>::SKIPS, PULLS_BACK = ScoreFunction::GRADIENTS > 0;
   // There are no registers to keep a score function's slopes in, so dP - delta must be ready to take them.
-  static constexpr bool FINISHES_DP_FIRST = Config::NEEDS_DS && ScoreFunction::HAS_SLOPE && !PULLS_BACK;
+  // Under dropout that also holds for the softcap's.
+  static constexpr bool FINISHES_DP_FIRST =
+      Config::NEEDS_DS && ((ScoreFunction::HAS_SLOPE && !PULLS_BACK) || (DROPS && !UNCAPPED));
+  // Otherwise dS = dropout(P) * dP - P * delta, which tests each bit of dropout only once.
+  static constexpr bool DROPS_ONCE = DROPS && Config::NEEDS_DS && !FINISHES_DP_FIRST;
 
   const Params& params;
   Shared& shared;
@@ -190,12 +194,10 @@ class Consumer {
     compute_p(s, dp, arguments);
     if constexpr (Config::NEEDS_DS) {
       shared.vo_row_pipeline.release(vo_row_at, lane, is_last);
-      // dS = P * (dP - delta). A hidden score's derivatives need not be finite, and nor need padding's dP.
-      unrolled<N / 2>(
-          [&](int i) { dp[i] = (FINISHES_DP_FIRST || PULLS_BACK) && s[i] == 0 ? 0.f : dp[i] * s[i]; });
+      if constexpr (!DROPS_ONCE)
+        unrolled<N / 2>([&](int i) { dp[i] = unless_hidden(s[i], dp[i] * s[i]); });  // dS = P * (dP - delta)
     }
-    kept.pin();  // or the bits tested for dP would each be kept in a register
-    if constexpr (Config::DV) kept.for_each_dropped([&](int i) { s[i] = 0; });
+    if constexpr (Config::DV && !DROPS_ONCE) kept.for_each_dropped([&](int i) { s[i] = 0; });
     const float ds_factor = flags.inverse_ds_scale() * params.pass.dropout_scale();
     if constexpr (PULLS_BACK)
       function_gradients.pull_back(function, corner(), lane, arguments, dp, ds_factor);
@@ -206,8 +208,15 @@ class Consumer {
     return is_last;
   }
 
+  // A hidden score's derivatives need not be finite, and nor need the dP of padding.
+  static CK_DEVICE float unless_hidden(float p, float ds) {
+    return (ScoreFunction::HAS_SLOPE || PULLS_BACK) && p == 0 ? 0.f : ds;
+  }
+
   // Does what needs no scores yet, while the GEMM for them runs.
   CK_DEVICE void stage_terms() {
+    if (!ScoreFunction::EXISTS && !MaskFunction::EXISTS && !DROPS) return;
+    const int lane = fresh_lane();
     function.stage(corner(), lane);
     if constexpr (MaskFunction::EXISTS)
       mask_bits = params.mask.evaluate<Config::ROWS_ARE_KEYS, N>(work(), corner(), lane);
@@ -245,22 +254,23 @@ class Consumer {
   }
 
   // Turns `s` into P, and `dp` into dP - delta, which also takes in the softcap's derivative and the scale of
-  // dS, and unless PULLS_BACK the score function's slope.
+  // dS, and unless PULLS_BACK the score function's slope. If DROPS_ONCE it goes on to dropout(P) and dS.
   CK_DEVICE void compute_p(Accumulator<N>& s, Accumulator<N>& dp, Accumulator<N>& arguments) {
     constexpr float LOG2_E = 1.4426950408889634f;
     const Constants& constants = params.pass.constants;
     const int column = warp_uniform(tile().column);
-    bool has_dropped = false;
     const auto for_each_delta = [&](auto use) {
       wgmma_wait<0>(dp);
-      if (!has_dropped) kept.for_each_dropped([&](int i) { dp[i] = 0; });
-      has_dropped = true;
       for_each_query(shared.delta[vo_at.stage()], row_delta, use);
     };
     const auto subtract_delta = [&] {
       for_each_delta([&](int i, float scaled_delta) { dp[i] = dp[i] * flags.ds_scale() - scaled_delta; });
     };
-    if constexpr (FINISHES_DP_FIRST) subtract_delta();
+    if constexpr (FINISHES_DP_FIRST) {
+      wgmma_wait<0>(dp);
+      kept.for_each_dropped([&](int i) { dp[i] = 0; });
+      subtract_delta();
+    }
 
     const bool at_edge = (column < unmasked.begin) | (column + N > unmasked.end);
     if (SKIPS_TILES | ScoreFunction::EXISTS | constants.scores.is_capped() | at_edge) {
@@ -276,7 +286,12 @@ class Consumer {
             for_each_outside_window<Config, N>(work(), constants.window, warp_row(), column, lane, hide);
             if (!ScoreFunction::EXISTS && warp_uniform(shared.has_large_lse)) subtract_large_lse(s);
           },
-          [&](auto use) { function.for_each(corner(), lane, use); },
+          [&](auto use) {
+            function.for_each(corner(), fresh_lane(), use);
+            // Or the compiler would sink this work below the next branch, and keep its operands until then.
+            s.pin();
+            if constexpr (FINISHES_DP_FIRST) dp.pin();
+          },
           [&](auto derivative) {
             if (!Config::NEEDS_DS || params.pass.stops_at_softcap<Config>()) return;
             if constexpr (FINISHES_DP_FIRST) return unrolled<N / 2>([&](int i) { dp[i] *= derivative(i); });
@@ -287,7 +302,7 @@ class Consumer {
           },
           [&](int i, const auto& point) {
             arguments[i] = s[i];
-            if constexpr (FINISHES_DP_FIRST) dp[i] *= point.slope(s[i]);
+            if constexpr (FINISHES_DP_FIRST && !PULLS_BACK) dp[i] *= point.slope(s[i]);
           });
     }
     for_each_query(shared.lse[qk_at.stage()], row_lse, [&](int i, float lse) {
@@ -299,7 +314,17 @@ class Consumer {
       // This barrier has already completed. Waiting on it ends the basic block, which keeps ptxas from
       // hoisting the wait for dP above the exponentials. With a narrower tile that costs more than it gains.
       if (N == 128) shared.vo_column_pipeline.wait(vo_at);
-      if constexpr (!FINISHES_DP_FIRST) subtract_delta();
+      if constexpr (DROPS_ONCE) {
+        Accumulator<N> delta;
+        for_each_delta([&](int i, float scaled_delta) { delta[i] = scaled_delta; });
+        kept.for_each([&](int i, bool is_kept) {
+          const float p = s[i];
+          s[i] = is_kept ? p : 0;
+          dp[i] = unless_hidden(p, fmaf(s[i], dp[i] * flags.ds_scale(), -p * delta[i]));
+        });
+      } else if constexpr (!FINISHES_DP_FIRST) {
+        subtract_delta();
+      }
       if (!Config::DV) release_early(shared.vo_column_pipeline, vo_at);
     } else {
       release_early(shared.qk_column_pipeline, qk_at);
