@@ -385,7 +385,7 @@ def assert_steps_split_the_keys(name, cache, target, monkeypatch):
 
 masked_steps = pytest.mark.parametrize(
     ("name", "cache"),
-    [("llama", "dynamic"), ("llama", "static"), pytest.param("t5", "dynamic", marks=needs_t5)],
+    [("llama", "dynamic"), ("llama", "static"), ("gpt_oss", "dynamic"), pytest.param("t5", "dynamic", marks=needs_t5)],
 )
 
 
