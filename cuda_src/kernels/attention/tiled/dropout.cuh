@@ -30,22 +30,19 @@ class KeptBits {
       unrolled<(DRAWS + 7) / 8>([&](int w) { asm volatile("" : "+r"(words_[w])::"memory"); });
   }
 
-  template <class Drop>
-  CK_DEVICE void for_each_dropped(Drop drop) const {
-    for_each([&](int i, bool is_kept) {
-      if (!is_kept) drop(i);
-    });
+  // Of the accumulator's value i.
+  CK_DEVICE bool is_kept(int i) const {
+    const int n = i / 8 * 2 + i % 2, later_draws = (DRAWS < n / 8 * 8 + 8 ? DRAWS : n / 8 * 8 + 8) - 1 - n;
+    const int down = i / 2 % 2 * 8, right = i / 4 % 2 * 8;
+    const int byte = TRANSPOSED ? Dropout::byte_of(right, down) : Dropout::byte_of(down, right);
+    return words_[n / 8] & 1u << (8 * byte + 7 - later_draws);
   }
 
-  // Under dropout, calls use(i, is_kept) for each value i of the accumulator.
-  template <class Use>
-  CK_DEVICE void for_each(Use use) const {
+  template <class Drop>
+  CK_DEVICE void for_each_dropped(Drop drop) const {
     if constexpr (DROPS) {
-      unrolled<(DRAWS + 7) / 8 * 32>([&](int place) {
-        const int first = place / 32 * 8, count = DRAWS - first < 8 ? DRAWS - first : 8;
-        const int n = first + place % 8 - (8 - count), byte = place % 32 / 8;
-        const int lower = TRANSPOSED ? byte % 2 : byte / 2, later = TRANSPOSED ? byte / 2 : byte % 2;
-        if (n >= first) use(n / 2 * 8 + later * 4 + lower * 2 + n % 2, words_[place / 32] & 1u << place % 32);
+      unrolled<4 * DRAWS>([&](int i) {
+        if (!is_kept(i)) drop(i);
       });
     }
   }

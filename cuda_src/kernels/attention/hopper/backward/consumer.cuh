@@ -222,7 +222,12 @@ class Consumer {
       mask_bits = params.mask.evaluate<Config::ROWS_ARE_KEYS, N>(work(), corner(), lane);
     kept.draw(corner(), lane);
     kept.pin();
+    end_basic_block();
   }
+
+  // This barrier has already completed. Waiting on it ends the basic block, so that ptxas does not mix the
+  // work before it with the work after, which would take more registers.
+  CK_DEVICE void end_basic_block() { shared.qk_column_pipeline.wait(qk_at); }
 
   // Calls use(i, x) for each accumulator value i, where x is the LSE or delta of that value's query.
   template <class Use>
@@ -270,6 +275,8 @@ class Consumer {
       wgmma_wait<0>(dp);
       kept.for_each_dropped([&](int i) { dp[i] = 0; });
       subtract_delta();
+      dp.pin();
+      end_basic_block();
     }
 
     const bool at_edge = (column < unmasked.begin) | (column + N > unmasked.end);
@@ -315,12 +322,10 @@ class Consumer {
       // hoisting the wait for dP above the exponentials. With a narrower tile that costs more than it gains.
       if (N == 128) shared.vo_column_pipeline.wait(vo_at);
       if constexpr (DROPS_ONCE) {
-        Accumulator<N> delta;
-        for_each_delta([&](int i, float scaled_delta) { delta[i] = scaled_delta; });
-        kept.for_each([&](int i, bool is_kept) {
+        for_each_delta([&](int i, float scaled_delta) {
           const float p = s[i];
-          s[i] = is_kept ? p : 0;
-          dp[i] = unless_hidden(p, fmaf(s[i], dp[i] * flags.ds_scale(), -p * delta[i]));
+          s[i] = kept.is_kept(i) ? p : 0;
+          dp[i] = unless_hidden(p, fmaf(s[i], dp[i] * flags.ds_scale(), -p * scaled_delta));
         });
       } else if constexpr (!FINISHES_DP_FIRST) {
         subtract_delta();
