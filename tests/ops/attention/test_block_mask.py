@@ -1,6 +1,7 @@
 """A block mask gives what its function gives."""
 
-from functools import partial
+import operator
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from tests.helpers.support import F16, F32, each, share
-from tests.ops.attention import formulas, variants
+from tests.ops.attention import formulas, strategies, variants
 from tests.ops.attention.variants import DOCUMENTS, EVERYTHING, SMALL, Layout, Variant
 
 NEIGHBOURHOOD = Variant(F16, 64, mask=formulas.neighbourhood, on_gpu="hopper mma")
@@ -78,6 +79,57 @@ def test_an_axis_that_the_function_reads_does_not_broadcast(path, variant, axis)
     blocks = variants.block_mask(path, variants.public(path, options)["mask"], tuple(shape))
     with pytest.raises(ValueError, match="mask"):
         variants.forward(path, arrays, options | {"mask": blocks})
+
+
+def many_rules(xp, a, c, ids, narrow, wide, levels):
+    """Each head has its own rule. Integers may wrap around, as they do in NumPy."""
+
+    def mask(b, h, i, j):
+        rules = [
+            i * a + j * c > 0,
+            (i - a) * (j - c) <= 2000,
+            abs(2 * i - j - a) < abs(c),
+            -(i + j) >= a - 200,
+            xp.minimum(i, j + a) > xp.maximum(j - i, c),
+            xp.where(i > 100, i - j, j + c) > a,
+            (i > a) ^ (j >= 128),
+            ~((j < 64) | (i == j + a)),
+            (i + a) // 64 != (j + c) // 64,
+            (i * j + a) % 9000 < 4500,
+            (i & 192) == (j & 192),
+            ids[i] - ids[j] >= 1,
+            narrow[i] - narrow[j] < 100,
+            wide[i] > wide[j],
+            levels[i] <= levels[j],
+            (i + j).astype(np.int8) > 0,
+        ]
+        return reduce(operator.or_, ((h == n) & rule for n, rule in enumerate(rules)))
+
+    return mask
+
+
+@share(0.3)
+@example(a=0, c=64, seed=0)
+@example(a=2**24, c=-(2**23), seed=1)
+@given(a=st.integers(-200, 200), c=st.integers(-200, 200), seed=strategies.SEEDS)
+def test_no_cell_is_taken_for_empty_or_full_in_error(request, path, a, c, seed):
+    """Most cells are settled from bounds on a function's values. With equal scores, the LSE counts a row's keys."""
+    variants.skip_unless_sampled(request, path, Variant(F16, 64, on_gpu="hopper mma", emulated="mma"))
+    shape, random = (1, 16, 192, 250), np.random.default_rng(seed)
+    ids = np.searchsorted(np.sort([128, *random.integers(0, 250, 2)]), np.arange(250), "right")
+    tables = {
+        "narrow": np.uint8([3, 90, 200, 1]),
+        "wide": np.uint64([2**63, 5, 2**32, 7]),
+        "levels": [0, np.nan, -1, 2],
+    }
+    arrays = {name: random.permutation(x)[ids] for name, x in tables.items()}
+    mask = formulas.Formula(many_rules, {"a": a, "c": c, "ids": ids, **arrays})
+    dense, function = mask.dense_mask(formulas.grid(shape)), variants.public(path, {"mask": mask})["mask"]
+    q, k = (path.put(np.zeros((1, tokens, heads, 8), F16)) for tokens, heads in ((192, 16), (250, 1)))
+    lse = ck.asnumpy(ck.attention(q, k, k, mask=function, return_lse=True)[1])
+    np.testing.assert_array_equal(np.exp(lse).round(), dense.sum(3))
+    cells = np.pad(dense, [(0, 0)] * 3 + [(0, 6)]).reshape(16, 3, 64, 4, 64).any((2, 4))
+    assert variants.block_mask(path, function, shape).density == pytest.approx(cells.mean())
 
 
 def test_density_falls_as_documents_shorten(place):

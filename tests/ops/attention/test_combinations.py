@@ -10,7 +10,9 @@ from tests.helpers.support import BF16, F32, F64, each, share
 from tests.ops.attention import formulas, strategies, variants
 from tests.ops.attention.variants import DOCUMENTS, DROPOUT, EVERYTHING, SINKS, SMALL, T5, Layout, Variant
 
-WITH_BIAS = Variant(BF16, 64, formulas.temperature, formulas.prefix, 0.2, sinks=True, bias=True, on_gpu="hopper mma")
+WITH_BIAS = Variant(
+    BF16, 64, formulas.temperature, formulas.prefix, 0.2, sinks=True, bias=True, softcap=3.0, on_gpu="hopper mma"
+)
 PAIRS = [(130, 130), (0, 0), (1, 70), (200, 270), (40, 0), (0, 9), (65, 17)]
 _length = st.integers(0, 3) | st.integers(0, 200)
 pairs = st.lists(st.tuples(_length, _length), max_size=3).map(lambda pairs: [*pairs, (129, 129)])
@@ -24,7 +26,7 @@ pairs = st.lists(st.tuples(_length, _length), max_size=3).map(lambda pairs: [*pa
     WITH_BIAS._replace(dtype=F64, score_mod=formulas.by_pair, on_gpu=""),
 )
 @share(0.15)
-@example(layout=Layout(softcap=3.0))
+@example(layout=Layout())
 @example(layout=Layout(kv_heads=1, window=(150, 40), is_ragged=True, seed=1))
 @given(layout=variants.layouts)
 def test_all_options_at_once(request, path, variant, layout):

@@ -20,7 +20,7 @@ SIGMAS = 5  # of a statistic that is normal if the mask is random; the seeds are
 @variants.each_variant(
     DROPOUT,
     Variant(BF16, 128, dropout=0.5, on_gpu="hopper mma"),
-    Variant(BF16, 256, dropout=0.9),
+    Variant(BF16, 256, dropout=0.9, softcap=2.0),
     Variant(F32, 64, dropout=0.1, deterministic=True, on_gpu="mma"),
     Variant(F64, 32, dropout=0.5, on_gpu=""),
 )

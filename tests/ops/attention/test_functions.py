@@ -11,13 +11,13 @@ from tests.ops.attention import oracle, strategies, variants
 from tests.ops.attention.variants import DOCUMENTS, EVERYTHING, SMALL, T5, Layout, Variant
 
 HIDING = Variant(BF16, 64, f.hiding, on_gpu="hopper mma portable", emulated="mma")
-TEMPERATURE = Variant(F32, 64, f.temperature, bias=True, on_gpu="mma", emulated="portable")
+TEMPERATURE = Variant(F32, 64, f.temperature, bias=True, softcap=3.0, on_gpu="mma", emulated="portable")
 VARIANTS = [
     T5,
     HIDING,
     TEMPERATURE,
     Variant(BF16, 128, f.alibi, on_gpu="hopper mma"),
-    Variant(F16, 128, f.relative, on_gpu="hopper mma"),
+    Variant(F16, 128, f.relative, softcap=2.0, on_gpu="hopper mma"),
     Variant(BF16, 256, f.by_pair),
     Variant(F16, 64, f.read_twice, deterministic=True),
     Variant(F16, 256, f.capped, on_gpu="hopper mma"),
@@ -60,7 +60,7 @@ def test_a_whole_row_of_low_scores_hides_nothing(request, path, low):
 def test_minus_infinity_in_a_bias_passes_through_a_function(request, path):
     """The derivative by the temperature is then infinite where the weight is 0."""
     variants.skip_unless_sampled(request, path, TEMPERATURE)
-    arrays, options = variants.problem(path, TEMPERATURE, SMALL._replace(softcap=3.0))
+    arrays, options = variants.problem(path, TEMPERATURE)
     options["bias"] = strategies.make_bias(0, variants.shape_of_scores(arrays), F32, "empty_rows")
     variants.run_and_check(path, arrays, options)
 
@@ -71,6 +71,18 @@ def test_minus_infinity_in_a_table_hides_keys(path):
     table[20:, 0] = table[:, 1] = -np.inf
     dtable = variants.run_and_check(path, arrays, options)[-1]
     assert not dtable[table == -np.inf].any()
+
+
+def test_differences_in_a_float64_array_survive_a_large_offset(request, path):
+    def write(xp, times):
+        return lambda score, b, h, i, j: score - (times[i] - times[j]) ** 2
+
+    variant = Variant(BF16, 64, on_gpu="hopper", emulated="mma")
+    variants.skip_unless_sampled(request, path, variant)
+    arrays, _ = variants.problem(path, variant)
+    times = np.random.default_rng(0).integers(0, 256, arrays[1].shape[1]) / 64
+    results = variants.forward(path, arrays, {"score_mod": f.Formula(write, {"times": times + 2**40})})
+    variants.check(path, results, arrays, {"score_mod": f.Formula(write, {"times": times})})
 
 
 def test_a_mask_that_hides_everything(path):

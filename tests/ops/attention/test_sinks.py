@@ -7,7 +7,7 @@ from hypothesis import example, given
 import cukern as ck
 from tests.helpers.support import BF16, F16, F32, F64, FLOATS, each, same, share
 from tests.ops.attention import oracle, variants
-from tests.ops.attention.variants import SINKS, SMALL, Layout, Variant
+from tests.ops.attention.variants import SINKS, Layout, Variant
 
 
 @variants.each_variant(
@@ -31,8 +31,10 @@ def test_any_float_dtype(path, dtype):
     variants.run_and_check(path, arrays, options | {"sinks": options["sinks"].astype(dtype)})
 
 
-def test_a_sink_is_not_scaled_or_capped_and_may_be_a_view(path):
-    arrays, options = variants.problem(path, SINKS, SMALL._replace(softcap=1.0))
+def test_a_sink_is_not_scaled_or_capped_and_may_be_a_view(request, path):
+    variant = SINKS._replace(softcap=1.0, on_gpu="hopper mma", emulated="mma")
+    variants.skip_unless_sampled(request, path, variant)
+    arrays, options = variants.problem(path, variant)
     options["scale"] = 0.01
     view = path.put(options["sinks"][::-1].repeat(3))[::-3]
     variants.check(path, variants.forward(path, arrays, options | {"sinks": view}), arrays, options)

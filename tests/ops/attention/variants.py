@@ -27,12 +27,13 @@ class Variant(NamedTuple):
     dropout: float = 0.0
     sinks: bool = False
     bias: bool = False
+    softcap: float | None = None
     deterministic: bool = False
     on_gpu: str = "hopper"
     emulated: str = ""
 
     def __str__(self):
-        flags = [name for name in ("dropout", "sinks", "bias", "deterministic") if getattr(self, name)]
+        flags = [name for name in ("dropout", "sinks", "bias", "softcap", "deterministic") if getattr(self, name)]
         names = [f.__name__ for f in (self.score_mod, self.mask) if f]
         return "-".join([*names, *flags, self.dtype.name, str(self.head_size)])
 
@@ -59,7 +60,7 @@ def skip_unless_sampled(request, path, variant):
 
 
 class Layout(NamedTuple):
-    """What never needs a compilation. The defaults give several tiles each way. Slow paths shorten the lengths."""
+    """What is cheap to vary. The defaults give several tiles each way, and slow paths shorten the lengths."""
 
     batches: int = 2
     kv_heads: int = 2
@@ -69,7 +70,6 @@ class Layout(NamedTuple):
     trims: tuple = (0, 0)  # how much the head sizes of q and of v fall short of the variant's
     causal: bool = False
     window: tuple | None = None
-    softcap: float | None = None
     is_ragged: bool = False
     seed: int = 0
 
@@ -86,7 +86,6 @@ layouts = st.builds(
     trims=st.sampled_from([(8, 0), (0, 0), (0, 8)]),
     causal=st.sampled_from([True, False]),
     window=st.none() | st.tuples(_SIDES, _SIDES),
-    softcap=st.sampled_from([None, None, 2.0]),
     is_ragged=st.sampled_from([True, False]),
     seed=strategies.SEEDS,
 )
@@ -107,7 +106,7 @@ def _inputs(path, variant, layout, batches, q_len, kv_len):
 
 def _options(path, variant, layout, shape):
     seed, dtype = layout.seed, variant.dtype
-    options = {"causal": layout.causal or variant.score_mod is formulas.decay, "softcap": layout.softcap}
+    options = {"causal": layout.causal or variant.score_mod is formulas.decay, "softcap": variant.softcap}
     options["window"] = layout.window and tuple(shortened(path, side) for side in layout.window)
     options["deterministic"] = variant.deterministic
     for name in ("score_mod", "mask"):
