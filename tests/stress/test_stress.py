@@ -17,6 +17,8 @@ pytestmark = pytest.mark.hopper
 ONE_OF_EACH_FAMILY = [
     "attention-128-causal",
     "attention-64-mask",
+    "attention-64-table",
+    "attention-pages-of-16",
     "decode-paged",
     "gemm-split",
     "gemm-gelu",

@@ -10,6 +10,7 @@ import cukern as ck
 from cukern._ops.attention.cuda import starting_at
 from tests.helpers.models import TINY, TINY_GPT2
 from tests.helpers.support import BF16, F32, with_gradients
+from tests.ops.attention import formulas
 
 PIPELINED_REPEATS = 1000  # a buffer that is refilled while it is still being read shows only as a rare change
 
@@ -57,6 +58,49 @@ def extreme_attention(xp):
     return partial(call, ck.multiply(dout, 2**-8), ck.multiply(q, 20), ck.multiply(k, 20), v)
 
 
+def learnt_table(head_size, xp, is_checked=False):
+    """T5's bias within documents, whose block mask leaves work tiles of every length."""
+    shape = 2, 16, 1100, 1100
+    *inputs, dout, table = normal(xp, *[(2, 1100, 16, head_size)] * 4, (31, 16))
+    t5, documents = formulas.t5(0, shape, BF16), formulas.documents(0, shape)
+    documents = documents.write(ck, xp.asarray(documents.arrays["ids"]))
+    buckets, blocks = xp.asarray(t5.arrays["buckets"]), ck.block_mask(documents, (2, 1, 1100, 1100))
+
+    def attend(q, k, v, table, **options):
+        score_mod = t5.write(ck, table, buckets, t5.arrays["offset"])
+        return ck.attention(q, k, v, score_mod=score_mod, **options)
+
+    in_order = with_gradients(partial(attend, mask=blocks, deterministic=True))
+    in_any_order = with_gradients(partial(attend, mask=documents))
+
+    def call():
+        with ck.checks(is_checked):
+            return [*in_order(dout, *inputs, table), *in_any_order(dout, *inputs, table)[2:4]]  # dk and dv
+
+    return call
+
+
+def dropout_and_sinks(head_size, xp):
+    *inputs, dout, sinks = normal(xp, *[(2, 1100, 16, head_size)] * 4, (16,))
+    options = {"causal": True, "dropout": 0.1, "seed": xp.asarray(np.array(3)), "deterministic": True}
+    return partial(with_gradients(lambda *x: ck.attention(*x[:3], sinks=x[3], **options)), dout, *inputs, sinks)
+
+
+def paged_prompts(page_size, xp, is_checked=False):
+    q, k, v = normal(xp, (3, 700, 16, 128), *[(4096 // page_size, page_size, 4, 128)] * 2)
+    options = {"page_table": integers(xp, len(k), 3, -(-1500 // page_size)), "causal": True}
+    lengths, offsets = xp.asarray([1500, 0, 777]), xp.asarray([[0, 130, 130, 690], [0, 1500, 1509, 2300]])
+
+    def call():
+        with ck.checks(is_checked):
+            return [
+                ck.attention(q, k, v, kv_lengths=lengths, **options),
+                ck.attention_varlen(q[0], k, v, *offsets, **options),
+            ]
+
+    return call
+
+
 def on_backend(name, prepare):
     return lambda xp: starting_at(name)(prepare(xp))
 
@@ -77,6 +121,29 @@ def decoding(is_paged, xp, is_checked=False):
         with ck.checks(is_checked):
             out, lse = ck.attention_decode(q, k, v, lengths, page_table=table, return_lse=True)
         return [out, lse, *ck.merge_attention([out, q], [lse, lse])]
+
+    return call
+
+
+def decoding_with_terms(xp):
+    q, k, v, sinks = normal(xp, (8, 2, 16, 128), *[(8, 2048, 4, 128)] * 2, (16,))
+    lengths, alibi = integers(xp, 2048, 8), formulas.alibi(0, (8, 16), BF16)
+    options = {"score_mod": alibi.write(ck, xp.asarray(alibi.arrays["slopes"])), "sinks": sinks}
+
+    def call():
+        with ck.checks(False):
+            return [ck.attention_decode(q, k, v, lengths, mask=lambda b, h, i, j: j % 3 != i, **options)]
+
+    return call
+
+
+def latent_decoding(xp):
+    q, cache = normal(xp, (8, 1, 128, 576), (256, 64, 1, 576))
+    lengths, table = integers(xp, 2048, 8), integers(xp, 256, 8, 32)
+
+    def call():
+        with ck.checks(False):
+            return [ck.attention_decode(q, cache, cache[..., :512], lengths, page_table=table)]
 
     return call
 
@@ -194,8 +261,13 @@ PIPELINED = {
         for size in (64, 128, 192, 256)
         for kind in ("plain", "causal", "mask", "bias")
     },
+    **{f"attention-{size}-table": partial(learnt_table, size) for size in (64, 128)},
+    **{f"attention-{size}-dropout": partial(dropout_and_sinks, size) for size in (64, 256)},
+    **{f"attention-pages-of-{size}": partial(paged_prompts, size) for size in (3, 16, 128)},
     "decode": partial(decoding, False),
     "decode-paged": partial(decoding, True),
+    "decode-terms": decoding_with_terms,
+    "decode-latent": latent_decoding,
     "gemm": differentiated(ck.linear, (3000, 2048), (3000, 520), (2048, 520), (2048,)),
     "gemm-split": differentiated(ck.matmul, (200, 250), (200, 8192), (8192, 250)),
     "gemm-thin": differentiated(ck.linear, (21, 1001), (21, 2056), (1001, 2056), (1001,)),
@@ -215,6 +287,17 @@ OTHERS = {
         for size in (32, 64, 128, 256)
         for kind in ("causal", "mask", "bias")
     },
+    **{
+        f"attention-{backend}-{name}": on_backend(backend, prepare)
+        for backend in ("mma", "portable")
+        for name, prepare in [
+            ("table", partial(learnt_table, 64)),
+            ("dropout", partial(dropout_and_sinks, 64)),
+            ("paged", partial(paged_prompts, 16)),
+        ]
+    },
+    "attention-table-checked": partial(learnt_table, 64, is_checked=True),
+    "attention-paged-checked": partial(paged_prompts, 16, is_checked=True),
     "attention-mma-ragged": on_backend("mma", ragged_attention),
     "attention-mma-extreme": on_backend("mma", extreme_attention),
     **{f"attention-few-queries-{np.dtype(dtype)}": partial(few_queries, dtype) for dtype in (BF16, F32)},
