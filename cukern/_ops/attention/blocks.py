@@ -1,32 +1,47 @@
 """Finds the cells of 64 x 64 scores that a mask function empties or fills. See tiled/block_mask.cuh."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._cuda import Grid, ceil_div, steps
+from cukern._base import BOOL, UINT64
+from cukern._cuda import Grid, ceil_div, power_of_two, runtime, steps
 from cukern._dispatch import Array, Primitive, Shape, placement
+from cukern._expr.graph import Node, Program
 from cukern._ops import memory
-from cukern._ops.attention import index_checks, program, sequences
+from cukern._ops.attention import index_checks, program, scores, sequences
 from cukern._ops.attention.functions import Bits, Blocks, Function, planned_with_functions
 from cukern._ops.attention.problem import Fields, Problem
 from cukern._ops.attention.sequences import Extents
-from cukern._ops.sort.api import argsort
 
 CELL, BAND, _WORD_CELLS, _THREADS = 64, 128, 32, 256
 _WORD, _COUNT = np.dtype(np.uint32), np.dtype(np.int32)
-_OPEN_SIDE = 2**30
-MAX_TOKENS = 2**29
+_OPEN_SIDE, MAX_TOKENS = 2**30, 2**29
+_PATTERN_WORDS, _CELL_WORD_FIELDS = 128, 4
+_PATTERNS_PER_ROW = 32  # the room, on average, for a row of cells. That is 256 bytes for each token.
+_FEWEST_PATTERNS = 1024  # Room is rounded up, so that similar masks have equal shapes and share launch plans.
 
-KERNEL = program.kernel("attention_classify_cells", "tiled/classify_cells.cu", [index_checks.Variant(program.PLAIN)])
+KERNEL = program.kernel("attention_block_mask", "tiled/block_mask.cu", [index_checks.Variant(program.PLAIN)])
+# It takes the place of a function whose patterns are all stored, so that such masks share their kernels.
+_NEVER_EVALUATED = Function(Program((Node("literal", (), BOOL, True),)), (), ())
 
 
 class Tables(NamedTuple):
     """For kernels whose rows are queries, or for those whose rows are keys. An axis that broadcasts has size 1."""
 
-    cells: Array  # (batch, head, row of cells, 2 x words): for each 32 cells, which are not empty and which are full
-    bands: Array  # (batch, band, 3): the struct Band
+    cells: Array  # (batch, head, row of cells, word): the struct CellWord
+    bands: Array  # (batch, band): the struct Band
     order: Array  # (batch, band): the bands, longest first
+    patterns: Array | None = None
+    has_all_patterns: bool = False
+
+
+class _Job(NamedTuple):
+    function: Function
+    extents: Extents
+    window: tuple[int, int] = _OPEN_SIDE, _OPEN_SIDE
 
 
 def build(function: Function, shape: Shape, device: int | None) -> Blocks:
@@ -34,13 +49,23 @@ def build(function: Function, shape: Shape, device: int | None) -> Blocks:
     if max(shape) >= MAX_TOKENS:
         raise ValueError(f"shape is {shape}; each size must be under 2^29")
     function = function._replace(arrays=tuple(map(memory.copy, function.arrays)))
-    return Blocks(function, shape, _checked_tables(device, function, shape))
+    job = _Job(function, Extents(shape[0], shape[1], shape[2], shape[3], shape[3]))
+    tables, counters = _checked_classes(device, job)
+    if device is None:
+        return Blocks(function, shape, tables)
+    room, has_all = _most_patterns(tables), False
+    if not runtime.is_capturing(device):
+        count = int(placement.asnumpy(counters)[0])
+        room = min(max(power_of_two(count, 2**31), _FEWEST_PATTERNS), max(room, _FEWEST_PATTERNS))
+        has_all = count <= room
+    tables = _finish(device, job, tables, counters, room)
+    return Blocks(function, shape, tuple(x._replace(has_all_patterns=has_all) for x in tables))
 
 
-def _tables(device: int | None, function: Function, shape: Shape) -> tuple[Any, ...]:
-    extents = Extents(shape[0], shape[1], shape[2], shape[3], shape[3])
-    index_checks.check("f", function, extents, device)
-    return _classify(device, function, extents)  # type: ignore[no-any-return]
+@planned_with_functions
+def _checked_classes(device: int | None, job: _Job) -> Any:
+    index_checks.check("f", job.function, job.extents, device)
+    return _classify(device, job)
 
 
 def cells(blocks: Blocks) -> Array:
@@ -48,33 +73,37 @@ def cells(blocks: Blocks) -> Array:
     if not isinstance(by_queries := blocks.tables[0], Tables):
         return by_queries
     words = placement.asnumpy(by_queries.cells)
-    bits = (np.unpackbits(words[..., n::2].copy().view(np.uint8), -1, bitorder="little") for n in range(2))
+    bits = (np.unpackbits(words[..., n].copy().view(np.uint8), -1, bitorder="little") for n in range(2))
     return np.add(*bits)[:, :, : ceil_div(blocks.shape[2], CELL), : ceil_div(blocks.shape[3], CELL)]
 
 
 def with_tables(problem: Problem, described: Fields, *, by_queries: bool, by_keys: bool) -> Problem:
-    """Adds the tables of a mask function that came with none. They may leave out what the window hides."""
-    if problem.mask_mod is None or problem.blocks is not None:
+    """The problem as the tiled kernels take it. New tables may leave out what the window hides."""
+    if problem.mask_mod is None:
         return problem
-    window = problem.options.window(_OPEN_SIDE)
-    tables = _launch(problem.mask_mod, sequences.extents(problem), described, window, (by_queries, by_keys))
-    return problem._replace(blocks=tables)
+    if problem.blocks:
+        return problem._replace(mask_mod=_NEVER_EVALUATED) if problem.blocks[0].has_all_patterns else problem
+    job = _Job(problem.mask_mod, sequences.extents(problem), problem.options.window(_OPEN_SIDE))
+    tables, counters = _cuda_classify(job, described, (by_queries, by_keys))
+    return problem._replace(blocks=_cuda_finish(job, tables, counters, _most_patterns(tables), described))
 
 
 def describe_cells(tables: Tables) -> Fields:
     """The struct Cells."""
-    batch, head, row, _ = (stride // 8 * (size > 1) for size, stride in zip(*_layout(tables.cells), strict=True))
-    return {"words": tables.cells, "batch_stride": batch, "head_stride": head, "row_stride": row}
+    batch, head, row, *_ = (stride // (4 * _CELL_WORD_FIELDS) for stride in scores.strides(tables.cells))
+    strides = {"batch_stride": batch, "head_stride": head, "row_stride": row}
+    return {"words": tables.cells, "patterns": tables.patterns, **strides}
 
 
 def describe_bands(tables: Tables) -> Fields:
     """The struct Bands."""
-    batches, bands, _ = tables.bands.shape
+    batches, bands = tables.order.shape
     return {"bands": tables.bands, "order": tables.order, "batch_stride": bands * (batches > 1)}
 
 
-def _layout(x: Array) -> tuple[Shape, Shape]:
-    return x.shape, x.strides
+def _most_patterns(tables: Sequence[Tables | None]) -> int:
+    rows = max(math.prod(x.cells.shape[:3]) for x in tables if x)
+    return min(_PATTERNS_PER_ROW * rows, 2**22)
 
 
 def _planes(function: Function, extents: Extents) -> tuple[int, int]:
@@ -83,49 +112,73 @@ def _planes(function: Function, extents: Extents) -> tuple[int, int]:
     return extents.count if is_by_batch else 1, extents.heads if function.reads("h") else 1
 
 
-def _numpy(function: Function, extents: Extents) -> tuple[Array]:
-    function, starts = function.widened(), np.arange(0, extents.keys, CELL)
+def _numpy(job: _Job) -> tuple[tuple[Array], None]:
+    extents = job.extents
+    function, starts = job.function.widened(), np.arange(0, extents.keys, CELL)
     found = np.zeros((*_planes(function, extents), ceil_div(extents.rows, CELL), len(starts)), np.uint8)
     for b, h, row in np.ndindex(found.shape[:3] if found.size else 0):
         i, j = np.arange(row * CELL, min((row + 1) * CELL, extents.rows))[:, None], np.arange(extents.keys)
         shown = np.broadcast_to(function.evaluate(function.program.outputs, b=b, h=h, i=i, j=j)[0], (len(i), len(j)))
         found[b, h, row] = np.logical_or.reduceat(shown.any(0), starts)
         found[b, h, row] += np.logical_and.reduceat(shown.all(0), starts)
-    return (found,)
+    return (found,), None
 
 
-def _cuda(function: Function, extents: Extents) -> tuple[Tables | None, ...]:
-    return _launch(function, extents, sequences.of_extents(extents), (_OPEN_SIDE, _OPEN_SIDE), (True, True))
+def _cuda_classify(
+    job: _Job, described: Fields | None = None, wanted: tuple[bool, bool] = (True, True)
+) -> tuple[tuple[Tables | None, ...], Array]:
+    def empty_tables(rows_are_keys: bool) -> Tables:
+        batches, _, cell_rows, _ = shape = _shape(job, rows_are_keys)
+        bands = batches, cell_rows * CELL // BAND
+        cells = steps.zeros((*shape, _CELL_WORD_FIELDS), _WORD)
+        return Tables(cells, steps.zeros((*bands, 3), _COUNT), runtime.empty(bands, _COUNT))
+
+    tables = tuple(empty_tables(bool(n)) if is_wanted else None for n, is_wanted in enumerate(wanted))
+    counters = steps.zeros((3,), UINT64)
+    _launch("classify", job, tables, counters, 0, described)
+    return tables, counters
+
+
+def _cuda_finish(
+    job: _Job, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None = None
+) -> tuple[Tables | None, ...]:
+    tables = tuple(x and x._replace(patterns=runtime.empty((room, _PATTERN_WORDS), _WORD)) for x in tables)
+    for step, each in zip(("finish_queries", "finish_keys"), tables, strict=True):
+        if each:
+            _launch(step, job, tables, counters, room, described)
+    return tables
+
+
+def _shape(job: _Job, rows_are_keys: bool) -> tuple[int, int, int, int]:
+    """Of Tables.cells."""
+    extents = job.extents
+    rows, columns = (extents.keys, extents.rows) if rows_are_keys else (extents.rows, extents.capacity)
+    cell_rows = extents.slots(rows, BAND) * BAND // CELL
+    return *_planes(job.function, extents), cell_rows, ceil_div(columns, CELL * _WORD_CELLS)
 
 
 def _launch(
-    function: Function, extents: Extents, described: Fields, window: tuple[int, int], wanted: tuple[bool, bool]
-) -> tuple[Tables | None, ...]:
-    batches, heads = _planes(function, extents)
-    bands = [extents.slots(tokens, BAND) for tokens in (extents.rows, extents.keys)]
-    words = [ceil_div(tokens, CELL * _WORD_CELLS) for tokens in (extents.capacity, extents.rows)]
-    tables = [
-        Tables(steps.zeros((batches, heads, 2 * n, 2 * width), _WORD), steps.zeros((batches, n, 3), _COUNT), None)
-        if is_wanted
-        else None
-        for n, width, is_wanted in zip(bands, words, wanted, strict=True)
-    ]
+    step: str, job: _Job, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None
+) -> None:
+    _, heads, cell_rows, words = shape = _shape(job, rows_are_keys=step == "finish_keys")
     by_queries, by_keys = (x and {"cells": describe_cells(x), "bands": describe_bands(x)} for x in tables)
-    features, inputs = program.as_mask(function, function.program.outputs[0])
+    features, inputs = program.as_mask(job.function, job.function.program.outputs[0])
     KERNEL.launch(
-        Grid(batches * heads * 2 * bands[0] * words[0], _THREADS),
+        Grid(math.prod(shape), _THREADS),
         index_checks.Variant(features),
         by_queries=by_queries,
         by_keys=by_keys,
-        sequences=described,
-        window={"left": window[0], "right": window[1]},
-        words=max(words[0], 1),
-        cell_rows=max(2 * bands[0], 1),
-        heads=max(heads, 1),
+        counters=counters,
+        pattern_capacity=room,
+        sequences=described or sequences.of_extents(job.extents),
+        window={"left": job.window[0], "right": job.window[1]},
+        words=words,
+        cell_rows=cell_rows,
+        heads=heads,
+        step=step,
         program=inputs,
     )
-    return tuple(x and x._replace(order=argsort(x.bands[..., 0])) for x in tables)
 
 
-_classify = Primitive("block_mask", _numpy, _cuda, late=(Bits,))
-_checked_tables = planned_with_functions(_tables)
+_classify = Primitive("block_mask", _numpy, _cuda_classify, late=(Bits,))
+_finish = Primitive("block_mask", _cuda_finish, _cuda_finish, late=(Bits,))

@@ -47,7 +47,7 @@ class BlockMask:
     @property
     def nbytes(self) -> int:
         """The size of its tables."""
-        return sum(table.nbytes for table in trees.values(self._blocks.tables))
+        return sum(table.nbytes for table in trees.values(self._blocks.tables) if placement.is_array(table))
 
     def __repr__(self) -> str:
         size = f"{self.nbytes / 2**20:.1f} MiB" if self.nbytes >= 2**20 else f"{self.nbytes:,} bytes"

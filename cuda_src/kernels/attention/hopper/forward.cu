@@ -34,8 +34,10 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
     shared.kv_pipeline.init(Config::CONSUMER_WARPS * cluster_ctas());
     if constexpr (Config::STAGES_BIAS)
       for (auto& pipeline : shared.bias_pipeline) pipeline.init(4);
-    // Work tiles are read by the consumer warps, and by the producer threads for Q and for the bias.
-    shared.work_queue.pipeline.init(Config::CONSUMER_WARPS + 1 + stages_bias<Config>(params.bias));
+    // Work tiles are read by the consumer warps, and by the producer threads for Q, the bias and further
+    // pages.
+    shared.work_queue.pipeline.init(Config::CONSUMER_WARPS + page_loaders(params) +
+                                    stages_bias<Config>(params.bias));
     fence_barrier_init();
   }
   // The mbarriers must be initialised before any thread uses them. In a cluster, that includes the other
@@ -49,7 +51,10 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
   if (warp < 4) {
     // The producer needs few registers, so it gives the rest to the consumers (setmaxnreg).
     shrink_registers<Config::PRODUCER_REGISTERS>();
-    if (warp == 0 && (PAGED || elect_one())) produce_keys_and_values(params, shared);
+    if (warp == 0 && elect_one()) produce_keys_and_values(params, shared);
+    if constexpr (PAGED)
+      if (warp >= 2 && 4 - warp < page_loaders(params) && elect_one())
+        help_with_pages(params, shared, 4 - warp);
     if (warp == 1 && elect_one()) produce_queries(params, shared);
     if constexpr (Config::STAGES_BIAS)
       if (warp == 2 && params.bias.is_staged && elect_one()) produce_bias<Config>(params, shared, 1);

@@ -1,9 +1,11 @@
 // Where the Hopper kernels' tiles lie in their tensor maps. cukern/_ops/attention/hopper/operands.py makes
 // those.
 //
-// TMA fills in zeros only outside a map's bounds. To get them past the end of a sequence or a page, a map
-// starts a whole row axis before its array, and has a batch axis that steps by tokens. The batch coordinate
-// then puts the end of the row axis at the last token to be read.
+// TMA fills in zeros only outside a map's bounds. A *ragged* map gives them past the end of a packed sequence
+// or of a page. Its row axis has RAGGED_ROWS rows, and a tile is placed so that its last real token is the
+// last of those. Its head axis takes any offset in the array, and its batch axis takes RAGGED_ROWS rows off
+// again, by a stride that overflows 64 bits. The map cannot simply start before the array, as a load also
+// touches its start.
 #pragma once
 #include "blocks/attention_pages.cuh"
 #include "kernels/attention/tiled/schedule.cuh"
@@ -15,39 +17,43 @@ namespace ck::attention {
 // dropout all are.
 constexpr bool NEEDS_ALIGNED_TILES = MaskFunction::EXISTS || DROPS || PAGED;
 
-// The TMA coordinates of some rows of a sequence that has `length` of an array's `tokens`.
-CK_DEVICE sm90::Origin in_map(bool is_packed, int tokens, sm90::Origin rows, int length) {
-  if (!NEEDS_ALIGNED_TILES || !is_packed) return rows;
-  return {rows.row + tokens - length, rows.head, rows.batch + length};
+constexpr int RAGGED_ROWS = 1 << 30;
+
+// How far a ragged map's offset moves for a page, a token and a head.
+struct RaggedSteps {
+  int page, token, head;
+
+  // The coordinates of a tile whose real rows are the `rows` before token `end`.
+  CK_DEVICE sm90::Origin origin(int rows, int end, int at_head, int at_page = 0) const {
+    return {RAGGED_ROWS - rows, at_page * page + end * token + at_head * head, RAGGED_ROWS};
+  }
+};
+
+// The TMA coordinates of some rows of a sequence of `length` tokens.
+CK_DEVICE sm90::Origin in_map(const Sequences& sequences, const RaggedSteps& steps, sm90::Origin rows,
+                              int length) {
+  if (!NEEDS_ALIGNED_TILES || !sequences.packed) return rows;
+  return steps.origin(length - rows.row, rows.batch + length, rows.head);
 }
 
 // Those of a work tile's keys or queries, from `row` on.
-CK_DEVICE sm90::Origin origin_of(bool is_key, const Sequences& sequences, const WorkTile& work, int head,
-                                 int row) {
-  if (is_key)
-    return in_map(sequences.packed, sequences.keys, {row, head, work.kv_coordinate}, max(work.kv_len, 0));
-  return in_map(sequences.packed, sequences.rows, {row, head, work.q_coordinate}, work.q_len);
+CK_DEVICE sm90::Origin origin_of(bool is_key, const Sequences& sequences, const RaggedSteps& steps,
+                                 const WorkTile& work, int head, int row) {
+  return in_map(sequences, steps, {row, head, is_key ? work.kv_coordinate : work.q_coordinate},
+                is_key ? max(work.kv_len, 0) : work.q_len);
 }
-
-// How far a pool's batch coordinate moves for a page, and for a token.
-struct PoolSteps {
-  int page, token;
-};
 
 // A tile of a paged pool is loaded in pieces, each of which lies within one page.
 struct PagedTiles {
   Pages pages;
   int piece_rows;
-  PoolSteps k_steps, v_steps;
 
   // Of the piece that starts at `key`, from which on the sequence has `keys` keys. A page that is not in the
   // pool reads as zeros.
-  CK_DEVICE sm90::Origin origin(PoolSteps steps, int sequence, int head, int key, int keys) const {
-    const int rows = min(keys, piece_rows);
-    const u64 page = rows > 0 ? pages.page(pages.entry(sequence, key)) : ~0ull;
-    if (!pages.has(page)) return {piece_rows, head, 0};
-    return {piece_rows - rows, head,
-            int(page) * steps.page + (pages.offset_in_page(key) + rows) * steps.token};
+  CK_DEVICE sm90::Origin origin(const RaggedSteps& steps, int sequence, int head, int key, int keys) const {
+    const u64 page = keys > 0 ? pages.page(pages.entry(sequence, key)) : ~0ull;
+    const int rows = pages.has(page) ? min(keys, piece_rows) : 0;
+    return steps.origin(rows, pages.offset_in_page(key) + rows, head, pages.has(page) ? page : 0);
   }
 };
 

@@ -72,12 +72,6 @@ struct MaskBits {
     return bits;
   }
 
-  // Calls use(i, is_shown) for each value i of the accumulator.
-  template <class Use>
-  CK_DEVICE void for_each(Use use) const {
-    unrolled<WORDS * BITS>([&](int i) { use(i, words[i / BITS] & 1u << i % BITS); });
-  }
-
   // In the whole warp.
   CK_DEVICE bool hides_any() const {
     u32 all = ~0u;
@@ -88,9 +82,10 @@ struct MaskBits {
   template <class Hide>
   CK_DEVICE void for_each_hidden(Hide hide) const {
     if (!hides_any()) return;
-    for_each([&](int i, bool is_shown) {
-      if (!is_shown) hide(i);
-    });
+#pragma unroll
+    for (int i = 0; i < WORDS * BITS; ++i) {
+      if (!(words[i / BITS] & 1u << i % BITS)) hide(i);
+    }
   }
 };
 
@@ -110,15 +105,23 @@ struct Mask {
   int column_stride;  // 1, or 0 if broadcast
   Cells cells;
 
-  // This thread's bits of a mask function, which is evaluated unless the warp's cells are full.
+  // This thread's bits of a mask function. It is evaluated only in a partial cell that has no pattern.
   template <bool TRANSPOSED, int N, int WARP_ROWS = 16>
   CK_DEVICE MaskBits<N, WARP_ROWS> evaluate(const WorkTile& work, const Corner& corner, int lane) const {
     using Bits = MaskBits<N, WARP_ROWS>;
-    const CellWord* const row =
-        cells.row(work.sequence, corner.head, work.cell_row + (corner.row / CELL - work.first_row / CELL));
-    const u32 cell = u32(corner.column) / CELL, mine = ((1u << Bits::ACROSS) - 1) << cell % 32;
-    if (warp_uniform(~__ldg(&row[cell / 32].full) & mine) == 0) return Bits::all_shown();
-    return Bits::template of_function<TRANSPOSED>(corner, lane);
+    const int cell_row = work.cell_row + (u32(corner.row) / CELL - u32(work.first_row) / CELL);
+    const u32 first = u32(corner.column) / CELL, mine = ((1u << Bits::ACROSS) - 1) << first % 32;
+    const CellWord* const row = cells.row(work.sequence, corner.head, cell_row);
+    const auto word = bit_cast<CellWord>(__ldg(reinterpret_cast<const uint4*>(row + first / 32)));
+    if (warp_uniform(~word.full & mine) == 0) return Bits::all_shown();
+    if (warp_uniform(!word.patterns_end && word.partial() & mine))
+      return Bits::template of_function<TRANSPOSED>(corner, lane);
+    return {tabulate<Bits::WORDS>([&](int w) {
+      const u32 cell = first + w % Bits::ACROSS, strip = u32(corner.row) / 16 % 4 + w / Bits::ACROSS;
+      if (!(word.partial() >> cell % 32 & 1)) return 0 - (word.full >> cell % 32 & 1);
+      return __ldg(&cells.patterns[word.pattern_of(cell)].words[strip][lane]) >>
+             (N < CELL ? u32(corner.column) % CELL / 2 : 0);
+    })};
   }
 
   // Loads this thread's bits for a warp's scores, which start at (row, column).

@@ -51,17 +51,15 @@ struct Schedule {
   // The index that this CTA takes next. Work tiles of equal length are dealt out round-robin, and unequal
   // ones are drawn from an atomic counter. Each index taken is followed by exactly one draw, so the last draw
   // wraps the counter to 0 and the next launch need not clear it.
-  template <bool BY_WHOLE_WARP = false>
   CK_DEVICE u32 next(u32 index, u32* counter) const {
-    if constexpr (BY_WHOLE_WARP) return warp_uniform(threadIdx.x % 32 ? 0 : next(index, counter));
     return gridDim.x + (counter ? atomicInc(counter, work_tiles - 1) : index);
   }
 
   // The work tile at `index`, or else the next one that has any rows.
-  template <class Config, bool BY_WHOLE_WARP = false>
+  template <class Config>
   CK_DEVICE WorkTile take(u32& index, u32* counter, const Sequences& sequences,
                           const Window<int>& window) const {
-    for (; index < work_tiles; index = next<BY_WHOLE_WARP>(index, counter)) {
+    for (; index < work_tiles; index = next(index, counter)) {
       const WorkTile found = decode<Config>(index, sequences, window);
       if (found.column_tiles != WorkTile::EMPTY_SLOT) return found;
     }

@@ -113,6 +113,7 @@ def _launch(problem: Problem, step: PassPlan, arrays: dict[str, Array], mask: Fi
             for name, x in arrays.items()
         },
         bias=operands.describe_bias(problem, bias_box_rows if variant.stages_bias else None),
+        steps=operands.ragged_steps(problem, arrays),
         mask=mask,
         counter=steps.zeroed_counter(gpu.index) if schedule.tiles_differ(problem) and tiles > ctas else None,
         **{"pass": fields},

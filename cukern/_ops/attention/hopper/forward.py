@@ -84,10 +84,10 @@ KERNEL = program.kernel(
 
 
 def run(problem: Problem, out: Array, lse: Array | None) -> None:
-    gpu, q_len, variant = runtime.current_gpu(), problem.q.shape[1], _choose(problem)
     problem = pages.with_bad_lengths_marked(problem)
     described = sequences.describe(problem)
     problem = blocks.with_tables(operands.readable(problem, described), described, by_queries=True, by_keys=False)
+    gpu, q_len, variant = runtime.current_gpu(), problem.q.shape[1], _choose(problem)
     block_m = WARPGROUP_ROWS * variant.consumers
     constants = schedule.by_queries(problem, block_m)
     tiles, tiles_differ = constants["schedule"]["work_tiles"], schedule.tiles_differ(problem)
@@ -98,10 +98,12 @@ def run(problem: Problem, out: Array, lse: Array | None) -> None:
     has_short_tile = not problem.masked and -q_len % block_m >= WARPGROUP_ROWS
     needs_counter = (tiles_differ or has_short_tile) and cluster == 1 and tiles > ctas
 
+    named = {"q": problem.q, "k": problem.k, "v": problem.v, "out": out}
     KERNEL.launch(
         Grid(ctas, 128 * (1 + variant.consumers), cluster),
         variant,
         q=operands.token_map(problem, problem.q, WARPGROUP_ROWS),
+        steps=operands.ragged_steps(problem, named),
         **operands.kv_maps(problem, box_keys),
         out=operands.token_map(problem, out, _WARP_ROWS),
         mask=masks.describe(problem, rows_are_keys=False, block_m=block_m, block_n=box_keys),

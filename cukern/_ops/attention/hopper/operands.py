@@ -12,6 +12,8 @@ from cukern._ops.attention.problem import Fields, Problem
 from cukern._ops.attention.tiled import arrays, schedule
 
 WARPGROUP_ROWS = 64
+_LEAST_PIECE_ROWS = 8  # of a page; TMA copies smaller pieces more slowly than the mma.sync kernel runs
+_RAGGED_ROWS = 2**30
 
 
 def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
@@ -19,8 +21,10 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
         return f"{gpu.name} is {gpu.arch}, not SM90"
     if problem.q.itemsize != 2:
         return f"they take 16-bit floats, not {problem.q.dtype}"
-    if problem.page_table is not None and any(is_addressable(x) and _pool_steps(x)[2] >= 2**31 for x in problem[1:3]):
-        return "the pool of pages is too large for 32-bit coordinates"
+    if problem.page_table is not None and problem.k.shape[1] % _LEAST_PIECE_ROWS:
+        return f"the page size is not a multiple of {_LEAST_PIECE_ROWS}"
+    if _is_ragged(problem) and max(map(_ragged_end, problem[:3])) >= 2**31:
+        return "its arrays are too large for 32-bit offsets"
     return schedule.unsupported_reason(problem)
 
 
@@ -48,41 +52,50 @@ def readable(problem: Problem, sequences: Fields) -> Problem:
     return problem._replace(bias=memory.padded_copy(bias, bias.shape))
 
 
-def token_map(problem: Problem, x: Array, box_rows: int) -> TensorMap:
-    """For packed sequences the batch axis has a token's stride, so that a neighbour's rows are out of bounds.
-
-    See hopper/sources.cuh.
-    """
-    address, shape, strides = x.data.ptr, x.shape, x.strides
-    if problem.offsets:
-        token_stride = strides[1] if shape[1] > 1 else CHUNK_BYTES
-        address -= shape[1] * token_stride * is_from_start(problem)
-        shape, strides = (shape[1] + is_from_start(problem), *shape[1:]), (token_stride, token_stride, *strides[2:])
-    return TensorMap(address, shape, strides, box_rows)
+def token_map(problem: Problem, x: Array, box_rows: int, *, is_pool: bool = False) -> TensorMap:
+    """A packed sequence's neighbours are out of bounds: the one before, or in a ragged map the one after."""
+    shape, strides = x.shape, x.strides
+    if is_pool or (problem.offsets and is_from_start(problem)):
+        unit, (_, token, _) = _ragged_units(x)
+        shape = _RAGGED_ROWS + 1, _RAGGED_ROWS, _ragged_end(x) + 1, shape[3]
+        strides = 2**64 // _RAGGED_ROWS - unit * token, unit * token, unit, strides[3]
+    elif problem.offsets:
+        shape, strides = (shape[1], *shape[1:]), (strides[1], *strides[1:])
+    return TensorMap(x.data.ptr, shape, strides, box_rows)
 
 
 def kv_maps(problem: Problem, box_rows: int) -> Fields:
     """The forward kernel's fields `k`, `v` and `paging`."""
-    named = {"k": problem.k, "v": problem.v}
-    if problem.page_table is None:
-        return {name: token_map(problem, x, box_rows) for name, x in named.items()} | {"paging": None}
-    piece_rows = math.gcd(problem.k.shape[1], box_rows)
-    paging = {"pages": pages.describe(problem.page_table, problem.k.shape), "piece_rows": piece_rows}
-    maps = {}
-    for name, x in named.items():
-        unit, steps, end = _pool_steps(x)
-        shape, strides = (end + 1, piece_rows, *x.shape[2:]), (unit, unit * steps["token"], *x.strides[2:])
-        maps[name] = TensorMap(x.data.ptr - piece_rows * strides[1], shape, strides, piece_rows)
-        paging[f"{name}_steps"] = steps
-    return maps | {"paging": paging}
+    paging = None
+    if problem.page_table is not None:
+        box_rows = math.gcd(problem.k.shape[1], box_rows)
+        paging = {"pages": pages.describe(problem.page_table, problem.k.shape), "piece_rows": box_rows}
+    k, v = (token_map(problem, x, box_rows, is_pool=bool(paging)) for x in (problem.k, problem.v))
+    return {"k": k, "v": v, "paging": paging}
 
 
-def _pool_steps(pool: Array) -> tuple[int, dict[str, int], int]:
-    """The stride of a pool's batch coordinate, the struct PoolSteps, and the coordinate of the pool's end."""
-    (count, size), strides = pool.shape[:2], pool.strides[:2]
-    page, token = (stride * (length > 1) for length, stride in zip((count, size), strides, strict=True))
-    unit = math.gcd(page, token) or CHUNK_BYTES
-    return unit, {"page": page // unit, "token": token // unit}, ((count - 1) * page + size * token) // unit
+def ragged_steps(problem: Problem, arrays: dict[str, Array]) -> Fields | None:
+    """The struct MapSteps. See hopper/sources.cuh."""
+    if not _is_ragged(problem):
+        return None
+    return {name: dict(zip(("page", "token", "head"), _ragged_units(x)[1], strict=True)) for name, x in arrays.items()}
+
+
+def _is_ragged(problem: Problem) -> bool:
+    return problem.page_table is not None or (bool(problem.offsets) and is_from_start(problem))
+
+
+def _ragged_units(x: Array) -> tuple[int, list[int]]:
+    """The bytes of one step of a ragged map's offset, and the steps along each of the first three axes."""
+    strides = [abs(stride) for stride in scores.strides(x)[:3]]
+    unit = math.gcd(*strides) or CHUNK_BYTES
+    return unit, [stride // unit for stride in strides]
+
+
+def _ragged_end(x: Array) -> int:
+    """The largest offset."""
+    (pages, tokens, heads, _), (page, token, head) = x.shape, _ragged_units(x)[1]
+    return int((pages - 1) * page + tokens * token + (heads - 1) * head)
 
 
 def describe_bias(problem: Problem, box_rows: int | None) -> Fields | None:

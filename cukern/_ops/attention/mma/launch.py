@@ -32,8 +32,9 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
 
 def forward(problem: Problem, out: Array, lse: Array | None) -> None:
     problem = pages.with_bad_lengths_marked(arrays.readable(problem))
-    variant, described = _choose("forward", problem, program.of_forward(problem)), sequences.describe(problem)
+    described = sequences.describe(problem)
     problem = blocks.with_tables(problem, described, by_queries=True, by_keys=False)
+    variant = _choose("forward", problem, program.of_forward(problem))
     constants = schedule.by_queries(problem, variant.block_m)
     mask = masks.describe(problem, rows_are_keys=False, block_m=variant.block_m, block_n=variant.block_n)
     named = {"q": problem.q, "out": out, "lse": lse}

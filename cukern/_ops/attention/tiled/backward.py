@@ -93,9 +93,10 @@ def _run_passes(backend: PassLauncher, problem: Problem, outputs: Outputs, gradi
         engine.write(dv, dense.dv)
         return
     needs_ds = dbias is not None or any(x is not None for x in captured)
-    passes, described = _choose(backend, problem, needs_ds), sequences.describe(problem)
+    separate_dq, described = _separates_dq(backend, problem, needs_ds), sequences.describe(problem)
     problem = backend.readable(problem, described)
-    problem = blocks.with_tables(problem, described, by_queries=not passes[-1].rows_are_keys, by_keys=True)
+    problem = blocks.with_tables(problem, described, by_queries=separate_dq, by_keys=True)
+    passes = backend.choose(problem, separate_dq, program.of_backward(problem))
     outputs = outputs._replace(dout=arrays.addressable("dout", outputs.dout))
     slots, inputs = _prepare(problem, outputs, described, passes[0]), program.inputs(problem, problem.seed)
     mask_for = cache(partial(masks.describe, problem))  # passes with the same tiles share one
@@ -127,16 +128,17 @@ def _scale(problem: Problem) -> float:
     return problem.options.scale * problem.options.kept_scale
 
 
-def _choose(backend: PassLauncher, problem: Problem, needs_ds: bool) -> list[PassPlan]:
+def _separates_dq(backend: PassLauncher, problem: Problem, needs_ds: bool) -> bool:
     """A pass of its own for dQ costs two more GEMMs, but needs neither atomic adds nor their float32 sums."""
-    features = program.of_backward(problem)
-    passes = backend.choose(problem, problem.options.deterministic or needs_ds, features)
+    dq_dim = backend.choose(problem, False, program.PLAIN)[0].dq_dim
+    if problem.options.deterministic or needs_ds or not dq_dim:
+        return True
     q, k, v, *_ = problem
     padded_rows = len(q) * q.shape[2] * sequences.slots(problem, q.shape[1], _SLOT_ROWS) * _SLOT_ROWS
-    if 4 * padded_rows * passes[0].dq_dim <= max(4 * (q.nbytes + k.nbytes + v.nbytes), SMALL_SCRATCH_BYTES):
-        return passes
+    if 4 * padded_rows * dq_dim <= max(4 * (q.nbytes + k.nbytes + v.nbytes), SMALL_SCRATCH_BYTES):
+        return False
     call_log.note("dq gets a pass of its own: its float32 sums would be mostly padding")
-    return backend.choose(problem, True, features)
+    return True
 
 
 def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassPlan) -> Fields:
@@ -154,6 +156,8 @@ def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassP
         "large_lse": large_lse,
         "large_lse_flags": flags,
         "ds_bounds": steps.zeros((described["count"], kv_heads), FLOAT32) if element == "float16" else None,
+        # Dropout leaves dS of very different sizes in different rows, so it is always raised as far as is safe.
+        "lowest_ds_exponent": 12 if problem.options.dropped else 4,
         "flag_count": count,
         "rows": rows,
         "kv_heads": kv_heads,

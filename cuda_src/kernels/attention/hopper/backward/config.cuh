@@ -42,12 +42,17 @@ struct Config {
   static_assert(!ADDS_DQ || BLOCK_N * DIM == CONSUMERS * 64 * 64, "each consumer makes 64 x 64 of dQ");
 };
 
+struct MapSteps {
+  RaggedSteps qk_rows, qk_columns, vo_rows, vo_columns;
+};
+
 struct Params {
   TensorMap qk_rows, qk_columns, vo_rows, vo_columns;
   Bias bias;
   Mask mask;
   u32* counter;  // see Schedule::next
   Pass pass;
+  MapSteps steps;
 };
 
 using RowTile = Tile<Config::BLOCK_M, Config::DIM>;

@@ -31,6 +31,10 @@ struct Config {
   static constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
 };
 
+struct MapSteps {
+  RaggedSteps q, k, v, out;
+};
+
 struct Params {
   TensorMap q, k, v, out;
   Bias bias;
@@ -40,6 +44,7 @@ struct Params {
   u32* counter;  // see Schedule::next
   Sequences sequences;
   Constants constants;
+  MapSteps steps;
   PagedTiles paging;
   ProgramInputs program;
 };
@@ -68,6 +73,14 @@ struct Shared {
   Pipeline<1> bias_pipeline[Config::CONSUMERS];
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
+
+// One thread cannot issue the copies of small pages fast enough, so up to three share each tile's pieces.
+// Warps 0, 3 and 2 have them, unless the last loads a bias.
+CK_DEVICE int page_loaders(const Params& params) {
+  if constexpr (!PAGED) return 1;
+  const int rows = params.paging.piece_rows;
+  return 1 + (rows < Config::BLOCK_N) + (!Config::STAGES_BIAS && 2 * rows < Config::BLOCK_N);
+}
 
 // CTAs in the cluster, which share each K/V tile by multicast.
 CK_DEVICE u32 cluster_ctas() { return Config::CAN_PAIR ? cluster_size() : 1; }

@@ -25,8 +25,7 @@ CK_DEVICE void store_output(const Params& params, const Accumulator<Config::V_DI
     fence_for_tma();
     __syncwarp();
     if (elect_one())
-      store_tile(buffer, params.out, in_map(params.sequences.packed, params.sequences.rows, rows, q_len),
-                 piece);
+      store_tile(buffer, params.out, in_map(params.sequences, params.steps.out, rows, q_len), piece);
   }
 }
 

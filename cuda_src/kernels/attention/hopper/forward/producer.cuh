@@ -1,84 +1,118 @@
-// The producer's two threads: one loads K and V, and one loads Q. Q has its own thread because its buffers
-// are released at other times than those of K and V.
+// The producer's threads: one loads K and V, with help if they are paged, and one loads Q. Q has its own
+// thread because its buffers are released at other times than those of K and V.
 #pragma once
 #include "kernels/attention/hopper/forward/config.cuh"
 
 namespace ck::attention {
 
-// What the producer needs to load a tile of K, and later the same tile of V.
-struct KvTile {
-  Origin origin;
-  int sequence, kv_len;
-};
+// Loads K/V tiles in the order of use: K0, K1, V0, K2, V1 and so on. The order continues across work tiles
+// without a break. Only the loader of rank 0 tells the barriers what to expect.
+class KvLoader {
+ public:
+  CK_DEVICE KvLoader(const Params& params, Shared& shared, int rank)
+      : params(params), shared(shared), rank(rank) {}
 
-// Loads a tile of a paged pool. The whole warp calls this, and each lane takes some of the pieces.
-template <class Tile, class Position>
-CK_DEVICE void load_pages(const Params& params, Shared& shared, Position at, Tile& tile, const TensorMap& map,
-                          PoolSteps steps, const KvTile& from) {
-  const int piece_rows = params.paging.piece_rows, first = threadIdx.x % 32 * piece_rows;
-  const auto look_up = [&](int row) {
-    const int key = from.origin.row + row;
-    return params.paging.origin(steps, from.sequence, from.origin.head, key,
-                                row < Tile::ROWS ? from.kv_len - key : 0);
+  CK_DEVICE void load(const WorkTile& work, int key, bool is_last) {
+    if (SKIPS_TILES && rank == 0) {
+      shared.kv_pipeline.acquire(next_stage);
+      shared.tile_info[next_stage.stage()] = {key, is_last};
+    }
+    const Keys keys{
+        {key, int(params.constants.group.quotient(work.head)), PAGED ? work.sequence : work.kv_coordinate},
+        work.kv_len};
+    load(shared.kv[next_stage.stage()].k, params.k, params.steps.k, keys);
+    load_pending_v();
+    pending_v = keys, has_started = true;
+  }
+
+  CK_DEVICE void finish() {
+    load_pending_v();
+    // The other CTA's consumers arrive on this CTA's mbarriers, so this CTA must not exit before they have.
+    if (cluster_ctas() == 2) shared.kv_pipeline.drain(next_stage);
+  }
+
+ private:
+  struct Keys {
+    Origin first;  // if PAGED, its batch is the sequence
+    int length;    // of the sequence
   };
-  Origin origin = look_up(first);  // before the wait, which hides its latency
-  if (first == 0) shared.kv_pipeline.acquire_for<Tile>(at);
-  __syncwarp();  // no lane may write to the stage before it is acquired
-#pragma unroll 1
-  for (int row = first; row < Tile::ROWS; origin = look_up(row += 32 * piece_rows))
-    load_tile(tile, map, origin, shared.kv_pipeline.full[at.stage()], Evict::LAST, 0, row);
-  __syncwarp();
-}
 
-// Schedules the work tiles, announces them to the other roles, and loads their K/V tiles in the order of use:
-// K0, K1, V0, K2, V1 and so on. The order continues across work tiles without a break. If PAGED, a whole warp
-// runs this, and its first lane does what one thread must.
-CK_DEVICE void produce_keys_and_values(const Params& params, Shared& shared) {
-  const Constants& constants = params.constants;
-  const bool is_leader = !PAGED || threadIdx.x % 32 == 0;
+  const Params& params;
+  Shared& shared;
+  const int rank;
   Cursor<Config::KV_STAGES> next_stage;
-  WorkQueue::Position next_work;
+  Keys pending_v;  // V is loaded one tile behind K
+  bool has_started = false;
 
-  const auto load = [&]<class Tile>(Tile& tile, const TensorMap& map, PoolSteps steps, const KvTile& from) {
-    if constexpr (PAGED) return load_pages(params, shared, next_stage++, tile, map, steps, from);
+  CK_DEVICE void load_pending_v() {
+    if (has_started) load(shared.kv[next_stage.stage()].v, params.v, params.steps.v, pending_v);
+  }
+
+  template <class Tile>
+  CK_DEVICE void load(Tile& tile, const TensorMap& map, const RaggedSteps& steps, const Keys& keys) {
+    if constexpr (PAGED) return load_pieces(tile, map, steps, keys);
+    const Origin from = in_map(params.sequences, steps, keys.first, max(keys.length, 0));
     MBarrier& done = shared.kv_pipeline.acquire_for<Tile>(next_stage++);
     if (cluster_ctas() == 2) {
-      load_tile_multicast(tile, map, from.origin, done, Evict::LAST);
+      load_tile_multicast(tile, map, from, done, Evict::LAST);
     } else {
-      load_tile(tile, map, from.origin, done, Evict::LAST);
+      load_tile(tile, map, from, done, Evict::LAST);
     }
-  };
-  KvTile pending_v;  // V is loaded one tile behind K
-  const auto load_v = [&] {
-    load(shared.kv[next_stage.stage()].v, params.v, params.paging.v_steps, pending_v);
-  };
+  }
 
+  // Another loader's bytes may arrive before rank 0 expects them. The barrier's phase still waits for its
+  // arrival.
+  template <class Tile>
+  CK_DEVICE void load_pieces(Tile& tile, const TensorMap& map, const RaggedSteps& steps, const Keys& keys) {
+    constexpr int AT_ONCE = 3;  // lookups in flight
+    const auto at = next_stage++;
+    const int first = rank * params.paging.piece_rows, step = page_loaders(params) * params.paging.piece_rows;
+#pragma unroll 1
+    for (int row = first; row < Tile::ROWS; row += AT_ONCE * step) {
+      const auto origins = tabulate<AT_ONCE>([&](int n) {
+        const int key = keys.first.row + row + n * step;
+        return params.paging.origin(steps, keys.first.batch, keys.first.head, key,
+                                    row + n * step < Tile::ROWS ? keys.length - key : 0);
+      });
+      if (row == first) shared.kv_pipeline.acquire(at);
+      if (row == 0) shared.kv_pipeline.expect(at, sizeof(Tile));
+      unrolled<AT_ONCE>([&](int n) {
+        if (row + n * step < Tile::ROWS)
+          load_tile(tile, map, origins[n], shared.kv_pipeline.full[at.stage()], Evict::LAST, 0,
+                    row + n * step);
+      });
+    }
+  }
+};
+
+// Schedules the work tiles, announces them to the other roles, and loads their K/V tiles.
+CK_DEVICE void produce_keys_and_values(const Params& params, Shared& shared) {
+  const Constants& constants = params.constants;
+  KvLoader loader(params, shared, 0);
+  WorkQueue::Position next_work;
   prefetch_map(params.k), prefetch_map(params.v);
-  bool started = false;
   for (u32 index = blockIdx.x;;) {
     const WorkTile work =
-        constants.schedule.take<Config, PAGED>(index, params.counter, params.sequences, constants.window);
-    if (is_leader) shared.work_queue.announce(next_work++, work);
+        constants.schedule.take<Config>(index, params.counter, params.sequences, constants.window);
+    shared.work_queue.announce(next_work++, work);
     if (work.column_tiles == 0) break;
-    const int kv_head = constants.group.quotient(work.head);
     ColumnTiles<Config>{work, params.mask, work.head}.for_each([&](int key, bool is_last) {
-      // Drawing the next index as late as possible balances the load best. The two waits below still hide the
-      // atomic's latency.
-      if (is_last) index = constants.schedule.next<PAGED>(index, params.counter);
-      if (SKIPS_TILES && is_leader) {
-        shared.kv_pipeline.acquire(next_stage);
-        shared.tile_info[next_stage.stage()] = {key, is_last};
-      }
-      KvTile tile{{key, kv_head}, work.sequence, work.kv_len};
-      if constexpr (!PAGED) tile.origin = origin_of(true, params.sequences, work, kv_head, key);
-      load(shared.kv[next_stage.stage()].k, params.k, params.paging.k_steps, tile);
-      if (started) load_v();
-      pending_v = tile, started = true;
+      // Drawing the next index as late as possible balances the load best. The loader's two waits still hide
+      // the atomic's latency.
+      if (is_last) index = constants.schedule.next(index, params.counter);
+      loader.load(work, key, is_last);
     });
   }
-  if (started) load_v();
-  // The other CTA's consumers arrive on this CTA's mbarriers, so this CTA must not exit before they have.
-  if (cluster_ctas() == 2) shared.kv_pipeline.drain(next_stage);
+  loader.finish();
+}
+
+CK_DEVICE void help_with_pages(const Params& params, Shared& shared, int rank) {
+  KvLoader loader(params, shared, rank);
+  shared.work_queue.follow([&](const WorkTile& work) {
+    ColumnTiles<Config>{work, params.mask, work.head}.for_each(
+        [&](int key, bool is_last) { loader.load(work, key, is_last); });
+  });
+  loader.finish();
 }
 
 CK_DEVICE void produce_queries(const Params& params, Shared& shared) {
@@ -86,7 +120,8 @@ CK_DEVICE void produce_queries(const Params& params, Shared& shared) {
   Cursor<Config::Q_STAGES> next_stage;
   shared.work_queue.follow([&](const WorkTile& work) {
     const auto rows_of = [&](int consumer) {
-      return origin_of(false, params.sequences, work, work.head, work.first_row + 64 * consumer);
+      return origin_of(false, params.sequences, params.steps.q, work, work.head,
+                       work.first_row + 64 * consumer);
     };
     if constexpr (Config::Q_STAGES == 1) {
       // A single buffer is released less than an iteration before its next tile is needed. That hides the

@@ -21,6 +21,7 @@ struct Scratch {
   // Only for float16: (sequence, KV head), the bits of a float that estimates the largest |dS|. It is zeroed
   // before prepare.cu runs.
   u32* ds_bounds;
+  int lowest_ds_exponent;  // of an estimate that needs no scale
   int flag_count;
   int rows, kv_heads;
   Divisor group;        // the query heads that share a KV head
@@ -52,11 +53,11 @@ struct Scratch {
   // The power of two that dS is multiplied by before it is rounded to float16, and that dQ and dK are divided
   // by. It is 1 unless dS might overflow, as under a scaled loss, or would lose its bits to underflow.
   CK_DEVICE float ds_scale(int sequence, int query_head) const {
-    constexpr int LOWEST = 4, RAISED = 12, HIGHEST = 15;  // exponents of the estimate
+    constexpr int RAISED = 12, HIGHEST = 15;  // exponents of the estimate
     const u32 bits = __ldg(ds_bound(sequence, query_head));
     const int exponent = int(bits >> 23) - 127;
-    if (bits == 0 || (LOWEST <= exponent && exponent <= HIGHEST)) return 1;
-    const int shift = (exponent < LOWEST ? RAISED : HIGHEST) - exponent;
+    if (bits == 0 || (lowest_ds_exponent <= exponent && exponent <= HIGHEST)) return 1;
+    const int shift = (exponent < lowest_ds_exponent ? RAISED : HIGHEST) - exponent;
     return __int_as_float((127 + max(min(shift, 60), -60)) << 23);
   }
 };
