@@ -62,12 +62,15 @@ struct PartialTask {
   }
   CK_DEVICE bool function_shows(int row, Int key) const { return point<MaskFunction>(row, key).is_shown(); }
 
-  // An element of the mask or the bias, or `otherwise` if there is no such array or element.
+  // A row of the mask or the bias, as a function of the key. The array and some key must exist. A row or a
+  // key that does not is replaced by one that does, so that the loads need no branch.
   template <class T>
-  CK_DEVICE T term(const ScoreArray& array, int row, Int key, T otherwise) const {
-    if (!array.data || !has_row(row) || key >= keys.end) return otherwise;
-    return __ldg(reinterpret_cast<const T*>(array.plane(sequence, head(row)) +
-                                            query(row) * array.query_stride + key * array.key_stride));
+  CK_DEVICE auto terms(const ScoreArray& array, int row) const {
+    row = has_row(row) ? row : 0;
+    const u8* const first = array.plane(sequence, head(row)) + query(row) * array.query_stride;
+    return [first, &array, last = keys.end - 1](Int key) {
+      return __ldg(reinterpret_cast<const T*>(first + min(key, last) * array.key_stride));
+    };
   }
 };
 

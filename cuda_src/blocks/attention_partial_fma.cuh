@@ -58,10 +58,10 @@ struct FmaWarp {
       };
       Values<Real, 1> s = {my_dot(q_rows, rows_of(inputs.k))};
       inputs.scores.as<Real>().template apply<Tanh::accurate>(
-          s, [&](auto add) { add(0, task.term<Real>(inputs.bias, my_row, key, 0)); },
+          s, [&](auto add) { add(0, inputs.bias.data ? task.terms<Real>(inputs.bias, my_row)(key) : 0); },
           [&](auto hide) {
-            if (key < seen.begin || key >= seen.end || !task.term<u8>(inputs.mask, my_row, key, true) ||
-                !is_shown)
+            if (key < seen.begin || key >= seen.end ||
+                (inputs.mask.data && !task.terms<u8>(inputs.mask, my_row)(key)) || !is_shown)
               hide(0);
           },
           [&](auto use) { use(0, task.point<ScoreFunction>(my_row, key)); });

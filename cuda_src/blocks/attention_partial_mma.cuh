@@ -42,8 +42,9 @@ struct MmaWarp {
   SoftmaxState<Element> softmax[Scores::ROWS];
   sm80::Accumulator<SIZE, ROWS> out = {};
   // The terms of the next tile's scores.
-  Values<u8, Scores::SIZE> shown;
-  Values<float, Scores::SIZE> bias;
+  // Each bool has a register of its own, since packing them would wait for the loads.
+  Values<u32, Scores::SIZE> shown = tabulate<Scores::SIZE>([](int) { return 1u; });
+  Values<float, Scores::SIZE> bias = {};
   // The mask function's value at each score of the tiles in the stages, with the oldest tile in the lowest
   // bits.
   Choose<STAGES * Scores::SIZE <= 32, u32, u64> function_bits = 0;
@@ -132,14 +133,21 @@ struct MmaWarp {
 
   CK_DEVICE int row_of(int i) const { return lane / 4 + 8 * Scores::row_of(i); }
 
-  // A bit for each of this lane's scores in a tile.
+  // A bit for each of this lane's scores in a tile. Most rows may not exist, so the warp evaluates two that
+  // do at a time, and each lane picks its own bits from the vote.
   CK_DEVICE u32 evaluate_mask(int tile_key) const {
     u32 bits = 0;
     if constexpr (MaskFunction::EXISTS) {
-      unrolled<Scores::SIZE>([&](int i) {
-        const int row = row_of(i), key = key_of(i, tile_key);
-        bits |= (task.function_shows(row, key) & task.has_row(row) & key < task.keys.end) << i;
-      });
+      const int key = tile_key + lane % KEYS;
+#pragma unroll 1
+      for (int first = 0; first < ROWS && task.has_row(first); first += 2) {
+        const int row = first + lane / KEYS;
+        const u32 votes =
+            __ballot_sync(ALL_LANES, task.function_shows(row, key) & task.has_row(row) & key < task.keys.end);
+        const u32 mine = votes >> (lane / 4 % 2 * KEYS + lane % 4 * 2);
+        if (first % 8 / 2 == lane / 8)
+          bits |= (mine & 3 | (mine >> 8 & 3) << Scores::index(0, 2)) << Scores::index(first / 8, 0);
+      }
     }
     return bits;
   }
@@ -150,10 +158,11 @@ struct MmaWarp {
 
   CK_DEVICE void fetch_terms(int tile_key) {
     if constexpr (MASKED) {
-      unrolled<Scores::SIZE>([&](int i) {
-        shown[i] = task.term<u8>(inputs.mask, row_of(i), key_of(i, tile_key), true);
-        bias[i] = task.term<float>(inputs.bias, row_of(i), key_of(i, tile_key), 0);
-      });
+      const auto fetch = [&]<class T>(T, const ScoreArray& array, auto& to) {
+        if (!array.data || tile_key >= task.keys.end) return;
+        unrolled<Scores::SIZE>([&](int i) { to[i] = task.terms<T>(array, row_of(i))(key_of(i, tile_key)); });
+      };
+      fetch(u8{}, inputs.mask, shown), fetch(float{}, inputs.bias, bias);
     }
   }
 

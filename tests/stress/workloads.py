@@ -8,6 +8,7 @@ import numpy as np
 
 import cukern as ck
 from cukern._ops.attention.cuda import starting_at
+from cukern._ops.attention.decode.latent import without_wgmma
 from tests.helpers.models import TINY, TINY_GPT2
 from tests.helpers.support import BF16, F32, with_gradients
 from tests.ops.attention import formulas
@@ -138,12 +139,12 @@ def decoding_with_terms(xp):
 
 
 def latent_decoding(xp):
-    q, cache = normal(xp, (8, 1, 128, 576), (256, 64, 1, 576))
+    q, cache, values = normal(xp, (8, 1, 128, 576), (256, 64, 1, 576), (256, 64, 1, 512))
     lengths, table = integers(xp, 2048, 8), integers(xp, 256, 8, 32)
 
     def call():
         with ck.checks(False):
-            return [ck.attention_decode(q, cache, cache[..., :512], lengths, page_table=table)]
+            return [ck.attention_decode(q, cache, v, lengths, page_table=table) for v in (cache[..., :512], values)]
 
     return call
 
@@ -268,6 +269,7 @@ PIPELINED = {
     "decode-paged": partial(decoding, True),
     "decode-terms": decoding_with_terms,
     "decode-latent": latent_decoding,
+    "decode-latent-mma": lambda xp: without_wgmma()(latent_decoding(xp)),
     "gemm": differentiated(ck.linear, (3000, 2048), (3000, 520), (2048, 520), (2048,)),
     "gemm-split": differentiated(ck.matmul, (200, 250), (200, 8192), (8192, 250)),
     "gemm-thin": differentiated(ck.linear, (21, 1001), (21, 2056), (1001, 2056), (1001,)),

@@ -75,9 +75,9 @@ extern "C" __global__ void __launch_bounds__(128, PARTS == 1 ? 1 : 4)
   const int stride = params.parts.value;
 
   // The first pass is a dry run that touches no array. It brings the code into the instruction caches, which
-  // would otherwise take 1.5 us after the wait.
+  // would otherwise take 1.5 us after the wait. The latent kernels leave this one no room to start early.
 #pragma unroll 1
-  for (int pass = 0; pass < 2; ++pass) {
+  for (int pass = PARTS > 1; pass < 2; ++pass) {
     const bool is_dry_run = pass == 0;
     // Threads with no work wait too. Otherwise this kernel could end, and the next one start, before the
     // first kernel has finished.

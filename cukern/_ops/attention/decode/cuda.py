@@ -230,7 +230,9 @@ def _occupancy(gpu: Gpu, variant: Variant, ctas_per_partition: int) -> schedule.
     shared_bytes = variant.shared_bytes(warps)
     blocks_per_sm = min(variant.blocks_per_sm, gpu.shared_bytes // shared_bytes)
     resident = gpu.multiprocessors * blocks_per_sm // ctas_per_partition
-    enough_blocks = gpu.multiprocessors * ceil_div(_ENOUGH_SHARED_BYTES, shared_bytes)
+    # A function's loads stall its warp, so it takes twice the warps to keep memory busy.
+    enough_bytes = _ENOUGH_SHARED_BYTES * (1 + variant.program.has_functions)
+    enough_blocks = gpu.multiprocessors * ceil_div(enough_bytes, shared_bytes)
     enough = min(max((enough_blocks + ctas_per_partition // 4) // ctas_per_partition, 1), resident)
     cluster = PARTIAL.largest_cluster(variant, gpu, threads=32 * warps, shared_bytes=shared_bytes)
     # Clusters do not pack tightly, so they need room to spare. They merge a fixed number of warps.

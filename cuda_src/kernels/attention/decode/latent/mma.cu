@@ -12,6 +12,10 @@ constexpr int WARPS = 4, KEYS = 16, STAGES = 3, COLUMNS = V_DIM / WARPS;
 using Scores = Accumulator<KEYS, ROWS>;
 using Stage = WideTile<KEYS>;
 
+struct Params {
+  LatentCall call;
+};
+
 struct Shared {
   WideTile<ROWS> q;
   Stage stages[STAGES];  // a separate V takes turns with K
@@ -20,14 +24,14 @@ struct Shared {
 };
 
 struct Worker {
-  const Params& params;
+  const LatentCall& call;
   Shared& shared;
   const Split& split;
   const int warp, lane;
 
   const Copier<KEYS> copier = {warp, lane};
   KeyWalk<KEYS> walk = {split.task, split.task.keys.begin + copier.my_row()};
-  const u8* v_row = nullptr;
+  KeyPlace place;
   bool is_v_next = false;
   int filled = 0, taken = 0;  // the stages to fill and to take next
 
@@ -43,29 +47,26 @@ struct Worker {
       softmax.prepare(key);
       const Stage* stage = take_stage();
       Scores s = multiply_keys(*stage);
-      softmax.update(s, key);
-      if (must_rescale(softmax.factor)) out.scale_rows(softmax.factor);
-      if (!params.is_v_in_k) stage = take_stage();
-      sm80::gemm<KEYS>(out, sm80::as_operand<Element>(s), stage->as_b<Major::MN>(lane, 0, warp * COLUMNS));
+      const auto p = softmax.update(s, key, tile == 0);
+      if (softmax.must_rescale) out.scale_rows(softmax.factor);
+      if (!call.is_v_in_k) stage = take_stage();
+      sm80::gemm<KEYS>(
+          out, [&](int row, int) { return p[row / 16]; }, stage->as_b<Major::MN>(lane, 0, warp * COLUMNS));
     }
     ptx::cp_async_wait<0>();
     // This is a barrier too: all copies have landed and all reads are done, so the next split may start.
     const bool met_bad_page = __syncthreads_or(walk.met_bad_page);
-    store_rows(params.results, out, softmax.finish(params.results, met_bad_page, warp == 0), warp * COLUMNS,
+    store_rows(call.results, out, softmax.finish(call.results, met_bad_page, warp == 0), warp * COLUMNS,
                lane);
   }
 
   CK_DEVICE void fill_stage() {
-    const u8* row = v_row;
-    if (!is_v_next) {
-      const auto rows = walk.next();
-      row = rows.k, v_row = rows.v;
-    }
-    const int size = is_v_next ? params.inputs.v.size : params.inputs.k.size;
-    copier.start(shared.stages[filled], row, size);
+    if (!is_v_next) place = walk.next();
+    const Heads& cache = is_v_next ? call.inputs.v : call.inputs.k;
+    copier.start(shared.stages[filled], place.in(cache, split.task), cache.size);
     ptx::cp_async_commit();
     filled = filled + 1 == STAGES ? 0 : filled + 1;
-    is_v_next = !is_v_next && !params.is_v_in_k;
+    is_v_next = !is_v_next && !call.is_v_in_k;
   }
 
   CK_DEVICE const Stage* take_stage() {
@@ -101,6 +102,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   ptx::pdl_launch_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
   const int warp = warp_uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-  for_each_split(params, lane, shared.spans[warp],
-                 [&](const Split& split) { Worker{params, shared, split, warp, lane}.run(); });
+  for_each_split(params.call, lane, shared.spans[warp],
+                 [&](const Split& split) { Worker{params.call, shared, split, warp, lane}.run(); });
 }

@@ -15,7 +15,7 @@ using sm80::Accumulator;
 constexpr int ROWS = CK_ROWS, QK_DIM = 576, V_DIM = 512, SLABS = QK_DIM / 64;
 constexpr bool MASKED = CK_MASKED;  // it reads a mask and a bias
 
-struct Params {
+struct LatentCall {
   DecodeInputs inputs;
   Schedule schedule;
   Results<float> results;
@@ -39,24 +39,35 @@ struct Split {
 // Calls body(split) for each split of the CTA's partition. Every lane of the warp must call this.
 // `parked` is shared memory of the warp's own, which frees the schedule's registers for the body.
 template <class Body>
-CK_DEVICE void for_each_split(const Params& params, int lane, Span<int>& parked, Body body) {
-  const int first_row = params.row_tiles.remainder(blockIdx.x) * ROWS;
-  const int head_of_partition = params.row_tiles.quotient(blockIdx.x);
-  const int kv_head = params.kv_heads.remainder(head_of_partition);
-  const int partition = params.kv_heads.quotient(head_of_partition);
-  Span<int> span = params.schedule.first_in_partition(lane, partition);
+CK_DEVICE void for_each_split(const LatentCall& call, int lane, Span<int>& parked, Body body) {
+  const int first_row = call.row_tiles.remainder(blockIdx.x) * ROWS;
+  const int head_of_partition = call.row_tiles.quotient(blockIdx.x);
+  const int kv_head = call.kv_heads.remainder(head_of_partition);
+  const int partition = call.kv_heads.quotient(head_of_partition);
+  Span<int> span = call.schedule.first_in_partition(lane, partition);
   if (!span.reaches(partition)) return;
   while (span.starts_by(partition)) {
     if (lane == 0) parked = span;
     __syncwarp();  // The other lanes may read it.
-    body(Split{{params.inputs, span.sequence, span.kv_len, kv_head, first_row, 0, span.keys_in(partition)},
+    body(Split{{call.inputs, span.sequence, span.kv_len, kv_head, first_row, 0, span.keys_in(partition)},
                span.slot(partition),
                span.lies_within(partition)});
     span = parked;
     __syncwarp();  // They all have, so it may be overwritten.
-    if (!params.schedule.advance(span)) return;
+    if (!call.schedule.advance(span)) return;
   }
 }
+
+// Where a key lies in the caches.
+struct KeyPlace {
+  u32 page, offset;
+  bool exists;
+
+  // Null for a key that must not be read.
+  CK_DEVICE const u8* in(const Heads& cache, const PartialTask<int>& task) const {
+    return exists ? cache.at(page, offset, u32(task.kv_head)) : nullptr;
+  }
+};
 
 // One lane's walk over every STEP-th key of a split. It looks each page up a step before it is needed.
 template <int STEP>
@@ -66,19 +77,14 @@ struct KeyWalk {
   Pages::Entry entry = look_up();
   bool met_bad_page = false;
 
-  struct Rows {
-    const u8 *k, *v;  // null for a key that must not be read
-  };
-
-  CK_DEVICE Rows next() {
-    const DecodeInputs& inputs = task.inputs;
-    const u64 page = inputs.pages.page(entry);
-    const bool is_used = key < task.keys.end, is_in_pool = inputs.pages.has(page);
-    const u32 outer = page, token = inputs.pages.offset_in_page(key), head = task.kv_head;
-    met_bad_page |= is_used && !is_in_pool;
+  CK_DEVICE KeyPlace next() {
+    const Pages& pages = task.inputs.pages;
+    const u64 page = pages.page(entry);
+    const bool is_used = key < task.keys.end;
+    const KeyPlace place = {u32(page), u32(pages.offset_in_page(key)), is_used && pages.has(page)};
+    met_bad_page |= is_used && !place.exists;
     key += STEP, entry = look_up();
-    if (!is_used || !is_in_pool) return {};
-    return {inputs.k.at(outer, token, head), inputs.v.at(outer, token, head)};
+    return place;
   }
 
   CK_DEVICE Pages::Entry look_up() const {
@@ -132,30 +138,55 @@ struct alignas(16) RowTarget {
 template <int KEYS, int WARP_ROWS>
 struct WarpSoftmax {
   using Scores = Accumulator<KEYS, WARP_ROWS>;
-  // A maximum is raised only when a score exceeds it by this much, so O is seldom rescaled. P stays under
-  // 256, which float16 holds.
-  static constexpr float HEADROOM = 5.5f;
+  using Fragments = Values<sm80::Fragment<Element>, KEYS / 16 * WARP_ROWS / 16>;  // row by row
+  static constexpr float LARGEST_P = 256, LOG2_E = 1.44269504f;
 
   const Split& split;
   const int first_row, lane;
 
   const PartialTask<int>& task = split.task;
+  const ScorePolicy<float> policy = task.inputs.scores.as<float>();
   const Values<Range<int>, Scores::ROWS> seen =
       tabulate<Scores::ROWS>([&](int r) { return task.keys_seen_by(first_row + lane / 4 + 8 * r); });
   SoftmaxState<Element> rows[Scores::ROWS];  // each sum covers only this lane's keys
-  float factor[Scores::ROWS];                // what O must be multiplied by before the latest P is added
   u32 hidden;                                // a bit for each score of the next tile
+  // Whether O must be multiplied by `factor` before the latest P is added. All lanes agree.
+  bool must_rescale;
+  float factor[Scores::ROWS];
 
-  // Turns the dot products of a tile into P, after prepare().
-  CK_DEVICE void update(Scores& s, int tile_key) {
+  // Turns the dot products of a tile into P, after prepare(). It first tries the maxima of the tiles before,
+  // and keeps them unless P comes out too large. So most tiles need no maximum, no shuffle and no rescaling.
+  CK_DEVICE Fragments update(Scores& s, int tile_key, bool is_first) {
     apply_policy(s, tile_key);
+    Fragments p;
+    Values<float, Scores::ROWS> sums;
+#pragma unroll 1
+    for (bool raises = is_first;; raises = true) {
+      if (raises) raise(s);
+      must_rescale = raises && !is_first;
+      Scores weights;
+      unrolled<Scores::SIZE>(
+          [&](int i) { weights[i] = ptx::exp2_approx((s[i] - rows[s.row_of(i)].top) * LOG2_E); });
+      unrolled<Fragments::size>([&](int n) {
+        p[n] = sm80::as_operand<Element>(weights)(n / (KEYS / 16) * 16, n % (KEYS / 16) * 16);
+      });
+      bool fits = true;
+      unrolled<Scores::ROWS>([&](int r) {
+        sums[r] = weights[s.index(r, 0)];
+        unrolled<KEYS / 4 - 1>([&](int e) { sums[r] += weights[s.index(r, e + 1)]; });
+        fits &= sums[r] <= LARGEST_P;
+      });
+      if (raises || __all_sync(ALL_LANES, fits)) break;
+    }
+    unrolled<Scores::ROWS>([&](int r) { rows[r].sum += sums[r]; });
+    return p;
+  }
+
+  CK_DEVICE void raise(const Scores& s) {
     unrolled<Scores::ROWS>([&](int r) {
-      const auto at = [&](int e) -> float& { return s[s.index(r, e)]; };
-      float top = at(0);
-      unrolled<KEYS / 4>([&](int e) { top = fmax(top, at(e)); });
-      top = lanes_max<4>(top);
-      factor[r] = rows[r].raise(top - rows[r].top > HEADROOM ? top : rows[r].top);
-      unrolled<KEYS / 4>([&](int e) { rows[r].sum += at(e) = rows[r].weight(at(e)); });
+      float top = s[s.index(r, 0)];
+      unrolled<KEYS / 4>([&](int e) { top = fmax(top, s[s.index(r, e)]); });
+      factor[r] = rows[r].raise(lanes_max<4>(top));
     });
   }
 
@@ -163,7 +194,7 @@ struct WarpSoftmax {
   // that their addresses fit in registers.
   template <bool LOADS, class Use>
   CK_DEVICE void for_each_score(int tile_key, Use use) const {
-    constexpr int RUN = 8;
+    constexpr int RUN = Scores::SIZE < 16 ? Scores::SIZE : 16;
     for_each_index<Scores::SIZE / RUN>([&]<int R>() {
       sm80::run_in_order<LOADS && Scores::SIZE != RUN>([&] {
         unrolled<RUN>([&](int n) {
@@ -174,12 +205,16 @@ struct WarpSoftmax {
     });
   }
 
+  CK_DEVICE bool reads(const ScoreArray& array, int tile_key) const {
+    return MASKED && array.data && tile_key < task.keys.end;
+  }
+
   // Evaluates the masks for a tile, which can be done while it arrives.
   CK_DEVICE void prepare(int tile_key) {
     hidden = 0;
-    if (MASKED && task.inputs.mask.data) {
+    if (reads(task.inputs.mask, tile_key)) {
       for_each_score<true>(tile_key, [&](int i, int row, int key) {
-        hidden |= u32(!task.term<u8>(task.inputs.mask, row, key, true)) << i;
+        hidden |= u32(!task.terms<u8>(task.inputs.mask, row)(key)) << i;
       });
     }
     if constexpr (MaskFunction::EXISTS)
@@ -196,12 +231,12 @@ struct WarpSoftmax {
 
   CK_DEVICE void apply_policy(Scores& s, int tile_key) const {
     const DecodeInputs& inputs = task.inputs;
-    inputs.scores.as<float>().apply<TANH_FOR<Element>>(
+    policy.apply<TANH_FOR<Element>>(
         s,
         [&](auto add) {
-          if (!MASKED || !inputs.bias.data) return unrolled<Scores::SIZE>([&](int i) { add(i, 0.f); });
+          if (!reads(inputs.bias, tile_key)) return unrolled<Scores::SIZE>([&](int i) { add(i, 0.f); });
           for_each_score<true>(
-              tile_key, [&](int i, int row, int key) { add(i, task.term<float>(inputs.bias, row, key, 0)); });
+              tile_key, [&](int i, int row, int key) { add(i, task.terms<float>(inputs.bias, row)(key)); });
         },
         [&](auto hide) {
           if (!hidden) return;
@@ -233,13 +268,6 @@ struct WarpSoftmax {
     });
   }
 };
-
-template <int COUNT>
-CK_DEVICE bool must_rescale(const float (&factor)[COUNT]) {
-  bool is_due = false;
-  unrolled<COUNT>([&](int r) { is_due |= factor[r] != 1; });
-  return __any_sync(ALL_LANES, is_due);
-}
 
 // A warp writes its columns of O, from `first_column` on. Its rows are all for the output, or all for a slot.
 template <int N, int WARP_ROWS>
