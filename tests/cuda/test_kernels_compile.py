@@ -6,13 +6,16 @@ import re
 import pytest
 
 import cukern as ck
-from cukern._cuda import compiler, sources
+from cukern._cuda import compiler, runtime, sources
 from cukern._cuda.kernel import Kernel, macros
 from cukern._ops.attention.hopper import backward, forward
 from cukern._ops.attention.mma import launch as mma
 from cukern._ops.gemm import hopper as gemm
 from cukern._vm import cuda as vm
+from tests.emulator import dry_hopper, fake_cupy
 from tests.helpers import sass
+from tests.helpers.support import BF16, skip_outside_sample
+from tests.ops.attention import formulas
 
 for module in pkgutil.iter_modules(ck.__path__):
     if module.name in ck.__all__:
@@ -38,7 +41,7 @@ def builds(everything):
 
 
 def pytest_generate_tests(metafunc):
-    if "arch" in metafunc.fixturenames:
+    if "kernel" in metafunc.fixturenames:
         chosen = list(builds(metafunc.config.getoption("--all-variants")))
         ids = ["-".join(map(str, (kernel.name, *macros(variant).values(), arch))) for kernel, variant, arch in chosen]
         metafunc.parametrize(("kernel", "variant", "arch"), chosen, ids=ids)
@@ -90,3 +93,70 @@ def test_compiles_cleanly(kernel, variant, arch):
             assert ("UTMASTG" in code) == (variant.epilogue != "Accumulate")
         else:
             assert ("UBLKRED" in code) == (variant.dq and variant.dk)
+
+
+# Ordinary uses of attention's options, and the architectures and head sizes at which each is in the sample.
+GENERATED = {
+    "alibi": [(HOPPER, 128)],
+    "t5": [(HOPPER, 64), ("sm_80", 64)],
+    "documents": [(HOPPER, 128), ("sm_86", 128)],
+    "neighbourhood": [(HOPPER, 64)],
+    "block_mask": [(HOPPER, 128)],
+    "dropout": [(HOPPER, 64), ("sm_86", 64)],
+    "sinks": [(HOPPER, 64)],
+    "pages": [(HOPPER, 128), ("sm_80", 128)],
+}
+
+
+def call_attention(cupy, use, head_size):
+    """Both passes, where only T5's table is learnt. Pages are for serving, so they get only the forward pass."""
+    q, shape = cupy.empty((2, 512, 4, head_size), BF16), (2, 4, 512, 512)
+    if use == "pages":
+        pool = q.reshape(-1, 16, 4, head_size)
+        return ck.attention(q, pool, pool, page_table=cupy.empty((2, 32), "int32"), causal=True)
+
+    def attend(q, learnt):
+        if use in ("dropout", "sinks"):
+            return ck.attention(q, q, q, **({"sinks": learnt[0]} if use == "sinks" else {"dropout": 0.1, "seed": 0}))
+        if use == "block_mask":
+            return ck.attention(q, q, q, mask=ck.block_mask(lambda b, h, i, j: j <= i, shape, device="cuda"))
+        formula = getattr(formulas, use)(0, shape, BF16)
+        arrays = {name: x if isinstance(x, int) else cupy.asarray(x) for name, x in formula.arrays.items()}
+        function = formula.write(ck, **arrays | ({"table": learnt} if use == "t5" else {}))
+        return ck.attention(q, q, q, **{"score_mod" if formula.learnt else "mask": function})
+
+    return ck.vjp(attend, q, cupy.empty((31, 4), BF16))[1](q)
+
+
+def launched_by(use, head_size, arch):
+    """The attention kernels and variants that a GPU of this architecture would be given."""
+    launched, load, number = {}, Kernel.load, compiler.arch_number(arch)
+    facts = {"major": number // 10, "minor": number % 10, "sharedMemPerBlockOptin": runtime.shared_bytes_of(number)}
+
+    def noting(kernel, variant, gpu):
+        launched[kernel, variant] = None
+        return load(kernel, variant, gpu)
+
+    with dry_hopper.activate() as gpu, pytest.MonkeyPatch.context() as patch, ck.checks(False):
+        patch.setattr(fake_cupy, "PROPERTIES", fake_cupy.PROPERTIES | facts)
+        patch.setattr(fake_cupy, "ARCH", arch)
+        patch.setattr(Kernel, "load", noting)
+        call_attention(gpu.cupy, use, head_size)
+    return [(kernel, variant) for kernel, variant in launched if "attention" in kernel.name]
+
+
+@pytest.mark.compiler
+@pytest.mark.emulator
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("arch", [HOPPER, "sm_80", "sm_86"])
+@pytest.mark.parametrize("use", GENERATED)
+def test_generated_attention_compiles_cleanly(request, use, arch, head_size):
+    skip_outside_sample(request, (arch, head_size) in GENERATED[use])
+    launched = launched_by(use, head_size, arch)
+    passes = (forward.KERNEL, backward.KERNEL) if arch == HOPPER else MMA
+    assert set(passes[: 1 if use == "pages" else 2]) <= {kernel for kernel, _ in launched}
+    cubins = [(kernel.name, kernel.build(variant, arch)) for kernel, variant in launched]
+    spills = [f"{name} spills {cubin.spilled_bytes} bytes" for name, cubin in cubins if cubin.spilled_bytes]
+    assert not spills, ", ".join(spills)
+    for _, cubin in cubins:
+        assert not re.search(r"warning|C75\d\d|serialized|[1-9]\d* bytes stack frame", cubin.log), cubin.log
