@@ -9,6 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import cukern as ck
+from tests.helpers.captures import counted
 from tests.helpers.support import F16, F32, each, share
 from tests.ops.attention import formulas, strategies, variants
 from tests.ops.attention.variants import DOCUMENTS, EVERYTHING, SMALL, Layout, Variant
@@ -45,6 +46,39 @@ def test_tiles_that_are_empty_full_and_mixed(path, causal):
     options["mask"].arrays["ids"][:] = np.searchsorted(ends, np.arange(arrays[1].shape[1]), "right")
     variants.run_and_check(path, arrays, options)
     variants.run_and_check(path, arrays, options, partial(with_blocks, path, variants.shape_of_scores(arrays)))
+
+
+@pytest.mark.parametrize(
+    ("batches", "q_len", "kv_len"), [(1, 65, 4400), (1, 2200, 65), pytest.param(8, 65, 4400, marks=pytest.mark.gpu)]
+)
+def test_long_rows_in_which_nearly_every_cell_is_mixed(request, path, batches, q_len, kv_len):
+    """A row's cells take several words of a table, and there may be no room to store all of their patterns."""
+    variants.skip_unless_sampled(request, path, DOCUMENTS._replace(on_gpu="hopper mma", emulated="mma"))
+    stretch = 1 if path.is_fast else 3
+    layout = Layout(batches, kv_heads=1, group=1, q_len=stretch * q_len, kv_len=stretch * kv_len)
+    arrays, options = variants.problem(path, DOCUMENTS, layout)
+    ids = options["mask"].arrays["ids"]
+    ids[:] = np.random.default_rng(0).integers(0, 3, ids.shape)
+    ids[:, 2000:2100] = 3
+    if batches == 1:
+        variants.run_and_check(path, arrays, options)
+    variants.run_and_check(path, arrays, options, partial(with_blocks, path, variants.shape_of_scores(arrays)))
+
+
+@each("builds_inside", [False, True])
+def test_a_captured_function_takes_new_documents(path, builds_inside):
+    arrays, options = variants.problem(path, DOCUMENTS)
+    q, k, v = map(path.put, arrays[:3])
+
+    def build(ids):
+        return variants.block_mask(path, options["mask"].write(ck, ids), variants.shape_of_scores(arrays))
+
+    captured, runs = counted(lambda x: ck.attention(q, k, v, mask=build(x) if builds_inside else x, return_lse=True))
+    for seed in range(3):
+        changed = variants.problem(path, DOCUMENTS, SMALL._replace(seed=seed))[1]
+        ids = path.put(changed["mask"].arrays["ids"])
+        variants.check(path, list(map(ck.asnumpy, captured(ids if builds_inside else build(ids)))), arrays, changed)
+    assert len(runs) == (3 if path.name == "numpy" else 1)
 
 
 def test_it_serves_many_calls_whatever_becomes_of_the_arrays_that_it_read(path):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import cukern as ck
 from tests.helpers.support import BF16, F32, F64, each, share
 from tests.ops.attention import formulas, strategies, variants
+from tests.ops.attention.gpu import on_hopper
 from tests.ops.attention.variants import DOCUMENTS, DROPOUT, EVERYTHING, SINKS, SMALL, T5, Layout, Variant
 
 WITH_BIAS = Variant(
@@ -48,6 +49,21 @@ def test_a_mask_in_an_array_beside_the_other_options(request, path):
 @given(layout=variants.layouts, pairs=pairs)
 def test_packed_sequences(path, variant, layout, pairs):
     variants.run_and_check(path, *variants.packed_problem(path, variant, layout, pairs))
+
+
+@on_hopper
+@each("is_packed", [False, True])
+@variants.each_variant(EVERYTHING, T5, DOCUMENTS, DROPOUT, SINKS)
+def test_many_work_tiles_for_each_cta(path, variant, is_packed):
+    """Small shapes give each CTA one work tile. Here the pipelines and the sums run across them."""
+    layout = variants.MANY_WORK_TILES._replace(causal=is_packed)
+    arrays, options = (
+        variants.packed_problem(path, variant, layout, PAIRS * 3)
+        if is_packed
+        else variants.problem(path, variant, layout)
+    )
+    results = variants.on_own_kernels(path, variants.both_passes, arrays, options)
+    variants.check_against_mma(path, results, variants.both_passes, arrays, options)
 
 
 @each("poisoned", [0, 3])

@@ -12,10 +12,11 @@ import cukern as ck
 from tests.helpers import kv_caches
 from tests.helpers.support import BF16, F16, F32, F64, INTEGERS, each, share
 from tests.ops.attention import variants
+from tests.ops.attention.gpu import on_hopper
 from tests.ops.attention.variants import EVERYTHING, EVERYWHERE, SMALL, Layout, Variant
 
 PLAIN = Variant(BF16, 64, **EVERYWHERE)
-PAGE_SIZES = [1, 3, 16, 48, 128, 256]
+PAGE_SIZES = [1, 3, 8, 16, 48, 128, 256]
 PAIRS = [(140, 400), (0, 30), (1, 257), (200, 200), (9, 0), (70, 40)]
 
 
@@ -54,8 +55,14 @@ def unpaged(gradient, like, table, lengths):
     return result
 
 
+def paged_forward(path, arrays, options, page_size):
+    if path.name == "hopper" and page_size % 8:  # it may leave such pages to the next backend
+        return variants.forward(path, *paged(arrays, options, page_size))
+    return variants.on_own_kernels(path, variants.forward, *paged(arrays, options, page_size))
+
+
 def check_forward(path, arrays, options, page_size):
-    results = variants.on_own_kernels(path, variants.forward, *paged(arrays, options, page_size))
+    results = paged_forward(path, arrays, options, page_size)
     variants.check(path, results, arrays, options)
 
 
@@ -88,6 +95,14 @@ def test_every_page_size(path, page_size):
 def test_packed_queries(path, page_size):
     layout = Layout(kv_heads=1, causal=page_size != 16, window=(100, None) if page_size == 48 else None)
     check_forward(path, *variants.packed_problem(path, PLAIN, layout, PAIRS), page_size)
+
+
+@on_hopper
+@each("page_size", PAGE_SIZES)
+def test_many_work_tiles_for_each_cta(path, page_size):
+    arrays, options = variants.problem(path, Variant(BF16, 128), variants.MANY_WORK_TILES._replace(causal=True))
+    results = paged_forward(path, arrays, options, page_size)
+    variants.check_against_mma(path, results, variants.forward, arrays, options)
 
 
 @each("page_size", [3, 64])

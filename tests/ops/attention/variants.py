@@ -11,6 +11,7 @@ import pytest
 from hypothesis import strategies as st
 
 import cukern as ck
+from cukern._ops.attention.cuda import starting_at
 from tests.helpers import kv_caches
 from tests.helpers.support import BF16, F16, F32, F64, bits, normal, skip_outside_sample
 from tests.ops.attention import formulas, oracle, strategies
@@ -75,6 +76,7 @@ class Layout(NamedTuple):
 
 
 SMALL = Layout(kv_heads=1, q_len=75, kv_len=150)
+MANY_WORK_TILES = Layout(batches=6, kv_heads=8, group=3, q_len=300, kv_len=530, is_ragged=True)
 _LENGTHS, _SIDES = st.integers(1, 450) | strategies.NEAR_TILE_EDGES, st.none() | st.integers(0, 300)
 layouts = st.builds(
     Layout,
@@ -256,6 +258,13 @@ def on_own_kernels(path, run, *arguments):
         assert f"attention_{path.name}" in ran, report.kernels
         assert run is forward or len(ran) > 1, report.kernels
     return report.result
+
+
+def check_against_mma(path, results, run, arrays, options):
+    """For a problem too large for the oracle. The other tests hold the mma.sync kernels to that."""
+    with starting_at("mma"):
+        for got, expected in zip(results, run(path, arrays, options), strict=True):
+            ck.testing.assert_close(got, expected, rtol=2**-6, atol=2**-6 * oracle.largest(expected.astype(F32)))
 
 
 def run_and_check(path, arrays, options, attend=attend):
