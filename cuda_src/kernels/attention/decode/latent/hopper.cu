@@ -57,6 +57,7 @@ struct Shared {
   alignas(4) u8 met_bad_page[STAGES][4];  // by each warp of the loader
   Span<int> loader_spans[4], scorer_spans[4];
   Barriers p_barriers, kv_barriers[STAGES][2];
+  MBarrier product_started;  // of Q K^T, for each tile that an adder waits for
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 
@@ -161,6 +162,7 @@ struct Scorer {
       softmax.prepare(key);
       Accumulator<KEYS> s;
       start_product(s, at);
+      if (tile > 0 && call.is_v_in_k) arrive_as_warp(shared.product_started, lane);
       acquire_p();
       wgmma_wait<0>(s);
       // The loader's flags only rise within a split, so the last tile's say it all.
@@ -227,7 +229,7 @@ struct Adder {
 
   const int my_row = 16 * warp + lane / 4;
   Cursor<STAGES> next_stage;
-  Cursor<1> p_at;
+  Cursor<1> p_at, product_at;
 
   CK_DEVICE void run() {
     while (true) {
@@ -259,22 +261,27 @@ struct Adder {
   }
 
   CK_DEVICE void add_product(Accumulator<N> (&out)[2], const Values<Columns<u32>, KEYS / 16>& p,
-                             Cursor<STAGES> at, u32 v, bool is_last) const {
+                             Cursor<STAGES> at, u32 v, bool is_last) {
     Barriers(&barriers)[2] = shared.kv_barriers[at.stage()];
     // If V is in K, the scorer has seen it arrive.
     if (!call.is_v_in_k) unrolled<2>([&](int side) { barriers[side].full.wait(at.phase()); });
     unrolled<2>([&](int side) { out[side].pin(); });
-    wgmma_fence();
-    for_each_index<2>([&]<int SIDE>() {
+    const auto start = [&](int side) {
+      wgmma_fence();
       unrolled<KEYS / 16>([&](int k) {
-        const int bytes = SIDE * sizeof(Side<0>) + 16 * k * SLAB_ROW_BYTES;
-        Wgmma<N>::from_registers<Element>(out[SIDE].values, p[k].items, v + bytes / 16, true);
+        const int bytes = side * sizeof(Side<0>) + 16 * k * SLAB_ROW_BYTES;
+        Wgmma<N>::from_registers<Element>(out[side].values, p[k].items, v + bytes / 16, true);
       });
       wgmma_commit();
-    });
+    };
+    start(0);
     if (!is_last) arrive_as_warp(shared.p_barriers.empty, lane);
-    wgmma_wait_group<1>();
+    wgmma_wait<0>(out[0]);
     arrive_as_warp(barriers[0].empty, lane);
+    // The right side goes behind the next Q K^T, so the tensor cores have work during its softmax. A separate
+    // V has only one stage, and cannot be held that long.
+    if (!is_last && call.is_v_in_k) shared.product_started.wait(product_at++.phase());
+    start(1);
     unrolled<2>([&](int side) { wgmma_wait<0>(out[side]); });
     arrive_as_warp(barriers[1].empty, lane);
   }
@@ -295,6 +302,7 @@ extern "C" __global__ void __launch_bounds__((2 + ADDERS) * WARPGROUP_THREADS, 1
       // too.
       barriers.empty.init(params.call.is_v_in_k || i / 2 == 1 ? ADDERS * GROUP : GROUP);
     });
+    shared.product_started.init(GROUP);
     fence_barrier_init();
   }
   __syncthreads();  // The barriers are initialised.
