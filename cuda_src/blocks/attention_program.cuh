@@ -199,6 +199,7 @@ struct Gradient {};
 //   gradient_index(Gradient<n>{}, at)  where the gradient of the n-th of those goes
 struct NoFunction {
   static constexpr bool EXISTS = false, HAS_SLOPE = false;
+  static constexpr bool ONLY_ADDS = false;  // its value is the score plus a term
   static constexpr int GRADIENTS = 0;
   using Staged = attention::Staged<0, 0, 0, 0>;
   using GradientAxes = AlongEach<>;

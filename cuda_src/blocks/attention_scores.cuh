@@ -59,7 +59,8 @@ struct ScorePolicy {
   // A backward pass also gets what it needs for derivatives:
   //
   //   on_capped(derivative)   is called under a softcap, and derivative(i) is that of the tanh.
-  //   on_point(i, point)      is called while s[i] is still the score function's argument.
+  //   on_point(i, point)      is called while s[i] is the score function's argument, if its derivatives need
+  //   that.
   //
   // A backward pass must reproduce the exact bits that went into the LSE, so each FMA is written out.
   template <Tanh TANH, class Scores, class Biases, class Hidden, class Points = Nothing,
@@ -79,11 +80,12 @@ struct ScorePolicy {
     bool is_scaled = false;
     for_each_bias([&](int i, Real bias) { s[i] = fma(s[i], scale, bias), is_scaled = true; });
     if constexpr (ScoreFunction::EXISTS) {
-      if (!is_scaled)
-        unrolled<sizeof(Scores) / sizeof(Real)>([&](int i) { s[i] = fma(s[i], scale, Real(0)); });
+      const Real factor = is_scaled ? 1 : scale;
       for_each_point([&](int i, const Point<ScoreFunction>& point) {
+        // Adding to -0 changes nothing, so the compiler leaves only the function's term.
+        s[i] = fma(s[i], factor, ScoreFunction::ONLY_ADDS ? point.value(Real(-0.0)) : Real(0));
         on_point(i, point);
-        s[i] = point.value(s[i]);
+        if (!ScoreFunction::ONLY_ADDS) s[i] = point.value(s[i]);
       });
     }
     for_each_hidden([&](int i) { s[i] = -infinity(); });

@@ -101,6 +101,7 @@ CK_DEVICE Values<u32, 4> load_once(const void* global) {
   return words;
 }
 
+CK_DEVICE void prefetch_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 CK_DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // The most floats that one atomic instruction can add.

@@ -56,18 +56,19 @@ struct alignas(16) SharedTile {
     });
   }
 
-  // The same for rows that lie anywhere. address_of(row) gives a row's first byte, or null for zeros.
-  template <int THREADS, class AddressOf>
-  CK_DEVICE void gather_async(int thread, AddressOf address_of, int row_bytes) {
-    constexpr int LANES = SLAB_ROW_BYTES / 16;
-    const int byte = u32(thread) % LANES * 16;
-    unrolled<(ROWS * LANES + THREADS - 1) / THREADS>([&](int i) {
-      const int row = u32(thread + i * THREADS) / LANES;
-      if (row >= ROWS) return;
-      const u8* const from = address_of(row);
+  // A warp starts to copy COUNT rows that lie anywhere, from row `first` on. Lane i supplies the address of
+  // the i-th, or null for zeros.
+  template <int COUNT>
+  CK_DEVICE void gather_async(int lane, int first, const u8* my_row, int row_bytes) {
+    constexpr int LANES = SLAB_ROW_BYTES / 16, AT_ONCE = 32 / LANES;
+    static_assert(COUNT % AT_ONCE == 0 && COUNT <= 32);
+    unrolled<COUNT / AT_ONCE>([&](int i) {
+      const int row = i * AT_ONCE + u32(lane) / LANES;
+      const u64 from = __shfl_sync(ALL_LANES, reinterpret_cast<u64>(my_row), row);
       unrolled<SLABS>([&](int slab) {
-        const int at = slab * SLAB_ROW_BYTES + byte;
-        ptx::cp_async_or_zero(bytes + offset(row, at), from + at, from && at < row_bytes);
+        const int byte = slab * SLAB_ROW_BYTES + u32(lane) % LANES * 16;
+        ptx::cp_async_or_zero(bytes + offset(first + row, byte), reinterpret_cast<const u8*>(from) + byte,
+                              from && byte < row_bytes);
       });
     });
   }

@@ -34,10 +34,10 @@ struct Pipeline {
   using Position = Cursor<STAGES>;
   MBarrier full[STAGES], empty[STAGES];
 
-  CK_DEVICE void init(u32 consumer_warps) {
+  CK_DEVICE void init(u32 consumer_warps, u32 producers = 1) {
 #pragma unroll
     for (int stage = 0; stage < STAGES; ++stage)
-      full[stage].init(1), empty[stage].init(consumer_warps * RELEASING_LANES);
+      full[stage].init(producers), empty[stage].init(consumer_warps * RELEASING_LANES);
   }
 
   // The producer's side.

@@ -79,7 +79,8 @@ def _choose(problem: Problem, candidates: Iterable[Backend]) -> Backend:
             break
         call_log.note(f"not the {backend.title} kernels, because {reason}")
     call_log.note(f"the {backend.title} kernels")
-    _warn_if_slow(problem)
+    if backend is not BACKENDS["split_kv"] or not split_kv.uses_tensor_cores(gpu, problem):
+        _warn_if_slow(problem)
     return backend
 
 

@@ -47,6 +47,7 @@ def write(name: str, value: Node, origin: Origin, derivatives: lowering.Derivati
     real, point = type_name(value.dtype), "const Position& at, const Staged& staged"
     lines = [
         f"static constexpr bool EXISTS = true, HAS_SLOPE = {str(slope is not None).lower()};",
+        f"static constexpr bool ONLY_ADDS = {str(value.dtype != BOOL and lowering.only_adds(value)).lower()};",
         f"static constexpr int GRADIENTS = {len(takes)};",
         f"using Staged = attention::Staged<{', '.join(str(writer.words[axis]) for axis in _AXES)}>;",
         *(line for axis in _AXES for line in writer.stage(axis)),

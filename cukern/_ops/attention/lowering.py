@@ -71,6 +71,13 @@ def differentiate(value: Node, wanted: tuple[int, ...]) -> Derivatives:
     return Derivatives(None if only_converts_one else slope, terms)
 
 
+def only_adds(value: Node) -> bool:
+    """Whether a score function's result is the score plus terms that do not depend on it."""
+    path = (node for node in graph.ordered([value]) if "score" in coordinates(node))
+    is_sum = all(node.op in ("input", "convert", "add", "subtract") for node in path)
+    return is_sum and differentiate(value, ()).slope is None
+
+
 def array_number(take: Node) -> int:
     return int(take.args[0].key[1])
 

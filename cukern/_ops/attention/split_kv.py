@@ -32,6 +32,10 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
     return "there are too many queries, or too few keys, to gain by that"
 
 
+def uses_tensor_cores(gpu: Gpu, problem: Problem) -> bool:
+    return bool(decode.fitting_variants(Decoding.of(problem, allows_3xtf32=True), gpu))
+
+
 def forward(problem: Problem, out: Array, lse: Array | None) -> None:
     call = Decoding.of(problem, allows_3xtf32=True)
     # A backward pass may follow. An unaligned view would go to the general kernel, whose scores it cannot reproduce.

@@ -18,8 +18,8 @@ from cukern._transforms.attention import picture, trace
 class BlockMask:
     """What `ck.block_mask` returns. In Jupyter it draws itself, with queries going down and keys across.
 
-    It is a tree of arrays, so as an argument under `ck.capture`, a new one for the same function and shape needs no new
-    recording.
+    It is a tree of arrays, so as an argument under `ck.capture`, a new one for the same function and shape seldom needs
+    a new recording.
 
     >>> mask = ck.block_mask(lambda b, h, i, j: i // 64 == j // 64, (1, 1, 256, 256), device="cpu")
     >>> mask.shape, mask.density

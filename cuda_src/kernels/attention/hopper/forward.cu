@@ -31,12 +31,12 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
 
   if (threadIdx.x == 0) {
     for (auto& pipeline : shared.q_pipeline) pipeline.init(4);
-    shared.kv_pipeline.init(Config::CONSUMER_WARPS * cluster_ctas());
+    shared.kv_pipeline.init(Config::CONSUMER_WARPS * cluster_ctas(), Config::GATHERS ? 1 + 2 * 32 : 1);
     if constexpr (Config::STAGES_BIAS)
       for (auto& pipeline : shared.bias_pipeline) pipeline.init(4);
     // Work tiles are read by the consumer warps, and by the producer threads for Q, the bias and further
     // pages.
-    shared.work_queue.pipeline.init(Config::CONSUMER_WARPS + page_loaders(params) +
+    shared.work_queue.pipeline.init(Config::CONSUMER_WARPS + kv_loaders(params) +
                                     stages_bias<Config>(params.bias));
     fence_barrier_init();
   }
@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
     shrink_registers<Config::PRODUCER_REGISTERS>();
     if (warp == 0 && elect_one()) produce_keys_and_values(params, shared);
     if constexpr (PAGED)
-      if (warp >= 2 && 4 - warp < page_loaders(params) && elect_one())
+      if (warp >= 2 && 4 - warp < kv_loaders(params) && (Config::GATHERS || elect_one()))
         help_with_pages(params, shared, 4 - warp);
     if (warp == 1 && elect_one()) produce_queries(params, shared);
     if constexpr (Config::STAGES_BIAS)

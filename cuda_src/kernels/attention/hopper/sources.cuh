@@ -7,7 +7,6 @@
 // again, by a stride that overflows 64 bits. The map cannot simply start before the array, as a load also
 // touches its start.
 #pragma once
-#include "blocks/attention_pages.cuh"
 #include "kernels/attention/tiled/schedule.cuh"
 #include "sm90/tma.cuh"
 
@@ -23,9 +22,13 @@ constexpr int RAGGED_ROWS = 1 << 30;
 struct RaggedSteps {
   int page, token, head;
 
+  CK_DEVICE int offset(int at_page, int at_token, int at_head) const {
+    return at_page * page + at_token * token + at_head * head;
+  }
+
   // The coordinates of a tile whose real rows are the `rows` before token `end`.
   CK_DEVICE sm90::Origin origin(int rows, int end, int at_head, int at_page = 0) const {
-    return {RAGGED_ROWS - rows, at_page * page + end * token + at_head * head, RAGGED_ROWS};
+    return {RAGGED_ROWS - rows, offset(at_page, end, at_head), RAGGED_ROWS};
   }
 };
 
@@ -42,19 +45,5 @@ CK_DEVICE sm90::Origin origin_of(bool is_key, const Sequences& sequences, const 
   return in_map(sequences, steps, {row, head, is_key ? work.kv_coordinate : work.q_coordinate},
                 is_key ? max(work.kv_len, 0) : work.q_len);
 }
-
-// A tile of a paged pool is loaded in pieces, each of which lies within one page.
-struct PagedTiles {
-  Pages pages;
-  int piece_rows;
-
-  // Of the piece that starts at `key`, from which on the sequence has `keys` keys. A page that is not in the
-  // pool reads as zeros.
-  CK_DEVICE sm90::Origin origin(const RaggedSteps& steps, int sequence, int head, int key, int keys) const {
-    const u64 page = keys > 0 ? pages.page(pages.entry(sequence, key)) : ~0ull;
-    const int rows = pages.has(page) ? min(keys, piece_rows) : 0;
-    return steps.origin(rows, pages.offset_in_page(key) + rows, head, pages.has(page) ? page : 0);
-  }
-};
 
 }  // namespace ck::attention

@@ -21,13 +21,18 @@ struct WorkQueue {
     pipeline.publish(at);
   }
 
-  // Calls use(work) for each work tile until the last. For a role that is a single thread.
-  template <class Use>
+  // Calls use(work) for each work tile until the last. For a role that is a single thread, or else BY_WARP.
+  template <bool BY_WARP = false, class Use>
   CK_DEVICE void follow(Use use) {
     for (Position at;; at++) {
       pipeline.wait(at);
       const WorkTile work = (*this)[at];
-      pipeline.release_alone(at);
+      if constexpr (BY_WARP) {
+        __syncwarp();  // every lane must have read the work tile before one lane releases it
+        pipeline.release(at, threadIdx.x % 32);
+      } else {
+        pipeline.release_alone(at);
+      }
       if (work.column_tiles == 0) return;
       use(work);
     }

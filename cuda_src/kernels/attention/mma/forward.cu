@@ -58,16 +58,21 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
   const Constants& constants = params.constants;
   const WorkTile& work = shared.work;
   const int lane = threadIdx.x % 32, row = warp_uniform(threadIdx.x / 32) * WARP_ROWS;
+  PagedRows<N, THREADS> paged;
   const auto copy_kv = [&](auto& tile, const RowArray& array, int key) {
-    const HeadTokens from{array, int(constants.group.quotient(work.head)), work.kv_coordinate, work.kv_len};
-    if constexpr (PAGED) return from.copy_pages_async<THREADS>(tile, key, params.pages, work.sequence);
-    from.copy_async<THREADS>(tile, key);
+    const int head = constants.group.quotient(work.head);
+    if constexpr (PAGED) {
+      paged.copy_async(tile, params.pages, array, head);
+    } else {
+      HeadTokens{array, head, work.kv_coordinate, work.kv_len}.copy_async<THREADS>(tile, key);
+    }
   };
   const ColumnTiles<Config> tiles{work, params.terms.mask, work.head};
 
   HeadTokens{params.q, work.head, work.q_coordinate, work.q_len}.copy_async<THREADS>(shared.q,
                                                                                      work.first_row);
   int key = tiles.first();
+  if constexpr (PAGED) paged.look_up(params.pages, work, key);
   copy_kv(shared.k, params.k, key);
   ptx::cp_async_commit();
 
@@ -83,6 +88,7 @@ CK_DEVICE bool attend(const Params& params, Shared& shared) {
     copy_kv(shared.v, params.v, key);
     ptx::cp_async_commit();
     const int next = tiles.next(key);
+    if constexpr (PAGED) paged.look_up(params.pages, work, next);
     Accumulator<N, WARP_ROWS> s = {};
     gemm<Config::DIM, PRODUCTS, FENCE_EVERY>(s, shared.q.as_a<Major::K>(fresh_lane(), row),
                                              shared.k.as_b<Major::K>(fresh_lane()));

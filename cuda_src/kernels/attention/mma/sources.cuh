@@ -32,17 +32,34 @@ struct HeadTokens {
     tile.template copy_async<THREADS>(ptx::fresh_thread_index(), at(first), array.row_stride, length - first,
                                       array.columns * Tile::ITEM);
   }
+};
 
-  // The same if the array's batch axis counts pages. A page that is not in the pool becomes zeros too.
-  template <int THREADS, class Tile>
-  CK_DEVICE void copy_pages_async(Tile& tile, int first, const Pages& pages, int sequence) const {
-    const auto address_of = [&](int row) -> const u8* {
-      if (first + row >= length) return nullptr;
-      const u64 page = pages.page(pages.entry(sequence, first + row));
-      return pages.has(page) ? array.at({pages.offset_in_page(first + row), head, int(page)}) : nullptr;
-    };
-    tile.template gather_async<THREADS>(ptx::fresh_thread_index(), address_of, array.columns * Tile::ITEM);
+// Where a tile's keys lie in a paged pool, whose batch axis counts pages. Each warp copies its own share of
+// the rows, and each lane looks up one of those. That happens well before the copies of K and V, which both
+// use it.
+template <int ROWS, int THREADS>
+class PagedRows {
+ public:
+  CK_DEVICE void look_up(const Pages& pages, const WorkTile& work, int first_key) {
+    const int key = first_key + threadIdx.x / 32 * SHARE + fresh_lane() % SHARE;
+    const bool is_used = key >= 0 && key < work.kv_len;
+    token_ = is_used ? pages.offset_in_page(key) : -1;
+    if (is_used) entry_ = pages.entry(work.sequence, key);
   }
+
+  // Keys past the length, and pages that are not in the pool, become zeros.
+  template <class Tile>
+  CK_DEVICE void copy_async(Tile& tile, const Pages& pages, const RowArray& pool, int head) const {
+    const u64 page = pages.page(entry_);
+    const u8* const mine = token_ >= 0 && pages.has(page) ? pool.at({token_, head, int(page)}) : nullptr;
+    tile.template gather_async<SHARE>(fresh_lane(), threadIdx.x / 32 * SHARE, mine,
+                                      pool.columns * Tile::ITEM);
+  }
+
+ private:
+  static constexpr int SHARE = ROWS / (THREADS / 32);
+  Pages::Entry entry_ = {};
+  int token_;
 };
 
 // A call's mask and bias.

@@ -21,6 +21,7 @@ struct alignas(16) CellWord {
   u32 unused;
 
   CK_DEVICE u32 partial() const { return occupied & ~full; }
+  CK_DEVICE bool is_partial(u32 cell) const { return partial() >> cell % 32 & 1; }
   CK_DEVICE u32 pattern_of(u32 cell) const { return patterns_end - __popc(partial() >> cell % 32); }
 };
 
@@ -36,6 +37,12 @@ struct Cells {
 
   CK_DEVICE CellWord* row(int sequence, int head, int cell_row) const {
     return words + (sequence * batch_stride + head * head_stride + cell_row * row_stride);
+  }
+
+  // The word that holds a cell, once the tables are complete.
+  CK_DEVICE CellWord word(int sequence, int head, int cell_row, u32 cell) const {
+    return bit_cast<CellWord>(
+        __ldg(reinterpret_cast<const uint4*>(row(sequence, head, cell_row) + cell / 32)));
   }
 };
 

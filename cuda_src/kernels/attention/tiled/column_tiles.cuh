@@ -49,6 +49,21 @@ struct ColumnTiles {
     return column;
   }
 
+  // Brings a tile's patterns into L1, from a producer that runs ahead of the consumers.
+  CK_DEVICE void prefetch_patterns(int column) const {
+    if constexpr (MaskFunction::EXISTS) {
+      const u32 first = u32(column) / CELL;
+      unrolled<Config::BLOCK_M / CELL>([&](int r) {
+        const CellWord word = mask.cells.word(work.sequence, head, work.cell_row + r, first);
+        unrolled<N / CELL>([&](int c) {
+          if (!word.patterns_end || !word.is_partial(first + c)) return;
+          for (const auto& line : mask.cells.patterns[word.pattern_of(first + c)].words)
+            ptx::prefetch_l1(line);
+        });
+      });
+    }
+  }
+
   // Calls visit(first column, is_last) for each.
   template <class Visit>
   CK_DEVICE void for_each(Visit visit) const {

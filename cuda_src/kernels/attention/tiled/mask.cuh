@@ -111,14 +111,13 @@ struct Mask {
     using Bits = MaskBits<N, WARP_ROWS>;
     const int cell_row = work.cell_row + (u32(corner.row) / CELL - u32(work.first_row) / CELL);
     const u32 first = u32(corner.column) / CELL, mine = ((1u << Bits::ACROSS) - 1) << first % 32;
-    const CellWord* const row = cells.row(work.sequence, corner.head, cell_row);
-    const auto word = bit_cast<CellWord>(__ldg(reinterpret_cast<const uint4*>(row + first / 32)));
+    const CellWord word = cells.word(work.sequence, corner.head, cell_row, first);
     if (warp_uniform(~word.full & mine) == 0) return Bits::all_shown();
     if (warp_uniform(!word.patterns_end && word.partial() & mine))
       return Bits::template of_function<TRANSPOSED>(corner, lane);
     return {tabulate<Bits::WORDS>([&](int w) {
       const u32 cell = first + w % Bits::ACROSS, strip = u32(corner.row) / 16 % 4 + w / Bits::ACROSS;
-      if (!(word.partial() >> cell % 32 & 1)) return 0 - (word.full >> cell % 32 & 1);
+      if (!word.is_partial(cell)) return 0 - (word.full >> cell % 32 & 1);
       return __ldg(&cells.patterns[word.pattern_of(cell)].words[strip][lane]) >>
              (N < CELL ? u32(corner.column) % CELL / 2 : 0);
     })};

@@ -56,8 +56,12 @@ struct LazySoftmax {
     };
     if constexpr (!FIRST_TILE) speculate();
     bool rescales = FIRST_TILE || IS_EAGER;
-    const auto rough_max = tabulate<ROWS>([&](int r) { return lane_max<int>(s, r); });
-    if (rescales || __any_sync(ALL_LANES, needs_exact_max | must_rescale(rough_max, scale))) {
+    const auto may_rescale = [&] {
+      const auto rough_max = tabulate<ROWS>([&](int r) { return lane_max<int>(s, r); });
+      return __any_sync(ALL_LANES, needs_exact_max | must_rescale(rough_max, scale));
+    };
+    // A score function often leaves whole tiles far below 0, where the rough maximum is of no use.
+    if (rescales || (ScoreFunction::EXISTS && needs_exact_max) || may_rescale()) {
       const auto tile_max = tabulate<ROWS>([&](int r) { return lane_max<float>(s, r); });
       rescales = rescales || __any_sync(ALL_LANES, must_rescale(tile_max, scale));
       if (rescales) {

@@ -28,6 +28,7 @@ class Variant(NamedTuple):
     out_columns: int
     can_pair: bool
     masked: bool
+    gathers: bool = False
     program: Features = PLAIN
 
 
@@ -50,28 +51,30 @@ _TILES = {
     (256, 256, "windowed"): (2, 64, 1, 4, 128, False),
     (256, 256, "masked"): (2, 64, 1, 4, 64, False),
 }
-# For a call with a function, but no mask or bias. Two consumers have the registers for it, and their tiles are bands.
-_FUNCTION_TILES = {
-    (64, 64, "functions"): (2, 128, 2, 8, 64, False),
-    (128, 128, "functions"): (2, 128, 2, 4, 128, True),
-    (192, 192, "functions"): (2, 64, 1, 6, 64, False),
-    (256, 256, "functions"): (2, 64, 1, 4, 128, False),
+# These leave registers for a function, or for the loaders of pages. Their work tiles are a mask function's bands.
+_FRUGAL_TILES = {
+    (64, 64, "frugal"): (2, 128, 2, 8, 64, False),
+    (128, 128, "frugal"): (2, 128, 2, 4, 128, True),
+    (192, 192, "frugal"): (2, 64, 1, 6, 64, False),
+    (256, 256, "frugal"): (2, 64, 1, 4, 128, False),
 }
 
 
 def _variant(element: str, qk_dim: int, v_dim: int, kind: str) -> Variant:
     """It does not depend on the sequence lengths, so that a new length never needs a compilation."""
-    tiles = _TILES | _FUNCTION_TILES
+    tiles = _TILES | _FRUGAL_TILES
     key = next(key for key in tiles if qk_dim <= key[0] and v_dim <= key[1] and kind == key[2])
     return Variant(element, key[0], key[1], *tiles[key], masked=kind == "masked")
 
 
 def _choose(problem: Problem) -> Variant:
-    features = program.of_forward(problem)
+    features, gathers = program.of_forward(problem), operands.gathers(problem)
     plain = "windowed" if problem.options.windowed or features.paged else "full"
-    kind = "masked" if problem.masked else "functions" if features.has_functions else plain
+    needs_registers = features.has_functions or gathers or (features.paged and problem.v.shape[3] > 128)
+    kind = "masked" if problem.masked else "frugal" if needs_registers else plain
     variant = _variant(problem.q.dtype.name, problem.q.shape[3], problem.v.shape[3], kind)
-    return variant._replace(can_pair=variant.can_pair and plain == "full" and not problem.mask_mod, program=features)
+    can_pair = variant.can_pair and plain == "full" and not problem.mask_mod
+    return variant._replace(can_pair=can_pair, gathers=gathers, program=features)
 
 
 KERNEL = program.kernel(
@@ -104,10 +107,10 @@ def run(problem: Problem, out: Array, lse: Array | None) -> None:
         variant,
         q=operands.token_map(problem, problem.q, WARPGROUP_ROWS),
         steps=operands.ragged_steps(problem, named),
-        **operands.kv_maps(problem, box_keys),
+        **operands.kv_sources(problem, box_keys),
         out=operands.token_map(problem, out, _WARP_ROWS),
         mask=masks.describe(problem, rows_are_keys=False, block_m=block_m, block_n=box_keys),
-        bias=operands.describe_bias(problem, WARPGROUP_ROWS),
+        bias=operands.describe_bias(problem, None if variant.program.paged else WARPGROUP_ROWS),
         out_rows=arrays.row_array(problem, out),
         lse=arrays.row_array(problem, lse),
         counter=steps.zeroed_counter(gpu.index) if needs_counter else None,

@@ -2,17 +2,17 @@
 
 import math
 
-from cukern._base import FLOAT32, call_log
+from cukern._base import FLOAT32, INT64, call_log
 from cukern._cuda import CHUNK_BYTES, Gpu, TensorMap
 from cukern._cuda.tensor_map import is_addressable
-from cukern._dispatch import Array
+from cukern._dispatch import Array, placement
 from cukern._ops import memory
-from cukern._ops.attention import pages, scores
+from cukern._ops.attention import scores
 from cukern._ops.attention.problem import Fields, Problem
 from cukern._ops.attention.tiled import arrays, schedule
 
 WARPGROUP_ROWS = 64
-_LEAST_PIECE_ROWS = 8  # of a page; TMA copies smaller pieces more slowly than the mma.sync kernel runs
+_LEAST_PIECE_ROWS, _MOST_LOADERS = 8, 3  # see hopper/forward/pages.cuh
 _RAGGED_ROWS = 2**30
 
 
@@ -21,8 +21,6 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
         return f"{gpu.name} is {gpu.arch}, not SM90"
     if problem.q.itemsize != 2:
         return f"they take 16-bit floats, not {problem.q.dtype}"
-    if problem.page_table is not None and problem.k.shape[1] % _LEAST_PIECE_ROWS:
-        return f"the page size is not a multiple of {_LEAST_PIECE_ROWS}"
     if _is_ragged(problem) and max(map(_ragged_end, problem[:3])) >= 2**31:
         return "its arrays are too large for 32-bit offsets"
     return schedule.unsupported_reason(problem)
@@ -64,14 +62,32 @@ def token_map(problem: Problem, x: Array, box_rows: int, *, is_pool: bool = Fals
     return TensorMap(x.data.ptr, shape, strides, box_rows)
 
 
-def kv_maps(problem: Problem, box_rows: int) -> Fields:
+def gathers(problem: Problem) -> bool:
+    """Config::GATHERS."""
+    return problem.page_table is not None and problem.k.shape[1] % _LEAST_PIECE_ROWS > 0
+
+
+def kv_sources(problem: Problem, box_rows: int) -> Fields:
     """The forward kernel's fields `k`, `v` and `paging`."""
-    paging = None
-    if problem.page_table is not None:
-        box_rows = math.gcd(problem.k.shape[1], box_rows)
-        paging = {"pages": pages.describe(problem.page_table, problem.k.shape), "piece_rows": box_rows}
-    k, v = (token_map(problem, x, box_rows, is_pool=bool(paging)) for x in (problem.k, problem.v))
-    return {"k": k, "v": v, "paging": paging}
+    named, table = {"k": problem.k, "v": problem.v}, problem.page_table
+    if table is None:
+        return {name: token_map(problem, x, box_rows) for name, x in named.items()} | {"paging": None}
+    if table.itemsize < 4 or max(map(abs, placement.reach(table))) >= 2**31:
+        table = memory.copy(table, dtype=INT64)
+    pages, page_size = problem.k.shape[:2]
+    piece_rows, (sequence_stride, entry_stride) = math.gcd(page_size, box_rows), scores.strides(table)
+    paging = {
+        "table": table,
+        "sequence_stride": sequence_stride // 4,
+        "entry_stride": entry_stride // 4,
+        "pool_pages": min(pages, 2**31),
+        "page_size": page_size,
+        "piece_rows": piece_rows,
+        "loaders": min(box_rows // piece_rows, _MOST_LOADERS),
+    }
+    pools = {name: {"data": x, "unit": _ragged_units(x)[0], "row_bytes": 2 * x.shape[3]} for name, x in named.items()}
+    maps = {name: token_map(problem, x, piece_rows, is_pool=True) for name, x in named.items()}
+    return maps | {"paging": paging | pools}
 
 
 def ragged_steps(problem: Problem, arrays: dict[str, Array]) -> Fields | None:

@@ -38,6 +38,7 @@ CK_DEVICE Values<u32, 4> load_once(const void* global) {
   return {words.x, words.y, words.z, words.w};
 }
 
+CK_DEVICE void prefetch_l1(const void*) {}
 CK_DEVICE void prefetch_l2(const void*) {}
 
 constexpr int ATOMIC_VECTOR = 1;

@@ -35,7 +35,9 @@ CK_DEVICE void produce_columns(const Params& params, Shared& shared) {
 
 #pragma unroll 1
     for (int head = work.head * params.pass.heads_per_work_tile; head < head_end; ++head) {
-      ColumnTiles<Config>{work, params.mask, head}.for_each([&](int column, bool ends_head) {
+      const ColumnTiles<Config> tiles{work, params.mask, head};
+      tiles.for_each([&](int column, bool ends_head) {
+        tiles.prefetch_patterns(column);
         const bool is_last = ends_head && head == head_end - 1;
         // Drawing the next index as late as possible balances the load best. The two waits below still hide
         // the atomic's latency.

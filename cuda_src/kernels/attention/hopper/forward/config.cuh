@@ -2,7 +2,7 @@
 #pragma once
 #include "core/floats.cuh"
 #include "kernels/attention/hopper/bias.cuh"
-#include "kernels/attention/hopper/sources.cuh"
+#include "kernels/attention/hopper/forward/pages.cuh"
 
 namespace ck::attention {
 using namespace sm80;
@@ -20,15 +20,16 @@ struct Config {
   static constexpr int OUT_COLUMNS = CK_OUT_COLUMNS;  // O is stored in pieces of this width
   static constexpr bool CAN_PAIR = CK_CAN_PAIR;       // may run in clusters of two CTAs
   static constexpr bool MASKED = CK_MASKED;           // takes a mask and a bias
+  static constexpr bool GATHERS = CK_GATHERS;         // loads pages by cp.async
 
-  static constexpr bool ROWS_ARE_KEYS = false, STAGES_BIAS = MASKED;
+  static constexpr bool ROWS_ARE_KEYS = false, STAGES_BIAS = MASKED && !PAGED;
   // TMA can load a bias only from a key whose address is a multiple of 16 bytes.
   static constexpr bool FROM_START = MASKED || NEEDS_ALIGNED_TILES;
   static constexpr int BLOCK_M = 64 * CONSUMERS;  // queries in a work tile
   static constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
   static constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS);
-  static constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32;
-  static constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
+  static constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : PAGED ? 56 : 40;
+  static constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : PAGED ? 224 : 232;
 };
 
 struct MapSteps {
@@ -45,7 +46,7 @@ struct Params {
   Sequences sequences;
   Constants constants;
   MapSteps steps;
-  PagedTiles paging;
+  Paging paging;
   ProgramInputs program;
 };
 
@@ -74,13 +75,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 
-// One thread cannot issue the copies of small pages fast enough, so up to three share each tile's pieces.
-// Warps 0, 3 and 2 have them, unless the last loads a bias.
-CK_DEVICE int page_loaders(const Params& params) {
-  if constexpr (!PAGED) return 1;
-  const int rows = params.paging.piece_rows;
-  return 1 + (rows < Config::BLOCK_N) + (!Config::STAGES_BIAS && 2 * rows < Config::BLOCK_N);
-}
+// Those of K and V. The first is in warp 0, and the others in warps 3 and 2.
+CK_DEVICE int kv_loaders(const Params& params) { return PAGED ? params.paging.loaders : 1; }
 
 // CTAs in the cluster, which share each K/V tile by multicast.
 CK_DEVICE u32 cluster_ctas() { return Config::CAN_PAIR ? cluster_size() : 1; }

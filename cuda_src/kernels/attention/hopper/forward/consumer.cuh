@@ -157,6 +157,8 @@ class Consumer {
 
   CK_DEVICE KvPosition wait_for_stage() {
     shared.kv_pipeline.wait(next_stage);
+    if constexpr (Config::GATHERS)
+      fence_for_tma();  // cp.async wrote the stage, and wgmma reads it by the async proxy
     return next_stage++;
   }
 

@@ -20,23 +20,20 @@ class KvLoader {
     const Keys keys{
         {key, int(params.constants.group.quotient(work.head)), PAGED ? work.sequence : work.kv_coordinate},
         work.kv_len};
-    load(shared.kv[next_stage.stage()].k, params.k, params.steps.k, keys);
+    load(shared.kv[next_stage.stage()].k, params.k, params.paging.k, params.steps.k, keys);
     load_pending_v();
     pending_v = keys, has_started = true;
   }
 
   CK_DEVICE void finish() {
     load_pending_v();
+    // A thread must not exit while its copies are in flight.
+    if constexpr (Config::GATHERS) ptx::cp_async_commit(), ptx::cp_async_wait<0>();
     // The other CTA's consumers arrive on this CTA's mbarriers, so this CTA must not exit before they have.
     if (cluster_ctas() == 2) shared.kv_pipeline.drain(next_stage);
   }
 
  private:
-  struct Keys {
-    Origin first;  // if PAGED, its batch is the sequence
-    int length;    // of the sequence
-  };
-
   const Params& params;
   Shared& shared;
   const int rank;
@@ -45,12 +42,14 @@ class KvLoader {
   bool has_started = false;
 
   CK_DEVICE void load_pending_v() {
-    if (has_started) load(shared.kv[next_stage.stage()].v, params.v, params.steps.v, pending_v);
+    if (has_started)
+      load(shared.kv[next_stage.stage()].v, params.v, params.paging.v, params.steps.v, pending_v);
   }
 
   template <class Tile>
-  CK_DEVICE void load(Tile& tile, const TensorMap& map, const RaggedSteps& steps, const Keys& keys) {
-    if constexpr (PAGED) return load_pieces(tile, map, steps, keys);
+  CK_DEVICE void load(Tile& tile, const TensorMap& map, const Pool& pool, const RaggedSteps& steps,
+                      const Keys& keys) {
+    if constexpr (PAGED) return load_pages(tile, map, pool, steps, keys);
     const Origin from = in_map(params.sequences, steps, keys.first, max(keys.length, 0));
     MBarrier& done = shared.kv_pipeline.acquire_for<Tile>(next_stage++);
     if (cluster_ctas() == 2) {
@@ -60,27 +59,24 @@ class KvLoader {
     }
   }
 
-  // Another loader's bytes may arrive before rank 0 expects them. The barrier's phase still waits for its
-  // arrival.
+  // Another loader's bytes may arrive before rank 0 expects them. The barrier's phase still waits for rank 0.
   template <class Tile>
-  CK_DEVICE void load_pieces(Tile& tile, const TensorMap& map, const RaggedSteps& steps, const Keys& keys) {
-    constexpr int AT_ONCE = 3;  // lookups in flight
+  CK_DEVICE void load_pages(Tile& tile, const TensorMap& map, const Pool& pool, const RaggedSteps& steps,
+                            const Keys& keys) {
+    const Paging& paging = params.paging;
     const auto at = next_stage++;
-    const int first = rank * params.paging.piece_rows, step = page_loaders(params) * params.paging.piece_rows;
-#pragma unroll 1
-    for (int row = first; row < Tile::ROWS; row += AT_ONCE * step) {
-      const auto origins = tabulate<AT_ONCE>([&](int n) {
-        const int key = keys.first.row + row + n * step;
-        return params.paging.origin(steps, keys.first.batch, keys.first.head, key,
-                                    row + n * step < Tile::ROWS ? keys.length - key : 0);
-      });
-      if (row == first) shared.kv_pipeline.acquire(at);
-      if (row == 0) shared.kv_pipeline.expect(at, sizeof(Tile));
-      unrolled<AT_ONCE>([&](int n) {
-        if (row + n * step < Tile::ROWS)
-          load_tile(tile, map, origins[n], shared.kv_pipeline.full[at.stage()], Evict::LAST, 0,
-                    row + n * step);
-      });
+    MBarrier& done = shared.kv_pipeline.full[at.stage()];
+    const auto acquire = [&] {
+      shared.kv_pipeline.acquire(at);
+      if (rank == 0) shared.kv_pipeline.expect(at, Config::GATHERS ? 0 : sizeof(Tile));
+    };
+    if constexpr (Config::GATHERS) {
+      if (rank == 0) return acquire();
+      paging.gather_rows(tile, pool, steps, keys, rank - 1, done, acquire);
+    } else if (Config::PRODUCER_REGISTERS > 32 && paging.loaders * paging.piece_rows < Tile::ROWS) {
+      paging.load_pieces<3>(tile, map, steps, keys, rank, done, acquire);
+    } else {
+      paging.load_pieces<1>(tile, map, steps, keys, rank, done, acquire);
     }
   }
 };
@@ -108,7 +104,7 @@ CK_DEVICE void produce_keys_and_values(const Params& params, Shared& shared) {
 
 CK_DEVICE void help_with_pages(const Params& params, Shared& shared, int rank) {
   KvLoader loader(params, shared, rank);
-  shared.work_queue.follow([&](const WorkTile& work) {
+  shared.work_queue.follow<Config::GATHERS>([&](const WorkTile& work) {
     ColumnTiles<Config>{work, params.mask, work.head}.for_each(
         [&](int key, bool is_last) { loader.load(work, key, is_last); });
   });
