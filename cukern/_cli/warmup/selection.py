@@ -42,7 +42,10 @@ _UNCOMMON_SOURCES = (
     "kernels/optim/newton_schulz",
     "kernels/rows/softmax",
     "kernels/rows/fused",
+    "kernels/attention/check_indices",
+    "kernels/attention/decode/latent/",
     "kernels/attention/portable/",
+    "kernels/attention/tiled/block_mask",
     "kernels/attention/tiled/backward/scale_delta",
     "kernels/attention/tiled/pack_mask",
 )

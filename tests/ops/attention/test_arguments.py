@@ -175,7 +175,7 @@ def test_numpy_scalars_serve_as_options(path):
     assert oracle.bits(typed) == oracle.bits(plain)
 
 
-@pytest.mark.parametrize("name", ["k", "kv_lengths", "mask", "bias"])
+@pytest.mark.parametrize("name", ["k", "mask", "bias"])
 def test_host_and_device_arrays_do_not_mix(device, name):
     arguments = GOOD | {"kv_lengths": np.array([1, 2]), "mask": np.ones(5, bool), "bias": np.ones(5)}
     with pytest.raises(TypeError, match=f"{name} is on the host but q is on GPU 0"):

@@ -25,7 +25,7 @@ def same_bits(a, b):
 def test_a_packed_mask_has_the_order_of_the_accumulators(device, shape, rows_are_keys):
     mask = np.random.default_rng(0).random(shape) < 0.5
     mask[:, :, :128, 128:4100] = False
-    packed = masks.pack_mask(device.put(mask), rows_are_keys=rows_are_keys, block_m=128, block_n=128)
+    packed = masks.pack(device.put(mask), rows_are_keys=rows_are_keys, block_m=128, block_n=128)
 
     mask = mask.swapaxes(2, 3) if rows_are_keys else mask
     sizes = mask.shape[2:]

@@ -58,7 +58,7 @@ def test_every_variant(path, element, dim, masked, kib, monkeypatch, pytestconfi
         gradients = *report.result[:3], *reports[2].result[3:]
         oracle.check_gradients(gradients, q, k, v, out, dout, dlse, times=oracle.times_naive(path, dtype), **chosen)
     launches = [each for report in reports for call in report.calls for each in call.launches]
-    assert {tuple(each.variant.values()) for each in launches if "mma" in each.kernel} == expected
+    assert {tuple(each.variant.values()) for each in launches if "mma" in each.kernel} == {x[:-1] for x in expected}
 
 
 @pytest.mark.parametrize("dtype", [ck.bfloat16, np.float32])

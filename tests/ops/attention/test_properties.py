@@ -65,7 +65,7 @@ def test_an_infinite_term_keeps_a_sum_infinite(path, dtype):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("path", ["hopper"], indirect=True)
-@pytest.mark.parametrize("variant", hopper_forward.KERNEL.variants, ids=lambda v: "-".join(map(str, v)))
+@pytest.mark.parametrize("variant", hopper_forward.KERNEL.variants, ids=lambda v: "-".join(map(str, v[:-2])))
 def test_every_variant_with_many_work_tiles_for_each_cta(path, variant):
     """Small shapes give each CTA one work tile. Here the pipelines run across work tiles, both short and long."""
     dtype = np.float16 if variant.element == "float16" else ck.bfloat16
@@ -81,7 +81,7 @@ def test_every_variant_with_many_work_tiles_for_each_cta(path, variant):
     ran = 0
     for options in calls:
         report = ck.explain(ck.attention, *many, **oracle.placed(path, options), return_lse=True)
-        if report.calls[-1].launches[-1].variant == variant._asdict():
+        if hopper_forward.Variant(**report.calls[-1].launches[-1].variant) == variant:
             out, lse = map(ck.asnumpy, report.result)
             oracle.check(out[:, :, :3], lse[:, :3], q, k, v, **options)
             assert oracle.bits(out) == oracle.bits(np.tile(out[:, :, :3], (1, 1, copies, 1)))

@@ -19,10 +19,11 @@ def describe(problem: Problem, *, rows_are_keys: bool, block_m: int, block_n: in
     if problem.blocks:
         unused = dict.fromkeys(("bits", "occupied", "bit_strides", "occupied_strides", "column_stride"))
         return unused | {"cells": blocks.describe_cells(problem.blocks[rows_are_keys])}
-    return None if problem.mask is None else _packed(problem.mask, rows_are_keys, block_m, block_n)
+    return None if problem.mask is None else pack(problem.mask, rows_are_keys, block_m, block_n)
 
 
-def _packed(mask: Array, rows_are_keys: bool, block_m: int, block_n: int) -> Fields:
+def pack(mask: Array, rows_are_keys: bool, block_m: int, block_n: int) -> Fields:
+    """Packs an array into bits."""
     block_m, block_n = max(block_m, _CELL), max(block_n, _CELL)
     batch_stride, head_stride, *strides = all_strides = scores.strides(mask)
     batches, heads, *sizes = (size if stride else 1 for size, stride in zip(mask.shape, all_strides, strict=True))
