@@ -23,7 +23,7 @@ _PATTERN_WORDS, _CELL_WORD_FIELDS = 128, 4
 _PATTERNS_PER_ROW = 32  # the room, on average, for a row of cells. That is 256 bytes for each token.
 _FEWEST_PATTERNS = 1024  # Room is rounded up, so that similar masks have equal shapes and share launch plans.
 
-KERNEL = program.kernel("attention_block_mask", "tiled/block_mask.cu", [index_checks.Variant(program.PLAIN)])
+KERNEL = program.kernel("attention_block_mask", "tiled/block_mask.cu", [program.Variant()])
 # It takes the place of a function whose patterns are all stored, so that such masks share their kernels.
 _NEVER_EVALUATED = Function(Program((Node("literal", (), BOOL, True),)), (), ())
 
@@ -165,7 +165,7 @@ def _launch(
     features, inputs = program.as_mask(job.function, job.function.program.outputs[0])
     KERNEL.launch(
         Grid(math.prod(shape), _THREADS),
-        index_checks.Variant(features),
+        program.Variant(features),
         by_queries=by_queries,
         by_keys=by_keys,
         counters=counters,

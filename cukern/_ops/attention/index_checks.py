@@ -7,7 +7,7 @@ others are evaluated, on a GPU by kernels/attention/check_indices.cu.
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,11 +23,7 @@ from cukern._ops.attention.sequences import Extents
 _THREADS, _HOST_ELEMENTS = 256, 2**20
 
 
-class Variant(NamedTuple):
-    program: program.Features
-
-
-KERNEL = program.kernel("attention_check_indices", "check_indices.cu", [Variant(program.PLAIN)])
+KERNEL = program.kernel("attention_check_indices", "check_indices.cu", [program.Variant()])
 
 
 def check(name: str, function: Function, extents: Extents, device: int | None) -> None:
@@ -72,7 +68,7 @@ def _launch(function: Function, doubtful: tuple[Node, ...], extents: Extents, fl
     ctas = max(min(ceil_div(points, _THREADS), ceil_div(room, max(planes, 1))), 1)
     KERNEL.launch(
         Grid(planes * ctas, _THREADS),
-        Variant(features),
+        program.Variant(features),
         flag=flag,
         sequences=sequences.of_extents(extents),
         heads=heads,

@@ -93,15 +93,16 @@ def with_distance(outputs: list[Node]) -> tuple[Node, ...]:
     Its conversion to float32 becomes the input "real_d", which a kernel gets by one addition.
     """
     new: dict[Node, Node] = {}
+    real_d = graph.leaf(np.dtype(np.float32), "real_d")
     as_float: dict[Node, Node] = {}  # for d, -d, |d| and so on
     for node in graph.ordered(outputs):
         args = tuple(new[x] for x in node.args)
         new[node] = Node(node.op, args, node.dtype, node.key)
         if node.op == "subtract" and (keys := [x.key for x in args]) in (["i", "j"], ["j", "i"]):
-            d, real_d = graph.leaf(node.dtype, "d"), graph.leaf(np.dtype(np.float32), "real_d")
-            new[node], as_float[new[node]] = (d, real_d) if keys[0] == "i" else (-d, -real_d)
+            d = graph.leaf(node.dtype, "d")
+            new[node], as_float[new[node]] = (d, real_d) if keys[0] == "i" else (-d, 0 - real_d)  # an integer has no -0
         elif node.op in ("abs", "negative") and args[0] in as_float:
-            as_float[new[node]] = graph.apply(node.op, as_float[args[0]])
+            as_float[new[node]] = real_d.abs() if node.op == "abs" else 0 - as_float[args[0]]
         elif node.op == "convert" and args[0] in as_float and float_name(node.dtype) and node.dtype != FLOAT64:
             new[node] = as_float[args[0]].to(node.dtype)
     return tuple(new[x] for x in outputs)

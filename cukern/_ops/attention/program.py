@@ -6,7 +6,7 @@ See blocks/attention_program.cuh.
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cukern._base import UINT64, compute_dtype
 from cukern._cuda import Kernel
@@ -37,6 +37,10 @@ class Features:
     def has_functions(self) -> bool:
         return self.score is not None or self.mask is not None
 
+    @property
+    def has_slope(self) -> bool:
+        return self.score is not None and lowering.differentiate(self.score, ()).slope is not None
+
     @cached_property
     def choices(self) -> dict[str, int]:
         arrays, numbers = (max(a + b, 1) for a, b in zip(self.score_inputs, self.mask_inputs, strict=True))
@@ -59,6 +63,12 @@ class Features:
 
 
 PLAIN = Features()
+
+
+class Variant(NamedTuple):
+    """Of a kernel that has no other choice."""
+
+    program: Features = PLAIN
 
 
 class Call(Protocol):

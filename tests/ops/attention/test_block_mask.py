@@ -9,6 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import cukern as ck
+from cukern._ops.attention import blocks as tables
 from tests.helpers.captures import counted
 from tests.helpers.support import F16, F32, each, share
 from tests.ops.attention import formulas, strategies, variants
@@ -48,20 +49,19 @@ def test_tiles_that_are_empty_full_and_mixed(path, causal):
     variants.run_and_check(path, arrays, options, partial(with_blocks, path, variants.shape_of_scores(arrays)))
 
 
-@pytest.mark.parametrize(
-    ("batches", "q_len", "kv_len"), [(1, 65, 4400), (1, 2200, 65), pytest.param(8, 65, 4400, marks=pytest.mark.gpu)]
-)
-def test_long_rows_in_which_nearly_every_cell_is_mixed(request, path, batches, q_len, kv_len):
+@pytest.mark.parametrize(("q_len", "kv_len", "room"), [(65, 4400, 32), (2200, 65, 32), (65, 4400, 1)])
+def test_long_rows_in_which_nearly_every_cell_is_mixed(request, path, q_len, kv_len, room, monkeypatch):
     """A row's cells take several words of a table, and there may be no room to store all of their patterns."""
     variants.skip_unless_sampled(request, path, DOCUMENTS._replace(on_gpu="hopper mma", emulated="mma"))
     stretch = 1 if path.is_fast else 3
-    layout = Layout(batches, kv_heads=1, group=1, q_len=stretch * q_len, kv_len=stretch * kv_len)
+    monkeypatch.setattr(tables, "_PATTERNS_PER_ROW", room)
+    monkeypatch.setattr(tables, "_FEWEST_PATTERNS", 1)
+    layout = Layout(1, kv_heads=1, group=1, q_len=stretch * q_len, kv_len=stretch * kv_len)
     arrays, options = variants.problem(path, DOCUMENTS, layout)
     ids = options["mask"].arrays["ids"]
     ids[:] = np.random.default_rng(0).integers(0, 3, ids.shape)
     ids[:, 2000:2100] = 3
-    if batches == 1:
-        variants.run_and_check(path, arrays, options)
+    variants.run_and_check(path, arrays, options)
     variants.run_and_check(path, arrays, options, partial(with_blocks, path, variants.shape_of_scores(arrays)))
 
 

@@ -56,8 +56,6 @@ def unpaged(gradient, like, table, lengths):
 
 
 def paged_forward(path, arrays, options, page_size):
-    if path.name == "hopper" and page_size % 8:  # it may leave such pages to the next backend
-        return variants.forward(path, *paged(arrays, options, page_size))
     return variants.on_own_kernels(path, variants.forward, *paged(arrays, options, page_size))
 
 

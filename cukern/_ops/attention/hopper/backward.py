@@ -64,9 +64,12 @@ _TILES = {
 def _variant(element: str, dim: int, gradients: str, masked: bool, features: Features = PLAIN) -> Variant:
     dq, dk, dv = (name in gradients for name in "qkv")
     stages_bias = masked and (dim <= 128 or gradients == "v")  # the others have no room
-    # The narrower tiles of this pass leave registers for a score function. The pass that adds dQ has no choice.
-    needs_registers = features.score is not None and dim <= 128 and gradients != "qkv"
-    tiles = _TILES[128, "kv", masked] if needs_registers else _TILES[dim, gradients, masked]
+    tiles = _TILES[dim, gradients, masked]
+    # Narrower tiles leave registers for a score function. The pass that adds dQ has no choice of them.
+    if features.score is not None and dim <= 128 and gradients != "qkv":
+        tiles = _TILES[128, "kv", masked]
+    elif features.wanted and dim == 256:
+        tiles = 32, 1, 1, 3, 3
     return Variant(element, dim, dq, dk, dv, masked, stages_bias, *tiles, features)
 
 

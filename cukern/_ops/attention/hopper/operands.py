@@ -83,7 +83,7 @@ def kv_sources(problem: Problem, box_rows: int) -> Fields:
         "pool_pages": min(pages, 2**31),
         "page_size": page_size,
         "piece_rows": piece_rows,
-        "loaders": min(box_rows // piece_rows, _MOST_LOADERS),
+        "loaders": _MOST_LOADERS if gathers(problem) else min(box_rows // piece_rows, _MOST_LOADERS),
     }
     pools = {name: {"data": x, "unit": _ragged_units(x)[0], "row_bytes": 2 * x.shape[3]} for name, x in named.items()}
     maps = {name: token_map(problem, x, piece_rows, is_pool=True) for name, x in named.items()}

@@ -20,6 +20,7 @@ SMALL_SCRATCH_BYTES = 2**24  # sums of dQ up to this size are always allowed
 # Rough costs: of the launches that add up partial sums, and of those sums' traffic.
 _LAUNCH_MICROSECONDS, _BYTES_PER_MICROSECOND = 20, 1.2e6
 
+_SLOPE_HEADROOM = 64  # by which a score function may enlarge a float16 dS that is at its estimated bound
 _SCORE_ERROR = 2**-20  # relative: how far a float32 score on the tensor cores may be from the portable kernel's
 
 _ELEMENTS = *HALF_NAMES, "float32"
@@ -144,7 +145,7 @@ def _separates_dq(backend: PassLauncher, problem: Problem, needs_ds: bool) -> bo
 def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassPlan) -> Fields:
     """Allocates and fills the scratch, and returns the struct Slots. See tiled/backward/scratch.cuh."""
     (batches, q_len, heads, _), kv_heads = problem.q.shape, problem.k.shape[2]
-    element = problem.q.dtype.name
+    element, has_slope = problem.q.dtype.name, first.variant.program.has_slope
     batch_slots = sequences.slots(problem, q_len, _SLOT_ROWS)  # a slot is a run of the scratch's rows, with one flag
     count, rows = heads * batches * batch_slots, batches * batch_slots * _SLOT_ROWS
     row_terms = runtime.empty((3 * heads * rows + count,), FLOAT32)
@@ -156,8 +157,8 @@ def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassP
         "large_lse": large_lse,
         "large_lse_flags": flags,
         "ds_bounds": steps.zeros((described["count"], kv_heads), FLOAT32) if element == "float16" else None,
-        # Dropout leaves dS of very different sizes in different rows, so it is always raised as far as is safe.
-        "lowest_ds_exponent": 12 if problem.options.dropped else 4,
+        # Dropout and slopes leave dS of very different sizes, so with them it is always raised as far as is safe.
+        "lowest_ds_exponent": 12 if problem.options.dropped or has_slope else 4,
         "flag_count": count,
         "rows": rows,
         "kv_heads": kv_heads,
@@ -181,6 +182,7 @@ def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassP
         dlse=arrays.row_array(problem, outputs.dlse),
         lse_scale=1 if first.natural_lse else math.log2(math.e),
         delta_scale=1 / problem.options.kept_scale,
+        bound_scale=(_SLOPE_HEADROOM if has_slope else 1) / problem.options.kept_scale,
         separates_large_lse=first.separates_large_lse,
     )
     if scratch["ds_bounds"] is not None:

@@ -19,7 +19,7 @@ def unsupported_reason(problem: Problem) -> str | None:
             return f"head size {size} is not a multiple of 8 from 8 to 256"
     if 0 in (batches, q_len, heads):
         return "there are no queries"
-    if 0 in (capacity, len(problem.k)):
+    if 0 in (problem.keys, len(problem.k)):
         return "there are no keys"
     if max(128, heads) * batches * sequences.slots(problem, max(q_len, capacity), 128) >= _MAX_LENGTH:
         return "its tokens or tiles are too many for 32-bit coordinates"

@@ -200,7 +200,7 @@ class Consumer {
     if constexpr (Config::DV && !DROPS_ONCE) kept.for_each_dropped([&](int i) { s[i] = 0; });
     const float ds_factor = flags.inverse_ds_scale() * params.pass.dropout_scale();
     if constexpr (PULLS_BACK)
-      function_gradients.pull_back(function, corner(), lane, arguments, dp, ds_factor);
+      function_gradients.pull_back(function, corner(), fresh_lane(), arguments, dp, ds_factor);
     if (params.pass.gives_bias_gradient<Config>())
       add_bias_gradient(dp, ds_factor, params.pass.bias_gradient, work(), warp_row(), tile().column, lane);
     issue_gradients(s, dp, accumulates);

@@ -82,9 +82,9 @@ class WarpGradients {
   template <class Add>
   static CK_DEVICE void add_diagonals(const float (&parts)[Evaluator::BLOCK_DIAGONALS][2], int lane,
                                       Add add) {
-    constexpr int SLOTS = (N + WARP_ROWS + 30) / 32;
-    float mine[SLOTS + 1] = {};
-    unrolled<Evaluator::BLOCK_DIAGONALS>([&](int block) {
+    constexpr int BLOCKS = Evaluator::BLOCK_DIAGONALS;
+    float mine = 0, next = 0;
+    unrolled<BLOCKS>([&](int block) {
       const int within = (lane - 8 * block) & 31;
       float sum = 0;
       unrolled<8>([&](int column) {
@@ -93,9 +93,12 @@ class WarpGradients {
         sum += u32(row) < 8 ? term : 0;
       });
       const bool wraps = lane < 8 * block % 32;
-      mine[block / 4] += wraps ? 0 : sum, mine[block / 4 + 1] += wraps ? sum : 0;
+      mine += wraps ? 0 : sum, next += wraps ? sum : 0;
+      if (block % 4 < 3 && block < BLOCKS - 1) return;
+      add(WARP_ROWS - 1, block / 4 * 32 + lane, mine);
+      mine = next, next = 0;
     });
-    unrolled<SLOTS>([&](int n) { add(WARP_ROWS - 1, 32 * n + lane, mine[n]); });
+    if (BLOCKS % 4 == 0) add(WARP_ROWS - 1, 8 * BLOCKS + lane, mine);
   }
 };
 

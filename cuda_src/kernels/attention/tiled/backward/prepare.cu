@@ -22,7 +22,7 @@ struct Params {
   Slots slots;
   RowArray out, dout;
   RowArray lse, dlse;  // one float32 column each; dlse may be null
-  float lse_scale, delta_scale;
+  float lse_scale, delta_scale, bound_scale;
   int separates_large_lse;
 };
 
@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float delta = (my_total(dots) - dlse) * params.delta_scale;
   if constexpr (SCALES_DS) {
     const float bound =
-        estimate_ds_bound(my_total(out_squares), my_total(dout_squares), dlse) * params.delta_scale;
+        estimate_ds_bound(my_total(out_squares), my_total(dout_squares), dlse) * params.bound_scale;
     // Non-negative floats are ordered as their bits are, so an integer maximum will do.
     const u32 bits = lse != -infinity() && bound < infinity() ? __float_as_uint(bound) : 0;
     const u32 largest = __reduce_max_sync(ALL_LANES, bits);
