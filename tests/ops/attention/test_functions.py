@@ -85,6 +85,29 @@ def test_differences_in_a_float64_array_survive_a_large_offset(request, path):
     variants.check(path, results, arrays, {"score_mod": f.Formula(write, {"times": times})})
 
 
+@each("factor", [2.0**-10, 2.0**8])
+def test_a_steep_function_does_not_overflow_the_scores_gradient_in_float16(path, factor):
+    """The scale undoes the function's slope, so every true gradient is far from overflowing."""
+    arrays, options = variants.problem(path, EVERYTHING)
+    options["score_mod"].arrays["gates"][...] *= 1000
+    options["scale"] = arrays[0].shape[3] ** -0.5 / 1000
+    arrays[3] *= F16.type(factor)
+    arrays[4] *= factor
+    variants.run_and_check(path, arrays, options)
+
+
+def test_a_distance_of_0_has_no_sign(request, path):
+    def write(xp):
+        return lambda score, b, h, i, j: score + xp.where(1 / (j - i) > 0, 1, 0) * xp.clip(1 / (j - i), -1, 1)
+
+    variant = Variant(BF16, 64, on_gpu="hopper", emulated="mma")
+    variants.skip_unless_sampled(request, path, variant)
+    arrays, _ = variants.problem(path, variant)
+    _, _, i, j = f.grid(variants.shape_of_scores(arrays))
+    results = variants.forward(path, arrays, {"score_mod": f.Formula(write, {})})
+    variants.check(path, results, arrays, {"bias": np.where(j >= i, 1 / np.maximum(j - i, 1), 0)})
+
+
 def test_a_mask_that_hides_everything(path):
     arrays, options = variants.problem(path, EVERYTHING)
     options["mask"].arrays["is_live"][:] = False

@@ -163,6 +163,18 @@ def test_pages_before_the_window_may_be_gone(path, page_size):
     variants.check(path, variants.forward(path, [q, k, v], options | {"page_table": table}), arrays, options)
 
 
+@pytest.mark.parametrize("options", [{}, {"window": (3, 0)}, {"mask": lambda b, h, i, j: j <= i}])
+def test_packed_queries_of_no_sequence(path, options):
+    q, pool, table = (
+        path.put(x) for x in (np.ones((5, 2, 64), BF16), np.ones((3, 16, 1, 64), BF16), np.zeros((0, 2), int))
+    )
+    out, lse = map(
+        ck.asnumpy, ck.attention_varlen(q, pool, pool, [0], [0], page_table=table, **options, return_lse=True)
+    )
+    assert not out.any()
+    assert lse.tolist() == [[-np.inf] * 5] * 2
+
+
 def two_sequences(path, is_packed):
     pairs = [(40, 150), (75, 150)]
     arrays, options = variants.packed_problem(path, PLAIN, SMALL, pairs) if is_packed else variants.problem(path, PLAIN)
