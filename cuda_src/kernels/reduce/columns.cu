@@ -74,7 +74,7 @@ struct Cta {
         take(values, Span{0, rows});
       } else {
         unrolled<UNROLL>([&](int u) {
-          if (row + u * layers >= end) values[u] = tabulate<N>([](int) { return S::nothing(); });
+          if (row + u * layers >= end) values[u] = tabulate<N>([](int) { return S::identity(); });
         });
         take(values);
       }

@@ -75,7 +75,7 @@ struct Norm {
   int exponent = 1 - BIAS;
   Real squares = 0;
 
-  static CK_DEVICE Input nothing() { return 0; }
+  static CK_DEVICE Input identity() { return 0; }
   template <int N>
   CK_DEVICE void take(const Values<Input, N>& values, i64, i64) {
     Real largest = 0, piece_squares = 0;
@@ -113,7 +113,7 @@ struct Product {
   int zeros = 0;  // stops at 2
   i64 exponent = 0;
 
-  static CK_DEVICE Input nothing() { return 1; }
+  static CK_DEVICE Input identity() { return 1; }
   template <int N>
   CK_DEVICE void take(const Values<Input, N>& values, i64, i64) {
     // The product of N values from 2^-SAFE to 2^SAFE is in range.

@@ -1,5 +1,5 @@
 // The running state of each reduction. take() accumulates a vector of values, merge() combines two states,
-// and write() stores the result. nothing() is the identity, which pads a partial vector. Variance has none.
+// and write() stores the result. identity() pads a partial vector. Variance has none.
 #pragma once
 #include "core/axes.cuh"
 #include "core/softmax.cuh"
@@ -16,7 +16,7 @@ struct SumIn {
   static constexpr bool FLIPS = false;
   Input total = 0;
 
-  static CK_DEVICE Input nothing() { return 0; }
+  static CK_DEVICE Input identity() { return 0; }
   template <int N>
   CK_DEVICE void take(Values<Input, N> values, i64, i64) {
     for (int half = N / 2; half; half /= 2) {
@@ -44,7 +44,7 @@ struct Max {
   static constexpr bool FLIPS = true;
   Value top = lowest();
 
-  static CK_DEVICE Input nothing() { return lowest(); }
+  static CK_DEVICE Input identity() { return lowest(); }
   template <int N>
   CK_DEVICE void take(const Values<Input, N>& values, i64, i64) {
     unrolled<N>([&](int i) { merge({values[i]}); });
@@ -64,7 +64,7 @@ struct Argmax {
   Value top = lowest();
   i64 position = 0;
 
-  static CK_DEVICE Input nothing() { return lowest(); }
+  static CK_DEVICE Input identity() { return lowest(); }
   static CK_DEVICE bool beats(Value a, Value b) { return !(a <= b) && b == b; }
   template <int N>
   CK_DEVICE void take(const Values<Input, N>& values, i64 first, i64 step) {
@@ -87,7 +87,7 @@ struct LogSumExp {
   static constexpr bool FLIPS = false;
   SoftmaxState<Choose<is_float<Element>, Element, float>> softmax;
 
-  static CK_DEVICE Input nothing() { return lowest(); }
+  static CK_DEVICE Input identity() { return lowest(); }
   template <int N>
   CK_DEVICE void take(const Values<Input, N>& values, i64, i64) {
     softmax.take(values);
@@ -105,7 +105,7 @@ struct IntegerProduct {
   static constexpr bool FLIPS = false;
   u64 product = 1;
 
-  static CK_DEVICE Input nothing() { return 1; }
+  static CK_DEVICE Input identity() { return 1; }
   template <int N>
   CK_DEVICE void take(const Values<Input, N>& values, i64, i64) {
     unrolled<N>([&](int i) { product *= values[i]; });
@@ -124,7 +124,7 @@ CK_DEVICE void take_span(S& state, Values<Input, N> values, Span span, i64 first
   if constexpr (is_same<S, Variance>) {
     state.take(values, first, step, span);
   } else {
-    unrolled<N>([&](int i) { values[i] = span.has(i) ? values[i] : S::nothing(); });
+    unrolled<N>([&](int i) { values[i] = span.has(i) ? values[i] : S::identity(); });
     state.take(values, first, step);
   }
 }

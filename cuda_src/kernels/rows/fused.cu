@@ -93,7 +93,7 @@ class Row {
     for (int whole_end = is_aligned && !skipped_ ? columns_ - N : -1; at.column < columns_; advance(at)) {
 #pragma unroll 1
       for (; at.column <= whole_end; advance(at))
-        pass(Vector{at.staying, at.changing, at.column, {0, N}}, true);
+        pass(Vector{at.resident, at.streamed, at.column, {0, N}}, true);
       if (at.column >= columns_) break;
       at.span = span_of(at, columns_);
       pass(at, false);
@@ -206,16 +206,16 @@ class Row {
   }
 
   CK_DEVICE Vector first_vector(int buffer) const {
-    constexpr int STAYING = BYTES_BEFORE<Part::staying>, CHANGING = BYTES_BEFORE<Part::changing>;
+    constexpr int RESIDENT = BYTES_BEFORE<Part::resident>, STREAMED = BYTES_BEFORE<Part::streamed>;
     u8* const start = ptx::dynamic_shared() + Team::SCRATCH_BYTES;
     const int first = threadIdx.x / 32 * 32;
-    return {start + first * STAYING,
-            start + params_.slots * (STAYING + buffer * CHANGING) + first * CHANGING};
+    return {start + first * RESIDENT,
+            start + params_.slots * (RESIDENT + buffer * STREAMED) + first * STREAMED};
   }
 
   CK_DEVICE void advance(Vector& at) const {
-    at.staying += blockDim.x * BYTES_BEFORE<Part::staying>,
-        at.changing += blockDim.x * BYTES_BEFORE<Part::changing>;
+    at.resident += blockDim.x * BYTES_BEFORE<Part::resident>,
+        at.streamed += blockDim.x * BYTES_BEFORE<Part::streamed>;
     at.column += stride();
   }
 
@@ -254,7 +254,7 @@ class Row {
 #pragma unroll 1
     while (at.column < columns_) {
       const auto vectors = tabulate<2>([&](int) {
-        const Vector vector = {at.staying, at.changing, at.column, span_of(at, columns_)};
+        const Vector vector = {at.resident, at.streamed, at.column, span_of(at, columns_)};
         return advance(at), vector;
       });
       // Both loads are in flight before either is used.

@@ -62,11 +62,11 @@ struct Params {
 // change. Each has a block for every 32 vectors, in which an operand's place is a constant. That leaves one
 // address to compute for all operands. A vector of more than a chunk is split into planes, which avoids bank
 // conflicts.
-enum class Part { none, staying, changing };
+enum class Part { none, resident, streamed };
 
 template <int K>
-constexpr Part PART = ACCESS<K> == Access::contiguous ? (K < OUTPUTS ? Part::none : Part::changing)
-                      : ACCESS<K> <= Access::kept     ? Part::staying
+constexpr Part PART = ACCESS<K> == Access::contiguous ? (K < OUTPUTS ? Part::none : Part::streamed)
+                      : ACCESS<K> <= Access::kept     ? Part::resident
                                                       : Part::none;
 
 // The bytes of one vector of each operand before K that is in that part.
@@ -77,8 +77,8 @@ constexpr int BYTES_BEFORE<IN, 0> = 0;
 
 // One thread's vector.
 struct Vector {
-  u8 *staying, *changing;  // its blocks
-  int column;              // counted from the thread's first vector
+  u8 *resident, *streamed;  // its blocks
+  int column;               // counted from the thread's first vector
   Span span;
 
   template <int K>
@@ -87,7 +87,7 @@ struct Vector {
   template <int K>
   CK_DEVICE u8* slot(int plane = 0) const {
     const int offset = 32 * (BYTES_BEFORE<PART<K>, K> + plane * PLANE_BYTES<K>);
-    return (PART<K> == Part::staying ? staying : changing) + offset + threadIdx.x % 32 * PLANE_BYTES<K>;
+    return (PART<K> == Part::resident ? resident : streamed) + offset + threadIdx.x % 32 * PLANE_BYTES<K>;
   }
 
   template <int K>

@@ -110,7 +110,7 @@ def _run(program: Program, leading: list[Axis], row: Axis, dtypes: list[DType], 
     is_final = [list(target) == sizes for target in targets]
     stored = [dtype if final else compute_dtype(dtype) for dtype, final in zip(dtypes, is_final, strict=True)]
     schedule = passes.schedule(program, tuple(map(bool, row.strides)))
-    variant, staying, changing = _variant(program, schedule, leading[down], row, stored, inputs)
+    variant, resident, streamed = _variant(program, schedule, leading[down], row, stored, inputs)
     variant = variant._replace(max_axes=elementwise.ALL_AXES) if len(leading) > MAX_AXES + 1 else variant
 
     # The vectors follow the alignment of the first contiguous operand. If that is an output, it starts aligned.
@@ -121,7 +121,7 @@ def _run(program: Program, leading: list[Axis], row: Axis, dtypes: list[DType], 
     vectors = ceil_div(row.size + (0 if is_aligned else variant.vector - 1), variant.vector)
     shares = bool({"constant", "summed"} & set(variant.accesses))
     team = fused_teams.choose(
-        KERNEL, variant, gpu, fused_teams.Demand(vectors, staying, changing, program.reduces, shares)
+        KERNEL, variant, gpu, fused_teams.Demand(vectors, resident, streamed, program.reduces, shares)
     )
     ctas = gpu.multiprocessors * KERNEL.resident_ctas(
         variant, gpu, threads=team.threads, shared_bytes=team.shared_bytes
@@ -200,5 +200,5 @@ def _variant(
     vector = CHUNK_BYTES // max([2, *sizes("contiguous", "constant")])
     names = tuple(str(device_name(dtype)) for dtype in dtypes)
     variant = Variant(vector, len(outputs), len(inputs), len(schedule.kept), names, accesses, program)
-    staying, changing = sizes("constant", "summed", "kept"), sizes("contiguous", first=len(outputs))
-    return variant, vector * sum(staying), vector * sum(changing)
+    resident, streamed = sizes("constant", "summed", "kept"), sizes("contiguous", first=len(outputs))
+    return variant, vector * sum(resident), vector * sum(streamed)

@@ -21,8 +21,8 @@ _FEWEST_SUMMED_ROWS = 16  # so that the groups' sums stay small beside the input
 
 class Demand(NamedTuple):
     vectors: int  # in a row
-    staying_bytes: int  # of shared memory for one vector, of the operands that stay from row to row
-    changing_bytes: int
+    resident_bytes: int  # of shared memory for one vector, of the operands that stay from row to row
+    streamed_bytes: int
     reduces: bool
     shares_rows: bool  # whether an input or a sum serves several rows
 
@@ -45,12 +45,12 @@ class Team(NamedTuple):
 
 
 def choose(kernel: Kernel, variant: Any, gpu: Gpu, demand: Demand, most_blocks: int = MAX_CLUSTER) -> Team:
-    vectors, size = demand.vectors, max(demand.staying_bytes + demand.changing_bytes, CHUNK_BYTES)
+    vectors, size = demand.vectors, max(demand.resident_bytes + demand.streamed_bytes, CHUNK_BYTES)
     if 32 * size > _ROW_BYTES:
         raise ValueError(f"the function has too many arrays for one kernel: {variant.inputs + variant.outputs}")
     can_cluster = demand.reduces and gpu.has_clusters and vectors * size > _ROW_BYTES
     blocks = power_of_two(ceil_div(vectors * size, _SHARE_BYTES), most_blocks) if can_cluster else 1
-    second_size = demand.changing_bytes * demand.shares_rows
+    second_size = demand.streamed_bytes * demand.shares_rows
     team = _for_share(ceil_div(vectors, blocks), size + second_size, blocks)
     if team.slots * size > (_ROW_BYTES if demand.reduces else _USUAL_BYTES):  # Tiles cost a launch for each pass.
         tile = 1 << max((_USUAL_BYTES if demand.reduces else _SHARE_BYTES) // size, 1).bit_length() - 1
