@@ -21,6 +21,7 @@ _WORD, _COUNT = np.dtype(np.uint32), np.dtype(np.int32)
 _OPEN_SIDE, MAX_TOKENS = 2**30, 2**29
 _PATTERN_WORDS, _CELL_WORD_FIELDS = 128, 4
 _PATTERNS_PER_ROW = 32  # the room, on average, for a row of cells. That is 256 bytes for each token.
+_MOST_PATTERNS = 2**22
 _FEWEST_PATTERNS = 1024  # Room is rounded up, so that similar masks have equal shapes and share launch plans.
 
 KERNEL = program.kernel("attention_block_mask", "tiled/block_mask.cu", [program.Variant()])
@@ -53,10 +54,10 @@ def build(function: Function, shape: Shape, device: int | None) -> Blocks:
     tables, counters = _checked_classes(device, job)
     if device is None:
         return Blocks(function, shape, tables)
-    room, has_all = _most_patterns(tables), False
+    room, has_all = _room_for_patterns(job), False
     if not runtime.is_capturing(device):
         count = int(placement.asnumpy(counters)[0])
-        room = min(max(power_of_two(count, 2**31), _FEWEST_PATTERNS), max(room, _FEWEST_PATTERNS))
+        room = power_of_two(max(count, _FEWEST_PATTERNS), room)
         has_all = count <= room
     tables = _finish(device, job, tables, counters, room)
     return Blocks(function, shape, tuple(x._replace(has_all_patterns=has_all) for x in tables))
@@ -85,7 +86,7 @@ def with_tables(problem: Problem, described: Fields, *, by_queries: bool, by_key
         return problem._replace(mask_mod=_NEVER_EVALUATED) if problem.blocks[0].has_all_patterns else problem
     job = _Job(problem.mask_mod, sequences.extents(problem), problem.options.window(_OPEN_SIDE))
     tables, counters = _cuda_classify(job, described, (by_queries, by_keys))
-    return problem._replace(blocks=_cuda_finish(job, tables, counters, _most_patterns(tables), described))
+    return problem._replace(blocks=_cuda_finish(job, tables, counters, _room_for_patterns(job), described))
 
 
 def describe_cells(tables: Tables) -> Fields:
@@ -101,9 +102,11 @@ def describe_bands(tables: Tables) -> Fields:
     return {"bands": tables.bands, "order": tables.order, "batch_stride": bands * (batches > 1)}
 
 
-def _most_patterns(tables: Sequence[Tables | None]) -> int:
-    rows = max(math.prod(x.cells.shape[:3]) for x in tables if x)
-    return min(_PATTERNS_PER_ROW * rows, 2**22)
+def _room_for_patterns(job: _Job) -> int:
+    """The most that are stored, for each set of tables."""
+    (batches, heads, query_cells, _), key_cells = _shape(job, False), _shape(job, True)[2]
+    room = max(_PATTERNS_PER_ROW * batches * heads * max(query_cells, key_cells), _FEWEST_PATTERNS)
+    return min(room, batches * heads * query_cells * key_cells, _MOST_PATTERNS)
 
 
 def _planes(function: Function, extents: Extents) -> tuple[int, int]:

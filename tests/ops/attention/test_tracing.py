@@ -519,9 +519,9 @@ def test_a_block_mask_describes_itself(place):
     limit = place.put(np.array([64, 200], np.int32))
     mask = ck.block_mask(lambda b, h, i, j: j < limit[b], [2, 1, 100, np.int64(256)])
     assert (mask.shape, mask.density) == ((2, 1, 100, 256), 5 / 8)
-    assert 0 < mask.nbytes < 1024
+    assert 0 < mask.nbytes < 1024 + (place.name != "numpy") * 2 * 16 * 512  # each pass may store all 16 cells
     where = "the host" if place.name == "numpy" else "GPU 0"
-    assert repr(mask) == f"<BlockMask of shape (2, 1, 100, 256), density 0.625, {mask.nbytes} bytes on {where}>"
+    assert repr(mask) == f"<BlockMask of shape (2, 1, 100, 256), density 0.625, {mask.nbytes:,} bytes on {where}>"
     assert ck.block_mask(causal, (1, 1, 0, 5), "cpu").density == 0
 
 
