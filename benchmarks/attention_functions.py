@@ -110,8 +110,11 @@ def print_variants(contest: Contest, rows: Sequence[Row]) -> None:
     contest.print_summary()
 
 
-def t5_contenders(shape: Shape) -> dict[str, Callable[[], Passes]]:
-    """Each goes from q, k, v and a float32 table of (heads, buckets) to the output, and back to all four."""
+def t5_contenders(shape: Shape) -> tuple[dict[str, Callable[[], Passes]], Sequence[Any]]:
+    """Each goes from q, k, v and a float32 table of (heads, buckets) to the output, and back to all four.
+
+    Also returns those five results in float32.
+    """
     # The table's values are exact in bfloat16, to which SDPA's bias is rounded.
     table = torch.randn(shape.heads, variants.T5_BUCKETS, device="cuda", dtype=torch.bfloat16).float()
     inputs, dout, last = [*shape.inputs(), table], shape.inputs()[0], shape.tokens - 1
@@ -135,7 +138,7 @@ def t5_contenders(shape: Shape) -> dict[str, Callable[[], Passes]]:
 
     def flex() -> Passes:
         """It adds each score's gradient atomically, so a row for each distance suits it better than a few buckets."""
-        attend = compiled_flex()
+        attend = partial(compiled_flex(), kernel_options={"fwd_num_stages": 2})  # three do not fit shared memory
         return torch_passes(lambda *x: attend(*x[:3], score_mod=by_distance(x[3][:, buckets])), inputs, dout)
 
     def materialised(bias_of: Function) -> Passes:
@@ -145,7 +148,12 @@ def t5_contenders(shape: Shape) -> dict[str, Callable[[], Passes]]:
 
         return torch_passes(attend, inputs, dout)
 
-    return {
+    def by_definition(q: Any, k: Any, v: Any, table: Any) -> Any:
+        scores = torch.einsum("bihd,bjhd->bhij", q, k) * shape.head_size**-0.5 + table[:, bucket_matrix]
+        return torch.einsum("bhij,bjhd->bihd", scores.softmax(-1), v)
+
+    exact = torch_passes(by_definition, [x.float() for x in inputs], dout.float()).results
+    contenders: dict[str, Callable[[], Passes]] = {
         "cukern": partial(ours, by_bucket),
         "cukern, by distance": partial(ours, lambda table: by_distance(table[:, our_buckets])),
         "Flex, by distance": flex,
@@ -154,12 +162,17 @@ def t5_contenders(shape: Shape) -> dict[str, Callable[[], Passes]]:
             materialised, lambda table: torch.nn.functional.embedding(bucket_matrix, table.T).permute(2, 0, 1)
         ),
     }
+    return contenders, [x.detach() for x in exact]
 
 
 def print_t5(contest: Contest) -> None:
     shape = T5_SHAPE
-    passes = contest.enter("T5", t5_contenders(shape))
-    contest.check("T5", {name: each.results for name, each in passes.items()})
+    contenders, exact = t5_contenders(shape)
+    passes = contest.enter("T5", contenders)
+    for name, each in passes.items():
+        # SDPA rounds the gradient of each score's bias to bfloat16, so its table's gradient is not held to float32's.
+        count = len(exact) - name.startswith("SDPA")
+        contest.check("T5", {name: each.results[:count], "float32": exact[:count]})
     forward, backward = contest.seconds(passes).values()
     both = {name: forward[name] + backward[name] for name in passes}
     unit = f"milliseconds, at {shape.batches} x {shape.tokens} tokens with {shape.heads} heads of {shape.head_size}"
