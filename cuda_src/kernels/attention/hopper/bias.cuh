@@ -1,5 +1,6 @@
-// Reads an additive bias. A 16-bit one is staged in shared memory by TMA, with one buffer for each consumer.
-// A float32 bias, or any bias in a variant with no room for the buffers, is read from global memory.
+// Reads an additive bias. A 16-bit one is staged in shared memory by TMA, with buffers of its own for each
+// consumer. A float32 bias, or any bias in a variant with no room for the buffers, is read from global
+// memory.
 #pragma once
 #include "kernels/attention/hopper/work_queue.cuh"
 #include "kernels/attention/tiled/bias.cuh"
@@ -22,7 +23,13 @@ using BiasTile =
     Choose<Config::ROWS_ARE_KEYS, sm90::Tile<Config::BLOCK_N, 64>, sm90::Tile<64, Config::BLOCK_N>>;
 
 template <class Config>
-using BiasTiles = Choose<Config::STAGES_BIAS, Values<BiasTile<Config>, Config::CONSUMERS>, Nothing>;
+using BiasTiles =
+    Choose<Config::STAGES_BIAS, Values<BiasTile<Config>, Config::CONSUMERS * Config::BIAS_STAGES>, Nothing>;
+
+template <class Config>
+CK_DEVICE int bias_buffer(int consumer, sm90::Cursor<Config::BIAS_STAGES> at) {
+  return Config::BIAS_STAGES == 1 ? consumer : consumer * Config::BIAS_STAGES + at.stage();
+}
 
 template <class Config>
 CK_DEVICE bool stages_bias(const Bias& bias) {
@@ -34,7 +41,7 @@ template <class Config, class Params, class Shared>
 CK_DEVICE void produce_bias(const Params& params, Shared& shared, int heads) {
   using Tile = BiasTile<Config>;
   const Bias& bias = params.bias;
-  sm90::Cursor<1> next;
+  sm90::Cursor<Config::BIAS_STAGES> next;
   const auto load = [&](const WorkTile& work, int head, int column) {
     const auto for_each_tile = [&](auto use) {
       for (int consumer = 0; consumer < Config::CONSUMERS; ++consumer) {
@@ -43,12 +50,13 @@ CK_DEVICE void produce_bias(const Params& params, Shared& shared, int heads) {
         use(consumer, from, Config::ROWS_ARE_KEYS ? row : column);
       }
     };
-    // A buffer is released less than an iteration before its next tile is needed. That hides the latency of
-    // L2 but not of DRAM, so the tile is prefetched into L2 first.
+    // A single buffer is released less than an iteration before its next tile is needed. That hides the
+    // latency of L2 but not of DRAM, so the tile is prefetched into L2 first.
     for_each_tile([&](int, sm90::Origin from, int key) { sm90::prefetch_tile<Tile>(bias.map, from, key); });
     for_each_tile([&](int consumer, sm90::Origin from, int key) {
       sm90::MBarrier& done = shared.bias_pipeline[consumer].template acquire_for<Tile>(next);
-      load_tile(shared.bias[consumer], bias.map, from, done, sm90::Evict::NORMAL, key);
+      load_tile(shared.bias[bias_buffer<Config>(consumer, next)], bias.map, from, done, sm90::Evict::NORMAL,
+                key);
     });
     next++;
   };
@@ -74,7 +82,7 @@ class BiasReader {
       if (bias.is_staged) {
         auto& pipeline = shared.bias_pipeline[warp / 4];
         pipeline.wait(next_);
-        read_staged(shared.bias[warp / 4], warp % 4 * 16, lane, add);
+        read_staged(shared.bias[bias_buffer<Config>(warp / 4, next_)], warp % 4 * 16, lane, add);
         // An arrival does not wait for ldmatrix, so without this fence TMA could overwrite the tile too soon.
         sm90::finish_reads_for_tma();
         pipeline.release(next_++, lane);
@@ -96,7 +104,7 @@ class BiasReader {
   }
 
  private:
-  sm90::Cursor<1> next_;
+  sm90::Cursor<Config::BIAS_STAGES> next_;
 
   template <class Add>
   static CK_DEVICE void read_staged(const BiasTile<Config>& tile, int warp_row, int lane, Add add) {

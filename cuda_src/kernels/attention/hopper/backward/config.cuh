@@ -24,6 +24,7 @@ struct Config {
   static constexpr bool DQ = CK_DQ, DK = CK_DK, DV = CK_DV;
   static constexpr bool MASKED = CK_MASKED;  // takes a mask and a bias
   static constexpr bool STAGES_BIAS = CK_STAGES_BIAS;
+  static constexpr int BIAS_STAGES = 1;
   static constexpr int BLOCK_N = CK_BLOCK_N;
   static constexpr int QK_ROW_STAGES = CK_QK_ROW_STAGES, VO_ROW_STAGES = CK_VO_ROW_STAGES;
   static constexpr int QK_COLUMN_STAGES = CK_QK_COLUMN_STAGES, VO_COLUMN_STAGES = CK_VO_COLUMN_STAGES;
@@ -106,7 +107,7 @@ struct Shared {
   Pipeline<Config::VO_ROW_STAGES> vo_row_pipeline;
   Pipeline<Config::QK_COLUMN_STAGES> qk_column_pipeline;
   Pipeline<Config::VO_COLUMN_STAGES> vo_column_pipeline;
-  Pipeline<1> bias_pipeline[Config::CONSUMERS];
+  Pipeline<Config::BIAS_STAGES> bias_pipeline[Config::CONSUMERS];
   MBarrier ds_stored[2];
   int has_large_lse;  // in any row of the call
 };

@@ -23,6 +23,7 @@ struct Config {
   static constexpr bool GATHERS = CK_GATHERS;         // loads pages by cp.async
 
   static constexpr bool ROWS_ARE_KEYS = false, STAGES_BIAS = MASKED && !PAGED;
+  static constexpr int BIAS_STAGES = QK_DIM == 64 ? 2 : 1;  // short iterations would not hide a load
   // TMA can load a bias only from a key whose address is a multiple of 16 bytes.
   static constexpr bool FROM_START = MASKED || NEEDS_ALIGNED_TILES;
   static constexpr int BLOCK_M = 64 * CONSUMERS;  // queries in a work tile
@@ -71,7 +72,7 @@ struct Shared {
 
   Pipeline<Config::Q_STAGES> q_pipeline[Config::CONSUMERS];
   Pipeline<Config::KV_STAGES> kv_pipeline;
-  Pipeline<1> bias_pipeline[Config::CONSUMERS];
+  Pipeline<Config::BIAS_STAGES> bias_pipeline[Config::CONSUMERS];
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 
