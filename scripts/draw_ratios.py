@@ -14,6 +14,9 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 GRIDS = {
     "### Forward": "Attention forward\nFlashAttention-3, cuDNN",
     "### Backward": "Attention backward\ncuDNN",
+    "### Score and mask functions": "Score and mask functions\nFlexAttention",
+    "### Dropout": "Attention with dropout\nFlashAttention-2, cuDNN",
+    "### Serving": "Serving\nFlashAttention-3, cuDNN",
     "## Decoding": "Decoding\nFlashAttention-3, cuDNN",
     "## Matrix products": "Matrix products\ncuBLAS",
     "## Operators": "Operators\ntorch eager, torch.compile",
@@ -31,7 +34,7 @@ def main() -> None:
     page = (DOCS / "performance.md").read_text(encoding="utf-8")
     grids = [ratios(page, heading) for heading in GRIDS]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cukern"})  # small, and the same on every run
-    figure, axes = pyplot.subplots(figsize=(8, 3.9), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(8, 5.4), layout="constrained")
     axes.axvline(1, color="0.4", linewidth=1)
     for row, each in enumerate(grids):
         axes.plot(each, [row] * len(each), "o", color="tab:blue", alpha=0.45, label=None if row else "one shape")
@@ -39,7 +42,7 @@ def main() -> None:
     axes.plot(means, range(len(grids)), "|", color="tab:red", markersize=22, mew=2.5, label="geometric mean")
     axes.set(xscale="log", ylim=(len(grids) - 0.5, -0.5), xlabel="cukern's speed over the faster peer's, NVIDIA H200")
     axes.set_yticks(range(len(grids)), GRIDS.values())
-    axes.set_xticks([1, 1.1, 1.25, 1.5, 2, 2.5, 3])
+    axes.set_xticks([0.9, 1, 1.1, 1.25, 1.5, 2, 2.5, 3])
     axes.xaxis.set(major_formatter=ticker.FormatStrFormatter("%g"), minor_locator=ticker.NullLocator())
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, markerscale=0.7)
