@@ -6,6 +6,8 @@ plan. That call and all later ones then run the plan, which only allocates, fill
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from cukern._base import call_log, symbolic, trees
@@ -38,6 +40,18 @@ class _Cache(dict[Any, Entry]):
 
 
 cache = _Cache()
+
+
+@contextmanager
+def overriding(setting: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Sets a variable that steers the choice of kernels. A plan's key leaves it out, so all plans are dropped."""
+    token = setting.set(value)
+    cache.clear()
+    try:
+        yield
+    finally:
+        setting.reset(token)
+        cache.clear()
 
 
 def planned(function: _F, *, late: Sequence[type] = ()) -> _F:

@@ -134,10 +134,12 @@ def batch(
     return _with_checked_pages(device, problem._replace(kv_lengths=kv_lengths, mask=mask, bias=bias), k_name)
 
 
-def packed(device: int | None, problem: Problem, *given: Any) -> Problem:
-    """Adds the offsets of packed sequences. `given` is q_offsets, kv_offsets, max_q_len and max_kv_len."""
+def packed(
+    device: int | None, problem: Problem, q_offsets: Any, kv_offsets: Any, max_q_len: Any, max_kv_len: Any
+) -> Problem:
+    """Adds the offsets of packed sequences."""
     keys = problem.keys if problem.page_table is None else 2**62
-    q_offsets, kv_offsets = offsets(device, given[0], given[1], len(problem.q), keys, *given[2:])
+    q_offsets, kv_offsets = offsets(device, q_offsets, kv_offsets, len(problem.q), keys, max_q_len, max_kv_len)
     if problem.page_table is None:
         return problem._replace(offsets=(q_offsets, kv_offsets))
     kv_offsets = memory.in_dtype(kv_offsets, INT64)

@@ -40,14 +40,9 @@ _first: ContextVar[int] = ContextVar("first_backend", default=0)
 
 @contextmanager
 def starting_at(name: str) -> Iterator[None]:
-    """Lets tests and benchmarks pass over the backends before `name`. Plans do not record that, so it drops them."""
-    token = _first.set(list(BACKENDS).index(name))
-    plans.cache.clear()
-    try:
+    """Lets tests and benchmarks pass over the backends before `name`."""
+    with plans.overriding(_first, list(BACKENDS).index(name)):
         yield
-    finally:
-        _first.reset(token)
-        plans.cache.clear()
 
 
 def forward(problem: Problem) -> tuple[Array, Array]:

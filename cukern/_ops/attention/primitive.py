@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cukern._base import Pullback, Traced
+from cukern._base import Pullback
 from cukern._dispatch import Array, Primitive, placement
 from cukern._ops import memory
 from cukern._ops.attention import cuda, pages, reference, sinks
@@ -25,12 +25,11 @@ def forward(device: int | None, problem: Problem, kv_heads: int | None = None) -
     With `kv_heads`, `problem.q` is the array of `attention_qkv`, and k and v are None.
     """
     primitive = _attention_and_lse if problem.options.return_lse else _attention
-    captured = problem.score_mod.arrays if problem.score_mod else ()
-    if is_traced := any(isinstance(x, Traced) for x in (*problem, *captured)):  # the backward pass needs the LSE
+    if is_traced := problem.is_traced:  # the backward pass needs the LSE
         problem = problem._replace(options=problem.options._replace(return_lse=True))
     if problem.page_table is not None and (is_traced or device is None):
         problem = pages.unpaged(device, problem)
-    out, lse = primitive(device, kv_heads, *_with_captured(problem, ()), *captured)
+    out, lse = primitive(device, kv_heads, *_with_captured(problem, ()), *problem.captured)
     return out, lse
 
 
@@ -49,7 +48,8 @@ def unpack(qkv: Array, kv_heads: int) -> tuple[Array, Array, Array]:
     return qkv[..., :heads, :], qkv[..., heads : heads + kv_heads, :], qkv[..., heads + kv_heads :, :]
 
 
-def _canonical(given: Problem, kv_heads: int | None) -> Problem:
+def canonical(given: Problem, kv_heads: int | None = None) -> Problem:
+    """With four axes in each of q, k, v, the mask and the bias."""
     inputs = given[:3] if kv_heads is None else unpack(with_axes(given.q, 4), kv_heads)
     q, k, v, mask, bias = (with_axes(x, 4) for x in (*inputs, given.mask, given.bias))
     return given._replace(q=q, k=k, v=v, mask=mask, bias=bias)
@@ -57,7 +57,7 @@ def _canonical(given: Problem, kv_heads: int | None) -> Problem:
 
 def _forward(body: Callable[[Problem], tuple[Array, Array]], kv_heads: int | None, *fields: Any) -> tuple[Array, Array]:
     given = _assembled(fields)
-    out, lse = body(_canonical(given, kv_heads))
+    out, lse = body(canonical(given, kv_heads))
     return with_axes(out, given.q.ndim), with_axes(lse, given.q.ndim - 1)
 
 
@@ -76,10 +76,10 @@ def _backward(
     outputs = Outputs(with_axes(out, 4), with_axes(lse, 3), with_axes(dout, 4), with_axes(dlse, 3))
     dq, dk, dv = (None if x is None else placement.empty(x.shape, x.dtype, device) for x in given[:3])
     dbias = placement.empty(given.bias.shape, lse.dtype, device) if wants_dbias and given.bias is not None else None
-    read = zip(given.score_mod.arrays if given.score_mod else (), wants_captured, strict=False)
+    read = zip(given.captured, wants_captured, strict=False)
     captured = tuple(placement.empty(x.shape, lse.dtype, device) if wants else None for x, wants in read)
-    views = _canonical(given._replace(q=dq, k=dk, v=dv, bias=dbias), kv_heads)
-    body(_canonical(given, kv_heads), outputs, Gradients(views.q, views.k, views.v, views.bias, captured))
+    views = canonical(given._replace(q=dq, k=dk, v=dv, bias=dbias), kv_heads)
+    body(canonical(given, kv_heads), outputs, Gradients(views.q, views.k, views.v, views.bias, captured))
     return Gradients(dq, dk, dv, dbias, captured)
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._base import DType
+from cukern._base import DType, Traced
 from cukern._dispatch import Array
 from cukern._ops.attention.functions import Function
 
@@ -74,6 +74,15 @@ class Problem(NamedTuple):
         return int(self.k.shape[-3] * (1 if self.page_table is None else self.page_table.shape[1]))
 
     @property
+    def captured(self) -> tuple[Array, ...]:
+        """The arrays that the score function reads."""
+        return self.score_mod.arrays if self.score_mod else ()
+
+    @property
+    def is_traced(self) -> bool:
+        return any(isinstance(x, Traced) for x in (*self, *self.captured))
+
+    @property
     def has_score_terms(self) -> bool:
         """Whether a score is more than a multiple of q . k, or of its softcap."""
         return self.bias is not None or self.score_mod is not None
@@ -120,6 +129,11 @@ class Decoding(NamedTuple):
     def capacity(self) -> int:
         """The most keys that a sequence can have."""
         return int(self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1]))
+
+    @property
+    def variant_kind(self) -> tuple[str, bool]:
+        """The element type, and whether to take a masked variant's tiles, which leave registers for a function too."""
+        return self.q.dtype.name, bool(self.masked or self.score_mod or self.mask_mod)
 
     @property
     def reach(self) -> int:

@@ -101,9 +101,7 @@ def fitting_variants(problem: Decoding, gpu: Gpu) -> Sequence[Variant | latent.V
         return []
     if max(sizes) > _LARGEST_HEAD:
         return latent.fitting_variants(problem, gpu)
-    # A function needs about as many registers as a mask and a bias do.
-    has_terms = bool(problem.masked or problem.score_mod or problem.mask_mod)
-    alike = [each for each in _VARIANTS if (each.element, each.masked) == (problem.q.dtype.name, has_terms)]
+    alike = [each for each in _VARIANTS if (each.element, each.masked) == problem.variant_kind]
     built = min((each.head_size for each in alike if each.head_size >= max(sizes)), default=None)
     return [each._replace(masked=problem.masked) for each in alike if each.head_size == built]
 

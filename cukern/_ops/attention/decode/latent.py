@@ -52,14 +52,9 @@ _may_use_wgmma = ContextVar("may_use_wgmma", default=True)
 
 @contextmanager
 def without_wgmma() -> Iterator[None]:
-    """Lets tests run the mma.sync kernel on Hopper. Plans do not record that, so it drops them."""
-    token = _may_use_wgmma.set(False)
-    plans.cache.clear()
-    try:
+    """Lets tests run the mma.sync kernel on Hopper."""
+    with plans.overriding(_may_use_wgmma, False):
         yield
-    finally:
-        _may_use_wgmma.reset(token)
-        plans.cache.clear()
 
 
 def fitting_variants(problem: Decoding, gpu: Gpu) -> list[Variant]:
@@ -67,8 +62,7 @@ def fitting_variants(problem: Decoding, gpu: Gpu) -> list[Variant]:
     if problem.k.shape[3] > QK_DIM or problem.v.shape[3] > V_DIM:
         return []
     kernel = HOPPER if gpu.capability == (9, 0) and _may_use_wgmma.get() else MMA
-    has_terms = bool(problem.masked or problem.score_mod or problem.mask_mod)
-    alike = (each for each in kernel.variants if (each.element, each.masked) == (problem.q.dtype.name, has_terms))
+    alike = (each for each in kernel.variants if (each.element, each.masked) == problem.variant_kind)
     return [each._replace(masked=problem.masked) for each in alike]
 
 

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from cukern._base import INT64, Traced
+from cukern._base import INT64
 from cukern._cuda import libraries, plan_builder, runtime
 from cukern._dispatch import Array, Primitive
 from cukern._ops import memory, views
 from cukern._ops.attention import pages, primitive, reference
-from cukern._ops.attention.arguments import with_axes
 from cukern._ops.attention.decode import cuda
 from cukern._ops.attention.functions import Bits
 from cukern._ops.attention.problem import Decoding, Problem
@@ -16,13 +15,12 @@ from cukern._ops.elementwise import api as elementwise
 
 def forward(device: int | None, problem: Problem, splits: int | None) -> tuple[Array, Array]:
     """The problem's arrays may lack leading axes of size 1, but the results have them all."""
-    q, k, v, mask, bias = (with_axes(x, 4) for x in (*problem[:3], problem.mask, problem.bias))
-    problem = problem._replace(q=q, k=k, v=v, mask=mask, bias=bias)
-    call, captured = Decoding.of(problem, splits), problem.score_mod.arrays if problem.score_mod else ()
-    if not any(isinstance(x, Traced) for x in (*problem, *captured)):
+    problem = primitive.canonical(problem)
+    call = Decoding.of(problem, splits)
+    if not problem.is_traced:
         return _decode(device, call)  # type: ignore[no-any-return]
     # Attention and other differentiable operators give the same results, and the gradient.
-    k, v = (memory.in_dtype(_by_sequence(device, call, x), q.dtype) for x in (k, v))
+    k, v = (memory.in_dtype(_by_sequence(device, call, x), call.q.dtype) for x in (call.k, call.v))
     options = problem.options._replace(deterministic=True)
     return primitive.forward(device, problem._replace(k=k, v=v, page_table=None, options=options))
 

@@ -51,18 +51,18 @@ _TILES = {
     (256, 256, "windowed"): (2, 64, 1, 4, 128, False),
     (256, 256, "masked"): (2, 64, 1, 4, 64, False),
 }
-# These leave registers for a function, or for the loaders of pages. Their work tiles are a mask function's bands.
-_FRUGAL_TILES = {
-    (64, 64, "frugal"): (2, 128, 2, 8, 64, False),
-    (128, 128, "frugal"): (2, 128, 2, 4, 128, True),
-    (192, 192, "frugal"): (2, 64, 1, 6, 64, False),
-    (256, 256, "frugal"): (2, 64, 1, 4, 128, False),
+# These leave registers for a function, or for loading pages. They have 128 rows, as a block mask's bands do.
+_LOW_REGISTER_TILES = {
+    (64, 64, "low_register"): (2, 128, 2, 8, 64, False),
+    (128, 128, "low_register"): (2, 128, 2, 4, 128, True),
+    (192, 192, "low_register"): (2, 64, 1, 6, 64, False),
+    (256, 256, "low_register"): (2, 64, 1, 4, 128, False),
 }
 
 
 def _variant(element: str, qk_dim: int, v_dim: int, kind: str) -> Variant:
     """It does not depend on the sequence lengths, so that a new length never needs a compilation."""
-    tiles = _TILES | _FRUGAL_TILES
+    tiles = _TILES | _LOW_REGISTER_TILES
     key = next(key for key in tiles if qk_dim <= key[0] and v_dim <= key[1] and kind == key[2])
     return Variant(element, key[0], key[1], *tiles[key], masked=kind == "masked")
 
@@ -71,7 +71,7 @@ def _choose(problem: Problem) -> Variant:
     features, gathers = program.of_forward(problem), operands.gathers(problem)
     plain = "windowed" if problem.options.windowed or features.paged else "full"
     needs_registers = features.has_functions or gathers or (features.paged and problem.v.shape[3] > 128)
-    kind = "masked" if problem.masked else "frugal" if needs_registers else plain
+    kind = "masked" if problem.masked else "low_register" if needs_registers else plain
     variant = _variant(problem.q.dtype.name, problem.q.shape[3], problem.v.shape[3], kind)
     can_pair = variant.can_pair and plain == "full" and not problem.mask_mod
     return variant._replace(can_pair=can_pair, gathers=gathers, program=features)
