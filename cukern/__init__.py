@@ -80,6 +80,8 @@ from cukern._ops.gemm.einsum import einsum
 from cukern._ops.gemm.mlp import gelu_mlp
 from cukern._ops.index.api import embedding, one_hot, scatter_add, take, take_along_axis
 from cukern._ops.memory import accumulate_grad, ascontiguousarray, astype, copyto, fill
+from cukern._ops.quantized.api import dequantize, quantize
+from cukern._ops.quantized.array import Quantized
 from cukern._ops.random import dropout
 from cukern._ops.rearrange import pad, roll, tile
 from cukern._ops.reduce.api import all, any, argmax, argmin, logsumexp, max, mean, min, norm, prod, std, sum, var
@@ -115,6 +117,7 @@ attention_varlen = _programmable(_attention.attention_varlen)
 __all__ = [
     "BlockMask",
     "PerformanceWarning",
+    "Quantized",
     "__version__",
     "abs",
     "accumulate_grad",
@@ -153,6 +156,7 @@ __all__ = [
     "cross_entropy",
     "cumsum",
     "custom_vjp",
+    "dequantize",
     "dist",
     "divide",
     "dropout",
@@ -215,6 +219,7 @@ __all__ = [
     "pad",
     "power",
     "prod",
+    "quantize",
     "random",
     "reciprocal",
     "relu",

@@ -22,6 +22,33 @@ CK_DEVICE u32 pack_bfloat16(float low, float high) {
   return pair;
 }
 
+// Conversions of pairs of 8-bit floats, which are e5m2 or else e4m3. core/float8.cuh has them for every GPU.
+constexpr bool HAS_FLOAT8 = __CUDA_ARCH__ >= 890;
+
+template <bool E5M2>
+CK_DEVICE u16 pack_float8(float low, float high) {
+  u16 pair;
+  if constexpr (E5M2) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+CK_DEVICE u32 e4m3_pair_to_float16(u16 pair) {
+  u32 wide;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  return wide;
+}
+
+// The larger of two floats, or NaN if either is.
+CK_DEVICE float max_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
 // The next two are accurate to 2 ulp, and flush subnormals to zero.
 CK_DEVICE float exp2_approx(float x) {
   float y;
@@ -65,6 +92,9 @@ CK_DEVICE const u8* opaque_pointer(const u8* at) {
   asm volatile("" : "+l"(at));
   return at;
 }
+
+// Makes the compiler forget what it has derived from x.
+CK_DEVICE void make_opaque(u32& x) { asm volatile("" : "+r"(x)); }
 
 // 1, which not even ptxas can know. CTAs have only an x axis.
 CK_DEVICE int opaque_one() { return blockDim.y; }

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cukern._base import DType, Traced, ml_dtypes
+from cukern._base.bundle import Bundle
 from cukern._base.symbolic import Symbolic
 from cukern._cuda import dlpack, libraries, runtime, steps, support
 
@@ -50,6 +51,8 @@ def adopt(name: str, x: Any) -> Any:
         swapped.flags.writeable = False  # a write to this copy would be lost
         return swapped
     if not hasattr(x, "__dlpack_device__") or isinstance(x, np.generic):
+        if isinstance(x, Bundle):
+            x._refuse_as_array(name)
         if hasattr(x, "__cuda_array_interface__"):
             raise TypeError(f"{name} is a GPU array that does not support DLPack; pass cupy.asarray({name})")
         return x

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from cukern._base import call_log, symbolic, trees
+from cukern._base import bundle, call_log, symbolic, trees
 from cukern._base.tape import Tape, untraced
 from cukern._cuda import dlpack, graphs, plan_builder, runtime
 from cukern._cuda.plan_builder import MISS, Builder, Library, Unplannable
@@ -149,6 +149,8 @@ def _placeholders(x: Any, builder: Builder, tape: Tape, late: Sequence[type]) ->
         late = () if type(x) is signatures.Fixed else late
         items: Iterator[Any] = (_placeholders(item, builder, tape, late) for item in x)
         return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+    if isinstance(x, bundle.Bundle):
+        return trees.map_values(lambda array: _placeholders(array, builder, tape, late), x)
     if not runtime.is_device_array(real := untraced(x)):
         return x
     placeholder = builder.argument(real.shape, real.dtype, real.strides, real.data.ptr)

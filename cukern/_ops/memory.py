@@ -131,6 +131,9 @@ def copy(x: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = N
 
 def padded_copy(x: Array, shape: tuple[int, ...]) -> Array:
     """`x` broadcast to `shape`, in new memory where each run along the last axis starts on 16 bytes."""
-    unit = CHUNK_BYTES // x.itemsize
-    room = placement.empty((*shape[:-1], ceil_div(shape[-1], unit) * unit), x.dtype, placement.location(x))
-    return engine.write(room[..., : shape[-1]], x)
+    return engine.write(padded_empty(shape, x.dtype, placement.location(x)), x)
+
+
+def padded_empty(shape: tuple[int, ...], dtype: DType, device: int | None) -> Array:
+    unit = CHUNK_BYTES // dtype.itemsize
+    return placement.empty((*shape[:-1], ceil_div(shape[-1], unit) * unit), dtype, device)[..., : shape[-1]]

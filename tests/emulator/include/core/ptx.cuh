@@ -16,6 +16,14 @@ CK_DEVICE u32 pack_bfloat16(float low, float high) {
   return u32(emulator::to_bfloat16(high)) << 16 | emulator::to_bfloat16(low);
 }
 
+// The emulator runs core/float8.cuh's bit arithmetic, so these two are never called.
+constexpr bool HAS_FLOAT8 = false;
+template <bool E5M2>
+u16 pack_float8(float low, float high);
+u32 e4m3_pair_to_float16(u16 pair);
+
+CK_DEVICE float max_or_nan(float a, float b) { return a != a || b != b ? not_a_number() : fmax(a, b); }
+
 CK_DEVICE float exp2_approx(float x) { return emulator::flush(exp2(x)); }
 CK_DEVICE float reciprocal_approx(float x) { return emulator::flush(1 / emulator::flush(x)); }
 
@@ -25,6 +33,7 @@ CK_DEVICE u8* opaque_shared(const u8* at) { return const_cast<u8*>(at); }
 CK_DEVICE int opaque_bits(float x) { return bit_cast<int>(x); }
 CK_DEVICE Values<u32, 2> opaque_words(u64 x) { return bit_cast<Values<u32, 2>>(x); }
 CK_DEVICE const u8* opaque_pointer(const u8* at) { return at; }
+CK_DEVICE void make_opaque(u32&) {}
 CK_DEVICE int fresh_thread_index() { return threadIdx.x; }
 CK_DEVICE int opaque_one() { return 1; }
 CK_DEVICE i64 not_hoisted(i64 x) { return x; }
