@@ -26,6 +26,13 @@ CK_DEVICE void cp_async_or_zero(void* shared, const void* global, bool exists) {
                : "memory");
 }
 
+// Like cp_async, but it reads only the first `bytes` of the chunk, from 0 to 16, and writes zeros after them.
+CK_DEVICE void cp_async_prefix(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(u32(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(bytes)
+               : "memory");
+}
+
 CK_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most the PENDING most recent of this thread's committed groups are still in flight.

@@ -19,7 +19,7 @@ struct alignas(16) SharedTile {
                                         : ALIGNED_COLUMNS * ITEM % 64 == 0 ? 64
                                                                            : 32;
   static constexpr int SLABS = ROW_BYTES / SLAB_ROW_BYTES, SLAB_BYTES = ROWS * SLAB_ROW_BYTES;
-  static_assert(ROWS % 16 == 0 && ALIGNED_COLUMNS % 16 == 0);
+  static_assert(ROWS % 8 == 0 && ALIGNED_COLUMNS % 16 == 0);
 
   u8 bytes[ROWS * ROW_BYTES];
 
@@ -37,7 +37,8 @@ struct alignas(16) SharedTile {
   }
 
   // THREADS threads start to copy `rows` rows of `row_bytes` bytes, and fill the rest of the tile with zeros.
-  template <int THREADS>
+  // Only if IS_RAGGED may a row end within a chunk.
+  template <int THREADS, bool IS_RAGGED = false>
   CK_DEVICE void copy_async(int thread, const u8* first_row, i64 row_stride, int rows, int row_bytes) {
     constexpr int LANES = SLAB_ROW_BYTES / 16, AT_ONCE = THREADS / LANES;
     constexpr int ROW_STEP = AT_ONCE < ROWS ? AT_ONCE : ROWS, BYTE_STEP = AT_ONCE / ROW_STEP * SLAB_ROW_BYTES;
@@ -48,9 +49,14 @@ struct alignas(16) SharedTile {
     const u8* from = first_row + row * row_stride + byte;
     unrolled<ROWS / ROW_STEP>([&](int i) {
       unrolled<(ROW_BYTES + BYTE_STEP - 1) / BYTE_STEP>([&](int j) {
-        if (ROW_BYTES % BYTE_STEP == 0 || byte + j * BYTE_STEP < ROW_BYTES)
-          ptx::cp_async_or_zero(at(to, i * ROW_STEP, j * BYTE_STEP), from + j * BYTE_STEP,
-                                (i * ROW_STEP < rows - row) & (j * BYTE_STEP < row_bytes - byte));
+        if (ROW_BYTES % BYTE_STEP != 0 && byte + j * BYTE_STEP >= ROW_BYTES) return;
+        u8* const chunk = at(to, i * ROW_STEP, j * BYTE_STEP);
+        const bool exists = (i * ROW_STEP < rows - row) & (j * BYTE_STEP < row_bytes - byte);
+        if constexpr (IS_RAGGED) {
+          ptx::cp_async_prefix(chunk, from + j * BYTE_STEP, exists ? min(row_bytes - byte - j * BYTE_STEP, 16) : 0);
+        } else {
+          ptx::cp_async_or_zero(chunk, from + j * BYTE_STEP, exists);
+        }
       });
       from += ROW_STEP * row_stride;
     });

@@ -47,7 +47,7 @@ void prefetch_bytes(const void* global, unsigned bytes);
 
 unsigned char* dynamic_shared();
 void* map_shared_rank(const void* shared, unsigned rank);
-void cp_async(void* shared, const void* global, bool exists, unsigned size = 16);
+void cp_async(void* shared, const void* global, unsigned bytes_read, unsigned size = 16);
 void cp_async_commit();
 void cp_async_wait(unsigned pending);
 

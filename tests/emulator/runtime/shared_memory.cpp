@@ -22,8 +22,8 @@ void* map_shared_rank(const void* shared, unsigned rank) {
 
 // The target is poisoned until the wait. That exposes both a read before the wait and a copy that starts
 // while the target is still in use.
-void cp_async(void* shared, const void* global, bool exists, unsigned size) {
-  const void* const ends[] = {shared, exists ? global : shared};
+void cp_async(void* shared, const void* global, unsigned bytes_read, unsigned size) {
+  const void* const ends[] = {shared, bytes_read ? global : shared};
   for (const void* end : ends) {
     if (size_t(end) % size) fault_at(CALLER, "misaligned cp_async at %s", describe_address(end));
     const bool is_static =
@@ -34,7 +34,7 @@ void cp_async(void* shared, const void* global, bool exists, unsigned size) {
     }
   }
   Copy copy{shared, {}, size, running->committed_groups};
-  if (exists) memcpy(copy.bytes, global, size);
+  if (bytes_read) memcpy(copy.bytes, global, bytes_read);
   memset(shared, POISON, size);
   running->copies.push_back(copy);
 }

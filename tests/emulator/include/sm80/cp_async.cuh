@@ -6,10 +6,13 @@ namespace ck::ptx {
 
 template <int BYTES = 16, bool THROUGH_L1 = false>
 CK_DEVICE void cp_async(void* shared, const void* global) {
-  emulator::cp_async(shared, global, true, BYTES);
+  emulator::cp_async(shared, global, BYTES, BYTES);
 }
 CK_DEVICE void cp_async_or_zero(void* shared, const void* global, bool exists) {
-  emulator::cp_async(shared, global, exists);
+  emulator::cp_async(shared, global, exists ? 16 : 0);
+}
+CK_DEVICE void cp_async_prefix(void* shared, const void* global, int bytes) {
+  emulator::cp_async(shared, global, bytes);
 }
 CK_DEVICE void cp_async_commit() { emulator::cp_async_commit(); }
 
