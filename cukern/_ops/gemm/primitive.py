@@ -33,7 +33,7 @@ def form_of(a: Array, b: Array, is_weight: bool) -> Form:
     return Form(is_weight, b.ndim > 2, *(x.strides[-2] == x.itemsize != x.strides[-1] for x in (a, b)))
 
 
-def _gemm(a: Array, b: Array, bias: Array | None = None) -> Array:
+def gemm(a: Array, b: Array, bias: Array | None = None) -> Array:
     if not isinstance(a, np.ndarray):
         return cuda.gemm(a, b, bias)
     wide = compute_dtype(a.dtype)
@@ -50,9 +50,9 @@ def _gemm(a: Array, b: Array, bias: Array | None = None) -> Array:
 def _forward(a: Array, b: Array, bias: Array | None, is_weight: bool) -> tuple[Array, Array, Form]:
     """Returns a @ b + bias, then `a` as the backward pass should get it, so that folding never copies it twice."""
     if b.ndim > 2:
-        return _gemm(a, b, bias), a, form_of(a, b, is_weight)
+        return gemm(a, b, bias), a, form_of(a, b, is_weight)
     rows, b = as_rows(a), b.T if is_weight else b
-    result = _gemm(rows, b, bias).reshape(*a.shape[:-1], b.shape[1])
+    result = gemm(rows, b, bias).reshape(*a.shape[:-1], b.shape[1])
     return result, a if a.flags.c_contiguous else rows, form_of(rows, b, is_weight)
 
 
@@ -77,7 +77,7 @@ def _backward(a: Array | None, b: Array | None, wants_bias: bool, form: Form, dy
 
 def _laid_out(left: Array, right: Array, by_columns: bool) -> Array:
     """A gradient has the major of its input, so that a weight's gradient needs no transposed copy."""
-    return _transposed(_gemm(_transposed(right), _transposed(left))) if by_columns else _gemm(left, right)
+    return _transposed(gemm(_transposed(right), _transposed(left))) if by_columns else gemm(left, right)
 
 
 def _transposed(x: Array) -> Array:

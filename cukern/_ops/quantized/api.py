@@ -52,8 +52,8 @@ def dequantize(q: Quantized, dtype: Any) -> Array:
     q, dtype = array.adopted("q", q), checks.dtype("dtype", dtype)
     if not float_name(dtype):
         raise TypeError(f"dtype is {dtype}; it must be float16, bfloat16, float32 or float64")
-    return widened(placement.location(q.values), q, dtype)
+    return _dequantize(placement.location(q.values), q, dtype)
 
 
 _quantize = Primitive("quantize", reference.quantize, cuda.quantize)
-widened = Primitive("dequantize", reference.dequantize, cuda.dequantize)
+_dequantize = Primitive("dequantize", reference.dequantize, cuda.dequantize)

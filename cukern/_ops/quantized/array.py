@@ -1,5 +1,6 @@
 """ck.Quantized: the values of an array in 8 or 4 bits, and their scales."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -7,7 +8,7 @@ from cukern._base import FLOAT32, DType
 from cukern._base.bundle import Bundle
 from cukern._cuda import ceil_div
 from cukern._dispatch import Array, Shape, checks, placement
-from cukern._ops import memory
+from cukern._ops import memory, shapes, views
 from cukern._ops.quantized import formats
 from cukern._ops.quantized.formats import FLOAT8_NAMES, FORMATS, Block
 
@@ -101,6 +102,17 @@ def empty(shape: Shape, format: str, block: Block, device: int | None) -> Quanti
 
 def _aligned_rows(shape: Shape, dtype: DType, device: int | None) -> Array:
     return placement.empty(shape, dtype, None) if device is None else memory.padded_empty(shape, dtype, device)
+
+
+def as_rows(q: Quantized) -> Quantized:
+    """Folds the batch axes of 8-bit floats into the rows. If blocks would span two matrices, rows get own scales."""
+    if len(q.shape) == 2:
+        return q
+    rows, height, scales = q.shape[-2], q.block[0], q.scales
+    if rows % height:
+        scales, height = shapes.repeat(scales, min(height, rows), -2)[..., :rows, :], 1
+    values, scales = (views.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])) for x in (q.values, scales))
+    return replace(q, values=values, scales=scales, block=(height, q.block[1]))
 
 
 def scales_shape(shape: Shape, block: Block) -> Shape:

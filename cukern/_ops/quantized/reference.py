@@ -1,5 +1,7 @@
 """Quantising and dequantising in NumPy. The kernels give the same bits."""
 
+from typing import Any
+
 import numpy as np
 
 from cukern._base import FLOAT32, DType, compute_dtype
@@ -9,6 +11,7 @@ from cukern._ops.quantized.array import Quantized
 from cukern._ops.quantized.formats import FLOAT8_NAMES, FORMATS, Block
 
 _SMALLEST_SCALE = np.float32(2**-126)  # the smallest normal float32, so that its reciprocal is finite
+_LARGEST_AMAX = np.float32(2**128 - 2**105)  # one step below the largest float32, so that largest * scale is finite
 
 
 def quantize(x: Array, format: str, block: Block) -> Quantized:
@@ -19,10 +22,16 @@ def quantize(x: Array, format: str, block: Block) -> Quantized:
     amax = np.abs(x)
     for axis in -1, -2:
         amax = np.maximum.reduceat(amax, range(0, x.shape[axis], block[axis]), axis=axis)
-    q.scales[...] = np.where(np.isfinite(amax), np.maximum(amax / largest, _SMALLEST_SCALE), np.nan)
+    scales = np.maximum(np.minimum(amax, _LARGEST_AMAX) / largest, _SMALLEST_SCALE)
+    q.scales[...] = np.where(np.isfinite(amax), scales, np.nan)
     scaled = x * _for_each_element(1 / q.scales, block, x.shape)
     q.values[...] = _encoded(np.where(np.isnan(scaled), 0, scaled.clip(-largest, largest)), format)
     return q
+
+
+def quantize_both_ways(x: Array, block: Block, plain: bool, transposed: bool) -> tuple[Any, Any]:
+    """A matrix and its transpose in e4m3, or None for one that is not wanted."""
+    return quantize(x, "e4m3", block) if plain else None, quantize(x.T, "e4m3", block) if transposed else None
 
 
 def dequantize(q: Quantized, dtype: DType) -> Array:
