@@ -75,9 +75,10 @@ from cukern._ops.elementwise.api import (
     tanh,
     where,
 )
+from cukern._ops.experts.api import grouped_linear, moe
 from cukern._ops.gemm.api import linear, matmul, outer
 from cukern._ops.gemm.einsum import einsum
-from cukern._ops.gemm.mlp import gelu_mlp
+from cukern._ops.gemm.mlp import gelu_mlp, swiglu_mlp
 from cukern._ops.index.api import embedding, one_hot, scatter_add, take, take_along_axis
 from cukern._ops.memory import accumulate_grad, ascontiguousarray, astype, copyto, fill
 from cukern._ops.quantized.api import dequantize, quantize
@@ -180,6 +181,7 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "grouped_linear",
     "invert",
     "isfinite",
     "isinf",
@@ -208,6 +210,7 @@ __all__ = [
     "min",
     "minimum",
     "models",
+    "moe",
     "moveaxis",
     "multiply",
     "negative",
@@ -252,6 +255,7 @@ __all__ = [
     "sum",
     "swapaxes",
     "swiglu",
+    "swiglu_mlp",
     "take",
     "take_along_axis",
     "tanh",

@@ -4,10 +4,15 @@ import math
 from typing import Any
 
 from cukern._base import DType, dtypes, performance
+from cukern._base.tape import wants_gradient
 from cukern._dispatch import Array, Shape, checks, placement, planned
 from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
-from cukern._ops.gemm.primitive import multiply
+from cukern._ops.gemm import quantized
+from cukern._ops.gemm.primitive import as_rows, multiply
+from cukern._ops.quantized import array
+from cukern._ops.quantized.array import Quantized
+from cukern._ops.quantized.formats import FLOAT8_NAMES
 
 
 @planned
@@ -30,15 +35,77 @@ def matmul(a: Any, b: Any) -> Array:
 
 
 @planned
-def linear(x: Any, weight: Any, bias: Any = None) -> Array:
+def linear(x: Any, weight: Any, bias: Any = None, *, precision: str | None = None, out_dtype: Any = None) -> Array:
     """x @ weight.T + bias, rounded once. `x` is (..., inputs), `weight` (outputs, inputs) and `bias` (outputs,).
+
+    `weight` may be a `ck.Quantized`. If it is of 8-bit floats, so may `x` be.
+
+    Args:
+        precision: "fp8" quantises plain operands to e4m3 by blocks, here and in both products of the backward pass.
+        out_dtype: for a quantised `x`, the dtype of the result, to which `bias` is cast. By default it is bfloat16.
 
     >>> ck.linear([1.0, 2.0], [[1, 1], [1, -1]], [10, 20])
     array([13., 19.])
+    >>> ck.linear([1.0, 2.0], ck.quantize([[7.0, 0.9], [7.0, -3.2]], "int4"))
+    array([9., 1.])
     """
+    if out_dtype is not None and not isinstance(x, Quantized):
+        raise ValueError("out_dtype is only for a quantised x; otherwise the result has the dtype of the arrays")
+    if precision is not None:
+        return _linear_in_fp8(x, weight, bias, precision)
+    if isinstance(x, Quantized):
+        return _linear_of_float8(x, weight, bias, "bfloat16" if out_dtype is None else out_dtype)
+    if isinstance(weight, Quantized):
+        return _linear_of_quantized_weight(x, weight, bias)
     device, (x, weight, bias) = promoted(x=x, weight=weight, bias=bias)
     check_layer("x", x.shape, "", weight, bias)
     return multiply(device, x, weight, bias, True)[0]
+
+
+def _linear_in_fp8(x: Any, weight: Any, bias: Any, precision: Any) -> Array:
+    if not (isinstance(precision, str) and precision == "fp8"):
+        raise ValueError(f"precision must be 'fp8' or None, got {checks.shown(precision)}")
+    if isinstance(x, Quantized) or isinstance(weight, Quantized):
+        raise ValueError("precision='fp8' quantises plain arrays; leave it out, and pass both x and weight quantised")
+    device, (x, weight, bias) = placement.place(x=x, weight=weight, bias=bias)
+    dtype = checks.common_float_dtype(x=x, weight=weight, bias=bias)
+    x, weight = checks.floats("x", x, dtype, device), checks.floats("weight", weight, dtype, device)
+    bias = _bias_in(dtype, bias, device)
+    check_layer("x", x.shape, "", weight, bias)
+    wanted = wants_gradient(x), wants_gradient(weight)
+    result = quantized.multiply_in_fp8(device, as_rows(x), weight, bias, dtype, *wanted)[0]
+    return _unfolded(result, x.shape)
+
+
+def _linear_of_float8(x: Quantized, weight: Any, bias: Any, out_dtype: Any) -> Array:
+    for name, operand in ("x", x), ("weight", weight):
+        if not isinstance(operand, Quantized) or operand.format not in FLOAT8_NAMES:
+            raise TypeError(
+                f"{name} is {operand.format if isinstance(operand, Quantized) else 'not quantised'}; if x is "
+                "quantised, both it and weight must be e4m3 or e5m2. Otherwise pass ck.dequantize(x, dtype)"
+            )
+    x, weight, dtype = array.adopted("x", x), array.adopted("weight", weight), checks.dtype("out_dtype", out_dtype)
+    device, (*_, bias) = placement.place(x=x.values, weight=weight.values, bias=bias)
+    bias = _bias_in(checks.float_dtype("the result", dtype), bias, device)
+    check_layer("x", x.shape, "", weight, bias)
+    return _unfolded(quantized.multiply(device, array.as_rows(x), weight, bias, dtype), x.shape)
+
+
+def _linear_of_quantized_weight(x: Any, weight: Quantized, bias: Any) -> Array:
+    weight = array.adopted("weight", weight)
+    device, (x, _, bias) = placement.place(x=x, weight=weight.values, bias=bias)
+    dtype = checks.common_float_dtype(x=x, bias=bias)
+    x, bias = memory.in_dtype(checks.floats("x", x, dtype, device), dtype), _bias_in(dtype, bias, device)
+    check_layer("x", x.shape, "", weight, bias)
+    return _unfolded(quantized.multiply(device, as_rows(x), weight, bias, dtype), x.shape)
+
+
+def _bias_in(dtype: DType, bias: Any, device: int | None) -> Array | None:
+    return None if bias is None else memory.in_dtype(checks.floats("bias", bias, dtype, device), dtype)
+
+
+def _unfolded(rows: Array, x_shape: Shape) -> Array:
+    return rows if len(x_shape) == 2 else views.reshape(rows, (*x_shape[:-1], rows.shape[1]))
 
 
 @planned
@@ -84,7 +151,7 @@ def warn_if_widened(device: int | None, dtype: DType, operands: dict[str, Any]) 
 
 def check_layer(name: str, shape: Shape, prefix: str, weight: Array, bias: Array | None) -> None:
     """Checks a layer against its input's shape. The messages call its arrays `prefix` + "weight" and "bias"."""
-    if weight.ndim != 2 or shape[-1:] != weight.shape[1:]:
+    if len(weight.shape) != 2 or shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"{name} has shape {shape} and {prefix}weight {weight.shape}; "
             "they must be (..., inputs) and (outputs, inputs)"
