@@ -8,7 +8,7 @@ from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, hopper_only, 
 from cukern._dispatch import Array
 from cukern._ops import memory
 
-_BLOCK_N, _WARP_K, _MAX_WARPS = 16, 128, 16  # as in thin.cu
+BLOCK_N, _WARP_K, _MAX_WARPS = 16, 128, 16  # as in thin.cuh
 _WARPS_PER_SM = 16  # that its registers allow
 # Rough times, in units of what a CTA takes for one element of K: to start a CTA, and for the wgmma kernel to finish a
 # small GEMM. For M <= 16 that kernel takes longer, and one more unit for every _ELEMENTS_READ elements of B.
@@ -19,7 +19,7 @@ KERNEL = Kernel(
     "kernels/gemm/thin.cu",
     element=HALF_NAMES,
     block_m=(8, 16),
-    dynamic_shared_bytes=_MAX_WARPS * 16 * (_BLOCK_N + 4) * 4,
+    dynamic_shared_bytes=_MAX_WARPS * 16 * (BLOCK_N + 4) * 4,
     runs_on=hopper_only,
 )
 
@@ -27,7 +27,7 @@ KERNEL = Kernel(
 def is_faster(multiprocessors: int, m: int, n: int, k: int) -> bool:
     """Whether this kernel beats the wgmma one, by a model fitted on an H200."""
     m_tiles = ceil_div(m, 16)
-    waves = ceil_div(m_tiles * ceil_div(n, _BLOCK_N), multiprocessors)
+    waves = ceil_div(m_tiles * ceil_div(n, BLOCK_N), multiprocessors)
     other = _SMALL_GEMM if m_tiles > 1 else _ONE_TILE_GEMM + n * k // _ELEMENTS_READ
     return waves * (k + _CTA_START) <= other
 
@@ -44,11 +44,8 @@ def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> Non
     (m, k), n = a.shape[-2:], b.shape[-1]
     block_m = 8 if m <= 8 else 16
     m_tiles = ceil_div(m, block_m)
-    blocks = m_tiles * ceil_div(n, _BLOCK_N)
-    fitting = 1 << max(gpu.multiprocessors * _WARPS_PER_SM // blocks, 2).bit_length() - 1
-    warps = min(power_of_two(ceil_div(k, _WARP_K), _MAX_WARPS), fitting)
     KERNEL.launch(
-        Grid(blocks, 32 * warps, shared_bytes=KERNEL.dynamic_shared_bytes * warps // _MAX_WARPS, pdl=True),
+        grid(gpu, m_tiles * ceil_div(n, BLOCK_N), k),
         (a.dtype.name, block_m),
         a=_lines(a, -2, -1),
         b=_lines(b, -1, -2),
@@ -57,6 +54,13 @@ def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> Non
         chunks=k * a.itemsize // CHUNK_BYTES,
         m_tiles=m_tiles,
     )
+
+
+def grid(gpu: Gpu, blocks: int, k: int) -> Grid:
+    """For a kernel on thin.cuh. The fewer the CTAs, the more warps split K in each."""
+    fitting = 1 << max(gpu.multiprocessors * _WARPS_PER_SM // blocks, 2).bit_length() - 1
+    warps = min(power_of_two(ceil_div(k, _WARP_K), _MAX_WARPS), fitting)
+    return Grid(blocks, 32 * warps, shared_bytes=KERNEL.dynamic_shared_bytes * warps // _MAX_WARPS, pdl=True)
 
 
 def _lines(x: Array, across: int, along: int) -> dict[str, Any] | None:
