@@ -50,8 +50,27 @@ def in_range(
     return _check(x, device, explain, low, high, exempt)
 
 
-def offsets(x: Array, device: int | None, tokens: int, longest: int | None, explain: Callable[[Array], None]) -> Array:
+def offsets(
+    name: str, x: Array, device: int | None, tokens: int, why: str, longest_name: str = "", longest: int | None = None
+) -> Array:
     """The 1-D integer array `x` on `device`. It must start at 0, and rise to at most `tokens` by at most `longest`."""
+
+    def explain(array: Array) -> None:
+        values = asnumpy(array)
+        if values[0] != 0:
+            raise ValueError(f"{name}[0] is {values[0]}; it must be 0")
+        if culprit := first_outside(name, values, 0, tokens):
+            raise ValueError(f"{culprit}; it must be from 0 to {tokens}, {why}")
+        lengths = np.diff(values.astype(np.int64))
+        if (falls := lengths < 0).any():
+            i = falls.argmax()
+            raise ValueError(f"{name}[{i + 1}] is {values[i + 1]}; it must be at least {values[i]}, the offset before")
+        if longest is not None and int(lengths.max(initial=0)) > longest:
+            i = lengths.argmax()
+            raise ValueError(
+                f"{longest_name} is {longest}; it must be at least {lengths[i]}, the length of sequence {i}"
+            )
+
     return _check(x, device, explain, 0, tokens, None, tokens if longest is None else min(longest, tokens))
 
 

@@ -268,24 +268,7 @@ def _offsets(name: str, x: Any, device: int | None, tokens: int, owner: str, lon
         )
     if longest is not None and (longest := checks.integer(longest_name, longest)) < 0:
         raise ValueError(f"{longest_name} must be at least 0, or None, got {longest}")
-
-    def explain(array: Array) -> None:
-        values = placement.asnumpy(array)
-        if values[0] != 0:
-            raise ValueError(f"{name}[0] is {values[0]}; it must be 0")
-        if culprit := value_checks.first_outside(name, values, 0, tokens):
-            raise ValueError(f"{culprit}; it must be from 0 to {tokens}, the tokens of {owner}")
-        lengths = np.diff(values.astype(np.int64))
-        if (falls := lengths < 0).any():
-            i = falls.argmax()
-            raise ValueError(f"{name}[{i + 1}] is {values[i + 1]}; it must be at least {values[i]}, the offset before")
-        if longest is not None and int(lengths.max(initial=0)) > longest:
-            i = lengths.argmax()
-            raise ValueError(
-                f"{longest_name} is {longest}; it must be at least {lengths[i]}, the length of sequence {i}"
-            )
-
-    return value_checks.offsets(x, device, tokens, longest, explain)
+    return value_checks.offsets(name, x, device, tokens, f"the tokens of {owner}", longest_name, longest)
 
 
 def options(
