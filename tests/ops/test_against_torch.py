@@ -19,6 +19,21 @@ def cross_entropy(logits, targets, **options):
     return F.cross_entropy(logits.movedim(-1, 1), targets, **options)
 
 
+def swiglu_mlp(x, gate, up, down):
+    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def grouped_linear(x, weights, offsets):
+    *groups, rest = x.tensor_split(offsets[1:])
+    return torch.cat([*map(F.linear, groups, weights), rest.new_zeros(len(rest), weights.shape[1])])
+
+
+def moe(x, experts, gates, gate_up, down):
+    """Every expert sees every token, and those that it did not name get a gate of 0."""
+    outputs = torch.stack([swiglu_mlp(x, *gate_up[e].chunk(2), down[e]) for e in range(len(down))], -2)
+    return torch.einsum("...k,...ke,...ed->...d", gates, F.one_hot(experts, len(down)).to(x.dtype), outputs)
+
+
 def rope(x):
     """As Hugging Face's Llama does it."""
     frequencies = 10000.0 ** -(torch.arange(0, x.shape[-1], 2, dtype=x.dtype) / x.shape[-1])
@@ -108,6 +123,9 @@ COUNTERPARTS = {
     "masked_fill": lambda x, mask: x.masked_fill(mask, -2.0),
     "linear": F.linear,
     "gelu_mlp": lambda x, up, up_bias, *down: F.linear(F.gelu(F.linear(x, up, up_bias)), *down),
+    "swiglu_mlp": swiglu_mlp,
+    "grouped_linear": grouped_linear,
+    "moe": moe,
     "rope": rope,
     "interleaved_rope": interleaved_rope,
     "attention": attention,

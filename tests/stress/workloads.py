@@ -10,7 +10,7 @@ import cukern as ck
 from cukern._ops.attention.cuda import starting_at
 from cukern._ops.attention.decode.latent import without_wgmma
 from tests.helpers.models import TINY, TINY_GPT2
-from tests.helpers.support import BF16, F32, with_gradients
+from tests.helpers.support import BF16, F32, F64, with_gradients
 from tests.ops.attention import formulas
 
 PIPELINED_REPEATS = 1000  # a buffer that is refilled while it is still being read shows only as a rare change
@@ -166,6 +166,29 @@ def differentiated(function, result, *shapes, classes=None, dtype=BF16):
     return prepare
 
 
+def grouped_gemm(dtype, xp):
+    arrays = normal(xp, (5000, 1032), (5000, 520), (7, 1032, 520), dtype=dtype)
+    both, offsets = with_gradients(ck.grouped_linear), xp.asarray([0, 0, 1, 700, 700, 1724, 4000, 4900])
+
+    def call():
+        with ck.checks(False):
+            return both(*arrays, offsets)
+
+    return call
+
+
+def mixture_of_experts(tokens, xp, dtype=BF16):
+    shapes = (tokens, 520), (tokens, 520), (tokens, 4), (9, 528, 520), (9, 520, 264)
+    *rows, gates, gate_up, down = normal(xp, *shapes, dtype=dtype)
+    both, experts = with_gradients(ck.moe), integers(xp, 8, tokens, 4)
+
+    def call():
+        with ck.checks(False):
+            return both(*rows, experts, gates, gate_up, down)
+
+    return call
+
+
 def small_operators(xp):
     (x,), ids = normal(xp, (4, 333, 6, 64)), integers(xp, 50, 70, 90)
     joined = partial(ck.concatenate, [x, x[:, ::2]], 1)
@@ -275,6 +298,9 @@ PIPELINED = {
     "gemm-thin": differentiated(ck.linear, (21, 1001), (21, 2056), (1001, 2056), (1001,)),
     "gemm-gelu": differentiated(ck.gelu_mlp, *MLP),
     "gemm-tanh-gelu": differentiated(partial(ck.gelu_mlp, approximate=True), *MLP),
+    "gemm-swiglu": differentiated(ck.swiglu_mlp, *MLP[:3], MLP[2], MLP[4]),
+    "gemm-grouped": partial(grouped_gemm, BF16),
+    "moe": partial(mixture_of_experts, 1500),
     "gemm-loss": differentiated(ck.linear_cross_entropy, (), (2048, 256), (9001, 256), (2048,), classes=9001),
     "rows-in-clusters": differentiated(ck.softmax, (100, 70001), (100, 70001)),
     "vm": virtual_machine,
@@ -304,6 +330,9 @@ OTHERS = {
     "attention-mma-extreme": on_backend("mma", extreme_attention),
     **{f"attention-few-queries-{np.dtype(dtype)}": partial(few_queries, dtype) for dtype in (BF16, F32)},
     "decode-checked": partial(decoding, True, is_checked=True),
+    **{f"gemm-grouped-{np.dtype(dtype)}": partial(grouped_gemm, dtype) for dtype in (F32, F64)},
+    "moe-few-tokens": partial(mixture_of_experts, 5),
+    "moe-float32": partial(mixture_of_experts, 700, dtype=F32),
     "norm": differentiated(ck.layer_norm, (3000, 777), (3000, 777), (777,), (777,)),
     "loss": differentiated(ck.cross_entropy, (), (300, 5001), (300,), classes=5001, dtype=F32),
     "embedding": differentiated(lambda w, ids: ck.embedding(ids, w), (9000, 72), (50, 72), (9000,), classes=50),

@@ -35,6 +35,7 @@ _ALSO_COMMON: dict[str, tuple[Any, ...]] = {
 }
 _UNCOMMON_SOURCES = (
     "kernels/dist/",
+    "kernels/experts/",
     "kernels/scan/",
     "kernels/sort/",
     "kernels/optim/sgd",

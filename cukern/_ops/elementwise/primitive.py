@@ -29,9 +29,9 @@ def compute(name: str, like: Array, *operands: Any, dtype: DType | None = None) 
     return run(call, placement.location(like), *operands)
 
 
-def gradient_of(name: str, dy: Array, x: Array) -> Array:
-    """The gradient of the input of an op that has only one."""
-    return _gradients(name, (_Wanted(0, x.shape, x.dtype),), dy, x)[0]
+def gradients_of(name: str, dy: Array, *inputs: Array) -> list[Array]:
+    """The gradients of all inputs of an op."""
+    return _gradients(name, tuple(_Wanted(k, x.shape, x.dtype) for k, x in enumerate(inputs)), dy, *inputs)
 
 
 def _numpy(call: Call, out: Array | None, *operands: Any) -> Array:

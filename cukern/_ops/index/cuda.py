@@ -132,6 +132,12 @@ def add_into(result: Array, indices: Array, values: Array, lookup: Lookup) -> No
         )
 
 
+def sorted_by_index(indices: Array, length: int) -> Array:
+    """The entries of a 1-D array of indices, in the order of a stable sort. The source of each is its position."""
+    lookup = _lookup_fields(Lookup(0, wraps=False), indices, length)
+    return _sorted_entries([Axis(len(indices), (indices.strides[0], 1, 0))], lookup, length, 1)
+
+
 def _sorted_entries(axes: list[Axis], lookup: dict[str, Any], destinations: int, destination_stride: int) -> Array:
     count, digits = math.prod(axis.size for axis in axes), 1 << _DIGIT_BITS
     run_length = max(32 * ceil_div(count, 32 * 32 * runtime.current_gpu().multiprocessors), _SHORTEST_RUN)

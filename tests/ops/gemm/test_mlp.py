@@ -1,7 +1,6 @@
 """gelu_mlp and its gradient, composed and in the Hopper GEMM's epilogues."""
 
 import math
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +12,7 @@ import cukern as ck
 from cukern._dispatch import plans
 from cukern._ops.gemm import hopper
 from tests.helpers import support
+from tests.helpers.bounded import Bounded, check
 from tests.helpers.corruptions import CORRUPTIONS, assert_caught, with_small_region, without_last
 from tests.helpers.support import (
     BF16,
@@ -21,9 +21,7 @@ from tests.helpers.support import (
     F64,
     arithmetic_error,
     bits,
-    close,
     each,
-    rounding_error,
     run,
     same,
     share,
@@ -39,30 +37,6 @@ FORMS = each("approximate", [False, True])
 def gelu_and_derivative(x, approximate):
     name = "gelu_tanh" if approximate else "gelu"
     return pointwise.FLOAT_FUNCTIONS[name](x), pointwise.DERIVATIVES[name](x)[0]
-
-
-class Bounded(NamedTuple):
-    """A matrix in float64, and for each element how far a right computation can be from it."""
-
-    value: np.ndarray
-    error: np.ndarray
-
-    def rounded(self, dtype):
-        return Bounded(self.value, self.error + rounding_error(abs(self.value) + self.error, dtype))
-
-    def transposed(self):
-        return Bounded(self.value.T, self.error.T)
-
-    def times(self, matrix, dtype, bias=0.0):
-        """The product with an exact matrix, before it is rounded.
-
-        The worst case of a long sum's inherited errors would hide a lost term. So they may all agree, as those of
-        equal values do, or add up at random, to 3 times the 2-norm of their bounds: about 10 deviations.
-        """
-        likely = abs(np.copysign(self.error, self.value) @ matrix) + 3 * np.sqrt(self.error**2 @ matrix**2)
-        inherited = np.minimum(self.error @ abs(matrix), likely)
-        own = arithmetic_error(abs(self.value) @ abs(matrix) + abs(bias), dtype, len(matrix))
-        return Bounded(self.value @ matrix + bias, inherited + own)
 
 
 def reference(approximate, *arrays):
@@ -110,11 +84,6 @@ def draw(seed, dtype, leading, inputs, hidden, outputs, biased=(True, True)):
 
 def both(approximate):
     return with_gradients(lambda *arguments: ck.gelu_mlp(*arguments, approximate=approximate))
-
-
-def check(results, references, dtype):
-    for got, (expected, error) in zip(results, references, strict=True):
-        close(got, expected, dtype, 0, inherited=error)
 
 
 def with_small_regions(arrays):
