@@ -12,8 +12,8 @@ from cukern._generate.protocols import Attend, LlamaLayout, Params
 from cukern._models.config import HEAD, MOST_LAYERS, Config, Entries, plain
 from cukern._models.model import Model
 from cukern._ops.attention.api import attention
-from cukern._ops.elementwise.api import swiglu
 from cukern._ops.gemm.api import linear
+from cukern._ops.gemm.mlp import swiglu_mlp
 from cukern._ops.index.api import embedding
 from cukern._ops.rope import rope
 from cukern._ops.rows.norms import add_rms_norm, rms_norm
@@ -173,7 +173,6 @@ class Llama(Model):
             h = linear(reshape(h, (*ids.shape, config.heads * config.head_size)), weight(f"{name}.self_attn.o_proj"))
             h, x = add_rms_norm(h, x, weight(f"{name}.post_attention_layernorm"), eps=config.norm_eps)
 
-            h = swiglu(linear(h, weight(f"{name}.mlp.gate_proj")), linear(h, weight(f"{name}.mlp.up_proj")))
-            h = linear(h, weight(f"{name}.mlp.down_proj"))
+            h = swiglu_mlp(h, *(weight(f"{name}.mlp.{each}_proj") for each in ("gate", "up", "down")))
             h, x = add_rms_norm(h, x, weight(next_norm), eps=config.norm_eps)
         return h
