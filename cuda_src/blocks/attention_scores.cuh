@@ -59,8 +59,7 @@ struct ScorePolicy {
   // A backward pass also gets what it needs for derivatives:
   //
   //   on_capped(derivative)   is called under a softcap, and derivative(i) is that of the tanh.
-  //   on_point(i, point)      is called while s[i] is the score function's argument, if its derivatives need
-  //   that.
+  //   on_point(i, point)      is called while s[i] is the argument that the function's derivatives need.
   //
   // A backward pass must reproduce the exact bits that went into the LSE, so each FMA is written out.
   template <Tanh TANH, class Scores, class Biases, class Hidden, class Points = Nothing,

@@ -30,6 +30,9 @@ struct SoftmaxState {
 
   CK_DEVICE Real weight(Real x) const { return Math<T>::exp(x - top); }
 
+  // The weight of a value that may be +inf, and so lie above the clamped maximum.
+  CK_DEVICE Real clamped_weight(Real x) const { return weight(x > top ? top : x); }
+
   template <int N>
   CK_DEVICE void take(const Values<Real, N>& piece) {
     Real piece_max = piece[0], piece_sum = 0;

@@ -56,19 +56,22 @@ struct alignas(16) SharedTile {
     });
   }
 
-  // A warp starts to copy COUNT rows that lie anywhere, from row `first` on. Lane i supplies the address of
-  // the i-th, or null for zeros.
-  template <int COUNT>
-  CK_DEVICE void gather_async(int lane, int first, const u8* my_row, int row_bytes) {
+  // A warp starts to copy COUNT rows that lie anywhere, to row `first`, a multiple of COUNT. Lane i supplies
+  // the address of the i-th, or null for zeros. It copies SLAB_COUNT slabs, and fills with zeros from
+  // `row_bytes` on.
+  template <int COUNT, int SLAB_COUNT = SLABS>
+  CK_DEVICE void gather_async(int lane, int first, const u8* my_row, int row_bytes, int first_slab = 0) {
     constexpr int LANES = SLAB_ROW_BYTES / 16, AT_ONCE = 32 / LANES;
-    static_assert(COUNT % AT_ONCE == 0 && COUNT <= 32);
+    static_assert(COUNT % AT_ONCE == 0 && 32 % COUNT == 0);
+    const int my_byte = lane % LANES * 16;
+    const u32 to = offset(first + lane / LANES, my_byte);
     unrolled<COUNT / AT_ONCE>([&](int i) {
-      const int row = i * AT_ONCE + u32(lane) / LANES;
-      const u64 from = __shfl_sync(ALL_LANES, reinterpret_cast<u64>(my_row), row);
-      unrolled<SLABS>([&](int slab) {
-        const int byte = slab * SLAB_ROW_BYTES + u32(lane) % LANES * 16;
-        ptx::cp_async_or_zero(bytes + offset(first + row, byte), reinterpret_cast<const u8*>(from) + byte,
-                              from && byte < row_bytes);
+      const u64 row = __shfl_sync(ALL_LANES, reinterpret_cast<u64>(my_row), AT_ONCE * i + lane / LANES);
+      const int bytes_left = row ? row_bytes - my_byte : 0;
+      unrolled<SLAB_COUNT>([&](int slab) {
+        const int byte = SLAB_ROW_BYTES * (first_slab + slab);
+        ptx::cp_async_or_zero(at(to, AT_ONCE * i, byte), reinterpret_cast<const u8*>(row) + my_byte + byte,
+                              byte < bytes_left);
       });
     });
   }

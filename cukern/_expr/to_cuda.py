@@ -14,6 +14,8 @@ from cukern._expr.ops import OPS
 from cukern._expr.passes import Pass, schedule, total_bytes
 from cukern._expr.to_numpy import identity
 
+_INLINED = {"divmod": "inlined_divmod"}
+
 
 def elementwise(programs: Sequence[Program]) -> str:
     """One program with no reduction; or several with the same dtypes, among which the kernel chooses as it runs."""
@@ -109,24 +111,25 @@ def _statements(nodes: Iterable[Node], names: dict[Node, str]) -> Iterator[str]:
     return (f"const {type_name(node.dtype)} {names[node]} = {expression(node, names)};" for node in nodes)
 
 
-def expression(node: Node, names: dict[Node, str]) -> str:
+def expression(node: Node, names: dict[Node, str], *, inlined: bool = False) -> str:
+    """With `inlined`, even long and rare functions are not left as calls."""
     args = [names[x] for x in node.args]
     if node.op == "input":
         return f"x{node.key}[i]"
     if node.op == "literal":
         return _literal(node.key, node.dtype)
     if node.op not in ("cast", "convert"):
-        return _call(node.op, node.args[0].dtype, args)
+        return _call(node.op, node.args[0].dtype, args, inlined)
     if node.dtype == BOOL:
         return f"{args[0]} != 0"
     rounds = node.op == "cast" and node.dtype != compute_dtype(node.dtype)
     return f"widen(convert<{node.dtype.name}>({args[0]}))" if rounds else f"convert<{type_name(node.dtype)}>({args[0]})"
 
 
-def _call(op: str, dtype: DType, args: list[str]) -> str:
+def _call(op: str, dtype: DType, args: list[str], inlined: bool = False) -> str:
     text = OPS[op].cuda
     precision = "float16" if dtype.itemsize == 2 else dtype.name
-    words = dict(zip(OPS[op].names, args, strict=True), M=f"Math<{precision}>")
+    words = dict(zip(OPS[op].names, args, strict=True), M=f"Math<{precision}>") | (_INLINED if inlined else {})
     text = text if isinstance(text, str) else text[not float_name(dtype)]
     return re.sub(r"\w+", lambda word: words.get(word[0], word[0]), text)
 

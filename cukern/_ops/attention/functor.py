@@ -145,8 +145,7 @@ class _Writer:
         if node.op == "outside":
             return f"{self.array(node)}.is_outside({node.key}, {indices})"
         if node.op != "input":
-            # A call would make ptxas serialise wgmma.
-            return to_cuda.expression(node, self._names).replace("divmod(", "inlined_divmod(")
+            return to_cuda.expression(node, self._names, inlined=True)  # A call would make ptxas serialise wgmma.
         if node.key[0] == "number":
             return f"at.inputs.number<{type_name(node.dtype)}>({self._origin.number + node.key[1]})"
         return "score" if node.key == "score" else f"at.{node.key}"

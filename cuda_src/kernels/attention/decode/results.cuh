@@ -70,8 +70,7 @@ struct ResultPart {
   // be multiplied by.
   CK_DEVICE Real add_sink(SoftmaxState<Real>& softmax) const {
     const Real sink = results.sinks.template of<Real>(head), factor = softmax.raise(sink);
-    softmax.sum +=
-        softmax.weight(sink > softmax.top ? softmax.top : sink);  // `top` stops at the largest finite value
+    softmax.sum += softmax.clamped_weight(sink);
     return factor;
   }
 

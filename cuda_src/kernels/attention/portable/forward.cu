@@ -99,7 +99,7 @@ struct TileWorker {
   CK_DEVICE Real add_sink(RowSoftmax& row) const {
     const Real sink = problem.program.sinks.of<Real>(tile.head), factor = row.raise(sink);
     row.compensation *= factor;
-    row.add(row.weight(sink > row.top ? row.top : sink));  // `top` stops at the largest finite value
+    row.add(row.clamped_weight(sink));
     return factor;
   }
 

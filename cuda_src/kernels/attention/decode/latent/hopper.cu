@@ -3,9 +3,9 @@
 // A CTA takes 64 rows, and K/V tiles of 64 keys. Its O fills half of an SM's registers, so each of four
 // warpgroups has a role of its own:
 //
-//   loader      copies the tiles
-//   scorer      S = Q K^T, and the softmax, which leaves P in shared memory
-//   two adders  O += P V, for half of the columns each
+//   producer           copies the tiles
+//   QK warpgroup       S = Q K^T, and the softmax, which leaves P in shared memory
+//   two PV warpgroups  O += P V, for half of the columns each
 //
 // Q and two tiles fill shared memory. So that a load still has time, the left and the right columns of a tile
 // are filled, used and released separately. A separate V takes turns with K, and so always has the second
@@ -19,12 +19,12 @@ using namespace ck;
 using namespace ck::decode;
 using namespace ck::sm90;
 
-constexpr int KEYS = 64, STAGES = 2, ADDERS = 2, LEFT_COLUMNS = V_DIM / 2;
-constexpr int LOADER_REGISTERS = 56, SCORER_REGISTERS = 104, ADDER_REGISTERS = 176;
+constexpr int KEYS = 64, STAGES = 2, PV_GROUPS = 2, LEFT_COLUMNS = V_DIM / 2;
+constexpr int PRODUCER_REGISTERS = 56, QK_REGISTERS = 104, PV_REGISTERS = 176;
 static_assert(ROWS == KEYS);
 
 struct Params {
-  TensorMap k, v;  // their boxes have one loader warp's rows
+  TensorMap k, v;  // their boxes have one producer warp's rows
   int has_maps;
   LatentCall call;
 };
@@ -43,21 +43,22 @@ struct Barriers {
   MBarrier full, empty;
 };
 
-// What the adders do besides adding P V.
+// What the PV warpgroups do besides adding P V.
 enum Orders : u32 { RESCALE = 1, STORE = 2, EXIT = 4 };
 
 struct Shared {
   Buffer q, kv[STAGES];
-  // Each thread of the scorer hands its fragments of P to the same thread of each adder. With them go:
+  // Each thread of the QK warpgroup hands its fragments of P to the same thread of each PV warpgroup. With
+  // them go:
   Columns<u32> p[KEYS / 16][WARPGROUP_THREADS];
   u32 orders[4];            // for each warp
   float factor[ROWS];       // under RESCALE
   RowTarget targets[ROWS];  // under STORE
 
-  alignas(4) u8 met_bad_page[STAGES][4];  // by each warp of the loader
-  Span<int> loader_spans[4], scorer_spans[4];
+  alignas(4) u8 met_bad_page[STAGES][4];  // by each warp of the producer
+  Span<int> producer_spans[4], qk_spans[4];
   Barriers p_barriers, kv_barriers[STAGES][2];
-  MBarrier product_started;  // of Q K^T, for each tile that an adder waits for
+  MBarrier product_started;  // of Q K^T, for each tile that a PV warpgroup waits for
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 
@@ -68,7 +69,7 @@ CK_DEVICE void arrive_as_warp(MBarrier& barrier, int lane) {
 }
 
 // Each warp copies 16 keys of every tile: by TMA if all exist and lie in one page, and otherwise by cp.async.
-struct Loader {
+struct Producer {
   const Params& params;
   Shared& shared;
   const Copier<KEYS> copier;
@@ -79,7 +80,7 @@ struct Loader {
 
   CK_DEVICE void run() {
     if (params.has_maps && lane == 0) prefetch_map(params.k);
-    for_each_split(params.call, lane, shared.loader_spans[warp], [&](const Split& split) {
+    for_each_split(params.call, lane, shared.producer_spans[warp], [&](const Split& split) {
       KeyWalk<KEYS> walk = {split.task, split.task.keys.begin + copier.my_row()};
 #pragma unroll 1
       for (int tile = 0; tile < split.tiles<KEYS>(); ++tile) {
@@ -136,7 +137,7 @@ struct Loader {
   }
 };
 
-struct Scorer {
+struct QkWarpgroup {
   const LatentCall& call;
   Shared& shared;
   const int warp, lane;
@@ -145,7 +146,7 @@ struct Scorer {
   Cursor<1> p_at;
 
   CK_DEVICE void run() {
-    for_each_split(call, lane, shared.scorer_spans[warp], [&](const Split& split) { take(split); });
+    for_each_split(call, lane, shared.qk_spans[warp], [&](const Split& split) { take(split); });
     acquire_p();
     publish(EXIT);
   }
@@ -165,7 +166,7 @@ struct Scorer {
       if (tile > 0 && call.is_v_in_k) arrive_as_warp(shared.product_started, lane);
       acquire_p();
       wgmma_wait<0>(s);
-      // The loader's flags only rise within a split, so the last tile's say it all.
+      // The producer's flags only rise within a split, so the last tile's say it all.
       const bool met_bad_page = is_last && *reinterpret_cast<const u32*>(shared.met_bad_page[at.stage()]);
       if (!call.is_v_in_k) {
         unrolled<2>([&](int side) { arrive_as_warp(shared.kv_barriers[at.stage()][side].empty, lane); });
@@ -217,15 +218,16 @@ struct Scorer {
   }
 };
 
-// An adder has few registers to spare, so it knows nothing of the schedule and does what the scorer says.
-struct Adder {
+// A PV warpgroup has few registers to spare, so it knows nothing of the schedule and does what the QK
+// warpgroup says.
+struct PvWarpgroup {
   // Its columns on each side. A wider wgmma would need more registers than a thread starts with, which ptxas
   // refuses.
-  static constexpr int N = LEFT_COLUMNS / ADDERS;
+  static constexpr int N = LEFT_COLUMNS / PV_GROUPS;
 
   const LatentCall& call;
   Shared& shared;
-  const int adder, warp, lane;
+  const int half, warp, lane;
 
   const int my_row = 16 * warp + lane / 4;
   Cursor<STAGES> next_stage;
@@ -239,7 +241,7 @@ struct Adder {
         if (!call.is_v_in_k) next_stage++;
         const auto at = next_stage++;
         const u32 v = warp_uniform(descriptor(shared.kv[at.stage()].side<0>()) +
-                                   adder * (KEYS * N * sizeof(Element) / 16));
+                                   half * (KEYS * N * sizeof(Element) / 16));
         shared.p_barriers.full.wait(p_at++.phase());
         const u32 orders = shared.orders[warp];
         const auto p = tabulate<KEYS / 16>([&](int k) { return shared.p[k][32 * warp + lane]; });
@@ -255,7 +257,7 @@ struct Adder {
       const auto targets = tabulate<2>([&](int r) { return shared.targets[my_row + 8 * r]; });
       arrive_as_warp(shared.p_barriers.empty, lane);
       for_each_index<2>([&]<int SIDE>() {
-        store_rows(call.results, out[SIDE], targets, SIDE * LEFT_COLUMNS + adder * N, lane);
+        store_rows(call.results, out[SIDE], targets, SIDE * LEFT_COLUMNS + half * N, lane);
       });
     }
   }
@@ -263,7 +265,7 @@ struct Adder {
   CK_DEVICE void add_product(Accumulator<N> (&out)[2], const Values<Columns<u32>, KEYS / 16>& p,
                              Cursor<STAGES> at, u32 v, bool is_last) {
     Barriers(&barriers)[2] = shared.kv_barriers[at.stage()];
-    // If V is in K, the scorer has seen it arrive.
+    // If V is in K, the QK warpgroup has seen it arrive.
     if (!call.is_v_in_k) unrolled<2>([&](int side) { barriers[side].full.wait(at.phase()); });
     unrolled<2>([&](int side) { out[side].pin(); });
     const auto start = [&](int side) {
@@ -287,20 +289,20 @@ struct Adder {
   }
 };
 
-extern "C" __global__ void __launch_bounds__((2 + ADDERS) * WARPGROUP_THREADS, 1)
+extern "C" __global__ void __launch_bounds__((2 + PV_GROUPS) * WARPGROUP_THREADS, 1)
     decode_latent_hopper(const __grid_constant__ Params params) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   ptx::pdl_launch_dependents();
   if (threadIdx.x == 0) {
     constexpr int GROUP = 4 * RELEASING_LANES;  // the arrivals of a warpgroup
-    shared.p_barriers.full.init(GROUP), shared.p_barriers.empty.init(ADDERS * GROUP);
+    shared.p_barriers.full.init(GROUP), shared.p_barriers.empty.init(PV_GROUPS * GROUP);
     unrolled<2 * STAGES>([&](int i) {
       Barriers& barriers = shared.kv_barriers[i / 2][i % 2];
       barriers.full.init(GROUP);
-      // The adders release a stage that holds V. They have had its P by then, so the scorer is done with it
-      // too.
-      barriers.empty.init(params.call.is_v_in_k || i / 2 == 1 ? ADDERS * GROUP : GROUP);
+      // The PV warpgroups release a stage that holds V. They have had its P by then, so the QK warpgroup is
+      // done with it too.
+      barriers.empty.init(params.call.is_v_in_k || i / 2 == 1 ? PV_GROUPS * GROUP : GROUP);
     });
     shared.product_started.init(GROUP);
     fence_barrier_init();
@@ -312,13 +314,13 @@ extern "C" __global__ void __launch_bounds__((2 + ADDERS) * WARPGROUP_THREADS, 1
   const auto warp = [] { return warp_uniform(ptx::fresh_thread_index() / 32 & 3); };
   const auto lane = [] { return ptx::fresh_thread_index() & 31; };
   if (group == 0) {
-    shrink_registers<LOADER_REGISTERS>();
-    Loader{params, shared, {warp(), lane()}}.run();
+    shrink_registers<PRODUCER_REGISTERS>();
+    Producer{params, shared, {warp(), lane()}}.run();
   } else if (group == 1) {
-    shrink_registers<SCORER_REGISTERS>();
-    Scorer{params.call, shared, warp(), lane()}.run();
+    shrink_registers<QK_REGISTERS>();
+    QkWarpgroup{params.call, shared, warp(), lane()}.run();
   } else {
-    grow_registers<ADDER_REGISTERS>();
-    Adder{params.call, shared, group - 2, warp(), lane()}.run();
+    grow_registers<PV_REGISTERS>();
+    PvWarpgroup{params.call, shared, group - 2, warp(), lane()}.run();
   }
 }

@@ -105,21 +105,12 @@ struct Copier {
   // The row whose address this lane supplies.
   CK_DEVICE int my_row() const { return WARP_ROWS * warp + lane % WARP_ROWS; }
 
-  // Starts to copy COUNT slabs of 64 columns, with eight lanes for each row. Columns from `size` on, and rows
+  // Starts to copy COUNT slabs of 64 columns. Columns from `size` on, and rows
   // whose address is null, are filled with zeros, because P = 0 would not cancel a NaN in V.
   template <int COUNT = SLABS>
   CK_DEVICE void start(WideTile<TILE_ROWS>& tile, const u8* my_address, int size, int first_slab = 0) const {
-    const int my_byte = lane % 8 * 16;
-    const u32 to = tile.offset(WARP_ROWS * warp + lane / 8, my_byte);
-    unrolled<WARP_ROWS / 4>([&](int i) {
-      const u64 row = __shfl_sync(ALL_LANES, reinterpret_cast<u64>(my_address), 4 * i + lane / 8);
-      const int bytes_left = row ? size * int(sizeof(Element)) - my_byte : 0;
-      unrolled<COUNT>([&](int slab) {
-        const int byte = 128 * (first_slab + slab);
-        ptx::cp_async_or_zero(tile.at(to, 4 * i, byte), reinterpret_cast<const u8*>(row) + my_byte + byte,
-                              byte < bytes_left);
-      });
-    });
+    tile.template gather_async<WARP_ROWS, COUNT>(lane, WARP_ROWS * warp, my_address,
+                                                 size * int(sizeof(Element)), first_slab);
   }
 
   CK_DEVICE void start_queries(WideTile<TILE_ROWS>& tile, const PartialTask<int>& task) const {
