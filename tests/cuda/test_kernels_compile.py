@@ -98,6 +98,9 @@ def test_compiles_cleanly(kernel, variant, arch):
 # Ordinary uses of attention's options, and the architectures and head sizes at which each is in the sample.
 GENERATED = {
     "alibi": [(HOPPER, 128)],
+    "capped": [(HOPPER, 64)],
+    "temperature": [],
+    "decay": [],
     "t5": [(HOPPER, 64), ("sm_80", 64)],
     "documents": [(HOPPER, 128), ("sm_86", 128)],
     "neighbourhood": [(HOPPER, 64)],

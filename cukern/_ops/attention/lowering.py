@@ -44,14 +44,16 @@ def narrowed(program: Program, dtype: DType) -> Node:
             op = "convert" if node.op == "cast" and narrow != node.dtype else node.op
             new[node] = Node(op, tuple(new[x] for x in node.args), narrow, node.key)
             if narrow == _FLOAT16 and node in of_score:
-                new[node] = _cheaper(new[node])
+                new[node] = _cheaper(new[node], is_divisor_shared=of_score.isdisjoint(node.args[1:]))
     return new[program.outputs[0]]
 
 
-def _cheaper(node: Node) -> Node:
+def _cheaper(node: Node, *, is_divisor_shared: bool) -> Node:
     """A form whose further error of one rounding in float32 does not show in 16 bits."""
     if node.op == "divide_by":
         return node.args[0] * node.args[2]
+    if node.op == "divide" and is_divisor_shared:  # its reciprocal can then be staged
+        return node.args[0] * node.args[1].reciprocal()
     return node.args[0].plain_tanh() if node.op == "tanh" else node
 
 

@@ -7,6 +7,7 @@
 #include "kernels/attention/hopper/backward/dq.cuh"
 #include "kernels/attention/tiled/backward/function_gradients.cuh"
 #include "kernels/attention/tiled/dropout.cuh"
+#include "sm80/gemm.cuh"
 
 namespace ck::attention {
 
@@ -276,7 +277,7 @@ class Consumer {
       kept.for_each_dropped([&](int i) { dp[i] = 0; });
       subtract_delta();
       dp.pin();
-      end_basic_block();
+      if (!ScoreFunction::HAS_SLOPE) end_basic_block();
     }
 
     const bool at_edge = (column < unmasked.begin) | (column + N > unmasked.end);
@@ -290,11 +291,13 @@ class Consumer {
           [&](auto hide) {
             if constexpr (SKIPS_TILES) mask_bits.for_each_hidden(hide);
             if (!at_edge) return;
-            for_each_outside_window<Config, N>(work(), constants.window, warp_row(), column, lane, hide);
+            const int edge_lane = ScoreFunction::HAS_SLOPE ? fresh_lane() : lane;  // frees a register
+            for_each_outside_window<Config, N>(work(), constants.window, warp_row(), column, edge_lane, hide);
             if (!ScoreFunction::EXISTS && warp_uniform(shared.has_large_lse)) subtract_large_lse(s);
           },
           [&](auto use) {
-            function.for_each(corner(), fresh_lane(), use);
+            // Unfenced, ptxas would evaluate the function before dP arrives, and spill its slopes until then.
+            run_in_order<ScoreFunction::HAS_SLOPE>([&] { function.for_each(corner(), fresh_lane(), use); });
             // Or the compiler would sink this work below the next branch, and keep its operands until then.
             s.pin();
             if constexpr (FINISHES_DP_FIRST) dp.pin();
