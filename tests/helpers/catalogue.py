@@ -26,6 +26,10 @@ def _reduction(name):
     return lambda x: getattr(ck, name)(x, (0, -1), keepdims=True), X
 
 
+def int4_weight(integers):
+    return ck.quantize(ck.astype(integers, F64), "int4")
+
+
 def _attention(q, k, v, bias, mask):
     return ck.attention(q, k, v, bias=bias, mask=mask, deterministic=True)
 
@@ -93,6 +97,7 @@ CALLS = {
     "matmul": (ck.matmul, X, MATRIX.T),
     "outer": (ck.outer, ROW, MATRIX[:, 0]),
     "linear": (ck.linear, X, MATRIX, MATRIX[:, 1]),
+    "linear_int4": (lambda x, ids, bias: ck.linear(x, int4_weight(ids), bias), X, PICKS[0], COLUMN[:, 0]),
     "gelu_mlp": (ck.gelu_mlp, X, MATRIX, MATRIX[:, 1], OTHER.reshape(-1)[:15].reshape(3, 5), COLUMN[:, 0]),
     "swiglu_mlp": (ck.swiglu_mlp, X, MATRIX[:3], OTHER[0], OTHER[1].T),
     "grouped_linear": (ck.grouped_linear, MATRIX, X, np.array([0, 1, 4])),

@@ -19,6 +19,10 @@ def cross_entropy(logits, targets, **options):
     return F.cross_entropy(logits.movedim(-1, 1), targets, **options)
 
 
+def linear_int4(x, integers, bias):
+    return F.linear(x, torch.tensor(ck.dequantize(catalogue.int4_weight(integers.numpy()), F64)), bias)
+
+
 def swiglu_mlp(x, gate, up, down):
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
@@ -122,6 +126,7 @@ COUNTERPARTS = {
     "tril": lambda x: x.tril(1),
     "masked_fill": lambda x, mask: x.masked_fill(mask, -2.0),
     "linear": F.linear,
+    "linear_int4": linear_int4,
     "gelu_mlp": lambda x, up, up_bias, *down: F.linear(F.gelu(F.linear(x, up, up_bias)), *down),
     "swiglu_mlp": swiglu_mlp,
     "grouped_linear": grouped_linear,

@@ -189,6 +189,13 @@ def mixture_of_experts(tokens, xp, dtype=BF16):
     return call
 
 
+def quantization(xp):
+    x, weight, dy = normal(xp, (3001, 1032), (520, 1032), (3001, 520))
+    schemes = [("int8", None), ("int4", (1, 128)), ("e5m2", (128, 128)), ("e4m3", (50, 7))]
+    in_fp8 = with_gradients(partial(ck.linear, precision="fp8"))
+    return lambda: [*(ck.dequantize(ck.quantize(x, f, block=b), BF16) for f, b in schemes), *in_fp8(dy, x, weight)]
+
+
 def small_operators(xp):
     (x,), ids = normal(xp, (4, 333, 6, 64)), integers(xp, 50, 70, 90)
     joined = partial(ck.concatenate, [x, x[:, ::2]], 1)
@@ -337,6 +344,7 @@ OTHERS = {
     "loss": differentiated(ck.cross_entropy, (), (300, 5001), (300,), classes=5001, dtype=F32),
     "embedding": differentiated(lambda w, ids: ck.embedding(ids, w), (9000, 72), (50, 72), (9000,), classes=50),
     "operators": small_operators,
+    "quantization": quantization,
     "statistics": statistics,
     "fused-rows": differentiated(ck.fuse(lambda x, w: ck.layer_norm(x) * w), (3001, 1028), (3001, 1028), (1028,)),
     "fused-long-rows": differentiated(ck.fuse(lambda x, w: ck.softmax(x) * w), (3, 70001), (3, 70001), (70001,)),
