@@ -26,9 +26,7 @@ extern "C" __global__ void __launch_bounds__(128) quantize_any_block(const __gri
   const auto [batch, strip_down, strip_across] = p.strips[index];
   const i64 top = strip_down * STRIP_ROWS, left = strip_across * VECTOR;
   const int rows = min(p.x.rows - top, i64(STRIP_ROWS));
-  const u8* const matrix = p.x.matrix(batch);
-  const auto strip =
-      tabulate<STRIP_ROWS>([&](int i) { return p.x.load<Element>(matrix, top + i, left, i < rows); });
+  const auto strip = p.x.strip<Element, STRIP_ROWS>(batch, top, left, rows);
 
   // Bit j says that column j begins a block. The zeros that pad a row count as part of its last block.
   const i64 first_across = p.block_columns.quotient(left);
@@ -54,7 +52,9 @@ extern "C" __global__ void __launch_bounds__(128) quantize_any_block(const __gri
       }
       const Floats scaled = tabulate<VECTOR>(
           [&](int j) { return state[j] == state[j] ? __fmul_rn(strip[i][j], state[j]) : 0.f; });
-      with_codec(p.format, [&](auto codec) { p.q.store(batch, top + i, left, codec.encode(scaled)); });
+      with_codec(p.format, [&]<class C>(C) {
+        *p.q.vectors<typename C::Codes>(batch, top + i, left) = C::encode(scaled);
+      });
     } else {
       unrolled<VECTOR>([&](int j) { state[j] = ptx::max_or_nan(state[j], fabs(strip[i][j])); });
       if (i + 1 < rows && within + 1 < p.block_rows.value) return;

@@ -6,7 +6,7 @@ using namespace ck;
 using namespace ck::quantized;
 using Element = CK_ELEMENT;
 
-constexpr int STRIP_ROWS = 4, WIDTH = CK_VECTORS ? VECTOR : 1;
+constexpr int STRIP_ROWS = 8, WIDTH = CK_VECTORS ? VECTOR : 1;
 
 struct Part {
   const u8* data;
@@ -26,28 +26,34 @@ struct Params {
 template <class C>
 CK_DEVICE void dequantize_strip(const Params& p, i64 index) {
   const auto [batch, strip_down, strip_across] = p.strips[index];
-  const i64 top = strip_down * STRIP_ROWS, left = strip_across * WIDTH,
-            across = p.block_columns.quotient(left);
+  const i64 top = strip_down * STRIP_ROWS, left = strip_across * WIDTH;
+  const i64 down = p.block_rows.quotient(top), across = p.block_columns.quotient(left);
+  const int rows = min(p.rows - top, i64(STRIP_ROWS));
   const auto offsets = p.batches.offsets(batch);
   const auto at = [&](const Part& part, int which, i64 row, i64 column) {
     return part.data + offsets[which] + row * part.strides[0] + column * part.strides[1];
   };
+  const u8* code = at(p.values, 0, top, C::BITS == 4 ? left >> 1 : left);
+  const u8 *scale = at(p.scales, 1, down, across), *zero = at(p.zeros, 2, down, across);
+  const int height = min(p.block_rows.value, i64(STRIP_ROWS));
+  int next_block = min((down + 1) * p.block_rows.value - top, i64(STRIP_ROWS));  // the row at which it begins
 
-  Values<typename C::Codes, STRIP_ROWS> codes;
-  Values<float, STRIP_ROWS> scales, zeros;
+  Values<typename C::Codes, STRIP_ROWS> codes = {};
+  Values<float, STRIP_ROWS> scales = {}, zeros;
   unrolled<STRIP_ROWS>([&](int i) {
-    const i64 row = min(top + i, p.rows - 1), down = p.block_rows.quotient(row);
-    const u8* const value = at(p.values, 0, row, C::BITS == 4 ? left >> 1 : left);
-    codes[i] = CK_VECTORS ? *reinterpret_cast<const C::Codes*>(value) : *value >> (left * C::BITS & 7);
-    scales[i] = *reinterpret_cast<const float*>(at(p.scales, 1, down, across));
-    zeros[i] = !C::IS_FLOAT && p.zeros.data ? *reinterpret_cast<const float*>(at(p.zeros, 2, down, across))
-                                            : C::ZERO;
+    if (i == next_block) scale += p.scales.strides[0], zero += p.zeros.strides[0], next_block += height;
+    zeros[i] = !C::IS_FLOAT && p.zeros.data && i < rows ? *reinterpret_cast<const float*>(zero) : C::ZERO;
+    if (i < rows) {
+      codes[i] = CK_VECTORS ? *reinterpret_cast<const C::Codes*>(code) : *code >> (left * C::BITS & 7);
+      scales[i] = *reinterpret_cast<const float*>(scale);
+    }
+    code += p.values.strides[0];
   });
 
   using Real = Wide<Element>;
+  Element* to = p.result + (batch * p.rows + top) * p.columns + left;
   unrolled<STRIP_ROWS>([&](int i) {
-    if (top + i >= p.rows) return;
-    Element* const to = p.result + (batch * p.rows + top + i) * p.columns + left;
+    if (i >= rows) return;
     const auto value = [&](int j) { return (Real(C::decode(codes[i], j)) - zeros[i]) * scales[i]; };
     if constexpr (CK_VECTORS) {
       constexpr int N = PER_CHUNK<Element>;
@@ -57,6 +63,7 @@ CK_DEVICE void dequantize_strip(const Params& p, i64 index) {
     } else {
       *to = narrow<Element>(value(0));
     }
+    to += p.columns;
   });
 }
 

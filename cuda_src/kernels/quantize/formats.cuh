@@ -71,7 +71,8 @@ CK_DEVICE void with_codec(Format format, Use use) {
 // The least scale is the smallest normal float, whose reciprocal is finite. The largest amax is one step
 // below the largest float, so that largest * scale is finite too.
 CK_DEVICE float scale_of(float amax, float largest) {
-  return amax < infinity() ? fmax(fmin(amax, 0x1.fffffcp127f) / largest, 0x1p-126f) : __int_as_float(0x7fc00000);
+  return amax < infinity() ? fmax(fmin(amax, 0x1.fffffcp127f) / largest, 0x1p-126f)
+                           : __int_as_float(0x7fc00000);
 }
 
 // A vector as it was loaded, which for a 16-bit T takes half the registers of its floats.

@@ -5,22 +5,36 @@
 
 namespace ck::quantized {
 
+template <class T>
+CK_DEVICE T* advanced(T* at, i64 bytes) {
+  return (T*)((const u8*)at + bytes);
+}
+
+// A vector that is not `wanted` is zero.
+template <class T>
+CK_DEVICE Vector<T> load(const Vector<T>* at, bool wanted) {
+  Vector<T> vector = {};
+  if (wanted) unrolled<Vector<T>::CHUNKS>([&](int i) { vector.chunks[i] = load_chunk(at->chunks + i); });
+  return vector;
+}
+
 // A batch of matrices whose rows are whole, aligned vectors. Past `columns` the last vector holds zeros.
 struct Source {
   const u8* data;
   Axes<1> batches;
   i64 row_stride, rows, columns;
 
-  CK_DEVICE const u8* matrix(i64 batch) const { return data + batches.offsets(batch)[0]; }
-
-  // A vector that is not `wanted` is zero.
   template <class T>
-  CK_DEVICE Vector<T> load(const u8* matrix, i64 row, i64 column, bool wanted) const {
-    const u8* const at = matrix + row * row_stride + column * sizeof(T);
-    Vector<T> vector = {};
-    if (wanted)
-      unrolled<Vector<T>::CHUNKS>([&](int i) { vector.chunks[i] = load_chunk(at + i * sizeof(Chunk)); });
-    return vector;
+  CK_DEVICE const Vector<T>* vectors(i64 batch, i64 row, i64 column) const {
+    const i64 offset = batches.offsets(batch)[0] + row * row_stride + column * sizeof(T);
+    return reinterpret_cast<const Vector<T>*>(data + offset);
+  }
+
+  // The vectors at `column` of N rows. Those past the first `count` are zero.
+  template <class T, int N>
+  CK_DEVICE auto strip(i64 batch, i64 top, i64 column, int count) const {
+    const Vector<T>* const first = vectors<T>(batch, top, column);
+    return tabulate<N>([&](int i) { return load(advanced(first, i * row_stride), i < count); });
   }
 };
 
@@ -28,13 +42,12 @@ struct Source {
 struct Target {
   u8* values;
   u8* scales;
-  i64 value_strides[2];  // between matrices and rows
+  i64 matrix_stride, row_stride;
   i64 scale_strides[3];  // between matrices, blocks down and blocks across
 
   template <class Codes>
-  CK_DEVICE void store(i64 batch, i64 row, i64 column, Codes codes) const {
-    u8* const at = values + batch * value_strides[0] + row * value_strides[1];
-    reinterpret_cast<Codes*>(at)[u64(column) / VECTOR] = codes;
+  CK_DEVICE Codes* vectors(i64 batch, i64 row, i64 column) const {
+    return reinterpret_cast<Codes*>(values + batch * matrix_stride + row * row_stride) + u64(column) / VECTOR;
   }
 
   CK_DEVICE float& scale(i64 batch, i64 down, i64 across) const {

@@ -22,36 +22,36 @@ extern "C" __global__ void __launch_bounds__(512) quantize_rows(const __grid_con
   __shared__ __align__(16) u8 scratch[Team::SCRATCH_BYTES];
   Team team({p.lanes, 1}, scratch);
   const auto [batch, row, across] = p.blocks[team.index];
-  const u8* const matrix = p.x.matrix(batch);
-  const i64 start = across * p.block_columns;
+  const i64 left = across * p.block_columns;
   // A team past the last block has nothing to read, but takes part in its warp's shuffles.
-  const int width = team.index < p.blocks.count ? min(p.x.columns - start, i64(p.block_columns)) : 0;
-  const int first = team.rank * VECTOR, step = p.lanes * VECTOR;
-  const auto load = [&](int at) {
-    return tabulate<HELD>(
-        [&](int i) { return p.x.load<Element>(matrix, row, start + at + i * step, at + i * step < width); });
+  const int width = team.index < p.blocks.count ? min(p.x.columns - left, i64(p.block_columns)) : 0;
+  const int count = (width + VECTOR - 1) / VECTOR, step = HELD * p.lanes;
+  const auto* const from = p.x.vectors<Element>(batch, row, left);
+  const auto load_from = [&](int at) {
+    return tabulate<HELD>([&](int i) { return load(from + (at + i * p.lanes), at + i * p.lanes < count); });
   };
 
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  auto held = load(first);
+  int at = team.rank;
+  auto held = load_from(at);
   float amax = 0;
-  int at = first;
-  for (;; held = load(at += HELD * step)) {
+  for (;; held = load_from(at += step)) {
     unrolled<HELD>([&](int i) { amax = amax_of(held[i], amax); });
-    if (at + HELD * step >= width) break;
+    if (at + step >= count) break;
   }
   const float scale = scale_of(team.reduce(amax, ptx::max_or_nan), p.largest), inverse = 1 / scale;
-  if (team.rank == 0 && width) p.q.scale(batch, row, across) = scale;
+  if (team.rank == 0 && count) p.q.scale(batch, row, across) = scale;
 
   // The way back starts with what is still in registers.
-  with_codec(p.format, [&](auto codec) {
-    for (;; held = load(at -= HELD * step)) {
+  with_codec(p.format, [&]<class C>(C) {
+    auto* const to = p.q.vectors<typename C::Codes>(batch, row, left);
+    for (;; held = load_from(at -= step)) {
       unrolled<HELD>([&](int i) {
-        const int column = at + i * step;
-        if (column < width) p.q.store(batch, row, start + column, codec.encode(held[i].floats(), inverse));
+        const auto codes = C::encode(held[i].floats(), inverse);
+        if (at + i * p.lanes < count) to[at + i * p.lanes] = codes;
       });
-      if (at == first) break;
+      if (at == team.rank) break;
     }
   });
 }

@@ -47,12 +47,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Element) == 2 ? 4 :
   const int down = threadIdx.x / PATCHES, across = threadIdx.x % PATCHES;
   const int row = down * VECTOR, column = across * VECTOR;
   const int own_rows = column < columns ? rows - row : 0;
-  const u8* const matrix = p.x.matrix(batch);
 
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  auto patch = tabulate<VECTOR>(
-      [&](int i) { return p.x.load<Element>(matrix, top + row + i, left + column, i < own_rows); });
+  auto patch = p.x.strip<Element, VECTOR>(batch, top + row, left + column, own_rows);
   const auto column_of = [&](int j) { return tabulate<VECTOR>([&](int i) { return patch[i][j]; }); };
 
   // Stops the compiler from keeping the widened floats from one use to the next, which would spill.
@@ -80,7 +78,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Element) == 2 ? 4 :
   if (p.is_square) {
     __shared__ float of_warps[THREADS / 32];
     // Magnitudes are ordered as their bits are, with NaN above all.
-    of_warps[threadIdx.x / 32] = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(amax)));
+    const u32 of_warp = __reduce_max_sync(ALL_LANES, __float_as_uint(amax));
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = __uint_as_float(of_warp);
     __syncthreads();
     amax = amax_of<TILE / 32>(of_warps);
   }
@@ -95,11 +94,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Element) == 2 ? 4 :
   __syncthreads();
 
   using E4m3 = Codec<Format::e4m3>;
-  const auto store_rows = [&](auto codec) {
+  const auto store_rows = [&]<class C>(C) {
+    auto* const to = p.q.vectors<typename C::Codes>(batch, top + row, left + column);
     const Floats inverses = read_floats(&shared.inverses[0][row]);
     unrolled<VECTOR>([&](int i) {
-      const auto codes = codec.encode(patch[i].floats(), inverses[i]);
-      if (i < own_rows) p.q.store(batch, top + row + i, left + column, codes);
+      const auto codes = C::encode(patch[i].floats(), inverses[i]);
+      if (i < own_rows) *advanced(to, i * p.q.row_stride) = codes;
     });
   };
   forget_floats();
@@ -113,9 +113,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Element) == 2 ? 4 :
         [&](int j) { shared.codes[column + j][down ^ across] = E4m3::encode(column_of(j), inverses[j]); });
     __syncthreads();
     // The threads swap roles, so that 16 neighbours store one line of the transpose.
+    u64* const to = p.transposed.vectors<u64>(batch, left + row, top + column);
+    const int own_columns = column < rows ? columns - row : 0;
     unrolled<VECTOR>([&](int i) {
-      if (row + i < columns && column < rows)
-        p.transposed.store(batch, left + row + i, top + column, shared.codes[row + i][down ^ across]);
+      const u64 codes = shared.codes[row + i][down ^ across];
+      if (i < own_columns) *advanced(to, i * p.transposed.row_stride) = codes;
     });
   }
 }

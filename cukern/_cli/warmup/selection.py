@@ -36,6 +36,7 @@ _ALSO_COMMON: dict[str, tuple[Any, ...]] = {
 _UNCOMMON_SOURCES = (
     "kernels/dist/",
     "kernels/experts/",
+    "kernels/quantize/",
     "kernels/scan/",
     "kernels/sort/",
     "kernels/optim/sgd",

@@ -22,11 +22,15 @@ from cukern._ops.quantized.array import Quantized
 _ROW_BLOCK, _WEIGHT_BLOCK = (1, 128), (128, 128)
 
 
+def _in_dtype(x: Any, dtype: DType) -> Array:
+    if not isinstance(x, Quantized):
+        return memory.in_dtype(x, dtype)
+    return reference.dequantize(x, dtype) if isinstance(x.values, np.ndarray) else cuda.dequantize(x, dtype)
+
+
 def _by_widening(a: Any, b: Quantized, bias: Array | None, dtype: DType, wide: DType) -> Array:
     """a @ b.T + bias in `dtype`, as a GEMM in `wide`. `a` is plain or quantised."""
-    dequantize = reference.dequantize if isinstance(b.values, np.ndarray) else cuda.dequantize
-    a = dequantize(a, wide) if isinstance(a, Quantized) else memory.in_dtype(a, wide)
-    result = gemm(a, dequantize(b, wide).T, None if bias is None else memory.in_dtype(bias, wide))
+    result = gemm(_in_dtype(a, wide), _in_dtype(b, wide).T, None if bias is None else _in_dtype(bias, wide))
     return memory.in_dtype(result, dtype)
 
 
@@ -80,15 +84,14 @@ def _gradient(wanted: list[bool], result: Array, a: Any, b: Quantized, bias: Arr
 def _backward_body(weight: Quantized | None, wants_bias: bool, dy: Array) -> tuple[Any, ...]:
     dx = None
     if weight is not None:
-        is_host = isinstance(dy, np.ndarray)
-        wide = compute_dtype(dy.dtype) if is_host else dy.dtype
-        widened = (reference if is_host else cuda).dequantize(weight, wide)
-        dx = memory.in_dtype(gemm(memory.in_dtype(dy, wide), widened), dy.dtype)
+        wide = compute_dtype(dy.dtype) if isinstance(dy, np.ndarray) else dy.dtype
+        dx = memory.in_dtype(gemm(_in_dtype(dy, wide), _in_dtype(weight, wide)), dy.dtype)
     return dx, None, bias_gradient(dy, dy.dtype) if wants_bias else None, None
 
 
 def _both_ways(x: Array, block: tuple[int, int], plain: bool, transposed: bool) -> tuple[Any, Any]:
-    return (reference if isinstance(x, np.ndarray) else cuda).quantize_both_ways(x, block, plain, transposed)
+    quantize = reference.quantize_both_ways if isinstance(x, np.ndarray) else cuda.quantize_both_ways
+    return quantize(x, block, plain, transposed)
 
 
 def _fp8_forward(

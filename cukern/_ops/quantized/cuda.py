@@ -16,7 +16,7 @@ from cukern._ops.quantized.formats import FORMATS, Block
 
 # These are as in the kernels.
 _VECTOR, _TILE, _TILE_THREADS, _THREADS = 8, 128, 256, 128
-_HELD_VECTORS, _MAX_LANES, _QUANTIZE_STRIP_ROWS, _DEQUANTIZE_STRIP_ROWS = 4, 512, 8, 4
+_HELD_VECTORS, _MAX_LANES, _STRIP_ROWS = 4, 512, 8
 _WIDEST_FOR_A_TEAM = 2**17  # A wider block is shared among CTAs, since there may be too few to fill the GPU.
 
 _SOURCES = *HALF_NAMES, "float32"
@@ -67,7 +67,7 @@ def dequantize(q: Quantized, dtype: DType) -> Array:
         and _is_whole_vectors(width, q.shape)
         and _has_aligned_rows(q.values, _VECTOR // FORMATS[q.format].per_byte)
     )
-    strips = _cells(q.shape, _DEQUANTIZE_STRIP_ROWS, _VECTOR if vectors else 1)
+    strips = _cells(q.shape, _STRIP_ROWS, _VECTOR if vectors else 1)
     DEQUANTIZE.launch(
         Grid.covering(strips["count"], _THREADS, pdl=True),
         (dtype.name, vectors),
@@ -104,7 +104,7 @@ def _launch_tiles(x: Array, q: Any, transposed: Any) -> None:
 
 def _launch_any_block(x: Array, q: Quantized, height: int, width: int) -> None:
     amaxes = memory.full(q.scales.shape, 0, np.dtype(np.uint32), placement.location(x))
-    strips = _cells(x.shape, _QUANTIZE_STRIP_ROWS, _VECTOR)
+    strips = _cells(x.shape, _STRIP_ROWS, _VECTOR)
     for encodes in False, True:
         ANY_BLOCK.launch(
             Grid.covering(strips["count"], _THREADS),
@@ -165,4 +165,5 @@ def _target(q: Quantized | None) -> dict[str, Any] | None:
     if q is None:
         return None
     values, scales = (x.reshape(-1, *x.shape[-2:]) for x in (q.values, q.scales))
-    return {"values": values, "scales": scales, "value_strides": values.strides[:2], "scale_strides": scales.strides}
+    strides = {"matrix_stride": values.strides[0], "row_stride": values.strides[1], "scale_strides": scales.strides}
+    return {"values": values, "scales": scales, **strides}
