@@ -1,6 +1,6 @@
 // What a variant of an attention kernel is compiled with besides its tiles: a user's score and mask
-// functions, dropout, sinks and paging. cukern/_ops/attention/program.py sets the macros, and functor.py
-// writes the functions. A kernel that is given none of them is the plain one.
+// functions, dropout, sinks, paging and 8-bit products. cukern/_ops/attention/program.py sets the macros, and
+// functor.py writes the functions. A kernel that is given none of them is the plain one.
 #pragma once
 #include "blocks/attention_dropout.cuh"
 #include "core/arithmetic.cuh"
@@ -22,6 +22,9 @@
 #ifndef CK_UNCAPPED
 #define CK_UNCAPPED 0
 #endif
+#ifndef CK_INT8
+#define CK_INT8 0
+#endif
 #ifndef CK_REPEATABLE
 #define CK_REPEATABLE 0
 #endif
@@ -29,6 +32,7 @@
 namespace ck::attention {
 
 constexpr bool DROPS = CK_DROPS, HAS_SINKS = CK_SINKS, PAGED = CK_PAGED, UNCAPPED = CK_UNCAPPED;
+constexpr bool INT8 = CK_INT8;  // only the Hopper forward kernel has it
 constexpr int CAPTURED_AXES = 5;
 
 // An array that a function closes over. A negative index counts from the end.

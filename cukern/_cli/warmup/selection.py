@@ -46,6 +46,7 @@ _UNCOMMON_SOURCES = (
     "kernels/rows/fused",
     "kernels/attention/check_indices",
     "kernels/attention/decode/latent/",
+    "kernels/attention/int8/",
     "kernels/attention/portable/",
     "kernels/attention/tiled/block_mask",
     "kernels/attention/tiled/backward/scale_delta",

@@ -30,6 +30,7 @@ def attention(
     seed: Any = None,
     kv_lengths: Any = None,
     page_table: Any = None,
+    precision: str | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
@@ -57,6 +58,8 @@ def attention(
         kv_lengths: (B,) integers, or one for all: the keys in use. What lies past them has no effect.
         page_table: (B, entries) integers. k and v are then (pages, page size, Hkv, D or Dv), and key j of sequence b
             lies in page page_table[b, j // page size].
+        precision: "int8" quantises q and k to int8, and the weights and v to e4m3. That is faster on Hopper, and errs
+            by a few percent. The gradient is that of the call without it.
         deterministic: make the gradients the same bits on every run. The results always are.
         return_lse: also return each row's log-sum-exp of the scores.
 
@@ -83,7 +86,7 @@ def attention(
     parsed = arguments.options(q.shape[-1], q.dtype, causal, scale, window, softcap, return_lse, deterministic)
     problem = arguments.batch(device, q, k, v, parsed, kv_lengths, mask, bias, page_table)
     problem = with_terms(device, problem, score_mod=score_mod, mask=mask, sinks=sinks, dropout=dropout, seed=seed)
-    return _results(device, problem)
+    return _results(device, arguments.with_precision(problem, precision))
 
 
 @planned_with_functions
@@ -146,6 +149,7 @@ def attention_varlen(
     dropout: float = 0.0,
     seed: Any = None,
     page_table: Any = None,
+    precision: str | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
@@ -188,7 +192,7 @@ def attention_varlen(
     problem = Problem(q, k, v, parsed, page_table=page_table)
     problem = arguments.packed(device, problem, q_offsets, kv_offsets, max_q_len, max_kv_len)
     problem = with_terms(device, problem, score_mod=score_mod, mask=mask, sinks=sinks, dropout=dropout, seed=seed)
-    return _results(device, problem)
+    return _results(device, arguments.with_precision(problem, precision))
 
 
 def _results(device: int | None, problem: Problem, kv_heads: int | None = None) -> Array | tuple[Array, Array]:

@@ -10,12 +10,13 @@ from cukern._dispatch import Array, Shape, checks, placement, value_checks
 from cukern._ops import memory, random
 from cukern._ops.attention import blocks, index_checks, pages, sequences
 from cukern._ops.attention.functions import Bits, Blocks, Function
+from cukern._ops.attention.int8.reference import MAX_HEAD_SIZE
 from cukern._ops.attention.problem import Options, Outputs, Problem
 from cukern._ops.elementwise import engine
 
 _LAYOUT = "(batch, tokens, heads, head size)"
 _PACKED_LAYOUT = "(tokens, heads, head size)"
-_MAY_BE_ON_HOST = {"kv_lengths", "q_offsets", "kv_offsets", "page_table"}
+_MAY_BE_ON_HOST = {"kv_lengths", "q_offsets", "kv_offsets", "page_table", "positions"}
 
 
 def place(**arguments: Any) -> tuple[int | None, list[Any]]:
@@ -206,6 +207,16 @@ def with_terms(
         mask_mod=mask,
         blocks=tables,
     )
+
+
+def with_precision(problem: Problem, precision: Any) -> Problem:
+    if precision is None:
+        return problem
+    if not (isinstance(precision, str) and precision == "int8"):
+        raise ValueError(f"precision must be 'int8' or None, got {checks.shown(precision)}")
+    if (size := max(problem.q.shape[-1], problem.v.shape[-1])) > MAX_HEAD_SIZE:
+        raise ValueError(f"precision='int8' takes head sizes up to {MAX_HEAD_SIZE}, got {size}")
+    return problem._replace(options=problem.options._replace(int8=True))
 
 
 def _check_block_mask(mask: Blocks, extents: sequences.Extents, device: int | None) -> None:

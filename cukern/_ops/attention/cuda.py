@@ -14,6 +14,7 @@ from cukern._ops.attention import portable, scores, sequences, split_kv
 from cukern._ops.attention.hopper import backward as hopper_backward
 from cukern._ops.attention.hopper import forward as hopper_forward
 from cukern._ops.attention.hopper import operands as hopper
+from cukern._ops.attention.int8 import cuda as int8
 from cukern._ops.attention.mma import launch as mma
 from cukern._ops.attention.problem import Gradients, Outputs, Problem
 from cukern._ops.attention.tiled import backward as tiled
@@ -24,13 +25,18 @@ class Backend(NamedTuple):
     unsupported_reason: Callable[[Gpu, Problem], str | None]  # why it cannot take a call, or None if it can
     forward: Callable[[Problem, Array, Array | None], None]
     backward: Callable[[Problem, Outputs, Gradients], None] | None
+    int8_unsupported_reason: Callable[[Problem], str | None] | None = None  # None if it has no 8-bit products
 
 
 # A call goes to the first that takes it. The last takes every call.
 BACKENDS = {
     "split_kv": Backend("split-KV", split_kv.unsupported_reason, split_kv.forward, None),
     "hopper": Backend(
-        "Hopper", hopper.unsupported_reason, hopper_forward.run, partial(tiled.run, hopper_backward.LAUNCHER)
+        "Hopper",
+        hopper.unsupported_reason,
+        hopper_forward.run,
+        partial(tiled.run, hopper_backward.LAUNCHER),
+        hopper_forward.int8_unsupported_reason,
     ),
     "mma": Backend("mma.sync", mma.unsupported_reason, mma.forward, partial(tiled.run, mma.LAUNCHER)),
     "portable": Backend("portable", lambda gpu, problem: None, portable.forward, portable.backward),
@@ -52,8 +58,14 @@ def forward(problem: Problem) -> tuple[Array, Array]:
     lse = runtime.empty((batches, heads, q_len), compute_dtype(q.dtype)) if options.return_lse else None
     if batches * q_len * heads == 0:
         call_log.note("there are no queries, so nothing is launched")
+        return out, lse
+    backend = _choose(problem, _candidates())
+    if options.int8 and _must_widen(problem, backend):
+        lse_terms = int8.empty_lse_terms(problem, lse)
+        backend.forward(int8.widened(problem, lse_terms), out, lse)
+        int8.add_lse_terms(lse, lse_terms)
     else:
-        _choose(problem, _candidates()).forward(problem, out, lse)
+        backend.forward(problem, out, lse)
     return out, lse
 
 
@@ -79,11 +91,32 @@ def _choose(problem: Problem, candidates: Iterable[Backend]) -> Backend:
     return backend
 
 
+def _must_widen(problem: Problem, backend: Backend) -> bool:
+    """Whether an 8-bit call must do without 8-bit products. A large one is warned."""
+    if backend.int8_unsupported_reason is None:
+        reason = f"the {backend.title} kernels, which take this call, have none"
+    elif not (reason := backend.int8_unsupported_reason(problem) or ""):
+        return False
+    call_log.note(f"q, k and v are quantised and widened again, with no 8-bit products: {reason}")
+    if _is_large(problem) or problem.k.size >= performance.LARGE_ELEMENTS:
+        performance.warn_of_cliff(
+            f"widened 8-bit attention: {reason}",
+            f"attention with precision='int8' uses no 8-bit products here, because {reason}. It quantises and widens "
+            "again, which is slower and less accurate than 16 bits; leave precision out",
+        )
+    return True
+
+
+def _is_large(problem: Problem) -> bool:
+    keys = problem.keys // (sequences.count(problem) if problem.offsets else 1)
+    sizes = problem.q.shape[3] + problem.v.shape[3]
+    return bool(math.prod(problem.q.shape[:3]) * keys * sizes >= performance.LARGE_MULTIPLY_ADDS)
+
+
 def _warn_if_slow(problem: Problem) -> None:
     """Warns of what keeps a large call off the tensor cores."""
     q, sizes = problem.q, (problem.q.shape[3], problem.v.shape[3])
-    keys = problem.keys // (sequences.count(problem) if problem.offsets else 1)
-    if math.prod(q.shape[:3]) * keys * sum(sizes) < performance.LARGE_MULTIPLY_ADDS:
+    if not _is_large(problem):
         return
     if q.dtype == FLOAT64:
         performance.warn_of_cliff(

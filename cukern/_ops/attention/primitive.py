@@ -25,9 +25,10 @@ def forward(device: int | None, problem: Problem, kv_heads: int | None = None) -
     With `kv_heads`, `problem.q` is the array of `attention_qkv`, and k and v are None.
     """
     primitive = _attention_and_lse if problem.options.return_lse else _attention
-    if is_traced := problem.is_traced:  # the backward pass needs the LSE
+    is_traced, is_int8 = problem.is_traced, problem.options.int8
+    if is_traced and not is_int8:  # the backward pass needs the LSE
         problem = problem._replace(options=problem.options._replace(return_lse=True))
-    if problem.page_table is not None and (is_traced or device is None):
+    if problem.page_table is not None and (is_traced or is_int8 or device is None):
         problem = pages.unpaged(device, problem)
     out, lse = primitive(device, kv_heads, *_with_captured(problem, ()), *problem.captured)
     return out, lse
@@ -86,7 +87,11 @@ def _backward(
 def _gradient(wanted: list[bool], result: tuple[Array, Array], kv_heads: int | None, *fields: Any) -> Pullback:
     def pullback(dy: Any) -> Sequence[Array | None]:
         (out, lse), (dout, dlse) = result, dy if isinstance(dy, list) else (dy, None)
-        device, problem, outputs = placement.location(out), _assembled(fields), Outputs(out, lse, dout, dlse)
+        device, problem = placement.location(out), _assembled(fields)
+        if problem.options.int8:  # the gradient is that of the call with no precision, and starts from its results
+            problem = problem._replace(options=problem.options._replace(int8=False, return_lse=True))
+            out, lse = forward(device, problem, kv_heads)
+        outputs = Outputs(out, lse, dout, dlse)
         wants_captured = tuple(wanted[1 + _FIELDS :])
         dq, dk, dv, dbias, captured = backward(device, problem, outputs, wanted[1 + _BIAS], kv_heads, wants_captured)
         dsinks = sinks.gradient(device, problem.sinks, outputs) if wanted[1 + _SINKS] else None

@@ -19,6 +19,7 @@ class Options(NamedTuple):
     return_lse: bool
     deterministic: bool = False
     dropped: int = 0  # of every 256 weights
+    int8: bool = False  # precision="int8"
 
     @property
     def kept_scale(self) -> float:

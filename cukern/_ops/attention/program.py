@@ -29,6 +29,7 @@ class Features:
     drops: bool = False
     sinks: bool = False
     paged: bool = False
+    int8: bool = False
     uncapped: bool = False  # leaves out the softcap's code, which a plain variant keeps so that it serves more calls
     wanted: tuple[int, ...] = ()  # the score function's arrays to whose gradients the kernel adds
     repeatable: bool = False  # and whether it does so in fixed point
@@ -44,9 +45,8 @@ class Features:
     @cached_property
     def choices(self) -> dict[str, int]:
         arrays, numbers = (max(a + b, 1) for a, b in zip(self.score_inputs, self.mask_inputs, strict=True))
-        switches = {
-            name: getattr(self, name) for name in ("has_functions", "drops", "sinks", "paged", "uncapped", "repeatable")
-        }
+        names = "has_functions", "drops", "sinks", "paged", "int8", "uncapped", "repeatable"
+        switches = {name: getattr(self, name) for name in names}
         return {"arrays": arrays, "numbers": numbers} | {name: True for name, is_on in switches.items() if is_on}
 
     @cached_property
@@ -111,6 +111,7 @@ def features(call: Call, *, paged: bool = False) -> Features:
         call.options.dropped > 0,
         call.sinks is not None,
         paged,
+        call.options.int8,
     )
     return found if found == PLAIN or call.options.softcap else replace(found, uncapped=True)
 

@@ -9,6 +9,7 @@ from cukern._base import DType, compute_dtype
 from cukern._dispatch import Array
 from cukern._expr import to_numpy
 from cukern._ops.attention import dropout, lowering, sequences
+from cukern._ops.attention.int8 import reference as int8
 from cukern._ops.attention.problem import Gradients, Outputs, Problem, coarse_lse
 
 _BLOCK_M, _BLOCK_N = 256, 1024
@@ -22,6 +23,7 @@ class _WorkTile(NamedTuple):
     rows: slice
     begin: Array
     end: Array
+    alignment: int  # tiles start at a multiple of this many of the sequence's keys
 
     @property
     def batch(self) -> int:
@@ -38,6 +40,7 @@ class _WorkTile(NamedTuple):
 
     def key_tiles(self) -> Iterator[slice]:
         first, stop = int(self.begin.min()), int(self.end.max())
+        first -= (first - self.sequence.room.start) % self.alignment
         return (slice(start, min(start + _BLOCK_N, stop)) for start in range(first, stop, _BLOCK_N))
 
     def part(self, x: Array, keys: slice) -> Array:
@@ -51,7 +54,9 @@ def forward(problem: Problem) -> tuple[Array, Array]:
     batches, q_len, heads, _ = problem.q.shape
     out = np.zeros((batches, q_len, heads, problem.v.shape[3]), problem.q.dtype)
     lse = np.full((batches, heads, q_len), -np.inf, compute_dtype(out.dtype))
-    problem = _prepared(problem)
+    problem, lse_terms = _prepared(problem), None
+    if problem.options.int8:
+        problem, lse_terms = int8.widened(problem)
     for sequence in sequences.on_host(sequences.extents(problem)):
         batch, rows = sequence.batch, _slice(sequence.rows)
         if sequence.keys is None:
@@ -60,7 +65,7 @@ def forward(problem: Problem) -> tuple[Array, Array]:
             lse[batch, :, rows] = problem.sinks[:, None]
         for work in _work_tiles(problem, sequence):
             out[batch, work.rows], lse[batch, :, work.rows] = _attend(problem, work)
-    return out, lse
+    return out, lse if lse_terms is None else lse + lse_terms
 
 
 def backward(problem: Problem, outputs: Outputs, gradients: Gradients) -> None:
@@ -101,7 +106,7 @@ def _work_tiles(problem: Problem, sequence: sequences.Sequence) -> Iterator[_Wor
         stop = min(start + _BLOCK_M, rows.stop)
         position = np.arange(start, stop)[:, None] + keys.stop - rows.stop
         begin, end = np.maximum(position - left, keys.start), np.minimum(position + right + 1, keys.stop)
-        yield _WorkTile(sequence, slice(start, stop), begin, end)
+        yield _WorkTile(sequence, slice(start, stop), begin, end, int8.KEY_BLOCK if problem.options.int8 else 1)
 
 
 def _visible_tiles(problem: Problem, work: _WorkTile) -> Iterator[tuple[slice, Array | None]]:
@@ -200,8 +205,10 @@ def _attend(problem: Problem, work: _WorkTile) -> tuple[Array, Array]:
         s -= base
         p, shrink = np.exp(s, dtype=q.dtype), np.exp(old_max - base)
         terms = _matmul(problem, p, np.insert(v, v_size, 1, axis=3))
-        if problem.options.dropped:
-            terms[..., :-1] = _matmul(problem, p * _kept(problem, work, keys), v) * problem.options.kept_scale
+        if problem.options.dropped or problem.options.int8:  # the sum is of P as it was
+            p = int8.rounded_probabilities(p) if problem.options.int8 else p
+            p = p * _kept(problem, work, keys) if problem.options.dropped else p
+            terms[..., :-1] = _matmul(problem, p, v) * problem.options.kept_scale
         sums = sums * shrink + terms
 
     total = sums[..., -1:]

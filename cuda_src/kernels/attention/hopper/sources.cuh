@@ -12,9 +12,9 @@
 
 namespace ck::attention {
 
-// Whether tiles must be aligned to a sequence's start, even without a bias. Cells, pages and the blocks of
-// dropout all are.
-constexpr bool NEEDS_ALIGNED_TILES = MaskFunction::EXISTS || DROPS || PAGED;
+// Whether tiles must be aligned to a sequence's start, even without a bias. Cells, pages, and the blocks of
+// dropout and of 8-bit keys all are.
+constexpr bool NEEDS_ALIGNED_TILES = MaskFunction::EXISTS || DROPS || PAGED || INT8;
 
 constexpr int RAGGED_ROWS = 1 << 30;
 

@@ -6,6 +6,8 @@
 
 namespace ck::attention {
 
+constexpr float LN_2 = 0.693147180559945f;
+
 // P = exp2((S - row_max) * scale), where row_max may lag behind the row's true maximum. It is raised only
 // when a value of P would exceed 2^HEADROOM. Most tiles therefore need no shuffle between lanes and no
 // rescaling of O.
@@ -103,7 +105,6 @@ struct LazySoftmax {
   CK_DEVICE void finish(const WorkTile& work, int warp_row, int lane, float natural_scale,
                         const sm80::RowArray& lse, const Sequences& sequences, const ProgramInputs& program,
                         float (&normaliser)[ROWS]) const {
-    constexpr float LN_2 = 0.693147180559945f;
     // The four lanes of a quad share their rows, and each writes at most one.
     const int mine = lane % ROWS, row = warp_row + lane / 4 + 8 * mine;
     float my_max = 0, my_sum = 0, sink = -infinity();
@@ -134,7 +135,7 @@ struct LazySoftmax {
     }
   }
 
- private:
+ protected:
   using ByRow = Values<float, ROWS>;
 
   // The largest of this lane's scores in row r. Hopper has a three-input maximum only for integers, so

@@ -8,6 +8,7 @@ from cukern._dispatch import Array
 from cukern._ops.attention import blocks, pages, program, sequences
 from cukern._ops.attention.hopper import operands
 from cukern._ops.attention.hopper.operands import WARPGROUP_ROWS
+from cukern._ops.attention.int8 import cuda as int8
 from cukern._ops.attention.problem import Problem
 from cukern._ops.attention.program import PLAIN, Features
 from cukern._ops.attention.tiled import arrays, masks, schedule
@@ -58,11 +59,15 @@ _LOW_REGISTER_TILES = {
     (192, 192, "low_register"): (2, 64, 1, 6, 64, False),
     (256, 256, "low_register"): (2, 64, 1, 4, 128, False),
 }
+_INT8_TILES = {
+    (64, 64, "int8"): (2, 128, 2, 8, 64, True),
+    (128, 128, "int8"): (2, 128, 2, 8, 128, True),
+}
 
 
 def _variant(element: str, qk_dim: int, v_dim: int, kind: str) -> Variant:
     """It does not depend on the sequence lengths, so that a new length never needs a compilation."""
-    tiles = _TILES | _LOW_REGISTER_TILES
+    tiles = _TILES | _LOW_REGISTER_TILES | _INT8_TILES
     key = next(key for key in tiles if qk_dim <= key[0] and v_dim <= key[1] and kind == key[2])
     return Variant(element, key[0], key[1], *tiles[key], masked=kind == "masked")
 
@@ -72,6 +77,7 @@ def _choose(problem: Problem) -> Variant:
     plain = "windowed" if problem.options.windowed or features.paged else "full"
     needs_registers = features.has_functions or gathers or (features.paged and problem.v.shape[3] > 128)
     kind = "masked" if problem.masked else "low_register" if needs_registers else plain
+    kind = "int8" if features.int8 else kind
     variant = _variant(problem.q.dtype.name, problem.q.shape[3], problem.v.shape[3], kind)
     can_pair = variant.can_pair and plain == "full" and not problem.mask_mod
     return variant._replace(can_pair=can_pair, gathers=gathers, program=features)
@@ -86,10 +92,24 @@ KERNEL = program.kernel(
 )
 
 
+def int8_unsupported_reason(problem: Problem) -> str | None:
+    """Why a call that this backend takes cannot have 8-bit products."""
+    if int8.padded_head_size(problem) > 128:
+        return "they take head sizes up to 128"
+    if problem.masked or problem.mask_mod or problem.score_mod or problem.options.dropped:
+        return "they take no mask, bias, score_mod or dropout"
+    return None
+
+
 def run(problem: Problem, out: Array, lse: Array | None) -> None:
     problem = pages.with_bad_lengths_marked(problem)
     described = sequences.describe(problem)
-    problem = blocks.with_tables(operands.readable(problem, described), described, by_queries=True, by_keys=False)
+    codes = lse_terms = None
+    if problem.options.int8:
+        lse_terms = int8.empty_lse_terms(problem, lse)
+        codes = int8.codes(problem, described, lse_terms)
+    else:
+        problem = blocks.with_tables(operands.readable(problem, described), described, by_queries=True, by_keys=False)
     gpu, q_len, variant = runtime.current_gpu(), problem.q.shape[1], _choose(problem)
     block_m = WARPGROUP_ROWS * variant.consumers
     constants = schedule.by_queries(problem, block_m)
@@ -101,13 +121,13 @@ def run(problem: Problem, out: Array, lse: Array | None) -> None:
     has_short_tile = not problem.masked and -q_len % block_m >= WARPGROUP_ROWS
     needs_counter = (tiles_differ or has_short_tile) and cluster == 1 and tiles > ctas
 
-    named = {"q": problem.q, "k": problem.k, "v": problem.v, "out": out}
+    named = {"q": codes.q if codes else problem.q, "k": problem.k, "v": problem.v, "out": out}
     KERNEL.launch(
         Grid(ctas, 128 * (1 + variant.consumers), cluster),
         variant,
-        q=operands.token_map(problem, problem.q, WARPGROUP_ROWS),
+        q=operands.token_map(problem, named["q"], WARPGROUP_ROWS),
         steps=operands.ragged_steps(problem, named),
-        **operands.kv_sources(problem, box_keys),
+        **(codes.kv_sources(cluster) if codes else operands.kv_sources(problem, box_keys)),
         out=operands.token_map(problem, out, _WARP_ROWS),
         mask=masks.describe(problem, rows_are_keys=False, block_m=block_m, block_n=box_keys),
         bias=operands.describe_bias(problem, None if variant.program.paged else WARPGROUP_ROWS),
@@ -117,4 +137,6 @@ def run(problem: Problem, out: Array, lse: Array | None) -> None:
         sequences=described,
         constants=constants,
         program=program.inputs(problem, problem.seed),
+        scales=codes and codes.scales,
     )
+    int8.add_lse_terms(lse, lse_terms)

@@ -28,7 +28,8 @@ def unsupported_reason(gpu: Gpu, problem: Problem) -> str | None:
 
 def is_from_start(problem: Problem) -> bool:
     """Config::FROM_START."""
-    return problem.masked or bool(problem.mask_mod or problem.options.dropped) or problem.page_table is not None
+    options = problem.options
+    return problem.masked or bool(problem.mask_mod or options.dropped or options.int8) or problem.page_table is not None
 
 
 def readable(problem: Problem, sequences: Fields) -> Problem:

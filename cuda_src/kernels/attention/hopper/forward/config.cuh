@@ -2,6 +2,7 @@
 #pragma once
 #include "core/floats.cuh"
 #include "kernels/attention/hopper/bias.cuh"
+#include "kernels/attention/hopper/forward/int8.cuh"
 #include "kernels/attention/hopper/forward/pages.cuh"
 
 namespace ck::attention {
@@ -49,14 +50,17 @@ struct Params {
   MapSteps steps;
   Paging paging;
   ProgramInputs program;
+  Scales scales;  // if INT8
 };
 
 // The consumers cannot count the tiles that a mask leaves, so the producer tells them of each.
 constexpr bool SKIPS_TILES = ColumnTiles<Config>::SKIPS;
 
-using QTile = Tile<64, Config::QK_DIM>;
-using KTile = Tile<Config::BLOCK_N, Config::QK_DIM>;
-using VTile = Tile<Config::BLOCK_N, Config::V_DIM>;
+// A tile of 8-bit codes is one slab, and that of V is transposed.
+using QTile = Tile<64, INT8 ? SLAB_COLUMNS : Config::QK_DIM>;
+using KTile = Tile<Config::BLOCK_N, INT8 ? SLAB_COLUMNS : Config::QK_DIM>;
+using VTile = Choose<INT8, Tile<Config::V_DIM, SLAB_COLUMNS>, Tile<Config::BLOCK_N, Config::V_DIM>>;
+static_assert(!INT8 || Config::BLOCK_N == KEY_BLOCK);
 using OutTile = Tile<16, Config::OUT_COLUMNS>;
 
 struct Shared {
@@ -78,6 +82,12 @@ static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 
 // Those of K and V. The first is in warp 0, and the others in warps 3 and 2.
 CK_DEVICE int kv_loaders(const Params& params) { return PAGED ? params.paging.loaders : 1; }
+
+// The slot of the codes of a work tile's first keys.
+CK_DEVICE int first_slot(const Params& params, const WorkTile& work) {
+  const int kv_head = params.constants.group.quotient(work.head);
+  return params.scales.slots.first(params.sequences, work.sequence, work.kv_coordinate, kv_head);
+}
 
 // CTAs in the cluster, which share each K/V tile by multicast.
 CK_DEVICE u32 cluster_ctas() { return Config::CAN_PAIR ? cluster_size() : 1; }

@@ -6,6 +6,9 @@
 //
 // The pipeline does not drain between work tiles. The first Q K^T of a work tile is issued together with the
 // last P V of the one before, whose epilogue then overlaps the other consumers' GEMMs.
+//
+// With 8-bit products the two GEMMs change places. P V needs an accumulator of its own, which is added to O
+// while Q K^T runs, and then leaves its registers to the softmax.
 #pragma once
 #include "kernels/attention/hopper/forward/config.cuh"
 #include "kernels/attention/hopper/forward/epilogue.cuh"
@@ -14,6 +17,7 @@
 
 namespace ck::attention {
 
+template <bool IS_INT8>
 class Consumer {
  public:
   // `warp` counts from the first consumer warp.
@@ -25,9 +29,14 @@ class Consumer {
     const KvPosition k_at = wait_for_k();
     issue_qk(k_at);
     stage_terms();
-    wgmma_wait<0>(s);
+    if constexpr (IS_INT8) {
+      o = {};
+      wgmma_wait<0>(softmax.dots);
+    } else {
+      wgmma_wait<0>(s);
+    }
     compute_p<true>(k_at);
-    p.assign(softmax.probabilities(s));
+    round_p();
 
     while (true) {
       if (!SKIPS_TILES && has_no_rows()) skip_work_tile();
@@ -61,12 +70,15 @@ class Consumer {
   WarpFunction<ScoreFunction, false, N> function;
   KeptBits<false, N> kept;
 
-  Accumulator<N> s;
-  Operand<Config::Element, N> p;
+  Choose<IS_INT8, Nothing, Accumulator<N>> s;
+  Choose<IS_INT8, Nothing, Operand<Config::Element, N>> p;
   Accumulator<Config::V_DIM> o;
   static constexpr bool HAS_SPARE_REGISTERS =
       Config::CONSUMERS == 2 && !SKIPS_TILES && !ScoreFunction::EXISTS;
-  LazySoftmax<Config::Element, N, 16, HAS_SPARE_REGISTERS ? N / 8 : 4> softmax;
+  // Int8Softmax has its own S and P.
+  Choose<IS_INT8, Int8Softmax<Config::V_DIM>,
+         LazySoftmax<Config::Element, N, 16, HAS_SPARE_REGISTERS ? N / 8 : 4>>
+      softmax;
 
   // A ragged work tile may leave this consumer no rows at all.
   CK_DEVICE bool has_no_rows() const {
@@ -78,15 +90,18 @@ class Consumer {
   CK_DEVICE void iterate_within_work_tile(bool has_output) {
     const KvPosition k_at = wait_for_k();
     const KvPosition v_at = issue_qk_and_pv(k_at, has_output);
-    wgmma_wait<1>(s);
+    if constexpr (IS_INT8) wait_for_pv<1>(v_at);
+    wait_for_qk();
     const bool rescaled = compute_p<false>(k_at);
-    // This barrier has already completed. Waiting on it ends the basic block, which keeps ptxas from hoisting
-    // the wait for P V above the exponentials. The wait for P V itself cannot go in this branch, because only
-    // some warps take it.
-    if (rescaled) shared.kv_pipeline.wait(v_at);
-    wait_for_pv(v_at);
+    if constexpr (!IS_INT8) {
+      // This barrier has already completed. Waiting on it ends the basic block, which keeps ptxas from
+      // hoisting the wait for P V above the exponentials. The wait for P V itself cannot go in this branch,
+      // because only some warps take it.
+      if (rescaled) shared.kv_pipeline.wait(v_at);
+      wait_for_pv(v_at);
+    }
     if (rescaled) o.scale_rows(softmax.factor);
-    p.assign(softmax.probabilities(s));
+    round_p();
   }
 
   // For a consumer whose rows all lie outside the sequence. It only passes on its turns and releases
@@ -106,13 +121,17 @@ class Consumer {
     const KvPosition k_at = wait_for_k();
     const KvPosition v_at = issue_qk_and_pv(k_at, has_output);
     float normaliser[2];
+    if constexpr (IS_INT8) wait_for_pv<1>(v_at);  // first, to free its registers
     finish_softmax(shared.work_queue[finished], normaliser);
-    wgmma_wait<1>(s);
+    wait_for_qk();
     compute_p<true>(k_at);
-    shared.kv_pipeline.wait(v_at);  // already complete; it only ends the basic block, as above
-    wait_for_pv(v_at);
-    p.assign(softmax.probabilities(s));
+    if constexpr (!IS_INT8) {
+      shared.kv_pipeline.wait(v_at);  // already complete; it only ends the basic block, as above
+      wait_for_pv(v_at);
+    }
+    round_p();
     end_work_tile(finished, normaliser);
+    if constexpr (IS_INT8) o = {};
   }
 
   CK_DEVICE void last_iteration(WorkPosition finished, bool has_output) {
@@ -134,13 +153,16 @@ class Consumer {
     const Range<int> seen =
         unmasked_columns<Config>(work, params.constants.window, work.first_row + 16 * warp);
     unmasked = {warp_uniform(seen.begin), warp_uniform(seen.end)};
+    if constexpr (IS_INT8)
+      softmax.begin_work_tile(params.scales, work, first_slot(params, work), work.first_row + 16 * warp,
+                              lane);
     shared.q_pipeline[ping_pong.group].wait(q_at);
     return true;
   }
 
   CK_DEVICE void finish_softmax(const WorkTile work, float (&normaliser)[2]) {
-    softmax.finish(work, work.first_row + 16 * warp, lane, params.constants.natural_scale, params.lse,
-                   params.sequences, params.program, normaliser);
+    softmax.finish(work, work.first_row + 16 * warp, lane, IS_INT8 ? LN_2 : params.constants.natural_scale,
+                   params.lse, params.sequences, params.program, normaliser);
   }
 
   CK_DEVICE void end_work_tile(WorkPosition finished, const float (&normaliser)[2]) {
@@ -186,19 +208,29 @@ class Consumer {
   }
 
   CK_DEVICE void issue_qk(KvPosition k_at) {
-    wgmma_async_a_bt<Config::Element>(s, shared.q[ping_pong.group][q_at.stage()], shared.kv[k_at.stage()].k);
+    const QTile& q = shared.q[ping_pong.group][q_at.stage()];
+    if constexpr (IS_INT8) {
+      wgmma_async_int8<Config::QK_DIM>(softmax.dots, descriptor(q), descriptor(shared.kv[k_at.stage()].k));
+    } else {
+      wgmma_async_a_bt<Config::Element>(s, q, shared.kv[k_at.stage()].k);
+    }
   }
 
   CK_DEVICE KvPosition issue_pv(bool has_output) {
     const KvPosition v_at = wait_for_stage();
-    wgmma_async(o, p, shared.kv[v_at.stage()].v, has_output);
+    if constexpr (IS_INT8) {
+      softmax.issue_pv(descriptor(shared.kv[v_at.stage()].v));
+    } else {
+      wgmma_async(o, p, shared.kv[v_at.stage()].v, has_output);
+    }
     return v_at;
   }
 
   CK_DEVICE KvPosition issue_qk_and_pv(KvPosition k_at, bool has_output) {
     ping_pong.take();
-    issue_qk(k_at);
+    if constexpr (!IS_INT8) issue_qk(k_at);
     const KvPosition v_at = issue_pv(has_output);
+    if constexpr (IS_INT8) issue_qk(k_at);
     ping_pong.pass();
     stage_terms();
     return v_at;
@@ -212,6 +244,7 @@ class Consumer {
   // Does what needs no scores yet, while the GEMM for them runs.
   CK_DEVICE void stage_terms() {
     const Corner at = corner(SKIPS_TILES ? first_key : first_key - N);
+    if constexpr (IS_INT8) softmax.fetch_scales(params.scales, at.column);
     function.stage(at, lane);
     if constexpr (MaskFunction::EXISTS)
       mask_bits = params.mask.evaluate<false, N>(shared.work_queue[work_at], at, lane);
@@ -219,9 +252,28 @@ class Consumer {
     kept.pin();
   }
 
+  template <int PENDING = 0>
   CK_DEVICE void wait_for_pv(KvPosition v_at) {
-    wgmma_wait<0>(o);
-    release_stage(v_at);
+    if constexpr (IS_INT8) {
+      wgmma_wait<PENDING>(softmax.pv);
+      release_stage(v_at);
+      softmax.promote(o);
+    } else {
+      wgmma_wait<PENDING>(o);
+      release_stage(v_at);
+    }
+  }
+
+  CK_DEVICE void wait_for_qk() {
+    if constexpr (IS_INT8) {
+      wgmma_wait<0>(softmax.dots);
+    } else {
+      wgmma_wait<1>(s);
+    }
+  }
+
+  CK_DEVICE void round_p() {
+    if constexpr (!IS_INT8) p.assign(softmax.probabilities(s));
   }
 
   // Releases the K tile, and Q after its last use. Then applies the score policy to S, and turns it
@@ -234,10 +286,11 @@ class Consumer {
     shared.q_pipeline[ping_pong.group].release(q_at, lane, tiles_left == 0);
 
     const bool at_edge = (first_key < unmasked.begin) | (first_key + N > unmasked.end);
-    if (SKIPS_TILES | ScoreFunction::EXISTS | constants.scores.is_capped() | at_edge) {
+    const bool needs_policy = SKIPS_TILES | ScoreFunction::EXISTS | constants.scores.is_capped() | at_edge;
+    const auto apply_policy = [&](Accumulator<N>& scores) {
       const WorkTile& work = shared.work_queue[work_at];
       constants.scores.apply<Tanh::hardware>(
-          s,
+          scores,
           [&](auto add) {
             if constexpr (Config::MASKED)
               bias.for_each(params.bias, shared, work, work.head, first_key, warp, lane, add);
@@ -249,11 +302,16 @@ class Consumer {
                                                  first_key, lane, hide);
           },
           [&](auto use) { function.for_each(corner(first_key), lane, use); });
+    };
+    if constexpr (IS_INT8) {
+      return softmax.template update<FIRST_TILE>(needs_policy, constants.log2_scale, apply_policy);
+    } else {
+      if (needs_policy) apply_policy(s);
+      const bool rescaled = softmax.template update<FIRST_TILE>(s, constants.log2_scale, [] {});
+      kept.for_each_dropped([&](int i) { softmax.probability(s, i) = 0; });
+      s.pin();
+      return rescaled;
     }
-    const bool rescaled = softmax.update<FIRST_TILE>(s, constants.log2_scale, [] {});
-    kept.for_each_dropped([&](int i) { softmax.probability(s, i) = 0; });
-    s.pin();
-    return rescaled;
   }
 };
 

@@ -17,9 +17,10 @@ class KvLoader {
       shared.kv_pipeline.acquire(next_stage);
       shared.tile_info[next_stage.stage()] = {key, is_last};
     }
-    const Keys keys{
+    Keys keys{
         {key, int(params.constants.group.quotient(work.head)), PAGED ? work.sequence : work.kv_coordinate},
         work.kv_len};
+    if constexpr (INT8) keys.first = {0, 0, first_slot(params, work) + key / KEY_BLOCK};
     load(shared.kv[next_stage.stage()].k, params.k, params.paging.k, params.steps.k, keys);
     load_pending_v();
     pending_v = keys, has_started = true;
@@ -50,7 +51,7 @@ class KvLoader {
   CK_DEVICE void load(Tile& tile, const TensorMap& map, const Pool& pool, const RaggedSteps& steps,
                       const Keys& keys) {
     if constexpr (PAGED) return load_pages(tile, map, pool, steps, keys);
-    const Origin from = in_map(params.sequences, steps, keys.first, max(keys.length, 0));
+    const Origin from = INT8 ? keys.first : in_map(params.sequences, steps, keys.first, max(keys.length, 0));
     MBarrier& done = shared.kv_pipeline.acquire_for<Tile>(next_stage++);
     if (cluster_ctas() == 2) {
       load_tile_multicast(tile, map, from, done, Evict::LAST);
