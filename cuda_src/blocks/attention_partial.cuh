@@ -24,6 +24,27 @@ struct Heads {
   }
 };
 
+// The scales of an 8-bit cache, one for each head of each token.
+struct HeadScales {
+  u8* data;                                     // null if the cache holds floats
+  i64 outer_stride, token_stride, head_stride;  // in bytes
+
+  CK_DEVICE float* at(u64 outer, u64 token, u64 head) const {
+    return reinterpret_cast<float*>(data +
+                                    (outer * outer_stride + token * token_stride + head * head_stride));
+  }
+};
+
+struct CacheScales {
+  HeadScales k, v;
+};
+
+// Stands in place of the type of a cache's codes if it holds floats.
+struct plain {};
+
+// The keys that a warp on the tensor cores takes at a time.
+constexpr int TILE_KEYS = 16;
+
 struct DecodeInputs {
   Heads q, k, v;
   Pages pages;
@@ -97,6 +118,7 @@ struct PartialAttention {
 
   u8* const scratch;
   const PartialTask<typename Warp::Int>& task;
+  const CacheScales* const scales = nullptr;  // only an 8-bit cache needs them
 
   // Each warp attends over its share of the keys and stores its partials. The keys are divided among `teams`
   // teams, of which this is number `which`.
@@ -105,7 +127,8 @@ struct PartialAttention {
     // The shuffle tells the compiler that `warp` is the same in all lanes.
     const int warp = __shfl_sync(ALL_LANES, team.rank / 32, 0), warps = team.size / 32;
     const WarpIndex index = {team.rank % 32, which * warps + warp, teams * warps};
-    Warp{task, index, scratch + warp * Warp::WARP_BYTES}.run(team, scratch + warps * Warp::WARP_BYTES);
+    Warp{task, index, scratch + warp * Warp::WARP_BYTES, scales}.run(team,
+                                                                     scratch + warps * Warp::WARP_BYTES);
   }
 
   // Merges the warps' partials. For each row and each PARTIAL_COLUMNS columns, one thread calls store(row,

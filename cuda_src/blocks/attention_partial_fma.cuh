@@ -1,9 +1,11 @@
 // One warp's part of PartialAttention, on ordinary FMAs. It takes any float dtypes, head sizes and strides.
+// A cache whose Code is not `plain` holds 8-bit codes, with a scale for each head of each token.
 //
 // The lanes are spread along the head dimension. A V head wider than COLUMNS is cut into several tasks, each
 // of which computes S again.
 #pragma once
 #include "blocks/attention_partial.cuh"
+#include "core/float8.cuh"
 #include "core/reduce.cuh"
 
 namespace ck::attention {
@@ -15,7 +17,7 @@ CK_DEVICE void with_float_up_to(DType dtype, Use use) {
   with_float<float>(dtype, use);
 }
 
-template <class RealType>
+template <class RealType, class KeyCode = plain, class ValueCode = plain>
 struct FmaWarp {
   using Real = RealType;
   using Int = i64;
@@ -27,6 +29,7 @@ struct FmaWarp {
   const PartialTask<i64>& task;
   const WarpIndex index;
   u8* const scratch;
+  const CacheScales* const scales;
 
   const DecodeInputs& inputs = task.inputs;
   // Each of lanes 0 to 15 holds one element of the 4 x 4 tile of S. Lanes 16 to 31 hold a copy.
@@ -56,7 +59,14 @@ struct FmaWarp {
         return tabulate<KEYS>(
             [&](int k) { return reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, mine, k)); });
       };
-      Values<Real, 1> s = {my_dot(q_rows, rows_of(inputs.k))};
+      const auto scale_in = [&](const HeadScales& all) -> Real {
+        return is_used && inputs.pages.has(page)
+                   ? *all.at(page, inputs.pages.offset_in_page(key), task.kv_head)
+                   : 0;
+      };
+      const Real key_scale = is_same<KeyCode, plain> ? 1 : scale_in(scales->k);
+      const Real value_scale = is_same<ValueCode, plain> ? 1 : scale_in(scales->v);
+      Values<Real, 1> s = {my_dot(q_rows, rows_of(inputs.k)) * key_scale};
       inputs.scores.as<Real>().template apply<Tanh::accurate>(
           s, [&](auto add) { add(0, inputs.bias.data ? task.terms<Real>(inputs.bias, my_row)(key) : 0); },
           [&](auto hide) {
@@ -65,25 +75,35 @@ struct FmaWarp {
               hide(0);
           },
           [&](auto use) { use(0, task.point<ScoreFunction>(my_row, key)); });
-      add_values(s[0], rows_of(inputs.v));
+      add_values(s[0], rows_of(inputs.v), value_scale);
     }
     store_partials();
   }
 
   // Loads this lane's share of COLUMNS columns, with zeros past the end of the head.
+  template <class Code = plain>
   CK_DEVICE Tile load(const Heads& array, const Rows& rows, i64 first_column) const {
     Tile tile;
     first_column = ptx::not_hoisted(first_column);
-    with_float_up_to<Real>(array.dtype, [&]<class T>(T) {
+    const auto load_all = [&]<class T>(T) {
       unrolled<ROWS * MY_COLUMNS>([&](int i) {
         const int row = i / MY_COLUMNS, c = i % MY_COLUMNS;
         const i64 column = first_column + 32 * c + index.lane;
         T x = {};
         if (rows[row] && column < array.size)
           x = *reinterpret_cast<const T*>(rows[row] + column * array.column_stride);
-        tile[row][c] = widen(x);
+        if constexpr (is_float8<T>) {
+          tile[row][c] = widen_float8_pair<T>(x.bits)[0];
+        } else {
+          tile[row][c] = convert<Real>(x);
+        }
       });
-    });
+    };
+    if constexpr (is_same<Code, plain>) {
+      with_float_up_to<Real>(array.dtype, load_all);
+    } else {
+      load_all(Code{});
+    }
     return tile;
   }
 
@@ -91,7 +111,7 @@ struct FmaWarp {
     Values<Real, ROWS * KEYS> sums = {};
 #pragma unroll 1
     for (i64 column = 0; column < inputs.k.size; column += COLUMNS) {
-      const Tile q = load(inputs.q, q_rows, column), k = load(inputs.k, k_rows, column);
+      const Tile q = load(inputs.q, q_rows, column), k = load<KeyCode>(inputs.k, k_rows, column);
       unrolled<ROWS * KEYS>([&](int i) {
         unrolled<MY_COLUMNS>([&](int c) { sums[i] = fma(q[i / KEYS][c], k[i % KEYS][c], sums[i]); });
       });
@@ -111,13 +131,14 @@ struct FmaWarp {
     return sums[0] + __shfl_xor_sync(ALL_LANES, sums[0], 16);
   }
 
-  CK_DEVICE void add_values(Real score, const Rows& v_rows) {
-    const Tile v = load(inputs.v, v_rows, task.first_column);
+  CK_DEVICE void add_values(Real score, const Rows& v_rows, Real value_scale) {
+    const Tile v = load<ValueCode>(inputs.v, v_rows, task.first_column);
     const Real my_factor = softmax.raise(lanes_max<KEYS>(score)), my_p = softmax.weight(score);
     softmax.sum += my_p;
     unrolled<ROWS>([&](int row) {
       const Real factor = __shfl_sync(ALL_LANES, my_factor, row * KEYS);
-      const auto p = tabulate<KEYS>([&](int k) { return __shfl_sync(ALL_LANES, my_p, row * KEYS + k); });
+      const auto p =
+          tabulate<KEYS>([&](int k) { return __shfl_sync(ALL_LANES, my_p * value_scale, row * KEYS + k); });
       unrolled<MY_COLUMNS>([&](int c) {
         Real part = 0;
         unrolled<KEYS>([&](int k) { part = fma(p[k], v[k][c], part); });

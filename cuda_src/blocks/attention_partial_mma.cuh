@@ -1,9 +1,9 @@
 // One warp's part of PartialAttention, on the tensor cores (mma.sync).
 //
-// Q, K and V have one dtype of up to 32 bits, all sizes are under 2^29, and each head has at most SIZE
-// elements in whole, aligned 16-byte chunks. Each warp streams K/V tiles of 16 keys through its own stages,
-// so no warp waits for another. Only if MASKED does it read a mask and a bias. A tile that the mask function
-// empties is neither copied nor computed.
+// The policy `Tiles` says what K and V are made of, and multiplies by them. All sizes are under 2^29, and
+// each head has at most SIZE elements in whole, aligned 16-byte chunks. Each warp streams K/V tiles of 16
+// keys through its own stages, so no warp waits for another. Only if MASKED does it read a mask and a bias. A
+// tile that the mask function empties is neither copied nor computed.
 #pragma once
 #include "blocks/attention_partial.cuh"
 #include "core/reduce.cuh"
@@ -11,22 +11,62 @@
 
 namespace ck::attention {
 
-template <class Element, int SIZE, int TILE_ROWS, bool MASKED = false>
+// The policy for K and V that have the dtype of Q. attention_partial_quantized.cuh has the other.
+template <class Element, int SIZE, int ROWS>
+struct FloatTiles {
+  using Major = sm80::Major;
+  using Scores = sm80::Accumulator<TILE_KEYS, ROWS>;
+  using Output = sm80::Accumulator<SIZE, ROWS>;
+  using Stage = sm80::SharedTile<Element, 2 * TILE_KEYS, SIZE>;
+  using Queries = sm80::SharedTile<Element, ROWS, SIZE>;
+  static constexpr int STAGES = 3, ITEM = sizeof(Element);
+  static constexpr auto PRODUCTS = sm80::Products::with_infinity;
+
+  const CacheScales* const unused_scales;
+  const u32 lane;
+
+  CK_DEVICE void copy_scale(Stage&, u32, u32, u32, bool) const {}
+  template <class Team>
+  CK_DEVICE void prepare(const Team&, Queries&, DType) const {}
+
+  // S = Q K^T, where S starts as zeros.
+  CK_DEVICE void dot_products(Scores& s, const Queries& queries, const Stage& stage) const {
+    sm80::gemm_from_shared<SIZE, PRODUCTS>(s, queries.template as_a<Major::K>(lane),
+                                           stage.template as_b<Major::K>(lane));
+  }
+
+  // O = factor O + P V.
+  CK_DEVICE void add_values(Output& out, const Scores& p, const float (&factor)[Scores::ROWS],
+                            const Stage& stage) const {
+    out.scale_rows(factor);
+    sm80::gemm<TILE_KEYS, PRODUCTS, ITEM == 4 && SIZE == 128 ? 4 : 0>(
+        out, sm80::as_operand<Element>(p), stage.template as_b<Major::MN>(lane, TILE_KEYS));
+  }
+
+  // Stores this lane's part of its row r.
+  CK_DEVICE void store_row(const Output& out, int r, Columns<float>* row) const {
+    float2* const pairs = reinterpret_cast<float2*>(row) + lane % 4;
+    unrolled<SIZE / 8>(
+        [&](int i) { pairs[4 * i] = make_float2(out[out.index(r, 2 * i)], out[out.index(r, 2 * i + 1)]); });
+  }
+};
+
+template <class Element, int SIZE, int TILE_ROWS, bool MASKED = false,
+          class Tiles = FloatTiles<Element, SIZE, TILE_ROWS>>
 struct MmaWarp {
   using Real = float;
   using Int = int;
-  using Major = sm80::Major;
-  static constexpr int ROWS = TILE_ROWS, COLUMNS = SIZE, KEYS = 16, STAGES = 3, ITEM = sizeof(Element);
+  static constexpr int ROWS = TILE_ROWS, COLUMNS = SIZE, KEYS = TILE_KEYS, STAGES = Tiles::STAGES;
   // A stage has 32 rows, one for each lane: 16 keys, and then their values.
-  using Stage = sm80::SharedTile<Element, 2 * KEYS, SIZE>;
-  using Queries = sm80::SharedTile<Element, ROWS, SIZE>;
-  using Scores = sm80::Accumulator<KEYS, ROWS>;
-  static constexpr auto PRODUCTS = sm80::Products::with_infinity;
+  using Stage = typename Tiles::Stage;
+  using Queries = typename Tiles::Queries;
+  using Scores = typename Tiles::Scores;
   static constexpr int WARP_BYTES = STAGES * sizeof(Stage), TEAM_BYTES = sizeof(Queries);
 
   const PartialTask<int>& task;
   const WarpIndex index;
   u8* const scratch;
+  const CacheScales* const scales;
 
   const DecodeInputs& inputs = task.inputs;
   const u32 lane = index.lane;
@@ -40,7 +80,8 @@ struct MmaWarp {
 
   // Until store_partials(), each sum covers only this lane's keys.
   SoftmaxState<Element> softmax[Scores::ROWS];
-  sm80::Accumulator<SIZE, ROWS> out = {};
+  typename Tiles::Output out = {};
+  Tiles tiles = {scales, lane};
   // The terms of the next tile's scores.
   // Each bool has a register of its own, since packing them would wait for the loads.
   Values<u32, Scores::SIZE> shown = tabulate<Scores::SIZE>([](int) { return 1u; });
@@ -58,7 +99,7 @@ struct MmaWarp {
     for (int i = team.rank; i < ROWS * CHUNKS; i += team.size) {
       const int row = u32(i) / CHUNKS, byte = u32(i) % CHUNKS * 16;
       ptx::cp_async_or_zero(queries.bytes + queries.offset(row, byte), task.q_row(row) + byte,
-                            task.has_row(row) && byte < int(inputs.k.size) * ITEM);
+                            task.has_row(row) && byte < int(inputs.k.size) * int(sizeof(Element)));
     }
     fetch_terms(first_key);
 #pragma unroll 1
@@ -66,6 +107,7 @@ struct MmaWarp {
     const auto seen = tabulate<Scores::ROWS>([&](int r) { return task.keys_seen_by(lane / 4 + 8 * r); });
     ptx::cp_async_wait<STAGES - 1>();
     team.sync();  // Every thread's part of Q has arrived.
+    tiles.prepare(team, queries, inputs.q.dtype);
 
     Stage* stage = stages;
 #pragma unroll 1
@@ -74,13 +116,12 @@ struct MmaWarp {
         fetch_terms(key + key_stride);
       } else {
         Scores s = {};
-        sm80::gemm_from_shared<SIZE, PRODUCTS>(s, queries.template as_a<Major::K>(lane),
-                                               stage->template as_b<Major::K>(lane));
+        tiles.dot_products(s, queries, *stage);
         apply_policy(s, key, seen);
         fetch_terms(key + key_stride);
-        online_softmax(s);
-        sm80::gemm<KEYS, PRODUCTS, ITEM == 4 && SIZE == 128 ? 4 : 0>(
-            out, sm80::as_operand<Element>(s), stage->template as_b<Major::MN>(lane, KEYS));
+        float factor[Scores::ROWS];
+        online_softmax(s, factor);
+        tiles.add_values(out, s, factor, *stage);
       }
       __syncwarp();  // All lanes have read this stage, so it can be refilled.
       copy_next_tile(*stage);
@@ -101,8 +142,11 @@ struct MmaWarp {
     const u64 page = inputs.pages.page(next_entry);
     const bool is_used = next_key < task.keys.end, is_in_pool = inputs.pages.has(page);
     const u32 bits = evaluate_mask(next_key - lane % KEYS);
-    function_bits = function_bits >> Scores::SIZE | decltype(function_bits)(bits)
-                                                        << (STAGES - 1) * Scores::SIZE;
+    if constexpr (MaskFunction::EXISTS) {
+      static_assert(STAGES * Scores::SIZE <= 64);
+      function_bits = function_bits >> Scores::SIZE | decltype(function_bits)(bits)
+                                                          << (STAGES - 1) * Scores::SIZE;
+    }
     if (__any_sync(ALL_LANES, is_used)) {
       met_bad_page |= is_used && !is_in_pool;
       const u32 outer = page, token = inputs.pages.offset_in_page(next_key), head = task.kv_head;
@@ -110,21 +154,25 @@ struct MmaWarp {
       // Loads return in order, so the next page is looked up before the copies that would delay it are
       // issued.
       next_entry = look_up(next_key += key_stride);
-      if (!is_empty(bits)) copy_rows(stage, is_used && is_in_pool ? row : nullptr);
+      if (!is_empty(bits)) {
+        tiles.copy_scale(stage, outer, token, head, is_used && is_in_pool);
+        copy_rows(stage, is_used && is_in_pool ? row : nullptr);
+      }
     }
     ptx::cp_async_commit();
   }
 
-  // Lane i supplies the address of row i, or null for zeros. Eight lanes copy each 128 bytes of a row.
+  // Lane i supplies the address of row i, or null for zeros. Neighbouring lanes copy each slab of a row.
   CK_DEVICE void copy_rows(Stage& stage, const u8* my_row) const {
-    const int byte = lane % 8 * 16;
-    unrolled<8>([&](int i) {
-      const int size = 4 * i < KEYS ? inputs.k.size : inputs.v.size;
-      const u64 from = __shfl_sync(ALL_LANES, reinterpret_cast<u64>(my_row), 4 * i + lane / 8);
-      unrolled<Stage::SLABS>([&](int line) {
-        ptx::cp_async_or_zero(stage.at(stage.offset(lane / 8, byte), 4 * i, 128 * line),
-                              reinterpret_cast<const u8*>(from) + byte + 128 * line,
-                              from && byte + 128 * line < size * ITEM);
+    constexpr int SLAB = Stage::SLAB_ROW_BYTES, LANES = SLAB / 16, AT_ONCE = 32 / LANES;
+    const int byte = lane % LANES * 16;
+    unrolled<LANES>([&](int i) {
+      const int size = AT_ONCE * i < KEYS ? inputs.k.size : inputs.v.size;
+      const u64 from = __shfl_sync(ALL_LANES, reinterpret_cast<u64>(my_row), AT_ONCE * i + lane / LANES);
+      unrolled<Stage::SLABS>([&](int slab) {
+        ptx::cp_async_or_zero(stage.at(stage.offset(lane / LANES, byte), AT_ONCE * i, SLAB * slab),
+                              reinterpret_cast<const u8*>(from) + byte + SLAB * slab,
+                              from && byte + SLAB * slab < size * Tiles::ITEM);
       });
     });
   }
@@ -184,15 +232,13 @@ struct MmaWarp {
         });
   }
 
-  // Turns S into P, and rescales O to the new maximum.
-  CK_DEVICE void online_softmax(Scores& s) {
-    float factor[Scores::ROWS];
+  // Turns S into P, and gives the factors that rescale O to the new maximum.
+  CK_DEVICE void online_softmax(Scores& s, float (&factor)[Scores::ROWS]) {
     unrolled<Scores::ROWS>([&](int r) {
       const auto at = [&](int e) -> float& { return s[s.index(r, e)]; };
       factor[r] = softmax[r].raise(lanes_max<4>(fmax(fmax(at(0), at(1)), fmax(at(2), at(3)))));
       unrolled<4>([&](int e) { softmax[r].sum += at(e) = softmax[r].weight(at(e)); });
     });
-    out.scale_rows(factor);
   }
 
   CK_DEVICE void store_partials() {
@@ -203,9 +249,7 @@ struct MmaWarp {
       const float sum = lanes_sum<4>(softmax[r].sum);
       if (!task.has_row(row)) return;
       if (lane % 4 == 0) stored.softmax[row] = {softmax[r].top, is_bad ? not_a_number() : sum};
-      float2* const pairs = reinterpret_cast<float2*>(stored.columns[row]) + lane % 4;
-      unrolled<SIZE / 8>(
-          [&](int i) { pairs[4 * i] = make_float2(out[out.index(r, 2 * i)], out[out.index(r, 2 * i + 1)]); });
+      tiles.store_row(out, r, stored.columns[row]);
     });
   }
 };

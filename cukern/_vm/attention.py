@@ -9,7 +9,7 @@ from cukern._cuda import ceil_div
 from cukern._dispatch import Array, placement
 from cukern._ops.attention import reference
 from cukern._ops.attention.decode import schedule
-from cukern._ops.attention.decode.cuda import is_in_chunks
+from cukern._ops.attention.decode.caches import is_in_chunks
 from cukern._ops.attention.decode.merge import merge_attention
 from cukern._ops.attention.problem import Options, Problem
 from cukern._vm import isa, memory

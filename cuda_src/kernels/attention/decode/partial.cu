@@ -10,17 +10,21 @@
 // sequence, a cluster may share that work. The CTAs of a partition have neighbouring indices, so they read
 // the same tokens at about the same time.
 //
-// CK_HEAD_SIZE is 0 for FmaWarp, and CK_ELEMENT is then the type that it computes in.
+// CK_HEAD_SIZE is 0 for FmaWarp, and CK_ELEMENT is then the type that it computes in. CK_K_FORMAT and
+// CK_V_FORMAT are the types of an 8-bit cache's codes, or `plain`.
 #include "blocks/attention_partial_fma.cuh"
 #include "blocks/attention_partial_mma.cuh"
+#include "blocks/attention_partial_quantized.cuh"
 #include "kernels/attention/decode/results.cuh"
 #include "kernels/attention/decode/schedule.cuh"
 
 using namespace ck;
 using namespace ck::decode;
 
-using Warp =
-    Choose<CK_HEAD_SIZE == 0, FmaWarp<CK_ELEMENT>, MmaWarp<CK_ELEMENT, CK_HEAD_SIZE, CK_ROWS, CK_MASKED>>;
+using Tiles = Choose<is_same<CK_K_FORMAT, plain>, FloatTiles<CK_ELEMENT, CK_HEAD_SIZE, CK_ROWS>,
+                     QuantizedTiles<CK_K_FORMAT, CK_V_FORMAT, CK_HEAD_SIZE, CK_ROWS, CK_STAGES>>;
+using Warp = Choose<CK_HEAD_SIZE == 0, FmaWarp<CK_ELEMENT, CK_K_FORMAT, CK_V_FORMAT>,
+                    MmaWarp<CK_ELEMENT, CK_HEAD_SIZE, CK_ROWS, CK_MASKED, Tiles>>;
 using Real = Warp::Real;
 using Int = Warp::Int;
 
@@ -33,6 +37,7 @@ struct Params {
   Results<Real> results;
   MergeLanes cluster_lanes;
   Divisor cluster, column_tiles, row_tiles, kv_heads;
+  CacheScales scales;
 };
 
 struct WholeCta {
@@ -67,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, CK_BLOCKS_PER_SM)
       if (span.lies_within(partition)) return result.finish(span.sequence, partial);
       result.store_partial(span.slot(partition), partial);
     };
-    const PartialAttention<Warp> partial = {ptx::dynamic_shared(), task};
+    const PartialAttention<Warp> partial = {ptx::dynamic_shared(), task, &params.scales};
     partial.attend(WholeCta{}, member, cluster);
     if (cluster > 1) return partial.merge_in_cluster<WARPS>(member, cluster, params.cluster_lanes, store);
     partial.merge(WholeCta{}, store);

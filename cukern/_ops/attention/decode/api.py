@@ -6,15 +6,16 @@ from cukern._dispatch import Array, Shape, checks
 from cukern._ops import memory
 from cukern._ops.attention import arguments
 from cukern._ops.attention.arguments import with_axes
-from cukern._ops.attention.decode import primitive
+from cukern._ops.attention.decode import caches, primitive
 from cukern._ops.attention.functions import planned_with_functions
+from cukern._ops.quantized.array import Quantized
 
 
 @planned_with_functions
 def attention_decode(
     q: Array,
-    k_cache: Array,
-    v_cache: Array,
+    k_cache: Array | Quantized,
+    v_cache: Array | Quantized,
     kv_lengths: Any = None,
     *,
     page_table: Any = None,
@@ -37,6 +38,7 @@ def attention_decode(
     Args:
         q: (B, Sq, H, D). The batch axis may be left out, and is then left out of a page table or unpaged caches too.
         k_cache: (B, capacity, Hkv, D), or with a page table (pages, page size, Hkv, D). Hkv divides H.
+            It may be a `ck.Quantized` of 8 bits with a scale for each head of each token, as `ck.quantize` gives.
         v_cache: the same, with a last axis Dv of its own.
         kv_lengths: (B,) integers, or one for all: the keys in use. By default all that the cache or table has room for.
         page_table: (B, entries) integers. Key j of sequence b lies in page page_table[b, j // page size].
@@ -59,13 +61,19 @@ def attention_decode(
     >>> ck.attention_decode(q, k_pages, v_pages, [3], page_table=[[2, 0, -1]]).ravel()
     array([3.])
     """
+    k_cache, v_cache = caches.adopted("k_cache", k_cache), caches.adopted("v_cache", v_cache)
+    k, v = caches.values(k_cache), caches.values(v_cache)
     device, (q, k, v, kv_lengths, page_table, mask, bias) = arguments.place(
-        q=q, k_cache=k_cache, v_cache=v_cache, kv_lengths=kv_lengths, page_table=page_table, mask=mask, bias=bias
+        q=q, k_cache=k, v_cache=v, kv_lengths=kv_lengths, page_table=page_table, mask=mask, bias=bias
     )
+    k, v = (cache if isinstance(cache, Quantized) else x for cache, x in ((k_cache, k), (v_cache, v)))
     dtype = checks.common_float_dtype(q=q, k_cache=k, v_cache=v)
     q = memory.in_dtype(checks.floats("q", q, dtype, device), dtype)
     # The caches are not converted, since they may be far larger than the part in use.
-    k, v = checks.floats("k_cache", k, dtype, device), checks.floats("v_cache", v, dtype, device)
+    k, v = (
+        x if isinstance(x, Quantized) else checks.floats(name, x, dtype, device)
+        for name, x in (("k_cache", k), ("v_cache", v))
+    )
     arguments.check_axes("q", q.shape)
     if page_table is None:
         _check_unpaged(q.shape, k.shape, v.shape)

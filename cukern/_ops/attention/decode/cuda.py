@@ -1,15 +1,15 @@
 """Launches flash-decoding's two kernels, kernels/attention/decode/partial.cu and reduce.cu."""
 
-import math
 from collections.abc import Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 from cukern._base import HALF_NAMES, call_log, compute_dtype, performance
-from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, runtime
-from cukern._dispatch import Array, placement
+from cukern._cuda import Gpu, Grid, Kernel, ceil_div, runtime
+from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.attention import pages, program, scores
-from cukern._ops.attention.decode import latent, schedule
+from cukern._ops.attention.decode import caches, latent, schedule
 from cukern._ops.attention.problem import Decoding, Fields
 from cukern._ops.attention.program import PLAIN, Features
 
@@ -30,6 +30,17 @@ _BLOCKS_PER_SM = {
     (4, 64, 16, True): 2,
     (4, 128, 16, True): 1,
 }
+# For an 8-bit cache: those CTAs, and each warp's stages.
+_QUANTIZED_TILINGS = {
+    (64, 16, False): (4, 5),
+    (64, 32, False): (3, 5),
+    (128, 16, False): (3, 4),
+    (128, 32, False): (2, 5),
+    (256, 16, False): (2, 3),
+    (64, 16, True): (3, 5),
+    (128, 16, True): (2, 4),
+    (256, 16, True): (2, 3),
+}
 _LARGEST_HEAD = 256
 
 
@@ -40,6 +51,9 @@ class Variant(NamedTuple):
     blocks_per_sm: int
     masked: bool = False  # the general warp always takes a mask and a bias
     program: Features = PLAIN
+    k_format: str = caches.PLAIN
+    v_format: str = caches.PLAIN
+    stages: int = _STAGES
 
     @property
     def columns(self) -> int:
@@ -47,6 +61,8 @@ class Variant(NamedTuple):
 
     def shared_bytes(self, warps: int) -> int:
         """A CTA's shared memory, from the source's WARP_BYTES and TEAM_BYTES. The general warp's is rounded up."""
+        if self.head_size and self.k_format != caches.PLAIN:  # the rows have a float32 each, a scale or a unit
+            return warps * self.stages * 32 * (self.head_size + 4) + self.rows * (2 * self.head_size + 4)
         row_bytes = self.head_size * (4 if self.element == "float32" else 2)
         return (warps * _STAGES * 32 + self.rows) * row_bytes or warps * 2560
 
@@ -62,10 +78,21 @@ _VARIANTS = [
     *_GENERAL.values(),
 ]
 
+# These widen the codes to float16, and take q in either 16-bit dtype.
+_QUANTIZED = [
+    Variant("float16", size, rows, blocks, masked, stages=stages)
+    for (size, rows, masked), (blocks, stages) in _QUANTIZED_TILINGS.items()
+]
+# K and V may have any pair of formats, so only a sample is declared.
+_QUANTIZED_SAMPLE = [
+    *(each._replace(k_format=name, v_format=name) for each, name in zip(_QUANTIZED, cycle(("int8", "e4m3")))),
+    _GENERAL["float32"]._replace(k_format="e4m3", v_format="int8"),
+]
+
 PARTIAL = program.kernel(
     "decode_partial",
     "decode/partial.cu",
-    _VARIANTS,
+    [*_VARIANTS, *_QUANTIZED_SAMPLE],
     dynamic_shared_bytes=max(variant.shared_bytes(_WARPS) for variant in _VARIANTS),
 )
 
@@ -97,19 +124,29 @@ def forward(problem: Decoding) -> tuple[Array, Array | None]:
 def fitting_variants(problem: Decoding, gpu: Gpu) -> Sequence[Variant | latent.Variant]:
     """The tensor-core variants that its dtype and head sizes allow, with the fewest rows first."""
     sizes = problem.k.shape[3], problem.v.shape[3]
-    if any(size % 8 or not size for size in sizes) or (problem.q.itemsize > 2 and not problem.allows_3xtf32):
+    is_quantized, (element, masked) = _is_quantized(problem), problem.variant_kind
+    if any(size % (16 if is_quantized else 8) or not size for size in sizes):
         return []
-    if max(sizes) > _LARGEST_HEAD:
+    if problem.q.itemsize > 2 and not problem.allows_3xtf32:
+        return []
+    if is_quantized:
+        alike = [each for each in _QUANTIZED if each.masked == masked]
+    elif max(sizes) > _LARGEST_HEAD:
         return latent.fitting_variants(problem, gpu)
-    alike = [each for each in _VARIANTS if (each.element, each.masked) == problem.variant_kind]
+    else:
+        alike = [each for each in _VARIANTS if (each.element, each.masked) == (element, masked)]
     built = min((each.head_size for each in alike if each.head_size >= max(sizes)), default=None)
     return [each._replace(masked=problem.masked) for each in alike if each.head_size == built]
+
+
+def _is_quantized(problem: Decoding) -> bool:
+    return {caches.format_of(problem.k), caches.format_of(problem.v)} != {caches.PLAIN}
 
 
 def run(problem: Decoding, out: Array, lse: Array | None) -> None:
     q, gpu = problem.q, runtime.current_gpu()
     # q is small, so it is copied if the kernel cannot read it in place.
-    if fitting_variants(problem, gpu) and not is_in_chunks(q):
+    if fitting_variants(problem, gpu) and not caches.is_in_chunks(q):
         q = memory.copy(q)
     _launch(problem._replace(q=q, bias=scores.bias_in(problem.bias, compute_dtype(q.dtype))), gpu, out, lse)
 
@@ -122,6 +159,7 @@ def _launch(problem: Decoding, gpu: Gpu, out: Array, lse: Array | None) -> None:
     column_tiles = max(ceil_div(size, variant.columns), 1) if isinstance(variant, Variant) else 1
     ctas_per_partition = kv_heads * row_tiles * column_tiles
     if isinstance(variant, Variant):
+        variant = variant._replace(k_format=caches.format_of(problem.k), v_format=caches.format_of(problem.v))
         occupancy = _occupancy(gpu, variant, ctas_per_partition)
     else:
         occupancy = latent.occupancy(gpu, variant, ctas_per_partition)
@@ -148,6 +186,7 @@ def _launch(problem: Decoding, gpu: Gpu, out: Array, lse: Array | None) -> None:
     if isinstance(variant, Variant):
         warps, lanes = _warps(gpu, variant), {"shift": (split.cluster - 1).bit_length()}
         grid = Grid(blocks, 32 * warps, split.cluster, variant.shared_bytes(warps))
+        fields["scales"] = {"k": caches.describe_scales(problem.k), "v": caches.describe_scales(problem.v)}
         PARTIAL.launch(grid, variant, cluster_lanes=lanes, cluster=split.cluster, column_tiles=column_tiles, **fields)
     else:
         latent.launch(problem, variant, blocks, **fields)
@@ -177,13 +216,6 @@ def _reduce(
     )
 
 
-def is_in_chunks(x: Array) -> bool:
-    """Whether each head is whole, aligned chunks."""
-    is_whole = x.strides[3] == x.itemsize and x.shape[3] * x.itemsize % CHUNK_BYTES == 0
-    strides = (x.strides[axis] for axis in range(3) if x.shape[axis] != 1)
-    return is_whole and math.gcd(placement.address(x), *strides) % CHUNK_BYTES == 0
-
-
 def _fits_int32(problem: Decoding, gpu: Gpu) -> bool:
     sequences, q_len, heads, _ = problem.q.shape
     tiles = ceil_div(problem.reach, schedule.BLOCK_N) + schedule.GAP_TILES
@@ -193,16 +225,23 @@ def _fits_int32(problem: Decoding, gpu: Gpu) -> bool:
 
 
 def _choose(problem: Decoding, gpu: Gpu) -> Variant | latent.Variant:
-    q, k, v = problem[:3]
+    q, k, v = map(caches.values, problem[:3])
     size = max(k.shape[3], v.shape[3])
     remedy = None
-    if q.itemsize != 2 and not problem.allows_3xtf32:
+    if (k.itemsize == 1) != (v.itemsize == 1):
+        reason, remedy = "only one cache is quantised", "quantise both or neither"
+    elif _is_quantized(problem) and q.itemsize != 2:
+        reason, remedy = f"q is {q.dtype} and the caches are quantised", "cast q to float16 or bfloat16"
+    elif _is_quantized(problem) and not fitting_variants(problem, gpu):
+        reason = f"the head sizes of a quantised cache are not multiples of 16, up to {_LARGEST_HEAD}"
+        remedy = "keep the caches in 16 bits"
+    elif q.itemsize != 2 and not problem.allows_3xtf32:
         reason, remedy = "the dtypes are not all float16 or all bfloat16", "give q and both caches the same one"
     elif not (variants := fitting_variants(problem, gpu)):
         reason = f"the head sizes are not multiples of 8, up to {latent.QK_DIM} for K and {latent.V_DIM} for V"
         if k.shape[3] <= latent.QK_DIM and v.shape[3] <= latent.V_DIM:
             remedy = "pad the heads with zeros, and pass the unpadded size's scale"
-    elif not (is_in_chunks(k) and is_in_chunks(v)):
+    elif not (caches.is_in_chunks(k) and caches.is_in_chunks(v)):
         reason = "a cache's heads are not contiguous and aligned to 16 bytes"
         remedy = "keep the caches in arrays whose last axis is the head, as from ck.ascontiguousarray"
     elif not _fits_int32(problem, gpu):
@@ -211,7 +250,8 @@ def _choose(problem: Decoding, gpu: Gpu) -> Variant | latent.Variant:
         call_log.note("tensor cores, because the dtype, head sizes and strides fit")
         return variants[-1 if q.shape[1] * q.shape[2] > 16 * k.shape[2] else 0]
     call_log.note(f"no tensor cores, because {reason}")
-    if remedy and k.itemsize == 2 and len(q) * problem.reach * k.shape[2] * size >= performance.LARGE_ELEMENTS:
+    is_narrow = k.itemsize == 2 or _is_quantized(problem)
+    if remedy and is_narrow and len(q) * problem.reach * k.shape[2] * size >= performance.LARGE_ELEMENTS:
         performance.warn_of_cliff(
             reason,
             f"attention_decode, or attention with few queries, takes the slow, general kernel since {reason}; {remedy}",
@@ -240,9 +280,9 @@ def _occupancy(gpu: Gpu, variant: Variant, ctas_per_partition: int) -> schedule.
 def _inputs(problem: Decoding) -> Fields:
     q, k, v = problem[:3]
     return {
-        "q": _heads(q),
-        "k": _heads(k),
-        "v": _heads(v),
+        "q": caches.describe(q),
+        "k": caches.describe(k),
+        "v": caches.describe(v),
         "pages": pages.describe(problem.page_table, k.shape),
         "window": {"left": problem.options.window(problem.reach)[0], "right": problem.options.window(q.shape[1])[1]},
         "q_len": q.shape[1],
@@ -252,11 +292,6 @@ def _inputs(problem: Decoding) -> Fields:
         "bias": scores.score_array(problem.bias),
         "program": program.inputs(problem),
     }
-
-
-def _heads(x: Array) -> Fields:
-    strides = zip(("outer_stride", "token_stride", "head_stride", "column_stride"), x.strides, strict=True)
-    return {"data": x, **dict(strides), "size": x.shape[3], "dtype": x.dtype}
 
 
 def _results(out: Array, lse: Array | None, sinks: Fields | None, slots: int) -> Fields:

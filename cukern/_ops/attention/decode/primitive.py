@@ -1,21 +1,30 @@
 """Runs a validated decoding call: on its own kernels, in NumPy, or under ck.grad by way of other operators."""
 
+import math
+from functools import partial
+from typing import Any
+
 import numpy as np
 
-from cukern._base import INT64
+from cukern._base import INT64, DType, compute_dtype, performance
 from cukern._cuda import libraries, plan_builder, runtime
 from cukern._dispatch import Array, Primitive
 from cukern._ops import memory, views
 from cukern._ops.attention import pages, primitive, reference
-from cukern._ops.attention.decode import cuda
+from cukern._ops.attention.arguments import with_axes
+from cukern._ops.attention.decode import caches, cuda
 from cukern._ops.attention.functions import Bits
 from cukern._ops.attention.problem import Decoding, Problem
 from cukern._ops.elementwise import api as elementwise
+from cukern._ops.quantized import reference as quantized_reference
+from cukern._ops.quantized.api import dequantize
+from cukern._ops.quantized.array import Quantized
 
 
 def forward(device: int | None, problem: Problem, splits: int | None) -> tuple[Array, Array]:
     """The problem's arrays may lack leading axes of size 1, but the results have them all."""
-    problem = primitive.canonical(problem)
+    k, v = (caches.mapped(partial(with_axes, ndim=4), x) for x in (problem.k, problem.v))
+    problem = primitive.canonical(problem._replace(k=None, v=None))._replace(k=k, v=v)
     call = Decoding.of(problem, splits)
     if not problem.is_traced:
         return _decode(device, call)  # type: ignore[no-any-return]
@@ -26,7 +35,7 @@ def forward(device: int | None, problem: Problem, splits: int | None) -> tuple[A
 
 
 class _Cache:
-    """A host cache as (batch, capacity, heads, size) in the dtype of q. It copies only the tiles that are read."""
+    """A host cache as (batch, capacity, heads, size) in floats. It copies only the tiles that are read."""
 
     def __init__(self, call: Decoding, array: Array) -> None:
         self._call, self._array = call, array
@@ -35,9 +44,14 @@ class _Cache:
     def __getitem__(self, where: tuple[int, slice]) -> Array:
         outer, keys = where
         if (table := self._call.page_table) is None:
-            return self._array[where].astype(self._call.q.dtype, copy=False)
-        entries, offsets = np.divmod(np.arange(keys.start, keys.stop), self._array.shape[1])
-        return self._array[table[outer, entries], offsets].astype(self._call.q.dtype, copy=False)
+            index: tuple[Any, Any] = where
+        else:
+            entries, offsets = np.divmod(np.arange(keys.start, keys.stop), self._array.shape[1])
+            index = table[outer, entries], offsets
+        tile, dtype = caches.mapped(lambda x: x[index], self._array), self._call.q.dtype
+        if isinstance(tile, Quantized):
+            return quantized_reference.dequantize(tile, compute_dtype(dtype))
+        return tile.astype(dtype, copy=False)
 
 
 def _numpy(call: Decoding) -> tuple[Array, Array]:
@@ -53,7 +67,9 @@ _decode = Primitive("attention_decode", _numpy, cuda.forward, late=(Bits,))
 def _by_sequence(device: int | None, problem: Decoding, cache: Array) -> Array:
     """A cache as (batch, capacity, heads, size). A page out of range reads as NaN, and gets no gradient."""
     if (table := problem.page_table) is not None:
-        cache = pages.gathered(device, table, cache)
+        cache = caches.mapped(partial(pages.gathered, device, table), cache)
+    if isinstance(cache, Quantized):
+        cache = _widened(device, cache, problem.q.dtype)
     if problem.reach == problem.capacity:
         return cache
     # Attention ignores what lies past the length, but a NaN before the window could reach its results.
@@ -62,6 +78,16 @@ def _by_sequence(device: int | None, problem: Decoding, cache: Array) -> Array:
         lengths = views.reshape(memory.in_dtype(problem.kv_lengths, INT64), (problem.kv_lengths.size, 1, 1, 1))
     is_in_reach = elementwise.greater_equal(_positions(device, problem.reach, problem.capacity), lengths)
     return elementwise.where(is_in_reach, cache, 0)
+
+
+def _widened(device: int | None, cache: Quantized, dtype: DType) -> Array:
+    if device is not None and math.prod(cache.shape) >= performance.LARGE_ELEMENTS:
+        performance.warn_of_cliff(
+            "a quantised cache under a transform",
+            "under ck.grad or ck.evaluate, attention_decode widens a copy of a quantised cache; "
+            "call it outside them, or pass ck.stop_gradient(q)",
+        )
+    return dequantize(cache, dtype)
 
 
 def _positions(device: int | None, first: int, count: int) -> Array:

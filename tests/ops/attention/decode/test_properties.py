@@ -9,7 +9,6 @@ import cukern as ck
 from cukern._cuda import runtime
 from cukern._dispatch import plans
 from cukern._ops.attention.decode import cuda, schedule
-from cukern._ops.attention.program import PLAIN
 from tests.helpers import kv_caches
 from tests.ops.attention import oracle
 
@@ -17,11 +16,14 @@ CAPACITIES = st.integers(0, 40) | st.sampled_from([63, 64, 65, 129, 257, 300, 40
 
 
 def is_internal(variant):
-    return variant.masked or (variant.element == "float32" and variant.head_size > 0)
+    return variant.masked or variant.k_format != "plain" or (variant.element == "float32" and variant.head_size > 0)
 
 
 def each_variant(is_wanted):
-    """Those with masks, and those for float32 on the tensor cores, are tested by way of ck.attention."""
+    """Those with masks, and those for float32 on the tensor cores, are tested by way of ck.attention.
+
+    test_quantized.py has those for 8-bit caches.
+    """
     variants = [each for each in cuda.PARTIAL.variants if is_wanted(each) and not is_internal(each)]
     return pytest.mark.parametrize("variant", variants, ids=lambda v: f"{v.element}-{v.head_size}-{v.rows}")
 
@@ -85,7 +87,7 @@ def test_every_variant_with_scores_that_keep_rising_or_falling(device, variant):
     lengths = np.array([330, 70])
     for splits in 1, 3:
         report = ck.explain(ck.attention_decode, *map(device.put, (q, k, v, lengths)), splits=splits, return_lse=True)
-        assert report.calls[0].launches[0].variant | {"masked": False, "program": PLAIN} == variant._asdict()
+        assert cuda.Variant(**report.calls[0].launches[0].variant) == variant
         assert report.kernels == ["decode_partial", "decode_reduce"][:splits]
         kv_caches.check(report.result, q, k, v, lengths)
 

@@ -1,0 +1,103 @@
+"""Decoding from 8-bit caches beside a bfloat16 one, with checks off. Prints tables for docs/performance.md.
+
+python -m benchmarks.decode_quantized             # 32 x 4096 keys, contiguous and in shuffled pages of 16
+python -m benchmarks.decode_quantized --off-grid  # other batches, heads and pages; and append_kv
+
+Needs a GPU, and torch with CUDA.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import cupy
+import torch
+
+import cukern as ck
+from benchmarks.attention_serving import normal, paged
+from benchmarks.contest import Contest, flags
+from benchmarks.tables import print_header, print_row
+from benchmarks.turns import median_seconds
+
+FORMATS = "int8", "e4m3"
+
+
+class Shape(NamedTuple):
+    batches: int
+    keys: int
+    page_size: int | None = None
+    queries: int = 1
+    heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}/{self.kv_heads} heads of {self.head_size}"
+        queries, pages = f", {self.queries} queries" * (self.queries > 1), f", pages of {self.page_size}"
+        return f"{self.batches} x {self.keys}, {heads}{queries}{pages if self.page_size else ''}"
+
+
+GRID = [Shape(32, 4096), Shape(32, 4096, 16)]
+OFF_GRID = [
+    *(Shape(1, keys) for keys in (4096, 32768, 131072)),
+    Shape(5, 10000, 16),
+    Shape(128, 2048, 16),
+    Shape(1024, 256),
+    Shape(32, 4096, 1),
+    Shape(32, 4096, queries=4),
+    Shape(32, 4096, queries=4, heads=64),
+    *(Shape(32, 4096, head_size=size) for size in (64, 96, 256)),
+    Shape(8, 4096, kv_heads=32),
+]
+APPENDS = [(1, 1), (32, 1), (4, 2048)]  # sequences, and tokens of each
+
+
+def in_each_format(caches: list[Any]) -> dict[str, list[Any]]:
+    return {"bfloat16": caches} | {name: [ck.quantize(x, name) for x in caches] for name in FORMATS}
+
+
+def print_decoding(contest: Contest, shape: Shape) -> None:
+    q = cupy.from_dlpack(normal(shape.batches, shape.queries, shape.heads, shape.head_size))
+    k, v = (normal(shape.batches, shape.keys, shape.kv_heads, shape.head_size) for _ in "kv")
+    plain, paging = paged(shape.page_size, k, v)
+    caches, decode = in_each_format(plain), partial(ck.attention_decode, q, **paging)
+    for name in FORMATS:
+        widened = (ck.dequantize(x, ck.bfloat16) for x in caches[name])
+        contest.check(str(shape), {name: [decode(*caches[name])], "widened": [torch.from_dlpack(decode(*widened))]})
+    seconds = median_seconds({name: partial(decode, *pair) for name, pair in caches.items()}, contest.timer)
+    ratios = (contest.ratio({"cukern": seconds[name], "bfloat16": seconds["bfloat16"]}, name) for name in FORMATS)
+    print_row(shape, *(f"{each * 1e6:.1f}" for each in seconds.values()), *ratios)
+
+
+def print_append(contest: Contest, batches: int, tokens: int) -> None:
+    k, v = (cupy.from_dlpack(normal(batches, tokens, 8, 128)) for _ in "kv")
+    caches = in_each_format([cupy.from_dlpack(normal(batches, 4096, 8, 128)) for _ in "kv"])
+    positions = cupy.from_dlpack(torch.arange(tokens, device="cuda"))
+    calls: dict[str, Callable[[], Any]] = {
+        name: partial(ck.append_kv, *pair, k, v, positions) for name, pair in caches.items()
+    }
+    for call in calls.values():
+        call()
+    print_row(f"{batches} x {tokens}", *(f"{each * 1e6:.1f}" for each in median_seconds(calls, contest.timer).values()))
+
+
+def main() -> None:
+    asked = flags(__doc__).parse_args()
+    contest = Contest(asked)
+    ratios = (f"Ratio, {name}" for name in FORMATS)
+    print_header(contest.timer, "microseconds", "Batch x keys", "bfloat16", *FORMATS, *ratios)
+    with ck.checks(False):
+        for shape in OFF_GRID if asked.off_grid else GRID:
+            if contest.wants(str(shape)):
+                with contest.caught(str(shape)):
+                    print_decoding(contest, shape)
+        contest.print_summary()
+        if asked.off_grid and contest.wants("append_kv"):
+            print_header(contest.timer, "microseconds", "append_kv, batch x tokens", "bfloat16", *FORMATS)
+            for batches, tokens in APPENDS:
+                print_append(contest, batches, tokens)
+    contest.exit_if_any()
+
+
+if __name__ == "__main__":
+    main()
