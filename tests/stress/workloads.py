@@ -52,6 +52,18 @@ def ragged_attention(xp):
     return lambda: [*padded(dout, q, k, v, bias), *packed(dout[0], q[0], k[0], v[0])]
 
 
+def int8_attention(head_size, xp):
+    q, k, v, bias = normal(xp, (2, 1000, 16, head_size), *[(2, 1100, 4, head_size)] * 2, (1000, 1100))
+    lengths, offsets = xp.asarray([1100, 77]), xp.asarray([0, 100, 100, 990])
+    options = {"precision": "int8", "return_lse": True}
+    return lambda: [
+        *ck.attention(q, k, v, **options),
+        *ck.attention(q, k, v, causal=True, kv_lengths=lengths, **options),
+        *ck.attention(q, k, v, bias=bias, **options),
+        *ck.attention_varlen(q[0], k[0], v[0], offsets, offsets, causal=True, **options),
+    ]
+
+
 def extreme_attention(xp):
     """float16, with large LSEs and a gradient that has to be scaled."""
     q, k, v, dout = normal(xp, (3, 300, 4, 64), *[(3, 300, 2, 64)] * 2, (3, 300, 4, 64), dtype=np.float16)
@@ -294,6 +306,7 @@ PIPELINED = {
     },
     **{f"attention-{size}-table": partial(learnt_table, size) for size in (64, 128)},
     **{f"attention-{size}-dropout": partial(dropout_and_sinks, size) for size in (64, 256)},
+    **{f"attention-{size}-int8": partial(int8_attention, size) for size in (64, 128)},
     **{f"attention-pages-of-{size}": partial(paged_prompts, size) for size in (3, 16, 128)},
     "decode": partial(decoding, False),
     "decode-paged": partial(decoding, True),
@@ -314,6 +327,7 @@ PIPELINED = {
 }
 OTHERS = {
     "attention-ragged": ragged_attention,
+    "attention-int8-widened": partial(int8_attention, 256),
     "attention-extreme": extreme_attention,
     "attention-portable": on_backend("portable", ragged_attention),
     **{
