@@ -16,6 +16,7 @@ from cukern._dispatch.checks import checks
 from cukern._dispatch.placement import asnumpy
 from cukern._ops.attention import api as _attention
 from cukern._ops.attention.decode import api as _decode
+from cukern._ops.attention.decode.append import append_kv
 from cukern._ops.attention.decode.merge import merge_attention
 from cukern._ops.axes import broadcast_to, expand_dims, flip, moveaxis, squeeze
 from cukern._ops.elementwise.api import (
@@ -127,6 +128,7 @@ __all__ = [
     "add_rms_norm",
     "all",
     "any",
+    "append_kv",
     "argmax",
     "argmin",
     "argsort",

@@ -58,8 +58,8 @@ class Quantized(Bundle):
 
     def _refuse_as_array(self, name: str) -> NoReturn:
         raise TypeError(
-            f"{name} is a ck.Quantized, which only ck.dequantize takes, and ck.linear as x or weight; "
-            f"pass ck.dequantize({name}, dtype)"
+            f"{name} is a ck.Quantized, which can only be ck.linear's x or weight, or a cache of ck.attention_decode "
+            f"or ck.append_kv; pass ck.dequantize({name}, dtype)"
         )
 
     @classmethod
