@@ -138,6 +138,20 @@ def decoding(is_paged, xp, is_checked=False):
     return call
 
 
+def quantized_decoding(format, xp):
+    q, k, v, *pools = normal(xp, (8, 2, 16, 128), *[(8, 2, 4, 128)] * 2, *[(1024, 16, 4, 128)] * 2)
+    pools, random = [ck.quantize(x, format) for x in pools], np.random.default_rng(0)
+    table, last = xp.asarray(random.permutation(1024).reshape(8, 128)), random.integers(1, 2048, 8)
+    positions, lengths = xp.asarray(np.stack([last - 1, last], 1)), xp.asarray(last + 1)
+
+    def call():
+        with ck.checks(False):
+            ck.append_kv(*pools, k, v, positions, page_table=table)
+            return list(ck.attention_decode(q, *pools, lengths, page_table=table, return_lse=True))
+
+    return call
+
+
 def decoding_with_terms(xp):
     q, k, v, sinks = normal(xp, (8, 2, 16, 128), *[(8, 2048, 4, 128)] * 2, (16,))
     lengths, alibi = integers(xp, 2048, 8), formulas.alibi(0, (8, 16), BF16)
@@ -310,6 +324,8 @@ PIPELINED = {
     **{f"attention-pages-of-{size}": partial(paged_prompts, size) for size in (3, 16, 128)},
     "decode": partial(decoding, False),
     "decode-paged": partial(decoding, True),
+    "decode-int8": partial(quantized_decoding, "int8"),
+    "decode-e4m3": partial(quantized_decoding, "e4m3"),
     "decode-terms": decoding_with_terms,
     "decode-latent": latent_decoding,
     "decode-latent-mma": lambda xp: without_wgmma()(latent_decoding(xp)),
