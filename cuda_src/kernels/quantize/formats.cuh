@@ -89,6 +89,13 @@ struct Vector {
   }
 };
 
+// Stops the compiler from keeping the widened floats from one use to the next, in twice the registers.
+template <class T, int N>
+CK_DEVICE void forget_floats(Values<Vector<T>, N>& vectors) {
+  if constexpr (sizeof(T) == 2)
+    unrolled<4 * N>([&](int i) { ptx::make_opaque(vectors[i / 4].chunks[0].words[i % 4]); });
+}
+
 // The largest magnitude of x[0] to x[N - 1], or NaN if one of them is.
 template <int N = VECTOR, class Indexable>
 CK_DEVICE float amax_of(const Indexable& x, float amax = 0) {

@@ -7,7 +7,7 @@ using namespace ck;
 using namespace ck::quantized;
 using Element = CK_ELEMENT;
 
-constexpr int HELD = 4;  // vectors for each thread
+constexpr int HELD = CK_HELD;  // vectors for each thread
 
 struct Params {
   Source x;
@@ -18,7 +18,7 @@ struct Params {
   float largest;
 };
 
-extern "C" __global__ void __launch_bounds__(512) quantize_rows(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(512, 2) quantize_rows(const __grid_constant__ Params p) {
   __shared__ __align__(16) u8 scratch[Team::SCRATCH_BYTES];
   Team team({p.lanes, 1}, scratch);
   const auto [batch, row, across] = p.blocks[team.index];
@@ -44,6 +44,7 @@ extern "C" __global__ void __launch_bounds__(512) quantize_rows(const __grid_con
   if (team.rank == 0 && count) p.q.scale(batch, row, across) = scale;
 
   // The way back starts with what is still in registers.
+  forget_floats(held);
   with_codec(p.format, [&]<class C>(C) {
     auto* const to = p.q.vectors<typename C::Codes>(batch, row, left);
     for (;; held = load_from(at -= step)) {

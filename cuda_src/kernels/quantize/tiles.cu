@@ -53,13 +53,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Element) == 2 ? 4 :
   auto patch = p.x.strip<Element, VECTOR>(batch, top + row, left + column, own_rows);
   const auto column_of = [&](int j) { return tabulate<VECTOR>([&](int i) { return patch[i][j]; }); };
 
-  // Stops the compiler from keeping the widened floats from one use to the next, which would spill.
-  const auto forget_floats = [&] {
-    if constexpr (sizeof(Element) == 2)
-      unrolled<VECTOR>(
-          [&](int i) { unrolled<4>([&](int j) { ptx::make_opaque(patch[i].chunks[0].words[j]); }); });
-  };
-
   Floats row_amaxes = {}, column_amaxes = {};
   unrolled<VECTOR>([&](int i) {
     const Floats x = patch[i].floats();
@@ -102,12 +95,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Element) == 2 ? 4 :
       if (i < own_rows) *advanced(to, i * p.q.row_stride) = codes;
     });
   };
-  forget_floats();
+  forget_floats(patch);
   if constexpr (!TRANSPOSES) {
     with_codec(p.format, store_rows);
   } else {
     if (p.q.values) store_rows(E4m3{});
-    forget_floats();
+    forget_floats(patch);
     const Floats inverses = read_floats(&shared.inverses[1][column]);
     unrolled<VECTOR>(
         [&](int j) { shared.codes[column + j][down ^ across] = E4m3::encode(column_of(j), inverses[j]); });

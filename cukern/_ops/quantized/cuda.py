@@ -1,7 +1,7 @@
 """Chooses and launches the kernels of kernels/quantize/."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,19 @@ from cukern._ops.quantized.formats import FORMATS, Block
 
 # These are as in the kernels.
 _VECTOR, _TILE, _TILE_THREADS, _THREADS = 8, 128, 256, 128
-_HELD_VECTORS, _MAX_LANES, _STRIP_ROWS = 4, 512, 8
+_MAX_LANES, _STRIP_ROWS = 512, 8
 _WIDEST_FOR_A_TEAM = 2**17  # A wider block is shared among CTAs, since there may be too few to fill the GPU.
+_WIDEST_NARROW = 256  # In a wider block of 16-bit floats, a thread holds 8 vectors and not 4.
+
+
+class _RowsVariant(NamedTuple):
+    element: str
+    held: int
+
 
 _SOURCES = *HALF_NAMES, "float32"
-ROWS = Kernel("quantize_rows", "kernels/quantize/rows.cu", element=_SOURCES)
+_ROWS_VARIANTS = [*(_RowsVariant(name, 4) for name in _SOURCES), *(_RowsVariant(name, 8) for name in HALF_NAMES)]
+ROWS = Kernel("quantize_rows", "kernels/quantize/rows.cu", _ROWS_VARIANTS)
 TILES = Kernel("quantize_tiles", "kernels/quantize/tiles.cu", element=_SOURCES, transposes=(False, True))
 ANY_BLOCK = Kernel("quantize_any_block", "kernels/quantize/any_block.cu", element=_SOURCES, encodes=(False, True))
 DEQUANTIZE = Kernel("dequantize", "kernels/quantize/dequantize.cu", element=FLOAT_NAMES, vectors=(False, True))
@@ -85,9 +93,10 @@ def dequantize(q: Quantized, dtype: DType) -> Array:
 
 
 def _launch_rows(x: Array, q: Quantized, width: int) -> None:
-    blocks, lanes = _cells(x.shape, 1, width), power_of_two(ceil_div(width, _HELD_VECTORS * _VECTOR), _MAX_LANES)
+    held = 8 if x.itemsize == 2 and width > _WIDEST_NARROW else 4
+    blocks, lanes = _cells(x.shape, 1, width), power_of_two(ceil_div(width, held * _VECTOR), _MAX_LANES)
     grid = Grid.covering(blocks["count"] * lanes, layout.block_threads(lanes, _THREADS), pdl=True)
-    ROWS.launch(grid, x.dtype.name, **_fields(x, q), blocks=blocks, block_columns=width, lanes=lanes)
+    ROWS.launch(grid, (x.dtype.name, held), **_fields(x, q), blocks=blocks, block_columns=width, lanes=lanes)
 
 
 def _launch_tiles(x: Array, q: Any, transposed: Any) -> None:
