@@ -32,11 +32,10 @@ def dequantised(q, k, v, options):
     return arrays, terms
 
 
-def has_8_bit_products(path, q, v, options):
+def has_8_bit_products(path, q, v):
     if path.name != "hopper":
         return path.name == "numpy"
-    is_plain = all(options.get(name) is None for name in ("mask", "bias", "score_mod", "dropout"))
-    return is_plain and q.itemsize == 2 and all(size % 8 == 0 and size <= 128 for size in (q.shape[3], v.shape[3]))
+    return q.itemsize == 2 and all(size % 8 == 0 and size <= 128 for size in (q.shape[3], v.shape[3]))
 
 
 def in_e4m3(p, nudge):
@@ -50,7 +49,7 @@ def in_e4m3(p, nudge):
 def check(path, results, q, k, v, options):
     if "q_offsets" in options:
         return _check_packed(path, results, q, k, v, **options)
-    (out, lse), rounds_p = results, has_8_bit_products(path, q, v, options)
+    (out, lse), rounds_p = results, has_8_bit_products(path, q, v)
     assert (out.dtype, lse.dtype) == (q.dtype, F64 if q.dtype == F64 else F32)
     arrays, terms = dequantised(q, k, v, options)
     if not rounds_p:

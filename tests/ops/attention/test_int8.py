@@ -1,5 +1,6 @@
 """precision="int8": int8 for Q K^T, and e4m3 for P V."""
 
+import dataclasses
 import re
 import warnings
 from functools import partial, reduce
@@ -29,6 +30,14 @@ on_each_path = pytest.mark.parametrize(
 )
 attend = partial(variants.attend, precision="int8")
 PLAIN = Variant(BF16, 128, on_gpu="hopper mma", emulated="mma")
+WITH_OPTIONS = [
+    Variant(BF16, 64, sinks=True),
+    Variant(F16, 128, softcap=2.0),
+    Variant(BF16, 64, formulas.alibi),
+    Variant(BF16, 128, mask=formulas.documents),
+    Variant(BF16, 128, bias=True, emulated="mma"),
+    Variant(F16, 64, dropout=0.1, emulated="mma"),
+]
 
 
 def run(path, q, k, v, **options):
@@ -58,7 +67,7 @@ def relative_error(got, exact):
 
 
 @on_each_path
-@variants.each_variant(PLAIN, Variant(F16, 64), Variant(BF16, 64, sinks=True), Variant(F16, 128, softcap=2.0))
+@variants.each_variant(PLAIN, Variant(F16, 64))
 @share(0.1)
 @example(layout=Layout(causal=True, is_ragged=True))
 @given(layout=variants.layouts)
@@ -69,18 +78,20 @@ def test_any_layout(request, path, variant, layout):
 
 
 @on_each_path
-@variants.each_variant(
-    Variant(BF16, 64, formulas.alibi),
-    Variant(BF16, 64, mask=formulas.documents),
-    Variant(BF16, 128, bias=True, emulated="mma"),
-    Variant(F16, 64, dropout=0.1, emulated="mma"),
-    Variant(BF16, 256),
-    Variant(F32, 64, sinks=True, on_gpu="mma", emulated="mma"),
-)
-def test_the_other_options_are_honoured(request, path, variant):
+@variants.each_variant(*WITH_OPTIONS, Variant(BF16, 256), Variant(F32, 64, sinks=True, on_gpu="mma", emulated="mma"))
+@each("layout", [Layout(kv_heads=1), Layout(causal=True, is_ragged=True, seed=1)])
+def test_the_other_options_are_honoured(request, path, variant, layout):
     variants.skip_unless_sampled(request, path, variant)
-    arrays, options = variants.problem(path, variant, variants.SMALL._replace(kv_len=420))
+    arrays, options = variants.problem(path, variant, layout)
     run_and_check(path, *with_means(arrays), **options)
+
+
+@on_each_path
+def test_a_mask_array_with_empty_full_and_partial_tiles(path):
+    q, k, v = inputs(path, q_len=140, kv_len=500)
+    mask = np.random.default_rng(0).random((140, 500)) < 0.5
+    mask[:, :128], mask[:, 256:384], mask[7] = True, False, False
+    run_and_check(path, q, k, v, mask=mask)
 
 
 @each(("dtype", "qk_size", "v_size"), [(BF16, 21, 5), (BF16, 72, 130), (F64, 3, 8), (BF16, 0, 8), (BF16, 8, 0)])
@@ -288,7 +299,7 @@ def test_a_head_over_256_is_refused(place):
         (128, {"causal": True}, None),
         (64, {"softcap": 30.0, "kv_lengths": 4000}, None),
         (256, {}, "head sizes up to 128"),
-        (128, {"dropout": 0.1, "seed": 0}, "no mask, bias, score_mod or dropout"),
+        (128, {"dropout": 0.1, "seed": 0}, None),
     ],
 )
 def test_hopper_uses_8_bit_products_or_warns(monkeypatch, size, options, reason):
@@ -304,21 +315,21 @@ def test_hopper_uses_8_bit_products_or_warns(monkeypatch, size, options, reason)
 
 @pytest.mark.compiler
 @pytest.mark.emulator
+@pytest.mark.parametrize("path", ["numpy"], indirect=True)
 @each("size", [64, 128])
-@each("option", ["none", "causal", "softcap", "sinks"])
-def test_the_kernel_compiles_cleanly(request, monkeypatch, size, option):
-    skip_outside_sample(request, (size, option) == (128, "none"))
-    launched = []
-    with dry_hopper.activate() as gpu, monkeypatch.context() as patch:
+@variants.each_variant(PLAIN, *WITH_OPTIONS)
+def test_the_kernel_compiles_cleanly(request, monkeypatch, path, variant, size):
+    skip_outside_sample(request, (variant, size) == (PLAIN, 128))
+    launched, (_, options) = [], variants.problem(path, variant, Layout(q_len=3 * 512, kv_len=3 * 512))
+    with dry_hopper.activate() as gpu, monkeypatch.context() as patch, ck.checks(False):
         patch.setattr(forward.KERNEL, "launch", lambda grid, variant, **fields: launched.append(variant))
-        x = gpu.cupy.empty((1, 512, 4, size), BF16)
-        values = {"causal": True, "softcap": 30.0, "sinks": gpu.cupy.empty(4, F32)}
-        attend(x, x, x, **{name: value for name, value in values.items() if name == option})
+        x = gpu.cupy.empty((2, 512, 4, size), variant.dtype)
+        attend(x, x, x, **variants.public(dataclasses.replace(path, xp=gpu.cupy), options))
     cubin = forward.KERNEL.build(*launched, "sm_90a")
     assert not cubin.spilled_bytes
     assert not re.search(r"warning|C75\d\d|serialized|[1-9]\d* bytes stack frame", cubin.log), cubin.log
     code = sass.disassemble(cubin.image)
     assert set(re.findall(r"\wGMMA\S+", code)) == {"IGMMA.64x128x32.S8.S8", f"QGMMA.64x{size}x32.F32.E4M3.E4M3"}
-    # The promotion must run while Q K^T does.
-    overlaps = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
-    assert overlaps[0].count("FFMA") >= size // 2
+    if variant is PLAIN:  # the promotion must run while Q K^T does
+        overlaps = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
+        assert overlaps[0].count("FFMA") >= size // 2

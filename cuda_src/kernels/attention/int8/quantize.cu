@@ -72,8 +72,8 @@ struct Block {
   static CK_DEVICE Block of(const Params& params, const Tokens& tokens, u32 cta) {
     const Sequences& sequences = params.sequences;
     const int slot = cta / tokens.heads;
-    const auto at = sequences.packed ? sequences.packed_tile<KEY_BLOCK, OF_KEYS>(slot)
-                                     : SequenceTile<int>{slot / tokens.blocks, slot % tokens.blocks};
+    SequenceTile<int> at{slot / tokens.blocks, slot % tokens.blocks};
+    if (sequences.packed) at = sequences.packed_tile<KEY_BLOCK, OF_KEYS>(slot);
     const Sequence<int> extent = sequences.at(at.sequence);
     return {at.sequence,
             int(cta % tokens.heads),
@@ -128,13 +128,12 @@ CK_DEVICE Rows floats(const Loaded& loaded) {
 CK_DEVICE void find_centre(const Params& params, const Block& block, int kv_head, Shared& shared) {
   const Sequence<int>& extent = block.extent;
   const int channel = threadIdx.x;
-  if (channel < DIM) {
-    const bool exists = params.smooths && extent.kv_len > 0 && channel < params.k.from.columns;
+  if (params.smooths && extent.kv_len > 0 && channel < params.k.from.columns) {
     const u32 whole = u32(extent.kv_len) / (2 * SAMPLES), rest = u32(extent.kv_len) % (2 * SAMPLES);
     auto x = tabulate<SAMPLES>([&](int i) {
       const int key = (2 * i + 1) * whole + (2 * i + 1) * rest / (2 * SAMPLES);
       const u8* const row = params.k.from.at({key, kv_head, extent.batch + extent.kv_start});
-      return exists ? widen(reinterpret_cast<const Element*>(row)[channel]) : 0.f;
+      return widen(reinterpret_cast<const Element*>(row)[channel]);
     });
     unrolled<SAMPLES>([&](int i) { x[i] = fabsf(x[i]) < infinity() ? x[i] : 0; });
     // A bubble sort, which stops once the middle is in place.
@@ -145,6 +144,8 @@ CK_DEVICE void find_centre(const Params& params, const Block& block, int kv_head
       });
     });
     shared.centre[channel] = x[SAMPLES / 2];
+  } else if (channel < DIM) {
+    shared.centre[channel] = 0;
   }
   __syncthreads();  // the centre must be complete before any thread reads it
 }

@@ -62,6 +62,8 @@ _LOW_REGISTER_TILES = {
 _INT8_TILES = {
     (64, 64, "int8"): (2, 128, 2, 8, 64, True),
     (128, 128, "int8"): (2, 128, 2, 8, 128, True),
+    (64, 64, "masked_int8"): (2, 128, 2, 6, 64, False),
+    (128, 128, "masked_int8"): (2, 128, 2, 6, 128, False),
 }
 
 
@@ -69,7 +71,7 @@ def _variant(element: str, qk_dim: int, v_dim: int, kind: str) -> Variant:
     """It does not depend on the sequence lengths, so that a new length never needs a compilation."""
     tiles = _TILES | _LOW_REGISTER_TILES | _INT8_TILES
     key = next(key for key in tiles if qk_dim <= key[0] and v_dim <= key[1] and kind == key[2])
-    return Variant(element, key[0], key[1], *tiles[key], masked=kind == "masked")
+    return Variant(element, key[0], key[1], *tiles[key], masked=kind.startswith("masked"))
 
 
 def _choose(problem: Problem) -> Variant:
@@ -77,7 +79,8 @@ def _choose(problem: Problem) -> Variant:
     plain = "windowed" if problem.options.windowed or features.paged else "full"
     needs_registers = features.has_functions or gathers or (features.paged and problem.v.shape[3] > 128)
     kind = "masked" if problem.masked else "low_register" if needs_registers else plain
-    kind = "int8" if features.int8 else kind
+    if features.int8:
+        kind = "masked_int8" if problem.masked else "int8"
     variant = _variant(problem.q.dtype.name, problem.q.shape[3], problem.v.shape[3], kind)
     can_pair = variant.can_pair and plain == "full" and not problem.mask_mod
     return variant._replace(can_pair=can_pair, gathers=gathers, program=features)
@@ -94,22 +97,15 @@ KERNEL = program.kernel(
 
 def int8_unsupported_reason(problem: Problem) -> str | None:
     """Why a call that this backend takes cannot have 8-bit products."""
-    if int8.padded_head_size(problem) > 128:
-        return "they take head sizes up to 128"
-    if problem.masked or problem.mask_mod or problem.score_mod or problem.options.dropped:
-        return "they take no mask, bias, score_mod or dropout"
-    return None
+    return "those take head sizes up to 128" if int8.padded_head_size(problem) > 128 else None
 
 
 def run(problem: Problem, out: Array, lse: Array | None) -> None:
     problem = pages.with_bad_lengths_marked(problem)
     described = sequences.describe(problem)
-    codes = lse_terms = None
-    if problem.options.int8:
-        lse_terms = int8.empty_lse_terms(problem, lse)
-        codes = int8.codes(problem, described, lse_terms)
-    else:
-        problem = blocks.with_tables(operands.readable(problem, described), described, by_queries=True, by_keys=False)
+    problem = blocks.with_tables(operands.readable(problem, described), described, by_queries=True, by_keys=False)
+    lse_terms = int8.empty_lse_terms(problem, lse)
+    codes = int8.codes(problem, described, lse_terms) if problem.options.int8 else None
     gpu, q_len, variant = runtime.current_gpu(), problem.q.shape[1], _choose(problem)
     block_m = WARPGROUP_ROWS * variant.consumers
     constants = schedule.by_queries(problem, block_m)

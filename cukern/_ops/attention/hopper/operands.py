@@ -34,7 +34,8 @@ def is_from_start(problem: Problem) -> bool:
 
 def readable(problem: Problem, sequences: Fields) -> Problem:
     """Copies each of q, k, v and the bias if the kernels cannot read it in place."""
-    if is_from_start(problem) and problem.kv_lengths is not None and not problem.offsets and problem.page_table is None:
+    is_padded = problem.kv_lengths is not None and not problem.offsets and problem.page_table is None
+    if is_padded and is_from_start(problem) and not problem.options.int8:  # quantising writes zeros there itself
         call_log.note("k and v are copied with zeros past kv_lengths: these options make tiles reach past a length")
         problem = problem._replace(k=memory.copy(problem.k), v=memory.copy(problem.v))
         arrays.overwrite_unused_keys(problem, sequences, problem.k, problem.v)

@@ -53,7 +53,9 @@ def padded_head_size(problem: Problem) -> int:
 
 def empty_lse_terms(problem: Problem, lse: Array | None) -> Array | None:
     """Room for what smoothing takes from the LSE, if it takes anything."""
-    return runtime.empty(lse.shape, FLOAT32) if lse is not None and smooths(problem) else None
+    if lse is None or not (problem.options.int8 and smooths(problem)):
+        return None
+    return runtime.empty(lse.shape, FLOAT32)
 
 
 def add_lse_terms(lse: Array | None, terms: Array | None) -> None:

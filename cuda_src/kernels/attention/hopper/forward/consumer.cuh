@@ -28,15 +28,16 @@ class Consumer {
     if (!begin_work_tile()) return;
     const KvPosition k_at = wait_for_k();
     issue_qk(k_at);
-    stage_terms();
     if constexpr (IS_INT8) {
-      o = {};
-      wgmma_wait<0>(softmax.dots);
+      fetch_scales<true>();
+      wait_for_qk();
     } else {
+      stage_terms();
       wgmma_wait<0>(s);
     }
     compute_p<true>(k_at);
     round_p();
+    if constexpr (IS_INT8) o = {};
 
     while (true) {
       if (!SKIPS_TILES && has_no_rows()) skip_work_tile();
@@ -90,7 +91,7 @@ class Consumer {
   CK_DEVICE void iterate_within_work_tile(bool has_output) {
     const KvPosition k_at = wait_for_k();
     const KvPosition v_at = issue_qk_and_pv(k_at, has_output);
-    if constexpr (IS_INT8) wait_for_pv<1>(v_at);
+    if constexpr (IS_INT8) fetch_scales<false>(), wait_for_pv<1>(v_at);
     wait_for_qk();
     const bool rescaled = compute_p<false>(k_at);
     if constexpr (!IS_INT8) {
@@ -121,17 +122,23 @@ class Consumer {
     const KvPosition k_at = wait_for_k();
     const KvPosition v_at = issue_qk_and_pv(k_at, has_output);
     float normaliser[2];
-    if constexpr (IS_INT8) wait_for_pv<1>(v_at);  // first, to free its registers
-    finish_softmax(shared.work_queue[finished], normaliser);
-    wait_for_qk();
-    compute_p<true>(k_at);
-    if constexpr (!IS_INT8) {
+    if constexpr (IS_INT8) {
+      wait_for_pv<1>(v_at);
+      fetch_scales<true>();
+      finish_softmax(shared.work_queue[finished], normaliser);
+      end_work_tile(finished, normaliser);
+      wait_for_qk();
+      compute_p<true>(k_at);
+      o = {};
+    } else {
+      finish_softmax(shared.work_queue[finished], normaliser);
+      wait_for_qk();
+      compute_p<true>(k_at);
       shared.kv_pipeline.wait(v_at);  // already complete; it only ends the basic block, as above
       wait_for_pv(v_at);
+      round_p();
+      end_work_tile(finished, normaliser);
     }
-    round_p();
-    end_work_tile(finished, normaliser);
-    if constexpr (IS_INT8) o = {};
   }
 
   CK_DEVICE void last_iteration(WorkPosition finished, bool has_output) {
@@ -153,9 +160,6 @@ class Consumer {
     const Range<int> seen =
         unmasked_columns<Config>(work, params.constants.window, work.first_row + 16 * warp);
     unmasked = {warp_uniform(seen.begin), warp_uniform(seen.end)};
-    if constexpr (IS_INT8)
-      softmax.begin_work_tile(params.scales, work, first_slot(params, work), work.first_row + 16 * warp,
-                              lane);
     shared.q_pipeline[ping_pong.group].wait(q_at);
     return true;
   }
@@ -165,14 +169,17 @@ class Consumer {
                    params.lse, params.sequences, params.program, normaliser);
   }
 
+  // The largest accumulators leave no registers to keep addresses in, so there they are computed anew.
+  CK_DEVICE int lane_for_addresses() const {
+    return IS_INT8 || (N >= 128 && Config::V_DIM > 128) ? ptx::fresh_thread_index() % 32 : lane;
+  }
+
   CK_DEVICE void end_work_tile(WorkPosition finished, const float (&normaliser)[2]) {
     o.scale_rows(normaliser);
     const WorkTile& work = shared.work_queue[finished];
     const Origin rows{warp_uniform(work.first_row) + 16 * warp, warp_uniform(work.head),
                       warp_uniform(work.q_coordinate)};
-    // The largest S and O leave no registers for the store's addresses, so there they are computed anew.
-    const int store_lane = N >= 128 && Config::V_DIM > 128 ? ptx::fresh_thread_index() % 32 : lane;
-    store_output(params, o, shared.out[warp], rows, warp_uniform(work.q_len), store_lane);
+    store_output(params, o, shared.out[warp], rows, warp_uniform(work.q_len), lane_for_addresses());
     __syncwarp();  // every lane must have read the work tile before one lane releases it
     shared.work_queue.pipeline.release(finished, lane);
   }
@@ -232,7 +239,7 @@ class Consumer {
     const KvPosition v_at = issue_pv(has_output);
     if constexpr (IS_INT8) issue_qk(k_at);
     ping_pong.pass();
-    stage_terms();
+    if constexpr (!IS_INT8) stage_terms();
     return v_at;
   }
 
@@ -241,10 +248,19 @@ class Consumer {
     return {params.program, work.sequence, work.head, work.first_row + 16 * warp, key};
   }
 
+  template <bool FIRST_TILE>
+  CK_DEVICE void fetch_scales() {
+    if constexpr (FIRST_TILE) {
+      const WorkTile& work = shared.work_queue[work_at];
+      softmax.begin_work_tile(params.scales, work, first_slot(params, work), work.first_row + 16 * warp,
+                              lane);
+    }
+    softmax.fetch_scales(params.scales, SKIPS_TILES ? first_key : first_key - N);
+  }
+
   // Does what needs no scores yet, while the GEMM for them runs.
   CK_DEVICE void stage_terms() {
     const Corner at = corner(SKIPS_TILES ? first_key : first_key - N);
-    if constexpr (IS_INT8) softmax.fetch_scales(params.scales, at.column);
     function.stage(at, lane);
     if constexpr (MaskFunction::EXISTS)
       mask_bits = params.mask.evaluate<false, N>(shared.work_queue[work_at], at, lane);
@@ -266,6 +282,7 @@ class Consumer {
 
   CK_DEVICE void wait_for_qk() {
     if constexpr (IS_INT8) {
+      stage_terms();  // not before, since P V left no registers for them
       wgmma_wait<0>(softmax.dots);
     } else {
       wgmma_wait<1>(s);
@@ -274,6 +291,13 @@ class Consumer {
 
   CK_DEVICE void round_p() {
     if constexpr (!IS_INT8) p.assign(softmax.probabilities(s));
+  }
+
+  // With 16 bits the policy costs a full tile next to nothing, so it is not worth asking.
+  CK_DEVICE bool may_be_masked() const {
+    if constexpr (IS_INT8 && SKIPS_TILES)
+      return (Config::MASKED && params.bias.array.data) || mask_bits.hides_any();
+    return SKIPS_TILES;
   }
 
   // Releases the K tile, and Q after its last use. Then applies the score policy to S, and turns it
@@ -286,14 +310,16 @@ class Consumer {
     shared.q_pipeline[ping_pong.group].release(q_at, lane, tiles_left == 0);
 
     const bool at_edge = (first_key < unmasked.begin) | (first_key + N > unmasked.end);
-    const bool needs_policy = SKIPS_TILES | ScoreFunction::EXISTS | constants.scores.is_capped() | at_edge;
+    const bool needs_policy =
+        may_be_masked() | ScoreFunction::EXISTS | constants.scores.is_capped() | at_edge;
     const auto apply_policy = [&](Accumulator<N>& scores) {
       const WorkTile& work = shared.work_queue[work_at];
       constants.scores.apply<Tanh::hardware>(
           scores,
           [&](auto add) {
             if constexpr (Config::MASKED)
-              bias.for_each(params.bias, shared, work, work.head, first_key, warp, lane, add);
+              bias.for_each(params.bias, shared, work, work.head, first_key, warp,
+                            IS_INT8 ? lane_for_addresses() : lane, add);
           },
           [&](auto hide) {
             if constexpr (SKIPS_TILES) mask_bits.for_each_hidden(hide);
@@ -304,7 +330,7 @@ class Consumer {
           [&](auto use) { function.for_each(corner(first_key), lane, use); });
     };
     if constexpr (IS_INT8) {
-      return softmax.template update<FIRST_TILE>(needs_policy, constants.log2_scale, apply_policy);
+      return softmax.template update<FIRST_TILE>(needs_policy, constants.log2_scale, apply_policy, kept);
     } else {
       if (needs_policy) apply_policy(s);
       const bool rescaled = softmax.template update<FIRST_TILE>(s, constants.log2_scale, [] {});

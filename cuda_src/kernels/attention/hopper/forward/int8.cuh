@@ -4,7 +4,7 @@
 //   P   = 256 exp(S - rowmax(S))               in e4m3
 //   w   = exp(rowmax(S) - m) / 256
 //   l   = l + w rowsum(P)                      before P is rounded
-//   O   = O + w (V_j's scale) P V_j
+//   O   = O + w (V_j's scale) dropout(P) V_j
 //
 // P is relative to its own tile's maximum, so it has e4m3's whole range in every tile, and its largest value
 // is exact. The FP8 tensor cores keep only about 13 fraction bits of a sum, so each tile's P V starts from
@@ -12,6 +12,7 @@
 #pragma once
 #include "core/float8.cuh"
 #include "kernels/attention/int8/layout.cuh"
+#include "kernels/attention/tiled/dropout.cuh"
 #include "kernels/attention/tiled/softmax.cuh"
 #include "sm90/wgmma_int8.cuh"
 
@@ -25,6 +26,8 @@ struct Scales {
 // A warp's state. Of its base it uses row_max, which here is in units of log 2, the sums and the factors.
 template <int V_DIM>
 class Int8Softmax : public LazySoftmax<bfloat16, KEY_BLOCK> {
+  using Kept = KeptBits<false, KEY_BLOCK>;
+
  public:
   sm90::IntAccumulator dots;
   Values<Values<u32, 4>, KEY_BLOCK / 32> p;
@@ -58,7 +61,7 @@ class Int8Softmax : public LazySoftmax<bfloat16, KEY_BLOCK> {
   // Turns the dot products into P. apply_policy(s) is called if `needs_policy`, which is warp-uniform, and
   // may be otherwise. Returns whether O must be rescaled.
   template <bool FIRST_TILE, class ApplyPolicy>
-  CK_DEVICE bool update(bool needs_policy, float log2_scale, ApplyPolicy apply_policy) {
+  CK_DEVICE bool update(bool needs_policy, float log2_scale, ApplyPolicy apply_policy, const Kept& kept) {
     const auto unit = tabulate<ROWS>([&](int r) { return q_scale[r] * block.k; });
     const auto step = tabulate<ROWS>([&](int r) { return unit[r] * log2_scale; });
     ByRow level, tile_sum;  // P = 2^(score - level)
@@ -70,10 +73,10 @@ class Int8Softmax : public LazySoftmax<bfloat16, KEY_BLOCK> {
       const auto top = tabulate<ROWS>([&](int r) { return lanes_max<4>(lane_max<float>(s, r)); });
       const auto base = tabulate<ROWS>([&](int r) { return top[r] == -infinity() ? 0 : top[r]; });
       level = tabulate<ROWS>([&](int r) { return fmaf(top[r], log2_scale, -HEADROOM); });
-      tile_sum = exponentiate([&](int i, int r) { return fmaf(s[i] - base[r], log2_scale, HEADROOM); });
+      tile_sum = exponentiate(kept, [&](int i, int r) { return fmaf(s[i] - base[r], log2_scale, HEADROOM); });
     } else {
       level = tabulate<ROWS>([&](int r) { return fmaf(float(largest_dot(r)), step[r], -HEADROOM); });
-      tile_sum = exponentiate([&](int i, int r) { return fmaf(float(dots[i]), step[r], -level[r]); });
+      tile_sum = exponentiate(kept, [&](int i, int r) { return fmaf(float(dots[i]), step[r], -level[r]); });
     }
     const bool rescales =
         !FIRST_TILE && __any_sync(ALL_LANES, (level[0] > row_max[0]) | (level[1] > row_max[1]));
@@ -113,14 +116,15 @@ class Int8Softmax : public LazySoftmax<bfloat16, KEY_BLOCK> {
 
   // Sets P to 2^exponent(i, row), and returns this lane's sums. A word of P holds four keys of one row.
   template <class Exponent>
-  CK_DEVICE ByRow exponentiate(Exponent exponent) {
+  CK_DEVICE ByRow exponentiate(const Kept& kept, Exponent exponent) {
     ByRow total;
     unrolled<Scores::SIZE / 4>([&](int word) {
       const int r = word % 2;
-      const auto x = tabulate<4>(
-          [&](int e) { return ptx::exp2_approx(exponent(Scores::index(r, word / 2 * 4 + e), r)); });
+      const auto index = [&](int e) { return Scores::index(r, word / 2 * 4 + e); };
+      auto x = tabulate<4>([&](int e) { return ptx::exp2_approx(exponent(index(e), r)); });
       const float of_word = (x[0] + x[1]) + (x[2] + x[3]);
       total[r] = word < ROWS ? of_word : total[r] + of_word;
+      if constexpr (DROPS) unrolled<4>([&](int e) { x[e] = kept.is_kept(index(e)) ? x[e] : 0; });
       p[word / 4][word % 4] =
           u32(narrow_float8_pair<e4m3>(x[2], x[3])) << 16 | narrow_float8_pair<e4m3>(x[0], x[1]);
     });
