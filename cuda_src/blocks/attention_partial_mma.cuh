@@ -20,14 +20,12 @@ struct FloatTiles {
   using Stage = sm80::SharedTile<Element, 2 * TILE_KEYS, SIZE>;
   using Queries = sm80::SharedTile<Element, ROWS, SIZE>;
   static constexpr int STAGES = 3, ITEM = sizeof(Element);
+  static constexpr bool IS_QUANTIZED = false;
   static constexpr auto PRODUCTS = sm80::Products::with_infinity;
 
-  const CacheScales* const unused_scales;
   const u32 lane;
 
-  CK_DEVICE void copy_scale(Stage&, u32, u32, u32, bool) const {}
-  template <class Team>
-  CK_DEVICE void prepare(const Team&, Queries&, DType) const {}
+  CK_DEVICE FloatTiles(const PartialTask<int>&, const CacheScales*, u32 lane) : lane(lane) {}
 
   // S = Q K^T, where S starts as zeros.
   CK_DEVICE void dot_products(Scores& s, const Queries& queries, const Stage& stage) const {
@@ -43,9 +41,10 @@ struct FloatTiles {
         out, sm80::as_operand<Element>(p), stage.template as_b<Major::MN>(lane, TILE_KEYS));
   }
 
-  // Stores this lane's part of its row r.
-  CK_DEVICE void store_row(const Output& out, int r, Columns<float>* row) const {
-    float2* const pairs = reinterpret_cast<float2*>(row) + lane % 4;
+  // Stores this lane's part of the 8 rows from 8 r on.
+  template <class Row>
+  CK_DEVICE void store_rows(const Output& out, int r, Row* rows) const {
+    float2* const pairs = reinterpret_cast<float2*>(rows[int(lane / 4 + 8 * r)]) + lane % 4;
     unrolled<SIZE / 8>(
         [&](int i) { pairs[4 * i] = make_float2(out[out.index(r, 2 * i)], out[out.index(r, 2 * i + 1)]); });
   }
@@ -81,7 +80,7 @@ struct MmaWarp {
   // Until store_partials(), each sum covers only this lane's keys.
   SoftmaxState<Element> softmax[Scores::ROWS];
   typename Tiles::Output out = {};
-  Tiles tiles = {scales, lane};
+  Tiles tiles = {task, scales, lane};
   // The terms of the next tile's scores.
   // Each bool has a register of its own, since packing them would wait for the loads.
   Values<u32, Scores::SIZE> shown = tabulate<Scores::SIZE>([](int) { return 1u; });
@@ -107,7 +106,7 @@ struct MmaWarp {
     const auto seen = tabulate<Scores::ROWS>([&](int r) { return task.keys_seen_by(lane / 4 + 8 * r); });
     ptx::cp_async_wait<STAGES - 1>();
     team.sync();  // Every thread's part of Q has arrived.
-    tiles.prepare(team, queries, inputs.q.dtype);
+    if constexpr (Tiles::IS_QUANTIZED) tiles.prepare(team, queries, inputs.q.dtype);
 
     Stage* stage = stages;
 #pragma unroll 1
@@ -147,6 +146,15 @@ struct MmaWarp {
       function_bits = function_bits >> Scores::SIZE | decltype(function_bits)(bits)
                                                           << (STAGES - 1) * Scores::SIZE;
     }
+    // An 8-bit cache is limited by instructions, so it has a shorter path for 16 keys of one page.
+    if constexpr (Tiles::IS_QUANTIZED) {
+      const u32 token = inputs.pages.offset_in_page(next_key);
+      if (__all_sync(ALL_LANES, is_used & is_in_pool & token >= lane % KEYS)) {
+        next_entry = look_up(next_key += key_stride);
+        if (!is_empty(bits)) tiles.copy_run(stage, page, token);
+        return ptx::cp_async_commit();
+      }
+    }
     if (__any_sync(ALL_LANES, is_used)) {
       met_bad_page |= is_used && !is_in_pool;
       const u32 outer = page, token = inputs.pages.offset_in_page(next_key), head = task.kv_head;
@@ -155,7 +163,7 @@ struct MmaWarp {
       // issued.
       next_entry = look_up(next_key += key_stride);
       if (!is_empty(bits)) {
-        tiles.copy_scale(stage, outer, token, head, is_used && is_in_pool);
+        if constexpr (Tiles::IS_QUANTIZED) tiles.copy_scale(stage, outer, token, is_used && is_in_pool);
         copy_rows(stage, is_used && is_in_pool ? row : nullptr);
       }
     }
@@ -247,9 +255,9 @@ struct MmaWarp {
     unrolled<Scores::ROWS>([&](int r) {
       const int row = lane / 4 + 8 * r;
       const float sum = lanes_sum<4>(softmax[r].sum);
-      if (!task.has_row(row)) return;
+      if (!Tiles::IS_QUANTIZED && !task.has_row(row)) return;
       if (lane % 4 == 0) stored.softmax[row] = {softmax[r].top, is_bad ? not_a_number() : sum};
-      tiles.store_row(out, r, stored.columns[row]);
+      tiles.store_rows(out, r, stored.columns);
     });
   }
 };

@@ -31,14 +31,30 @@ CK_DEVICE Values<u32, 2> widen_codes(u32 word) {
   });
 }
 
+// The scores of 8 rows, which are the upper half of an Accumulator's.
+struct HalfScores {
+  static constexpr int ROWS = 1, SIZE = 4;
+  float values[SIZE];
+
+  static CK_DEVICE constexpr int row_of(int) { return 0; }
+  static CK_DEVICE constexpr int column_of(int i) { return i / 2 * 8 + i % 2; }
+  static CK_DEVICE constexpr int index(int, int e) { return e; }
+  CK_DEVICE float& operator[](int i) { return values[i]; }
+};
+
+// With half the bytes to wait for, the number of instructions sets the speed. So a tile may have only 8 rows,
+// and O is kept transposed, since mma.sync takes N in steps of 8 but M only in steps of 16.
 template <class KeyCode, class ValueCode, int SIZE, int ROWS, int STAGE_COUNT>
 struct QuantizedTiles {
-  using Scores = sm80::Accumulator<TILE_KEYS, ROWS>;
-  using Output = sm80::Accumulator<SIZE, ROWS>;
-  using Fragment = sm80::Fragment<float16>;
+  using Products = sm80::Accumulator<TILE_KEYS, (ROWS < 16 ? 16 : ROWS)>;
+  using Scores = Choose<ROWS == 8, HalfScores, Products>;
+  // For each 8 rows and 16 columns, lane l has column 2 (l / 4) of rows 2 (l % 4) and the next, and then the
+  // following column of both.
+  using Output = Values<Values<Values<float, 4>, SIZE / 16>, Scores::ROWS>;
   static constexpr int STAGES = STAGE_COUNT, ITEM = 1;
-  // The largest magnitude in a row of Q or of P b is about 2^HEADROOM units.
-  static constexpr int HEADROOM = 14;
+  static constexpr bool IS_QUANTIZED = true;
+  // No magnitude in a row of Q or of P b exceeds 2^15 units, which float16 holds.
+  static constexpr int TOP_EXPONENT = 15;
 
   // ldmatrix moves 16-bit elements, each of which is two codes here.
   struct Stage : sm80::SharedTile<u16, 2 * TILE_KEYS, SIZE / 2> {
@@ -49,18 +65,44 @@ struct QuantizedTiles {
     float units[ROWS];
   };
 
+  // This many LANES copy each SLAB bytes of a row, so the warp copies AT_ONCE rows.
+  static constexpr int SLAB = Stage::SLAB_ROW_BYTES, LANES = SLAB / 16, AT_ONCE = 32 / LANES;
+
+  const PartialTask<int>& task;
   const CacheScales* const scales;
   const u32 lane;
+
+  // Lane i looks up key i % 16 of a tile, and copies the scale of the stage's row i.
+  const u32 my_key = lane % TILE_KEYS, my_byte = lane % LANES * 16;
+  const HeadScales my_scales = lane < TILE_KEYS ? scales->k : scales->v;
+  // The parts of this lane's addresses that are the same for every tile. Left to itself, the compiler would
+  // compute them again for each.
+  const u8* const scale_origin = ptx::opaque_pointer(my_scales.data + task.kv_head * my_scales.head_stride);
+  const Values<const u8*, 2> run_origins = {run_origin(task.inputs.k), run_origin(task.inputs.v)};
   Values<float, Scores::ROWS> query_units = {}, output_units = {};
 
-  // Lane i copies the scale of the stage's row i. That of a row of zeros is 0, since memory may hold a NaN.
-  CK_DEVICE void copy_scale(Stage& stage, u32 outer, u32 token, u32 head, bool exists) const {
-    const u32 key = lane % TILE_KEYS;
-    float* const to = &stage.scales[lane / TILE_KEYS][key % 8 / 2].x + key / 8 * 2 + key % 2;
-    const float* const from =
-        lane < TILE_KEYS ? scales->k.at(outer, token, head) : scales->v.at(outer, token, head);
-    if (exists) return ptx::cp_async<4>(to, from);
-    *to = 0;
+  // A row of zeros gets the scale 0, since memory may hold a NaN.
+  CK_DEVICE void copy_scale(Stage& stage, u32 page, u32 token, bool exists = true) const {
+    float* const to = &stage.scales[lane / TILE_KEYS][my_key % 8 / 2].x + my_key / 8 * 2 + my_key % 2;
+    if (!exists) return void(*to = 0);
+    ptx::cp_async<4>(to, scale_origin + page * my_scales.outer_stride + token * my_scales.token_stride);
+  }
+
+  // Copies a tile whose keys all exist and lie in one page, where this lane's is `token`.
+  CK_DEVICE void copy_run(Stage& stage, u32 page, u32 token) const {
+    copy_scale(stage, page, token);
+    const u32 to = stage.offset(lane / LANES, my_byte);
+    unrolled<2>([&](int half) {
+      const Heads& cache = half ? task.inputs.v : task.inputs.k;
+      const u8* from = run_origins[half] + page * cache.outer_stride + token * cache.token_stride;
+      unrolled<TILE_KEYS / AT_ONCE>([&](int i) {
+        unrolled<Stage::SLABS>([&](int slab) {
+          ptx::cp_async_or_zero(stage.at(to, TILE_KEYS * half + AT_ONCE * i, SLAB * slab), from + SLAB * slab,
+                                my_byte + SLAB * slab < u32(cache.size));
+        });
+        from += AT_ONCE * cache.token_stride;
+      });
+    });
   }
 
   // Converts Q in place to float16, in units that are powers of two. ldmatrix gives a lane four neighbouring
@@ -68,10 +110,10 @@ struct QuantizedTiles {
   // match.
   template <class Team>
   CK_DEVICE void prepare(const Team& team, Queries& queries, DType dtype) {
-    constexpr int LANES = SIZE / 16;
+    constexpr int PER_ROW = SIZE / 16;
 #pragma unroll 1
-    for (int i = team.rank; i < ROWS * LANES; i += team.size) {
-      const int row = u32(i) / LANES, byte = u32(i) % LANES * 32;
+    for (int i = team.rank; i < ROWS * PER_ROW; i += team.size) {
+      const int row = u32(i) / PER_ROW, byte = u32(i) % PER_ROW * 32;
       const auto chunks = tabulate<2>([&](int c) {
         return reinterpret_cast<uint4*>(queries.bytes + queries.offset(row, byte + 16 * c));
       });
@@ -82,15 +124,15 @@ struct QuantizedTiles {
       });
       float largest = 0;
       unrolled<16>([&](int c) { largest = fmax(largest, fabs(x[c])); });
-      const int exponent =
-          min(max(__float_as_int(lanes_max<LANES>(largest)) >> 23, HEADROOM + 1), 254) - HEADROOM;
-      const float inverse = __int_as_float(254 - exponent << 23);
+      const int biased_exponent =
+          max((__float_as_int(lanes_max<PER_ROW>(largest)) >> 23) + 1 - TOP_EXPONENT, 1);
+      const float inverse = __int_as_float(254 - biased_exponent << 23);
       unrolled<2>([&](int c) {
         *chunks[c] = bit_cast<uint4>(tabulate<4>([&](int j) {
           return narrow_pair<float16>(x[4 * j + 2 * c] * inverse, x[4 * j + 2 * c + 1] * inverse);
         }));
       });
-      if (byte == 0) queries.units[row] = __int_as_float(exponent << 23);
+      if (byte == 0) queries.units[row] = __int_as_float(biased_exponent << 23);
     }
     team.sync();  // All of Q has been converted.
     unrolled<Scores::ROWS>([&](int r) { query_units[r] = queries.units[lane / 4 + 8 * r]; });
@@ -98,68 +140,90 @@ struct QuantizedTiles {
 
   CK_DEVICE void dot_products(Scores& s, const Queries& queries, const Stage& stage) const {
     const auto words = load_words<false>(stage, 0);
-    sm80::gemm<SIZE>(s, queries.template as_a<sm80::Major::K>(lane), [&](int, int column) {
-      const auto [first, second] = widen_square<KeyCode, false>(words, column).items;
-      return Fragment{{first[0], first[1], second[0], second[1]}};
-    });
-    const auto key_scales = my_scales(stage, 0);
+    // With 8 rows, the lanes that would address the lower half of Q's fragments repeat the upper half.
+    const auto q = queries.template as_a<sm80::Major::K>(ROWS == 8 ? lane & ~8 : lane);
+    Products products = {};
+    sm80::gemm<SIZE>(products, q,
+                     [&](int, int column) { return widen_square<KeyCode, false>(words, column); });
+    const auto key_scales = load_scales(stage, 0);
     unrolled<Scores::ROWS>([&](int r) {
-      unrolled<4>([&](int e) { s[s.index(r, e)] = s[s.index(r, e)] * query_units[r] * key_scales[e]; });
+      unrolled<4>(
+          [&](int e) { s[s.index(r, e)] = products[products.index(r, e)] * query_units[r] * key_scales[e]; });
     });
   }
 
-  // O = factor O + (P b) V. A row's unit absorbs the factor, so O is rescaled only when a term of P b is
-  // larger than all before it.
+  // O = factor O + (P b) V. A row's unit absorbs the factor, so O is rescaled only if a term outgrows the
+  // unit.
   CK_DEVICE void add_values(Output& out, Scores& p, const float (&factor)[Scores::ROWS], const Stage& stage) {
-    const auto value_scales = my_scales(stage, 1);
-    float rescale[Scores::ROWS];
-    bool has_grown = false;
-    unrolled<Scores::ROWS>([&](int r) {
-      const auto at = [&](int e) -> float& { return p[p.index(r, e)]; };
-      float largest = 0;
-      unrolled<4>([&](int e) { largest = fmax(largest, fabs(at(e) *= value_scales[e])); });
-      const float carried = output_units[r] * factor[r];
-      output_units[r] = fmax(carried, fmax(lanes_max<4>(largest) * (1.f / (1 << HEADROOM)), 0x1p-126f));
+    const auto value_scales = load_scales(stage, 1);
+    const auto weights = tabulate<Scores::ROWS>([&](int r) {
+      const auto terms = tabulate<4>([&](int e) { return p[p.index(r, e)] * value_scales[e]; });
+      const float largest = fmax(fmax(fabs(terms[0]), fabs(terms[1])), fmax(fabs(terms[2]), fabs(terms[3])));
+      const float least_unit = fmax(largest * (1.f / (1 << TOP_EXPONENT)), 0x1p-126f);
+      output_units[r] *= factor[r];
+      if (__any_sync(ALL_LANES, least_unit > output_units[r])) grow_unit(out, r, lanes_max<4>(least_unit));
       const float inverse = ptx::reciprocal_approx(output_units[r]);
-      unrolled<4>([&](int e) { at(e) *= inverse; });
-      has_grown |= output_units[r] != carried;
-      rescale[r] = output_units[r] != carried ? carried * inverse : 1;
+      return tabulate<2>(
+          [&](int i) { return narrow_pair<float16>(terms[2 * i] * inverse, terms[2 * i + 1] * inverse); });
     });
-    if (__any_sync(ALL_LANES, has_grown)) out.scale_rows(rescale);
-
-    // A transposed word has two columns of two keys. The even columns of each 16 go to the left half of a
-    // fragment, and the odd ones to the right.
+    // O^T += V^T P^T. A transposed word has two columns of two keys. The even columns of each 16 make the
+    // upper half of a fragment, and the odd ones the lower.
     const auto words = load_words<true>(stage, TILE_KEYS);
-    sm80::gemm<TILE_KEYS>(out, sm80::as_operand<float16>(p), [&](int column, int) {
-      const auto [first, second] = widen_square<ValueCode, true>(words, column).items;
-      return Fragment{{first[0], second[0], first[1], second[1]}};
+    unrolled<SIZE / 16>([&](int i) {
+      const auto values = widen_square<ValueCode, true>(words, 16 * i).pairs;
+      unrolled<Scores::ROWS>(
+          [&](int r) { ptx::mma_sync<false>(out[r][i], values, weights[r][0], weights[r][1]); });
     });
   }
 
-  CK_DEVICE void store_row(const Output& out, int r, Columns<float>* row) const {
-    unrolled<SIZE / 16>([&](int i) {
-      const auto at = [&](int e) { return out[out.index(r, 4 * i + e)] * output_units[r]; };
-      reinterpret_cast<float4*>(row)[4 * i + lane % 4] = make_float4(at(0), at(2), at(1), at(3));
+  // Stores the 8 rows from 8 r on. Every lane of the warp must call it.
+  template <class Row>
+  CK_DEVICE void store_rows(const Output& out, int r, Row* rows) const {
+    const auto units = for_my_output(output_units[r]);
+    unrolled<2>([&](int e) {
+      float2* const pairs = reinterpret_cast<float2*>(rows[8 * r + lane % 4 * 2 + e]) + lane / 4;
+      unrolled<SIZE / 16>(
+          [&](int i) { pairs[8 * i] = make_float2(out[r][i][e] * units[e], out[r][i][2 + e] * units[e]); });
     });
   }
 
  private:
   using Words = Values<Values<u32, 4>, SIZE / 32>;
 
+  CK_DEVICE const u8* run_origin(const Heads& cache) const {
+    const int first_row = int(lane / LANES) - int(my_key);  // counted from this lane's key
+    return ptx::opaque_pointer(cache.at(0, 0, task.kv_head) + first_row * cache.token_stride + my_byte);
+  }
+
+  // A new unit leaves room for terms that are four times as large, so that few tiles come here.
+  CK_DEVICE void grow_unit(Output& out, int r, float least_unit) {
+    const bool grows = least_unit > output_units[r];
+    const auto factors = for_my_output(grows ? output_units[r] * ptx::reciprocal_approx(4 * least_unit) : 1);
+    output_units[r] = grows ? 4 * least_unit : output_units[r];
+    unrolled<SIZE / 4>([&](int i) { out[r][i / 4][i % 4] *= factors[i % 2]; });
+  }
+
+  // Each lane gives a value for its row of S, and gets those for its two rows of O.
+  CK_DEVICE Values<float, 2> for_my_output(float x) const {
+    return tabulate<2>([&](int e) { return __shfl_sync(ALL_LANES, x, lane % 4 * 8 + 4 * e); });
+  }
+
   // For each 16 columns of codes, a word of the first 8 keys and then a word of the other 8.
   template <bool TRANSPOSED>
   CK_DEVICE Words load_words(const Stage& stage, int first_row) const {
-    const u32 mine = stage.offset(first_row + lane % 16, lane / 16 * 16);
-    return tabulate<SIZE / 32>([&](int i) { return ptx::ldmatrix<TRANSPOSED>(stage.at(mine, 0, 32 * i)); });
+    const u32 mine = stage.offset(lane % 16, lane / 16 * 16);
+    return tabulate<SIZE / 32>(
+        [&](int i) { return ptx::ldmatrix<TRANSPOSED>(stage.at(mine, first_row, 32 * i)); });
   }
 
   template <class Code, bool TRANSPOSED>
-  static CK_DEVICE Values<Values<u32, 2>, 2> widen_square(const Words& words, int column) {
-    return tabulate<2>(
+  static CK_DEVICE sm80::Fragment<float16> widen_square(const Words& words, int column) {
+    const auto pairs = tabulate<2>(
         [&](int i) { return widen_codes<Code, TRANSPOSED>(words[column / 32][column / 16 % 2 * 2 + i]); });
+    return {{pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1]}};
   }
 
-  CK_DEVICE Values<float, 4> my_scales(const Stage& stage, int which) const {
+  CK_DEVICE Values<float, 4> load_scales(const Stage& stage, int which) const {
     const float4 four = stage.scales[which][lane % 4];
     return {four.x, four.y, four.z, four.w};
   }

@@ -1,5 +1,6 @@
 """ck.append_kv, with its NumPy body and the launch of kernels/attention/decode/append.cu."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,8 @@ from cukern._ops.quantized.formats import FORMATS
 
 KERNEL = Kernel("append_kv", "kernels/attention/decode/append.cu")
 _THREADS, _VECTOR = 128, 8
+# From this many heads on there are threads to spare, and each takes several vectors for the one slot that it looks up.
+_MANY_HEADS, _VECTORS_OF_MANY = 2**14, 4
 
 
 class _Slots(NamedTuple):
@@ -179,7 +182,8 @@ def _numpy(targets: Sequence[Array], tokens: Sequence[Array], slots: _Slots) -> 
 
 
 def _cuda(targets: Sequence[Array], tokens: Sequence[Array], slots: _Slots) -> None:
-    lanes = power_of_two(ceil_div(max(x.shape[3] for x in tokens), _VECTOR), 32)
+    per_lane = _VECTOR * (_VECTORS_OF_MANY if math.prod(tokens[0].shape[:3]) >= _MANY_HEADS else 1)
+    lanes = power_of_two(ceil_div(max(x.shape[3] for x in tokens), per_lane), 32)
     _launch(slots, tokens[0].shape[2], lanes, list(map(_copy, targets, tokens)), None)
 
 

@@ -32,13 +32,19 @@ _BLOCKS_PER_SM = {
 }
 # For an 8-bit cache: those CTAs, and each warp's stages.
 _QUANTIZED_TILINGS = {
-    (64, 16, False): (4, 5),
+    (64, 8, False): (4, 4),
+    (64, 16, False): (4, 3),
     (64, 32, False): (3, 5),
-    (128, 16, False): (3, 4),
+    (128, 8, False): (4, 3),
+    (128, 16, False): (3, 3),
     (128, 32, False): (2, 5),
+    (256, 8, False): (2, 3),
     (256, 16, False): (2, 3),
-    (64, 16, True): (3, 5),
-    (128, 16, True): (2, 4),
+    (64, 8, True): (4, 4),
+    (64, 16, True): (3, 3),
+    (128, 8, True): (3, 3),
+    (128, 16, True): (2, 3),
+    (256, 8, True): (2, 3),
     (256, 16, True): (2, 3),
 }
 _LARGEST_HEAD = 256
@@ -85,7 +91,11 @@ _QUANTIZED = [
 ]
 # K and V may have any pair of formats, so only a sample is declared.
 _QUANTIZED_SAMPLE = [
-    *(each._replace(k_format=name, v_format=name) for each, name in zip(_QUANTIZED, cycle(("int8", "e4m3")))),
+    *(
+        each._replace(k_format=name, v_format=name)
+        for each, name in zip(_QUANTIZED, cycle(("int8", "e4m3", "e4m3", "e4m3", "int8")))
+        if not each.masked or (each.head_size, each.rows) in ((64, 16), (256, 8))
+    ),
     _GENERAL["float32"]._replace(k_format="e4m3", v_format="int8"),
 ]
 
@@ -248,7 +258,7 @@ def _choose(problem: Decoding, gpu: Gpu) -> Variant | latent.Variant:
         reason = "its indices need 64 bits"
     else:
         call_log.note("tensor cores, because the dtype, head sizes and strides fit")
-        return variants[-1 if q.shape[1] * q.shape[2] > 16 * k.shape[2] else 0]
+        return next((each for each in variants if q.shape[1] * q.shape[2] <= each.rows * k.shape[2]), variants[-1])
     call_log.note(f"no tensor cores, because {reason}")
     is_narrow = k.itemsize == 2 or _is_quantized(problem)
     if remedy and is_narrow and len(q) * problem.reach * k.shape[2] * size >= performance.LARGE_ELEMENTS:

@@ -120,9 +120,9 @@ def test_any_call_matches_the_definition_and_paged_equals_contiguous(place, data
 )
 def test_every_variant_with_scores_that_keep_rising_or_falling(request, device, variant):
     """Enough keys for the stages to be reused."""
-    skip_outside_sample(request, not device.is_emulated or (variant.head_size, variant.masked) == (256, False))
+    skip_outside_sample(request, not device.is_emulated or variant[1:3] == (128, 32))
     size = variant.head_size or 20
-    q, k, v = floats((2, 7 if variant.rows == 32 else 2, 6, size), 460)
+    q, k, v = floats((2, {32: 7, 16: 2}.get(variant.rows, 1), 6, size), 460)
     q[..., 0] = np.linspace(-1, 1, 6) * size**0.5
     k[..., 0] = 0.05 * np.arange(460)[:, None]
     arrays = q, *quantized((variant.k_format, variant.v_format), k, v), np.array([460, 70])
