@@ -12,6 +12,7 @@ from cukern._generate import kv_cache
 from cukern._generate.protocols import LanguageModel, Params, Sampling
 from cukern._ops import memory
 from cukern._ops.attention.decode.api import attention_decode
+from cukern._ops.attention.decode.append import append_kv
 from cukern._ops.elementwise.api import add
 from cukern._ops.reduce.api import argmax
 from cukern._ops.sampling import scores
@@ -55,7 +56,7 @@ def _step(model: LanguageModel, params: Params, layers: list[tuple[Array, Array]
     token, position, length = state[None, :1], state[1:2], state[2:]
 
     def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
-        kv_cache.store_token(model._device, layers[layer], (k, v), position)
+        append_kv(*layers[layer], k, v, position)
         return attention_decode(q, *layers[layer], length)
 
     x = model._hidden_states(params, token, position, attend)

@@ -115,6 +115,4 @@ def _large_calls() -> list[tuple[str, Layout, list[Layout | None]]]:
         # Activations
         ("gelu_tanh", x, [x]),
         ("swiglu", x, [x, x]),
-        # Keys and values, into the cache
-        ("move", x._replace(strides=(2**23, 2**12, 2)), [x._replace(strides=(2**24, 2**13, 2))]),
     ]
