@@ -1,4 +1,5 @@
-// wgmma on int8 operands, whose int32 sums are exact. It is in use only for N = 128.
+// The forms of wgmma that only 8-bit attention uses: int8 operands, whose int32 sums are exact, and two more
+// widths.
 #pragma once
 #include "sm90/wgmma.cuh"
 
@@ -8,6 +9,13 @@ namespace ck::sm90 {
 using IntAccumulator = Values<int, 64>;
 
 // clang-format off
+#define CK_SLOTS_72 CK_SLOTS_64 ", %32, %33, %34, %35"
+#define CK_SLOTS_136 CK_SLOTS_128 ", %64, %65, %66, %67"
+#define CK_BIND_72 CK_BIND_64, "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35])
+#define CK_BIND_136 CK_BIND_128, "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67])
+CK_WGMMA(72, "%36", "%37", "%38", "%39", "%40", "%41", "%42")
+CK_WGMMA(136, "%68", "%69", "%70", "%71", "%72", "%73", "%74")
+
 #define CK_BIND_INTS(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3]), \
                         "+r"(d[i + 4]), "+r"(d[i + 5]), "+r"(d[i + 6]), "+r"(d[i + 7])
 

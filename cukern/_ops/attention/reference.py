@@ -204,11 +204,11 @@ def _attend(problem: Problem, work: _WorkTile) -> tuple[Array, Array]:
         base = np.where(row_max == -np.inf, 0, row_max)  # -inf minus -inf would be NaN
         s -= base
         p, shrink = np.exp(s, dtype=q.dtype), np.exp(old_max - base)
+        if problem.options.int8:
+            p = int8.rounded_probabilities(p)
         terms = _matmul(problem, p, np.insert(v, v_size, 1, axis=3))
-        if problem.options.dropped or problem.options.int8:  # the sum is of P as it was
-            p = int8.rounded_probabilities(p) if problem.options.int8 else p
-            p = p * _kept(problem, work, keys) if problem.options.dropped else p
-            terms[..., :-1] = _matmul(problem, p, v) * problem.options.kept_scale
+        if problem.options.dropped:
+            terms[..., :-1] = _matmul(problem, p * _kept(problem, work, keys), v) * problem.options.kept_scale
         sums = sums * shrink + terms
 
     total = sums[..., -1:]

@@ -39,11 +39,14 @@ def has_8_bit_products(path, q, v):
 
 
 def in_e4m3(p, nudge):
-    """Each block of P is rounded relative to its largest value."""
-    blocks = np.split(p, range(BLOCK, p.shape[3], BLOCK), axis=3)
-    units = [np.maximum(x.max(axis=3, keepdims=True, initial=0), 1e-300) / 256 for x in blocks]
-    rounded = [(x / unit * nudge).astype(ml_dtypes.float8_e4m3fn) for x, unit in zip(blocks, units, strict=True)]
-    return np.concatenate([x.astype(F64) * unit for x, unit in zip(rounded, units, strict=True)], axis=3)
+    """In each block, the largest of P becomes 256, whose code is 120. Each octave below it is 8 codes less."""
+    blocks = []
+    for x in np.split(p, range(BLOCK, p.shape[3], BLOCK), axis=3):
+        top = np.maximum(x.max(axis=3, keepdims=True, initial=0), 1e-300)
+        codes = np.rint(120 - 0.46 + 8 * np.log2(np.maximum(x / top * nudge, 1e-9))).clip(0, 120).astype(int)
+        exponent, fraction = np.divmod(codes, 8)
+        blocks.append(np.where(exponent, 1 + fraction / 8, fraction / 4) * 2.0 ** (exponent - 15) * top)
+    return np.concatenate(blocks, axis=3)
 
 
 def check(path, results, q, k, v, options):
@@ -63,17 +66,21 @@ def check(path, results, q, k, v, options):
     # A weight that close to a tie may round either way.
     nudge = 1 + np.minimum(2 * score_error, 0.5)
     low, high = (in_e4m3(truth.p, x) if rounds_p else truth.p for x in (1 / nudge, nudge))
-    exact, ties = (low + high) / 2 * truth.kept @ truth.v, (high - low) / 2 * truth.kept @ abs(truth.v)
+    p, doubt = (low + high) / 2, (high - low) / 2
+    total = p.sum(axis=3, keepdims=True) + truth.p_sink
+    total = np.where(total == 0, 1, total)
+    total_error = doubt.sum(axis=3, keepdims=True) / total + (SUM_ERROR if rounds_p else 0)
+    exact = p / total * truth.kept @ truth.v
     limits = ml_dtypes.finfo(q.dtype)
-    allowed = ties + (SUM_ERROR + 2 * score_error) * (truth.p * truth.kept @ abs(truth.v))
+    allowed = (doubt + (SUM_ERROR + 2 * score_error) * p) / total * truth.kept @ abs(truth.v) + total_error * abs(exact)
     allowed += float(limits.eps) / 2 * abs(exact) + float(limits.smallest_subnormal)
     assert np.isfinite(out.astype(F32)).all()
     oracle.assert_within("out", out, exact.swapaxes(1, 2), allowed.swapaxes(1, 2))
 
-    exact_lse = truth.lse[..., 0] + terms
+    exact_lse = (truth.lse + np.log(total))[..., 0] + terms
     assert (np.isfinite(lse) == np.isfinite(exact_lse)).all()
     assert not np.isnan(lse).any()
-    lse_error = score_error[..., 0] + 2.0**-18 * (abs(terms) + oracle.largest(terms))
+    lse_error = (score_error + total_error)[..., 0] + 2.0**-18 * (abs(terms) + oracle.largest(terms))
     return oracle.assert_within("lse", lse, exact_lse, lse_error)
 
 

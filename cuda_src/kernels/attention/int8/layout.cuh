@@ -3,8 +3,8 @@
 // Each sequence's keys are cut into blocks of KEY_BLOCK from its start, and the last is padded with zeros. A
 // block takes a *slot* in each of these arrays, and a sequence with no keys has one block of zeros.
 //
-//   K        (KV heads, slots, KEY_BLOCK, head size)   int8
-//   V^T      (KV heads, slots, head size, KEY_BLOCK)   e4m3
+//   K        (KV heads, slots, KEY_BLOCK, head size)       int8
+//   V^T      (KV heads, slots, head size + 1, KEY_BLOCK)   e4m3; the last row is ones, which sum P
 //   scales   (KV heads, slots)
 //
 // 8-bit wgmma takes only K-major operands, hence the transpose. In each 16 columns of V^T the keys are in the

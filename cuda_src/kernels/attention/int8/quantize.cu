@@ -303,11 +303,13 @@ CK_DEVICE void quantize_values(const Params& params, const Block& block, Shared&
     });
     __syncthreads();  // the block must be transposed before any thread reads it
     const int slot = block.slot(params);
-    Chunk* const to = reinterpret_cast<Chunk*>(params.v.to.data + i64(slot) * (KEY_BLOCK * DIM));
+    Chunk* const to = reinterpret_cast<Chunk*>(params.v.to.data + i64(slot) * ((DIM + 1) * KEY_BLOCK));
     unrolled<ROWS>([&](int n) {
       const int chunk = n * THREADS + threadIdx.x;
       store_chunk(to + chunk, load_chunk(&word_at(chunk / 8, chunk % 8 * 4)));
     });
+    constexpr u32 ONES = 0x38383838;
+    if (threadIdx.x < 8) store_chunk(to + ROWS * THREADS + threadIdx.x, {ONES, ONES, ONES, ONES});
     if (threadIdx.x == 0) params.slots.scales[slot].v = scale;
   }
 }

@@ -42,8 +42,8 @@ class Codes(NamedTuple):
 
     def kv_sources(self, cluster: int) -> Fields:
         """The Hopper kernel's fields `k`, `v` and `paging`. A slot is a batch of a tensor map."""
-        views = {"k": self.k[:, :, None], "v": self.v[:, :, None]}
-        maps = {name: TensorMap(x.data.ptr, x.shape, x.strides, x.shape[1] // cluster) for name, x in views.items()}
+        tiles = {"k": (self.k[:, :, None], KEY_BLOCK), "v": (self.v[:, :, None], self.k.shape[2] + 16)}  # see VTile
+        maps = {name: TensorMap(x.data.ptr, x.shape, x.strides, rows // cluster) for name, (x, rows) in tiles.items()}
         return maps | {"paging": None}
 
 
@@ -68,7 +68,7 @@ def codes(problem: Problem, described: Fields, lse_terms: Array | None) -> Codes
     per_batch = sequences.slots(problem, problem.keys, KEY_BLOCK)
     total = kv_heads * batches * per_batch
     q = runtime.empty((batches, q_len, heads, dim), _BYTES)
-    k, v = runtime.empty((total, KEY_BLOCK, dim), _BYTES), runtime.empty((total, dim, KEY_BLOCK), _BYTES)
+    k, v = runtime.empty((total, KEY_BLOCK, dim), _BYTES), runtime.empty((total, dim + 1, KEY_BLOCK), _BYTES)
     scales = {
         "q": arrays.row_array(problem, runtime.empty((batches, heads, q_len), FLOAT32)),
         "slots": {"scales": runtime.empty((total, 2), FLOAT32), "count": total // kv_heads, "per_sequence": per_batch},

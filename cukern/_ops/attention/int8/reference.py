@@ -11,7 +11,7 @@ from cukern._ops.quantized.reference import dequantize, quantize
 
 KEY_BLOCK = 128
 MAX_HEAD_SIZE = 256
-_ROTATED, _SAMPLES, _LARGEST_P = 64, 15, 256
+_ROTATED, _SAMPLES, _TOP_CODE = 64, 15, 120 - 0.46
 _SIGNS = np.array([-0.125 if 0x9E3779B97F4A7C15 >> bit & 1 else 0.125 for bit in range(_ROTATED)], FLOAT32)
 
 
@@ -40,10 +40,11 @@ def widened(problem: Problem) -> tuple[Problem, Array]:
 
 
 def rounded_probabilities(p: Array) -> Array:
-    """P in e4m3, relative to its largest value in each block of keys. It must start at a block's first key."""
+    """P in e4m3, as hopper/forward/int8.cuh rounds it. It must start at a block's first key."""
     largest = np.maximum.reduceat(p, range(0, p.shape[-1], KEY_BLOCK), axis=-1)
-    largest = np.where(largest == 0, 1, largest).repeat(KEY_BLOCK, axis=-1)[..., : p.shape[-1]]
-    return (p / largest * _LARGEST_P).astype(formats.float8_dtype("e4m3")).astype(p.dtype) / _LARGEST_P * largest
+    largest = largest.repeat(KEY_BLOCK, axis=-1)[..., : p.shape[-1]]
+    codes = np.fmax(np.rint(8 * np.log2(p / largest) + _TOP_CODE), 0).astype(np.uint8)
+    return codes.view(formats.float8_dtype("e4m3")).astype(p.dtype) / 256 * largest
 
 
 def _centre(k: Array) -> Array:

@@ -30,8 +30,9 @@ struct Config {
   static constexpr int BLOCK_M = 64 * CONSUMERS;  // queries in a work tile
   static constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
   static constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS);
-  static constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : PAGED ? 56 : 40;
-  static constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : PAGED ? 224 : 232;
+  static constexpr bool LEAN_PRODUCER = INT8 && V_DIM > 64 && !MASKED && !MaskFunction::EXISTS;
+  static constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : LEAN_PRODUCER ? 24 : PAGED ? 56 : 40;
+  static constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : LEAN_PRODUCER ? 240 : PAGED ? 224 : 232;
 };
 
 struct MapSteps {
@@ -56,10 +57,11 @@ struct Params {
 // The consumers cannot count the tiles that a mask leaves, so the producer tells them of each.
 constexpr bool SKIPS_TILES = ColumnTiles<Config>::SKIPS;
 
-// A tile of 8-bit codes is one slab, and that of V is transposed.
+// A tile of 8-bit codes is one slab, and that of V is transposed. That has a row of ones, and then
+// TMA fills it with zeros to a height that two CTAs can halve.
 using QTile = Tile<64, INT8 ? SLAB_COLUMNS : Config::QK_DIM>;
 using KTile = Tile<Config::BLOCK_N, INT8 ? SLAB_COLUMNS : Config::QK_DIM>;
-using VTile = Choose<INT8, Tile<Config::V_DIM, SLAB_COLUMNS>, Tile<Config::BLOCK_N, Config::V_DIM>>;
+using VTile = Choose<INT8, Tile<Config::V_DIM + 16, SLAB_COLUMNS>, Tile<Config::BLOCK_N, Config::V_DIM>>;
 static_assert(!INT8 || Config::BLOCK_N == KEY_BLOCK);
 using OutTile = Tile<16, Config::OUT_COLUMNS>;
 

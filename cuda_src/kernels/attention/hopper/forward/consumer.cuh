@@ -91,7 +91,12 @@ class Consumer {
   CK_DEVICE void iterate_within_work_tile(bool has_output) {
     const KvPosition k_at = wait_for_k();
     const KvPosition v_at = issue_qk_and_pv(k_at, has_output);
-    if constexpr (IS_INT8) fetch_scales<false>(), wait_for_pv<1>(v_at);
+    if constexpr (IS_INT8) {
+      wait_for_pv<1>(v_at);
+      fetch_scales<false>();
+      shared.kv_pipeline.wait(
+          k_at);  // it only ends the basic block, as below, so that the promotion overlaps Q K^T
+    }
     wait_for_qk();
     const bool rescaled = compute_p<false>(k_at);
     if constexpr (!IS_INT8) {
@@ -144,8 +149,9 @@ class Consumer {
   CK_DEVICE void last_iteration(WorkPosition finished, bool has_output) {
     const KvPosition v_at = issue_pv(has_output);
     float normaliser[2];
+    if constexpr (IS_INT8) wait_for_pv(v_at);  // it also gives l
     finish_softmax(shared.work_queue[finished], normaliser);
-    wait_for_pv(v_at);
+    if constexpr (!IS_INT8) wait_for_pv(v_at);
     end_work_tile(finished, normaliser);
     wait_for_stores_to_read();  // shared memory is freed when the CTA exits, so TMA must have read O
   }
@@ -255,7 +261,7 @@ class Consumer {
       softmax.begin_work_tile(params.scales, work, first_slot(params, work), work.first_row + 16 * warp,
                               lane);
     }
-    softmax.fetch_scales(params.scales, SKIPS_TILES ? first_key : first_key - N);
+    softmax.fetch_scales(params.scales, SKIPS_TILES ? first_key : first_key - N, params.constants.log2_scale);
   }
 
   // Does what needs no scores yet, while the GEMM for them runs.

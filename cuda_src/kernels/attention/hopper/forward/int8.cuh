@@ -1,14 +1,19 @@
 // The arithmetic of 8-bit attention, on the codes that int8/quantize.cu writes. For each K/V tile j:
 //
-//   S   = (Q's scale) (K_j's scale) Q K_j^T    in int8, with exact sums
-//   P   = 256 exp(S - rowmax(S))               in e4m3
-//   w   = exp(rowmax(S) - m) / 256
-//   l   = l + w rowsum(P)                      before P is rounded
-//   O   = O + w (V_j's scale) dropout(P) V_j
+//   S = (Q's scale) (K_j's scale) Q K_j^T    in int8, with exact sums
+//   P = 256 exp(S - rowmax(S))               in e4m3
+//   w = exp(rowmax(S) - m) / 256
+//   l = l + w rowsum(P)
+//   O = O + w (V_j's scale) dropout(P) V_j
 //
 // P is relative to its own tile's maximum, so it has e4m3's whole range in every tile, and its largest value
 // is exact. The FP8 tensor cores keep only about 13 fraction bits of a sum, so each tile's P V starts from
 // zero, and the last line promotes it to float32. m is raised lazily, as in tiled/softmax.cuh.
+//
+// No exponential is taken for P. A float's bits, read as an integer, are nearly linear in its logarithm, so
+// rounding 8 log2(P) plus a constant gives P's code; Schraudolph, "A Fast, Compact Approximation of the
+// Exponential Function", 1999. With e4m3's three fraction bits, that errs by 3.1% in the mean square, where
+// rounding to the nearest errs by 2.6%. rowsum(P) is one more column of P V.
 #pragma once
 #include "core/float8.cuh"
 #include "kernels/attention/int8/layout.cuh"
@@ -27,11 +32,13 @@ struct Scales {
 template <int V_DIM>
 class Int8Softmax : public LazySoftmax<bfloat16, KEY_BLOCK> {
   using Kept = KeptBits<false, KEY_BLOCK>;
+  // 120 is the code of 256. A code's value lies on a chord above the curve 2^x, by 0.46 codes on average.
+  static constexpr float CODES_PER_OCTAVE = 8, TOP_CODE = 120 - 0.46f;
+  static constexpr float FLOAT16_UNIT = 0x1p-24f;  // its least subnormal
 
  public:
   sm90::IntAccumulator dots;
-  Values<Values<u32, 4>, KEY_BLOCK / 32> p;
-  sm80::Accumulator<V_DIM> pv;
+  sm80::Accumulator<V_DIM + 8> pv;
 
   CK_DEVICE void begin_work_tile(const Scales& scales, const WorkTile& work, int slot, int warp_row,
                                  int lane) {
@@ -43,18 +50,29 @@ class Int8Softmax : public LazySoftmax<bfloat16, KEY_BLOCK> {
     });
   }
 
-  CK_DEVICE void fetch_scales(const Scales& scales, int key) {
+  // The tile before must have been promoted.
+  CK_DEVICE void fetch_scales(const Scales& scales, int key, float log2_scale) {
     const BlockScales* const at = scales.slots.scales + (first_slot + u32(key) / KEY_BLOCK);
     block = bit_cast<BlockScales>(__ldg(reinterpret_cast<const float2*>(at)));
+    // A dot product is below 2^21. With finer steps, the rounding of a top score is too small to move its
+    // code.
+    const auto is_fine = [&](int r) { return q_scale[r] * block.k * log2_scale <= 0x1p-6f; };
+    is_coarse = !__all_sync(ALL_LANES, is_fine(0) & is_fine(1));
   }
 
   CK_DEVICE void issue_pv(u32 v) {
-    unrolled<V_DIM / 2>([&](int i) { asm volatile("" : "=f"(pv[i])); });  // the old values need not be kept
+    unrolled<V_DIM / 2 + 4>([&](int i) {
+      asm volatile("" : "=f"(pv[i]));
+    });  // the old values need not be kept
     sm90::wgmma_async_fp8_slab<false, false>(pv, p, v);
   }
 
-  CK_DEVICE void promote(sm80::Accumulator<V_DIM>& o) const {
-    unrolled<V_DIM / 2>([&](int i) { o[i] = fmaf(pv[i], pv_weight[o.row_of(i)], o[i]); });
+  CK_DEVICE void promote(sm80::Accumulator<V_DIM>& o) {
+    const auto of_values = tabulate<ROWS>([&](int r) { return weight[r] * block.v; });
+    unrolled<V_DIM / 2>([&](int i) { o[i] = fmaf(pv[i], of_values[o.row_of(i)], o[i]); });
+    // The first lane of each quad gets the sum, and the others get 0.
+    if constexpr (!DROPS)
+      unrolled<ROWS>([&](int r) { sum[r] = fmaf(pv[pv.index(r, V_DIM / 4)], weight[r], sum[r]); });
     o.pin();
   }
 
@@ -62,46 +80,54 @@ class Int8Softmax : public LazySoftmax<bfloat16, KEY_BLOCK> {
   // may be otherwise. Returns whether O must be rescaled.
   template <bool FIRST_TILE, class ApplyPolicy>
   CK_DEVICE bool update(bool needs_policy, float log2_scale, ApplyPolicy apply_policy, const Kept& kept) {
+    constexpr float SLOPE = CODES_PER_OCTAVE * FLOAT16_UNIT, TOP = TOP_CODE * FLOAT16_UNIT;
     const auto unit = tabulate<ROWS>([&](int r) { return q_scale[r] * block.k; });
     const auto step = tabulate<ROWS>([&](int r) { return unit[r] * log2_scale; });
-    ByRow level, tile_sum;  // P = 2^(score - level)
-    // A dot product is below 2^21. With steps up to 1, rounding `level` then cannot push P past e4m3's 448.
-    if (needs_policy || __any_sync(ALL_LANES, !(step[0] <= 1 && step[1] <= 1))) {
+    ByRow top;  // the largest score, in units of log 2
+    if (needs_policy | is_coarse) {
       Scores s;
       unrolled<Scores::SIZE>([&](int i) { s[i] = float(dots[i]) * unit[s.row_of(i)]; });
       apply_policy(s);
-      const auto top = tabulate<ROWS>([&](int r) { return lanes_max<4>(lane_max<float>(s, r)); });
-      const auto base = tabulate<ROWS>([&](int r) { return top[r] == -infinity() ? 0 : top[r]; });
-      level = tabulate<ROWS>([&](int r) { return fmaf(top[r], log2_scale, -HEADROOM); });
-      tile_sum = exponentiate(kept, [&](int i, int r) { return fmaf(s[i] - base[r], log2_scale, HEADROOM); });
+      const auto largest = tabulate<ROWS>([&](int r) { return lanes_max<4>(lane_max<float>(s, r)); });
+      const auto base = tabulate<ROWS>([&](int r) { return largest[r] == -infinity() ? 0 : largest[r]; });
+      top = tabulate<ROWS>([&](int r) { return largest[r] * log2_scale; });
+      set_p([&](int i, int r) { return fmaf(s[i] - base[r], log2_scale * SLOPE, TOP); });
     } else {
-      level = tabulate<ROWS>([&](int r) { return fmaf(float(largest_dot(r)), step[r], -HEADROOM); });
-      tile_sum = exponentiate(kept, [&](int i, int r) { return fmaf(float(dots[i]), step[r], -level[r]); });
+      top = tabulate<ROWS>([&](int r) { return float(largest_dot(r)) * step[r]; });
+      set_p([&](int i, int r) { return fmaf(float(dots[i]), step[r] * SLOPE, fmaf(top[r], -SLOPE, TOP)); });
     }
-    const bool rescales =
-        !FIRST_TILE && __any_sync(ALL_LANES, (level[0] > row_max[0]) | (level[1] > row_max[1]));
-    unrolled<ROWS>([&](int r) {
-      if constexpr (FIRST_TILE) row_max[r] = level[r] + HEADROOM, sum[r] = 0;
-    });
+
+    if constexpr (FIRST_TILE) unrolled<ROWS>([&](int r) { row_max[r] = top[r], sum[r] = 0; });
+    const auto rises = tabulate<ROWS>([&](int r) { return top[r] - HEADROOM > row_max[r]; });
+    const bool rescales = !FIRST_TILE && __any_sync(ALL_LANES, rises[0] | rises[1]);
     if (rescales) {
       unrolled<ROWS>([&](int r) {
-        const bool rises = level[r] > row_max[r];
-        factor[r] = rises ? ptx::exp2_approx(row_max[r] - (level[r] + HEADROOM)) : 1;
-        if (rises) row_max[r] = level[r] + HEADROOM;
+        factor[r] = rises[r] ? ptx::exp2_approx(row_max[r] - top[r]) : 1;
         sum[r] *= factor[r];
+        if (rises[r]) row_max[r] = top[r];
       });
     }
     unrolled<ROWS>([&](int r) {
-      const float weight = ptx::exp2_approx(level[r] - fmaxf(row_max[r], -0x1.fffffep127f));  // not inf - inf
-      sum[r] = fmaf(tile_sum[r], weight, sum[r]), pv_weight[r] = weight * block.v;
+      const float reference = fmaxf(row_max[r], -0x1.fffffep127f);  // -inf minus -inf would be NaN
+      weight[r] = ptx::exp2_approx(top[r] - reference) * (1.f / 256);
     });
+    if constexpr (DROPS) sum_and_drop(kept);
     return rescales;
   }
 
  private:
+  // A word holds four keys of one row.
+  Values<Values<u32, 4>, KEY_BLOCK / 32> p;
   int first_slot;
-  float q_scale[ROWS], pv_weight[ROWS];
+  float q_scale[ROWS];
   BlockScales block;
+  bool is_coarse;      // warp-uniform
+  float weight[ROWS];  // of the tile in `p`
+
+  static constexpr int WORDS = Scores::SIZE / 4;
+  static CK_DEVICE constexpr int score_at(int word, int byte) {
+    return Scores::index(word % 2, word / 2 * 4 + byte);
+  }
 
   CK_DEVICE int largest_dot(int r) const {
     const auto at = [&](int e) { return dots[Scores::index(r, e)]; };
@@ -114,21 +140,32 @@ class Int8Softmax : public LazySoftmax<bfloat16, KEY_BLOCK> {
     return top;
   }
 
-  // Sets P to 2^exponent(i, row), and returns this lane's sums. A word of P holds four keys of one row.
-  template <class Exponent>
-  CK_DEVICE ByRow exponentiate(const Kept& kept, Exponent exponent) {
-    ByRow total;
-    unrolled<Scores::SIZE / 4>([&](int word) {
-      const int r = word % 2;
-      const auto index = [&](int e) { return Scores::index(r, word / 2 * 4 + e); };
-      auto x = tabulate<4>([&](int e) { return ptx::exp2_approx(exponent(index(e), r)); });
-      const float of_word = (x[0] + x[1]) + (x[2] + x[3]);
-      total[r] = word < ROWS ? of_word : total[r] + of_word;
-      if constexpr (DROPS) unrolled<4>([&](int e) { x[e] = kept.is_kept(index(e)) ? x[e] : 0; });
-      p[word / 4][word % 4] =
-          u32(narrow_float8_pair<e4m3>(x[2], x[3])) << 16 | narrow_float8_pair<e4m3>(x[0], x[1]);
+  // code(i, row) is in units of FLOAT16_UNIT, so one conversion rounds two codes to integers, and clamps them
+  // at 0. It turns NaN into 0x7fff, whose low byte is e4m3's NaN.
+  template <class Code>
+  CK_DEVICE void set_p(Code code) {
+    unrolled<WORDS>([&](int word) {
+      const auto pairs = tabulate<2>([&](int n) {
+        const float low = code(score_at(word, 2 * n), word % 2),
+                    high = code(score_at(word, 2 * n + 1), word % 2);
+        u32 pair;
+        asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+        return pair;
+      });
+      p[word / 4][word % 4] = __byte_perm(pairs[0], pairs[1], 0x6420);
     });
-    return total;
+  }
+
+  // l is the sum before dropout, so P V cannot give it.
+  CK_DEVICE void sum_and_drop(const Kept& kept) {
+    unrolled<WORDS>([&](int word) {
+      u32& codes = p[word / 4][word % 4];
+      const auto low = widen_float8_pair<e4m3>(codes), high = widen_float8_pair<e4m3>(codes >> 16);
+      sum[word % 2] = fmaf((low[0] + low[1]) + (high[0] + high[1]), weight[word % 2], sum[word % 2]);
+      unrolled<4>([&](int byte) {
+        if (!kept.is_kept(score_at(word, byte))) codes &= ~(0xffu << 8 * byte);
+      });
+    });
   }
 };
 

@@ -20,7 +20,10 @@ class KvLoader {
     Keys keys{
         {key, int(params.constants.group.quotient(work.head)), PAGED ? work.sequence : work.kv_coordinate},
         work.kv_len};
-    if constexpr (INT8) keys.first = {0, 0, first_slot(params, work) + key / KEY_BLOCK};
+    if constexpr (INT8) {
+      keys.first = {0, 0, first_slot(params, work) + int(u32(key) / KEY_BLOCK)};
+      ptx::prefetch_l1(params.scales.slots.scales + keys.first.batch);  // for the consumers
+    }
     load(shared.kv[next_stage.stage()].k, params.k, params.paging.k, params.steps.k, keys);
     load_pending_v();
     pending_v = keys, has_started = true;
