@@ -12,7 +12,7 @@ from cukern._ops.experts.thin import has_whole_chunks
 from cukern._ops.index.cuda import sorted_by_index
 
 _THREADS = 256
-_MOST_UNSORTED = 2048  # Counting takes one launch, where sorting takes four, but time that is quadratic in the pairs.
+_MOST_UNSORTED = 2048  # as in route.cu. Counting takes one launch, and sorting four, but its time is quadratic.
 
 ROUTE = Kernel("moe_route", "kernels/experts/route.cu")
 PERMUTE = Kernel("moe_permute", "kernels/experts/permute.cu", element=FLOAT_NAMES)

@@ -7,7 +7,9 @@ from cukern._cuda import CHUNK_BYTES, Kernel, ceil_div, runtime
 from cukern._dispatch import Array
 from cukern._ops.gemm import thin
 
-_MOST_MEAN_ROWS = 16  # With more rows in a group, reading its weights once for each tile costs too much.
+# With more rows in a group, the tiled kernels are faster. Hopper's takes over sooner.
+_MOST_MEAN_ROWS, _MOST_MEAN_ROWS_ON_HOPPER = 16, 8
+_WAVES = 8  # Many CTAs have no rows, and short ones even out the rest.
 _MOST_GROUPS = 1024  # Each CTA goes through the offsets.
 
 KERNEL = Kernel(
@@ -29,7 +31,8 @@ def takes(rows: int, x: Array, weights: Array) -> bool:
     """Whether this kernel can multiply `rows` rows that come from `x`, and is the fastest for them."""
     if not (rows and weights.size and float_name(x.dtype) in HALF_NAMES and len(weights) <= _MOST_GROUPS):
         return False
-    return rows <= _MOST_MEAN_ROWS * len(weights) and has_whole_chunks(x) and has_whole_chunks(weights)
+    most = _MOST_MEAN_ROWS_ON_HOPPER if runtime.current_gpu().capability == (9, 0) else _MOST_MEAN_ROWS
+    return rows <= most * len(weights) and has_whole_chunks(x) and has_whole_chunks(weights)
 
 
 def gemm(x: Array, weights: Array, offsets: Array) -> Array:
@@ -53,7 +56,7 @@ def _launch(rows: int, x: Array, weights: Array, offsets: Array, **fields: Array
     slots = (rows + (block_m - 1) * occupied) // block_m
     blocks = slots * ceil_div(n, thin.BLOCK_N)
     KERNEL.launch(
-        thin.grid(runtime.current_gpu(), blocks, k),
+        thin.grid(runtime.current_gpu(), blocks, k, _WAVES),
         (x.dtype.name, block_m),
         a=x,
         b=weights,

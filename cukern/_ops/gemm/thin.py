@@ -56,9 +56,9 @@ def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> Non
     )
 
 
-def grid(gpu: Gpu, blocks: int, k: int) -> Grid:
-    """For a kernel on thin.cuh. The fewer the CTAs, the more warps split K in each."""
-    fitting = 1 << max(gpu.multiprocessors * _WARPS_PER_SM // blocks, 2).bit_length() - 1
+def grid(gpu: Gpu, blocks: int, k: int, waves: int = 1) -> Grid:
+    """For a kernel on thin.cuh. Each CTA has as many warps to split K as fill the GPU `waves` times."""
+    fitting = 1 << max(waves * gpu.multiprocessors * _WARPS_PER_SM // blocks, 2).bit_length() - 1
     warps = min(power_of_two(ceil_div(k, _WARP_K), _MAX_WARPS), fitting)
     return Grid(blocks, 32 * warps, shared_bytes=KERNEL.dynamic_shared_bytes * warps // _MAX_WARPS, pdl=True)
 

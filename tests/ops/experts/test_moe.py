@@ -193,3 +193,14 @@ def test_one_array_of_pairs_by_width_is_alive_at_a_time(cupy):
     with cupy.cuda.using_allocator(allocate):
         BOTH(dy, *arguments)
     assert 8 * dy.nbytes < peak < 1.9 * 8 * dy.nbytes
+
+
+@pytest.mark.huge
+@each("dtype", [BF16, F32])
+def test_rows_whose_offsets_do_not_fit_32_bits(cupy, dtype):
+    arrays = draw_mixture(0, dtype, (37,), 8, 5, 2056, 16)
+    tiled = [ck.tile(cupy.asarray(x), (3600, 1)) for x in arrays[:4]]
+    assert tiled[2].size * 2056 > 2**31
+    results = BOTH(*tiled, *map(cupy.asarray, arrays[4:]))
+    for rows in (np.s_[:37], np.s_[-37:]):
+        bounded.check([x[rows] for x in results[:3]], oracle.moe(*arrays)[:3])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cukern as ck
+from cukern._base import performance
 from cukern._dispatch import plans
 from tests.emulator import dry_hopper
 from tests.helpers.support import BF16, F32, F64, each, with_gradients
@@ -59,3 +60,17 @@ def test_a_replay_on_new_arrays_launches_what_the_steps_do(name):
         assert expected in names
         assert avoided not in names
         assert all(plan for plan, _ in plans.cache.values())
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "message"), [((F64, F64), "grouped product in float64"), ((F32, BF16), "weights is bfloat16 but x is")]
+)
+@pytest.mark.filterwarnings("error")
+def test_a_large_call_on_a_slow_path_warns(monkeypatch, dtypes, message):
+    monkeypatch.setattr(performance, "_reported", set())
+    with dry_hopper.activate() as gpu, ck.checks(False):
+        x, weights = gpu.cupy.empty((4096, 1024), dtypes[0]), gpu.cupy.empty((8, 1024, 1024), dtypes[1])
+        offsets = gpu.cupy.empty(9, np.int32)
+        with pytest.raises(ck.PerformanceWarning, match=message):
+            ck.grouped_linear(x, weights, offsets)
+        ck.grouped_linear(x[:50, :64], weights[:, :64, :64], offsets)
