@@ -74,7 +74,7 @@ def print_append(contest: Contest, batches: int, tokens: int) -> None:
     caches = in_each_format([cupy.from_dlpack(normal(batches, 4096, 8, 128)) for _ in "kv"])
     positions = cupy.from_dlpack(torch.arange(tokens, device="cuda"))
     calls: dict[str, Callable[[], Any]] = {
-        name: partial(ck.append_kv, *pair, k, v, positions) for name, pair in caches.items()
+        name: partial(ck.append_kv, keys, values, k, v, positions) for name, (keys, values) in caches.items()
     }
     for call in calls.values():
         call()
