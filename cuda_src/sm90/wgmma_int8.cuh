@@ -23,7 +23,7 @@ CK_WGMMA(136, "%68", "%69", "%70", "%71", "%72", "%73", "%74")
 template <int K>
 CK_DEVICE void wgmma_async_int8(IntAccumulator& d, u32 a, u32 b) {
   static_assert(K % 32 == 0 && K <= SLAB_ROW_BYTES);
-  unrolled<IntAccumulator::size>([&](int i) { asm volatile("" : "=r"(d[i])); });  // the old values need not be kept
+  unrolled<IntAccumulator::size>([&](int i) { asm volatile("" : "=r"(d[i])); });  // the old values are dead
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < K; k += 32) {

@@ -49,6 +49,14 @@ def in_e4m3(p, nudge):
     return np.concatenate(blocks, axis=3)
 
 
+def cut_from(p):
+    """What the FP8 tensor cores may drop of each term: the bits under 2^-13 of its block's sum. A term has 4 bits."""
+    blocks = np.split(p, range(BLOCK, p.shape[3], BLOCK), axis=3)
+    last_bits = [2.0**-13 * x.sum(axis=3, keepdims=True) for x in blocks]
+    cuts = [np.where(x < 16 * bit, np.minimum(x, bit), 0) for x, bit in zip(blocks, last_bits, strict=True)]
+    return np.concatenate(cuts, axis=3)
+
+
 def check(path, results, q, k, v, options):
     if "q_offsets" in options:
         return _check_packed(path, results, q, k, v, **options)
@@ -66,10 +74,10 @@ def check(path, results, q, k, v, options):
     # A weight that close to a tie may round either way.
     nudge = 1 + np.minimum(2 * score_error, 0.5)
     low, high = (in_e4m3(truth.p, x) if rounds_p else truth.p for x in (1 / nudge, nudge))
-    p, doubt = (low + high) / 2, (high - low) / 2
+    p, doubt = (low + high) / 2, (high - low) / 2 + (cut_from(high) if rounds_p else 0)
     total = p.sum(axis=3, keepdims=True) + truth.p_sink
     total = np.where(total == 0, 1, total)
-    total_error = doubt.sum(axis=3, keepdims=True) / total + (SUM_ERROR if rounds_p else 0)
+    total_error = doubt.sum(axis=3, keepdims=True) / total + (2.0**-10 if rounds_p else 0)
     exact = p / total * truth.kept @ truth.v
     limits = ml_dtypes.finfo(q.dtype)
     allowed = (doubt + (SUM_ERROR + 2 * score_error) * p) / total * truth.kept @ abs(truth.v) + total_error * abs(exact)

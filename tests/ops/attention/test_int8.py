@@ -235,7 +235,7 @@ def test_the_dequantised_values_follow_the_definition():
     q, k, v = with_means(oracle.normal(2, F32, *[(1, 200, 1, 128)] * 3))
     signs = np.diag([(-1) ** (0x9E3779B97F4A7C15 >> bit & 1) for bit in range(64)])
     rotation = np.kron(np.eye(2), signs @ reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8)
-    centre = np.median(k[0, [int((i + 0.5) * 200 / 15) for i in range(15)], 0], axis=0)
+    centre = np.median(k[0, [i * 200 // 16 for i in range(1, 16)], 0], axis=0)
     arrays, terms = int8_oracle.dequantised(q, k, v, {})
     ck.testing.assert_close(terms[0, 0], q[0, :, 0] @ centre / 128**0.5, atol=1e-4)
 

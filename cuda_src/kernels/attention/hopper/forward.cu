@@ -16,9 +16,14 @@
 // The kernel is persistent, with one CTA for each SM, and uses warp specialisation. The first warpgroup is
 // the producer, which loads tiles by TMA (forward/producer.cuh). The other two or three are consumers, which
 // each compute 64 rows by wgmma and ping-pong on the tensor cores (forward/consumer.cuh). tiled/schedule.cuh
-// orders the work tiles. With INT8 the operands are 8-bit codes, and forward/int8.cuh has the arithmetic.
-#include "kernels/attention/hopper/forward/consumer.cuh"
+// orders the work tiles. With INT8 the operands are 8-bit codes, and forward/int8_softmax.cuh has the
+// arithmetic.
 #include "kernels/attention/hopper/forward/producer.cuh"
+#if CK_INT8
+#include "kernels/attention/hopper/forward/int8_consumer.cuh"
+#else
+#include "kernels/attention/hopper/forward/consumer.cuh"
+#endif
 
 using namespace ck;
 using namespace ck::attention;
@@ -60,6 +65,6 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
       if (warp == 2 && params.bias.is_staged && elect_one()) produce_bias<Config>(params, shared, 1);
   } else {
     grow_registers<Config::CONSUMER_REGISTERS>();
-    Consumer<INT8>(params, shared, warp - 4, threadIdx.x % 32).run();
+    Consumer::run(Consumer(params, shared, warp - 4, threadIdx.x % 32));
   }
 }

@@ -11,6 +11,7 @@
 // order 0 1 8 9 2 3 10 11 4 5 12 13 6 7 14 15, which is how a thread's scores fall into an 8-bit A operand.
 #pragma once
 #include "blocks/attention_sequences.cuh"
+#include "sm80/rows.cuh"
 
 namespace ck::attention {
 
@@ -30,6 +31,11 @@ struct KeySlots {
     return kv_head * count +
            (sequences.packed ? u32(kv_start) / KEY_BLOCK + sequence : sequence * per_sequence);
   }
+};
+
+struct Scales {
+  sm80::RowArray q;  // one float32 column
+  KeySlots slots;
 };
 
 }  // namespace ck::attention

@@ -86,9 +86,10 @@ struct Block {
   static CK_DEVICE int first_channel() { return threadIdx.x % LANES * CHANNELS; }
 
   // A thread's four tokens are those that make one word of V^T.
+  static CK_DEVICE constexpr int below(int r) { return r / 2 * 8 + r % 2; }
   static CK_DEVICE int row(int r) {
     const int word = threadIdx.x / LANES;
-    return word / 4 * 16 + word % 4 * 2 + r / 2 * 8 + r % 2;
+    return word / 4 * 16 + word % 4 * 2 + below(r);
   }
 
   CK_DEVICE bool is_unused() const { return index > 0 && index * KEY_BLOCK >= length; }
@@ -96,7 +97,8 @@ struct Block {
 
   template <class T>
   CK_DEVICE T* at(const RowArray& array, int r) const {
-    return reinterpret_cast<T*>(array.at({index * KEY_BLOCK + row(r), head, coordinate}));
+    u8* const first = array.at({index * KEY_BLOCK + row(0), head, coordinate});
+    return reinterpret_cast<T*>(first + below(r) * array.row_stride);
   }
 
   CK_DEVICE int slot(const Params& params) const {
@@ -129,11 +131,11 @@ CK_DEVICE void find_centre(const Params& params, const Block& block, int kv_head
   const Sequence<int>& extent = block.extent;
   const int channel = threadIdx.x;
   if (params.smooths && extent.kv_len > 0 && channel < params.k.from.columns) {
-    const u32 whole = u32(extent.kv_len) / (2 * SAMPLES), rest = u32(extent.kv_len) % (2 * SAMPLES);
+    const u8* const first =
+        params.k.from.at({0, kv_head, extent.batch + extent.kv_start}) + channel * sizeof(Element);
     auto x = tabulate<SAMPLES>([&](int i) {
-      const int key = (2 * i + 1) * whole + (2 * i + 1) * rest / (2 * SAMPLES);
-      const u8* const row = params.k.from.at({key, kv_head, extent.batch + extent.kv_start});
-      return widen(reinterpret_cast<const Element*>(row)[channel]);
+      const u32 key = __umulhi(extent.kv_len, u32(i + 1) << 28);  // so many sixteenths of the length
+      return widen(*reinterpret_cast<const Element*>(first + key * params.k.from.row_stride));
     });
     unrolled<SAMPLES>([&](int i) { x[i] = fabsf(x[i]) < infinity() ? x[i] : 0; });
     // A bubble sort, which stops once the middle is in place.
@@ -266,7 +268,8 @@ CK_DEVICE void quantize_keys(const Params& params, const Block& block, Shared& s
   Rows x = floats(loaded);
   unrolled<ROWS * CHANNELS>([&](int i) {
     const int c = i / ROWS, r = i % ROWS;
-    if (block.has(r)) x[r][c] -= shared.centre[block.first_channel() + c];
+    x[r][c] =
+        fmaf(shared.centre[block.first_channel() + c], block.has(r) ? -1 : 0, x[r][c]);  // padding stays 0
   });
   rotate(x);
   const float scale = quantized::scale_of(block_amax(x, shared), 127);

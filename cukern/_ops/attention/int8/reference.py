@@ -40,7 +40,7 @@ def widened(problem: Problem) -> tuple[Problem, Array]:
 
 
 def rounded_probabilities(p: Array) -> Array:
-    """P in e4m3, as hopper/forward/int8.cuh rounds it. It must start at a block's first key."""
+    """P in e4m3, as hopper/forward/int8_softmax.cuh rounds it. It must start at a block's first key."""
     largest = np.maximum.reduceat(p, range(0, p.shape[-1], KEY_BLOCK), axis=-1)
     largest = largest.repeat(KEY_BLOCK, axis=-1)[..., : p.shape[-1]]
     codes = np.fmax(np.rint(8 * np.log2(p / largest) + _TOP_CODE), 0).astype(np.uint8)
@@ -48,7 +48,7 @@ def rounded_probabilities(p: Array) -> Array:
 
 
 def _centre(k: Array) -> Array:
-    samples = k[np.arange(1, 2 * _SAMPLES, 2) * len(k) // (2 * _SAMPLES)]
+    samples = k[np.arange(1, _SAMPLES + 1) * len(k) // (_SAMPLES + 1)]
     return np.sort(np.where(np.isfinite(samples), samples, 0), axis=0)[_SAMPLES // 2]
 
 

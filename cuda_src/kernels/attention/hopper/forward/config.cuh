@@ -2,8 +2,8 @@
 #pragma once
 #include "core/floats.cuh"
 #include "kernels/attention/hopper/bias.cuh"
-#include "kernels/attention/hopper/forward/int8.cuh"
 #include "kernels/attention/hopper/forward/pages.cuh"
+#include "kernels/attention/int8/layout.cuh"
 
 namespace ck::attention {
 using namespace sm80;
