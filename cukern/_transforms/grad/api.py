@@ -81,7 +81,8 @@ def vjp(f: Callable[..., Any], *args: Tree) -> tuple[Tree, Callable[[Tree], tupl
     (array([10., 10.]), array(3.))
     """
     recording = _Recording(f, args, {}, range(len(args)))
-    value, outputs = recording.untraced(recording.result), trees.leaves(recording.result)
+    value, paths = recording.untraced(recording.result), trees.paths(recording.result)
+    outputs = dict(zip(paths.values(), trees.values(recording.result), strict=True))
     for path, x in outputs.items():
         if not (placement.is_array(x) or isinstance(x, int | float | np.generic)):
             raise TypeError(
@@ -91,7 +92,7 @@ def vjp(f: Callable[..., Any], *args: Tree) -> tuple[Tree, Callable[[Tree], tupl
     one_at_a_time = threading.RLock()  # A function under ck.checkpoint runs again on the one tape.
 
     def pullback(cotangent: Tree) -> tuple[Tree, ...]:
-        given = trees.leaves_like("cotangent", cotangent, "the result", trees.paths(recording.result))
+        given = trees.leaves_like("cotangent", cotangent, "the result", paths)
         seeds = [
             (x.node, _seed(f"cotangent{path}", given[path], x)) for path, x in outputs.items() if recording.owns(x)
         ]
@@ -173,8 +174,11 @@ def _consuming(nodes: list[Node]) -> Iterator[Node]:
 
 
 def _seed(name: str, cotangent: Any, output: Traced) -> Array:
-    device, (_, cotangent) = placement.place(**{"the result": output.value, name: cotangent})
-    cotangent = checks.array(name, checks.constant(name, cotangent), device)
+    device = placement.location(output)
+    # An array on the result's GPU, the common case, need not be adopted.
+    if not runtime.is_device_array(cotangent) or placement.location(cotangent) != device:
+        cotangent = checks.constant(name, placement.place(**{"the result": output.value, name: cotangent})[1][1])
+    cotangent = checks.array(name, cotangent, device)
     if cotangent.shape != output.shape:
         raise ValueError(f"{name} has shape {cotangent.shape}; it must be {output.shape}, as the result has")
     return memory.in_dtype(cotangent, output.dtype)
