@@ -52,7 +52,8 @@ CK_DEVICE void produce_bias(const Params& params, Shared& shared, int heads) {
     };
     // A single buffer is released less than an iteration before its next tile is needed. That hides the
     // latency of L2 but not of DRAM, so the tile is prefetched into L2 first.
-    for_each_tile([&](int, sm90::Origin from, int key) { sm90::prefetch_tile<Tile>(bias.map, from, key); });
+    if constexpr (Config::BIAS_STAGES == 1)
+      for_each_tile([&](int, sm90::Origin from, int key) { sm90::prefetch_tile<Tile>(bias.map, from, key); });
     for_each_tile([&](int consumer, sm90::Origin from, int key) {
       sm90::MBarrier& done = shared.bias_pipeline[consumer].template acquire_for<Tile>(next);
       load_tile(shared.bias[bias_buffer<Config>(consumer, next)], bias.map, from, done, sm90::Evict::NORMAL,

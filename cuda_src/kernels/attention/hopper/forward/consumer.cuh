@@ -65,7 +65,8 @@ class Consumer {
   Operand<Config::Element, N> p;
   Accumulator<Config::V_DIM> o;
   static constexpr bool HAS_SPARE_REGISTERS =
-      Config::CONSUMERS == 2 && !SKIPS_TILES && !ScoreFunction::EXISTS;
+      Config::CONSUMERS == 2 && (!SKIPS_TILES || (Config::V_DIM == 64 && !MaskFunction::EXISTS)) &&
+      !ScoreFunction::EXISTS;
   LazySoftmax<Config::Element, N, 16, HAS_SPARE_REGISTERS ? N / 8 : 4> softmax;
 
   // A ragged work tile may leave this consumer no rows at all.
