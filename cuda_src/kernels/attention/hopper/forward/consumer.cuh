@@ -22,7 +22,8 @@ class Consumer : public ConsumerBase {
   Accumulator<N> s;
   Operand<Config::Element, N> p;
   static constexpr bool HAS_SPARE_REGISTERS =
-      Config::CONSUMERS == 2 && !SKIPS_TILES && !ScoreFunction::EXISTS;
+      Config::CONSUMERS == 2 && (!SKIPS_TILES || (Config::V_DIM == 64 && !MaskFunction::EXISTS)) &&
+      !ScoreFunction::EXISTS;
   LazySoftmax<Config::Element, N, 16, HAS_SPARE_REGISTERS ? N / 8 : 4> softmax;
 
   CK_DEVICE void first_iteration() {
