@@ -141,15 +141,13 @@ def _checked(device: int | None, slots: _Slots, is_batched: bool) -> _Slots:
                 f"it must be from 0 to {slots.pool[0] - 1}, a page of k_cache"
             )
 
-    def moved(x: Array | None) -> Array:
-        return placement.move(x, device) if isinstance(x, np.ndarray) else x
-
-    if all(x is None or isinstance(x, np.ndarray) for x in slots[:2]):
-        if checks.can_read_back(device):
-            explain(slots)
-        return slots._replace(positions=moved(slots.positions), table=moved(slots.table))
-    assert device is not None
-    slots = slots._replace(positions=moved(slots.positions), table=moved(slots.table))
+    is_on_host = all(x is None or isinstance(x, np.ndarray) for x in (slots.positions, slots.table))
+    if is_on_host and math.prod(slots.shape) and checks.can_read_back(device):
+        explain(slots)
+    positions, table = (placement.move(x, device) if isinstance(x, np.ndarray) else x for x in slots[:2])
+    slots = slots._replace(positions=positions, table=table)
+    if is_on_host or device is None:
+        return slots
     if slots.table is not None and slots.table.itemsize < 4:  # the check's launch must not allocate
         slots = slots._replace(table=memory.in_dtype(slots.table, INT64))
     value_checks.queue(device, lambda flag: _launch(slots, heads=1, lanes=1, copies=[], flag=flag), explain, slots)
@@ -171,12 +169,10 @@ def _locate(slots: _Slots) -> tuple[Array, Array, Array]:
 def _numpy(targets: Sequence[Array], tokens: Sequence[Array], slots: _Slots) -> None:
     is_valid, found, offsets = _locate(slots)
     for cache, x in zip(targets, tokens, strict=True):
-        x = x[is_valid]
-        x = (
-            reference.quantize(x, cache.format, cache.block)
-            if isinstance(cache, Quantized)
-            else memory.in_dtype(x, cache.dtype)
-        )
+        if isinstance(cache, Quantized):
+            x = reference.quantize(x[is_valid], cache.format, cache.block)
+        else:
+            x = memory.in_dtype(x[is_valid], cache.dtype)
         for target, source in zip(caches.parts(cache), caches.parts(x), strict=True):
             target[found[is_valid], offsets[is_valid]] = source
 

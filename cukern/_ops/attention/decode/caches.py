@@ -1,4 +1,4 @@
-"""A KV cache that may be a `Quantized`: its checks, and its form in blocks/attention_partial.cuh."""
+"""A KV cache that may be a `Quantized`: its checks, its layout, and its form in blocks/attention_partial.cuh."""
 
 import math
 from collections.abc import Callable

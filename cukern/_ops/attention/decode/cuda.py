@@ -30,9 +30,9 @@ _BLOCKS_PER_SM = {
     (4, 64, 16, True): 2,
     (4, 128, 16, True): 1,
 }
-# For an 8-bit cache: those CTAs, and each warp's stages.
+# For an 8-bit cache, by the head size, rows and masks: how many CTAs an SM gets, and each warp's stages.
 _QUANTIZED_TILINGS = {
-    (64, 8, False): (4, 4),
+    (64, 8, False): (3, 4),
     (64, 16, False): (4, 3),
     (64, 32, False): (3, 5),
     (128, 8, False): (4, 3),
@@ -40,7 +40,7 @@ _QUANTIZED_TILINGS = {
     (128, 32, False): (2, 5),
     (256, 8, False): (2, 3),
     (256, 16, False): (2, 3),
-    (64, 8, True): (4, 4),
+    (64, 8, True): (3, 4),
     (64, 16, True): (3, 3),
     (128, 8, True): (3, 3),
     (128, 16, True): (2, 3),
@@ -67,7 +67,7 @@ class Variant(NamedTuple):
 
     def shared_bytes(self, warps: int) -> int:
         """A CTA's shared memory, from the source's WARP_BYTES and TEAM_BYTES. The general warp's is rounded up."""
-        if self.head_size and self.k_format != caches.PLAIN:  # the rows have a float32 each, a scale or a unit
+        if self.head_size and self.k_format != caches.PLAIN:  # each row also has a float32 scale
             return warps * self.stages * 32 * (self.head_size + 4) + self.rows * (2 * self.head_size + 4)
         row_bytes = self.head_size * (4 if self.element == "float32" else 2)
         return (warps * _STAGES * 32 + self.rows) * row_bytes or warps * 2560
@@ -90,10 +90,11 @@ _QUANTIZED = [
     for (size, rows, masked), (blocks, stages) in _QUANTIZED_TILINGS.items()
 ]
 # K and V may have any pair of formats, so only a sample is declared.
+_SAMPLED_FORMATS = "int8", "e4m3", "e4m3", "e4m3", "int8"  # in turn, so that each head size has both
 _QUANTIZED_SAMPLE = [
     *(
         each._replace(k_format=name, v_format=name)
-        for each, name in zip(_QUANTIZED, cycle(("int8", "e4m3", "e4m3", "e4m3", "int8")))
+        for each, name in zip(_QUANTIZED, cycle(_SAMPLED_FORMATS))
         if not each.masked or (each.head_size, each.rows) in ((64, 16), (256, 8))
     ),
     _GENERAL["float32"]._replace(k_format="e4m3", v_format="int8"),

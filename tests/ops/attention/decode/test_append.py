@@ -79,6 +79,14 @@ def test_special_tokens_get_the_bits_of_quantize(place, format, dtype):
         assert bits(ck.tree.leaves(caches[1])) == bits(ck.tree.leaves(expected))
 
 
+def test_a_long_prompt_gives_each_thread_several_vectors(device):
+    x, order = support.normal(0, ck.bfloat16, (1, 2048, 8, 40)), np.random.default_rng(0).permutation(2048)
+    caches = [stored(np.zeros(x.shape), format, x.dtype) for format in ("int8", None)]
+    targets = put(device, caches)
+    ck.append_kv(*targets, *put(device, (x, x, order)))
+    assert_same(targets, [assigned(cache, (0, order), x[0]) for cache in caches])
+
+
 @each("format", [None, "int8"])
 def test_it_is_one_launch(device, format):
     x = support.normal(0, np.float32, (2, 4, 2, 64))
