@@ -22,6 +22,7 @@ from benchmarks.tables import check_agreement, print_header, print_row
 from benchmarks.turns import median_seconds
 
 Calls = Mapping[str, Callable[[], Sequence[Any]]]
+FEWEST_TO_TRAIN = 4096  # With fewer tokens, torch's backward pass would wait for the host.
 
 
 class Grouped(NamedTuple):
@@ -143,10 +144,9 @@ def passes(ours: Mapping[str, Any], theirs: Mapping[str, Any], inputs: Sequence[
         return [function(*arguments)]
 
     both = {**ours, **theirs}.items()
-    return {
-        "forward": {name: partial(forward, f, arrays if name in ours else inputs) for name, f in both},
-        "forward and backward": {name: partial(our_step if name in ours else their_step, f) for name, f in both},
-    }
+    forwards = {name: partial(forward, f, arrays if name in ours else inputs) for name, f in both}
+    steps = {name: partial(our_step if name in ours else their_step, f) for name, f in both}
+    return {"forward": forwards} if len(dy) < FEWEST_TO_TRAIN else {"forward": forwards, "forward and backward": steps}
 
 
 def mixture_passes(shape: Mixture, compiles: bool) -> dict[str, Calls]:

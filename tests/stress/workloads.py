@@ -193,7 +193,7 @@ def differentiated(function, result, *shapes, classes=None, dtype=BF16):
 
 
 def grouped_gemm(dtype, xp):
-    arrays = normal(xp, (5000, 1032), (5000, 520), (7, 1032, 520), dtype=dtype)
+    arrays = normal(xp, (5000, 776), (5000, 520), (7, 776, 520), dtype=dtype)
     both, offsets = with_gradients(ck.grouped_linear), xp.asarray([0, 0, 1, 700, 700, 1724, 4000, 4900])
 
     def call():

@@ -17,6 +17,7 @@ from cukern._ops.gemm import hopper_grouped, long_k
 from cukern._ops.reduce.primitive import sum_to
 
 _MMA_BLOCK, _FLOAT64_BLOCK = 128, 64  # BLOCK_M and BLOCK_N
+# Split-K fills the GPU with parts of at least _SHORTEST_SPLIT rows. A few parts would not pay for their sum.
 _CTAS_PER_SM, _SHORTEST_SPLIT, _FEWEST_SPLITS = 2, 256, 4
 
 
@@ -82,7 +83,7 @@ def is_by_columns(weights: Array) -> bool:
 def weight_gradient(
     dy: Array, x: Array, offsets: Array, by_columns: bool, product: Callable[..., Array] = along_k
 ) -> Array:
-    """It has the major of the weights, so that it needs no transposed copy."""
+    """dy[rows of e].T @ x[rows of e], in the major of the weights, so that it needs no transposed copy."""
     return product(x, dy, offsets).swapaxes(1, 2) if by_columns else product(dy, x, offsets)
 
 
@@ -95,7 +96,7 @@ def _is_for_hopper(rows: Array, n: int, k: int, groups: int) -> bool:
 
 
 def _portable(shape: tuple[int, ...], a: Array, b: Array, offsets: Array, splits: int) -> Array:
-    """D = A B^T, grouped along M if `splits` is 0, and otherwise along K. Several splits are not rounded."""
+    """D = A B^T, grouped along M if `splits` is 0, and otherwise along K. Split-K leaves unrounded parts."""
     (m, k), n, groups, is_along_k = a.shape, shape[-1], len(offsets) - 1, splits > 0
     if not math.prod(shape) * groups:
         return runtime.empty(shape, a.dtype)

@@ -34,19 +34,18 @@ class _Saved(NamedTuple):
 
 
 def _numpy(x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, saves: bool) -> tuple[Array, Array]:
+    """Its backward pass computes everything again, and needs only the experts."""
     return reference.moe(x, experts, gates, gate_up, down), experts
 
 
 def _cuda(x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, saves: bool) -> tuple[Array, Any]:
-    tokens, gates, (groups, width, size) = as_rows(x), memory.contiguous(gates), down.shape
+    tokens, gates, (groups, _, size) = as_rows(x), memory.contiguous(gates), down.shape
     routing = route(as_rows(experts), groups)
     offsets, pair_of_row, _ = routing
     if thin.takes(experts.size, tokens, gate_up):
         hidden, before = thin.swiglu(tokens, gate_up, offsets, pair_of_row, save=saves)
         saved = _Saved(routing, before)
-    elif experts.size * down.size and not hopper_swiglu.unsupported_reason(
-        runtime.current_gpu(), x.dtype, experts.size, size, width, groups
-    ):
+    elif _has_epilogues(experts.size, down):
         row_gates = _take(memory.in_dtype(gates, FLOAT32).reshape(-1), pair_of_row)
         halves = gate_up[:, :size], gate_up[:, size:]
         hidden, before = hopper_swiglu.forward(dispatch(tokens, routing), *halves, offsets, row_gates, save=saves)
@@ -56,6 +55,11 @@ def _cuda(x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, s
         hidden, saved = swiglu(before[:, :size], before[:, size:]), _Saved(routing, before)
     result = combine(gemm.along_m(hidden, down.swapaxes(1, 2), offsets), routing, gates)
     return result.reshape(x.shape), saved if saves else None
+
+
+def _has_epilogues(rows: int, down: Array) -> bool:
+    (groups, width, size), gpu = down.shape, runtime.current_gpu()
+    return rows * down.size > 0 and not hopper_swiglu.unsupported_reason(gpu, down.dtype, rows, size, width, groups)
 
 
 def _take(values: Array, positions: Array) -> Array:
