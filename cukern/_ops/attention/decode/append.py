@@ -142,7 +142,7 @@ def _checked(device: int | None, slots: _Slots, is_batched: bool) -> _Slots:
             )
 
     is_on_host = all(x is None or isinstance(x, np.ndarray) for x in (slots.positions, slots.table))
-    if is_on_host and math.prod(slots.shape) and checks.can_read_back(device):
+    if is_on_host and 0 not in slots.shape and checks.can_read_back(device):
         explain(slots)
     positions, table = (placement.move(x, device) if isinstance(x, np.ndarray) else x for x in slots[:2])
     slots = slots._replace(positions=positions, table=table)
