@@ -95,7 +95,7 @@ def print_errors(contest: Contest) -> None:
             True,
         ),
         "The same, with keys of mean 5": ([normal[0], normal[1] + 5, normal[2]], True),
-        "128k keys, with values of mean 1": ([q[:, :256], k, v + 1], False),
+        "128k keys, with values of mean 1": ([q[:, :8192], k, v + 1], False),
     }
     print_header(
         contest.timer, "relative L2 error against float64", "Inputs", "cukern int8", "FA3 FP8", "cukern 16 bits"

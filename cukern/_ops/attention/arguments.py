@@ -216,6 +216,8 @@ def with_precision(problem: Problem, precision: Any) -> Problem:
         raise ValueError(f"precision must be 'int8' or None, got {checks.shown(precision)}")
     if (size := max(problem.q.shape[-1], problem.v.shape[-1])) > MAX_HEAD_SIZE:
         raise ValueError(f"precision='int8' takes head sizes up to {MAX_HEAD_SIZE}, got {size}")
+    if max(problem.q.shape[-3], problem.keys) >= blocks.MAX_TOKENS:
+        raise ValueError("with precision='int8', there must be fewer than 2^29 queries and keys")
     return problem._replace(options=problem.options._replace(int8=True))
 
 

@@ -122,6 +122,9 @@ def test_pages_give_the_same_bits(path):
     pools = [x.reshape(20, 16, *x.shape[2:])[order.argsort()] for x in (k, v)]
     paged = run(path, q, *pools, kv_lengths=lengths, page_table=order.reshape(2, 10))
     variants.assert_same_bits(paged, run_and_check(path, q, k, v, kv_lengths=lengths))
+    offsets = {"q_offsets": np.arange(3) * q.shape[1], "kv_offsets": np.cumsum([0, *lengths])}
+    packed, _ = run(path, q.reshape(-1, *q.shape[2:]), *pools, page_table=order.reshape(2, 10), **offsets)
+    assert bits(packed) == bits(paged[0])
 
 
 @on_each_path
@@ -192,6 +195,16 @@ def test_a_value_that_is_not_finite_spoils_the_rows_that_see_its_block(path, whi
     spoilt[(0, slice(256, None)) if which else (0, 280, 0)] = True
     assert np.isnan(out[spoilt].astype(F32)).all()
     ck.testing.assert_close(out[~spoilt], clean[~spoilt], rtol=2**-6, atol=2**-8)
+
+
+@on_hopper
+def test_nan_does_not_reach_the_next_work_tile_of_a_cta(path):
+    q, k, v = inputs(path, q_len=300, batches=60)
+    clean, _ = run(path, q, k, v)
+    k[::7, 0], v[::7, 0] = np.nan, np.nan
+    out, _ = run(path, q, k, v)
+    clean[::7] = np.nan
+    ck.testing.assert_close(out, clean, rtol=0, atol=0)
 
 
 @on_each_path
@@ -286,6 +299,13 @@ def test_another_precision_is_refused(place, precision):
         ck.attention_varlen(x, x, x, [0, 2], [0, 2], precision=precision)
 
 
+def test_too_many_keys_are_refused():
+    q = np.zeros((1, 1, 8), BF16)
+    k = np.broadcast_to(q, (2**29, 1, 8))
+    with pytest.raises(ValueError, match=r"fewer than 2\^29"):
+        attend(q, k, k)
+
+
 def test_a_head_over_256_is_refused(place):
     x = place.put(np.zeros((2, 1, 264), BF16))
     with pytest.raises(ValueError, match="precision='int8' takes head sizes up to 256, got 264"):
@@ -330,6 +350,6 @@ def test_the_kernel_compiles_cleanly(request, monkeypatch, path, variant, size):
     assert not re.search(r"warning|C75\d\d|serialized|[1-9]\d* bytes stack frame", cubin.log), cubin.log
     code = sass.disassemble(cubin.image)
     assert set(re.findall(r"\wGMMA\S+", code)) == {"IGMMA.64x128x32.S8.S8", f"QGMMA.64x{size + 8}x32.F32.E4M3.E4M3"}
-    if variant is PLAIN:  # most of the promotion must run while Q K^T does
+    if variant is PLAIN:  # given the chance, ptxas moves the wait for P V ahead of the work that should hide it
         overlaps = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
-        assert overlaps[0].count("FFMA") > size // 4
+        assert any(stretch.count("VIMNMX3") >= 30 and stretch.count("FFMA") >= 128 for stretch in overlaps)

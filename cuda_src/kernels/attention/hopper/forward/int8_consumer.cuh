@@ -1,7 +1,11 @@
 // The consumer for 8-bit operands. It ping-pongs, and runs on across work tiles, as in consumer.cuh.
 //
-// P V has an accumulator of its own, which is promoted into O. A warp's instructions run one after another
-// and outlast its GEMMs, so an iteration gives each wait something to do.
+// P V has an accumulator of its own, which must be promoted into O. A warp's other instructions take longer
+// than its GEMMs, so iteration j gives it work to do during each:
+//
+//   while Q K_j^T runs             promote tile j - 2
+//   while P_(j-1) V_(j-1) runs     find the codes of P_j
+//   then                           pack them
 #pragma once
 #include "kernels/attention/hopper/forward/consumer_base.cuh"
 #include "kernels/attention/hopper/forward/int8_softmax.cuh"
@@ -18,7 +22,6 @@ class Consumer : public ConsumerBase {
   // S, P, P V and O take up to 212 registers. A mask, a function or dropout needs more than the rest, so then
   // P V goes first, and is promoted before they start.
   static constexpr bool PV_FIRST = SKIPS_TILES || ScoreFunction::EXISTS || DROPS;
-  static constexpr bool DEFERS = true, PREWAITS = true;
 
   Int8Softmax<Config::V_DIM> softmax;
   int slot;  // of the work tile's first keys
@@ -31,31 +34,28 @@ class Consumer : public ConsumerBase {
     softmax.clear(o);
   }
 
-  CK_DEVICE void iterate_within_work_tile(bool has_output) {
+  CK_DEVICE void iterate_within_work_tile(bool) {
     if constexpr (PV_FIRST) {
       const KvPosition k_at = promote_during_qk();
       fetch_scales();
       return finish_tile(k_at);
     }
-    if (!PREWAITS || !has_output) shared.kv_pipeline.wait(next_stage);
-    const KvPosition k_at = next_stage++;
+    const KvPosition k_at = wait_for_k();
     ping_pong.take();
     issue_qk(k_at);
-    if (DEFERS && has_output) softmax.promote(o);
+    softmax.promote(o);
     const KvPosition v_at = issue_pv();
     ping_pong.pass();
     softmax.weigh(o);
     fetch_scales();
-    if (PREWAITS && tiles_left > 1) shared.kv_pipeline.wait(next_stage);
     wgmma_wait<1>(softmax.dots);
     const Accumulator<N> codes = find_codes(k_at);
     wait_for_pv<0>(v_at);
-    if (!DEFERS) softmax.promote(o);
     softmax.pack_p(codes, kept);
   }
 
-  CK_DEVICE void iterate_across_work_tiles(WorkPosition finished, bool has_output) {
-    if (DEFERS && !PV_FIRST && has_output) softmax.promote(o);
+  CK_DEVICE void iterate_across_work_tiles(WorkPosition finished, bool) {
+    if constexpr (!PV_FIRST) softmax.promote(o);
     const KvPosition k_at = promote_during_qk();
     fetch_first_scales();
     finish_work_tile(finished);
@@ -63,8 +63,8 @@ class Consumer : public ConsumerBase {
     softmax.clear(o);
   }
 
-  CK_DEVICE void last_iteration(WorkPosition finished, bool has_output) {
-    if (DEFERS && !PV_FIRST && has_output) softmax.promote(o);
+  CK_DEVICE void last_iteration(WorkPosition finished, bool) {
+    if constexpr (!PV_FIRST) softmax.promote(o);
     const KvPosition v_at = issue_pv();
     softmax.weigh(o);
     wait_for_pv<0>(v_at);

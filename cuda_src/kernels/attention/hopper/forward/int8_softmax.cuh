@@ -12,7 +12,7 @@
 //
 // No exponential is taken for P. A float's bits, read as an integer, are nearly linear in its logarithm, so
 // rounding 8 log2(P) plus a constant gives P's code; Schraudolph, "A Fast, Compact Approximation of the
-// Exponential Function", 1999. With e4m3's three fraction bits, that errs by 3.1% in the mean square, where
+// Exponential Function", 1999. With e4m3's three fraction bits, that errs by 3.1% (root mean square), where
 // rounding to the nearest errs by 2.6%. rowsum(P) is one more column of P V.
 #pragma once
 #include "core/float8.cuh"
@@ -93,10 +93,10 @@ class Int8Softmax : public LazySoftmax<bfloat16, KEY_BLOCK> {
     });
   }
 
-  // Begins a work tile, after its first find_codes.
+  // Begins a work tile, after its first find_codes. Until weigh is called, promote adds nothing.
   CK_DEVICE void clear(sm80::Accumulator<V_DIM>& o) {
-    unrolled<ROWS>([&](int r) { row_max[r] = top[r], sum[r] = 0; });
-    o = {};
+    unrolled<ROWS>([&](int r) { row_max[r] = top[r], sum[r] = weight[r] = 0; });
+    o = {}, pv = {}, v_scale = 0;
   }
 
   // Sets w. All earlier tiles must have been promoted, since it may rescale O.
