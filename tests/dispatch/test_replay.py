@@ -20,6 +20,20 @@ def _attention_backward(q, k, v):
     return ck.attention_backward(q, q, k, v, out, lse, deterministic=True)[:3]
 
 
+def _quantize(x):
+    return ck.tree.leaves(ck.quantize(x, "int4", block=(1, 2)))
+
+
+def _dequantize(values, scales):
+    return ck.dequantize(ck.Quantized.from_parts(values, scales, "int8", block=(1, 4)), BF16)
+
+
+def _append_kv(k_cache, v, positions):
+    v_cache = ck.quantize(k_cache, "int8")
+    ck.append_kv(k_cache, v_cache, v, v, positions)
+    return [k_cache, *ck.tree.leaves(v_cache)]
+
+
 def _in_place(function):
     return lambda *arrays: [function(*arrays), arrays[0]][1]
 
@@ -47,6 +61,10 @@ OTHER_CALLS = {
     "integer_matmul": (lambda ids: ck.matmul(ids, ids.T), IDS),
     "attention_backward": (_attention_backward, QUERIES, KEYS, VALUES),
     "attention_decode": (ck.attention_decode, QUERIES, KEYS, VALUES, np.array([3, 4])),
+    "append_kv": (_append_kv, KEYS, VALUES[:, :2], np.array([[3, 0], [1, 2]])),
+    "quantize": (_quantize, X),
+    "dequantize": (_dequantize, support.small(0, np.int8, X.shape), X[..., :1]),
+    "linear_in_fp8": (support.with_gradients(functools.partial(ck.linear, precision="fp8")), OTHER[..., :3], X, X[0]),
     "merge_attention": (ck.merge_attention, KEYS[:, None], VALUES[:, None, None, :, 0, 0].astype(F32)),
 }
 NOT_OPERATORS = {"asnumpy", "bench", "block_mask", "capture", "checks", "explain", "show_config"}

@@ -39,8 +39,6 @@ def _numpy(a: Any, b: Quantized, bias: Array | None, dtype: DType) -> Array:
 
 
 def _cuda(a: Any, b: Quantized, bias: Array | None, dtype: DType) -> Array:
-    if 0 in (*a.shape, *b.shape):
-        return _by_widening(a, b, bias, dtype, dtype)
     if isinstance(a, Quantized):
         # The operands may overflow float16 where their product does not.
         return _fp8_gemm(a, b, bias, dtype, FLOAT32 if dtype == np.float16 else dtype)
@@ -56,10 +54,10 @@ def _cuda(a: Any, b: Quantized, bias: Array | None, dtype: DType) -> Array:
 
 
 def _fp8_gemm(a: Quantized, b: Quantized, bias: Array | None, dtype: DType, wide: DType) -> Array:
-    """`wide` is the dtype to multiply in where the FP8 kernel cannot."""
+    """a @ b.T + bias in either place. `wide` is the dtype to multiply in on a GPU whose FP8 kernel cannot."""
     (m, k), n = a.shape, b.shape[0]
     if isinstance(a.values, np.ndarray) or 0 in (m, n, k):
-        return _numpy(a, b, bias, dtype)
+        return _by_widening(a, b, bias, dtype, compute_dtype(dtype))
     gpu = runtime.current_gpu()
     if not (reason := hopper_fp8.unsupported_reason(gpu, a, b, dtype)):
         call_log.note("the FP8 kernel, because the GPU is SM90 and both operands are 8-bit floats")
@@ -68,11 +66,11 @@ def _fp8_gemm(a: Quantized, b: Quantized, bias: Array | None, dtype: DType, wide
     call_log.note(f"the operands are widened to {wide}, because {reason}")
     is_sm90 = gpu.capability == (9, 0)
     if m * n * k >= performance.LARGE_MULTIPLY_ADDS and (is_sm90 or wide != dtype):
-        remedy = "blocks that are whole rows or a multiple of 128 wide, and " * is_sm90
+        blocks = "blocks that are whole rows or a multiple of 128 wide, and " if is_sm90 else ""
         performance.warn_of_cliff(
             "widened 8-bit floats",
-            f"the 8-bit operands are widened to {wide} and multiplied in that, several times more slowly, because "
-            f"{reason}; use {remedy}a bfloat16 result",
+            f"the 8-bit operands are widened to {wide}, which takes at least twice as long, because {reason}; "
+            f"use {blocks}a bfloat16 result",
         )
     return _by_widening(a, b, bias, dtype, wide)
 
@@ -110,11 +108,10 @@ def _fp8_gradient(wanted: list[bool], results: tuple[Any, ...], x: Array, *_: An
 def _fp8_backward_body(
     x_transposed: Quantized | None, weight_transposed: Quantized | None, wants_bias: bool, dy: Array
 ) -> tuple[Any, ...]:
-    dy_both_ways = _both_ways(dy, _ROW_BLOCK, weight_transposed is not None, x_transposed is not None)
-    dx, dweight = (
-        None if other is None else _fp8_gemm(qdy, other, None, dy.dtype, dy.dtype)
-        for qdy, other in zip(dy_both_ways, (weight_transposed, x_transposed), strict=True)
-    )
+    qdy, dy_transposed = _both_ways(dy, _ROW_BLOCK, weight_transposed is not None, x_transposed is not None)
+    product = partial(_fp8_gemm, bias=None, dtype=dy.dtype, wide=dy.dtype)
+    dx = None if weight_transposed is None else product(qdy, weight_transposed)
+    dweight = None if x_transposed is None else product(dy_transposed, x_transposed)
     return dx, dweight, bias_gradient(dy, dy.dtype) if wants_bias else None, None, None, None
 
 

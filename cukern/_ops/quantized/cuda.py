@@ -18,7 +18,7 @@ from cukern._ops.quantized.formats import FORMATS, Block
 _VECTOR, _TILE, _TILE_THREADS, _THREADS = 8, 128, 256, 128
 _MAX_LANES, _STRIP_ROWS = 512, 8
 _WIDEST_FOR_A_TEAM = 2**17  # A wider block is shared among CTAs, since there may be too few to fill the GPU.
-_WIDEST_NARROW = 256  # In a wider block of 16-bit floats, a thread holds 8 vectors and not 4.
+_WIDE_BLOCK = 256  # In a block of 16-bit floats that is wider than this, a thread holds 8 vectors and not 4.
 
 
 class _RowsVariant(NamedTuple):
@@ -93,7 +93,7 @@ def dequantize(q: Quantized, dtype: DType) -> Array:
 
 
 def _launch_rows(x: Array, q: Quantized, width: int) -> None:
-    held = 8 if x.itemsize == 2 and width > _WIDEST_NARROW else 4
+    held = 8 if x.itemsize == 2 and width > _WIDE_BLOCK else 4
     blocks, lanes = _cells(x.shape, 1, width), power_of_two(ceil_div(width, held * _VECTOR), _MAX_LANES)
     grid = Grid.covering(blocks["count"] * lanes, layout.block_threads(lanes, _THREADS), pdl=True)
     ROWS.launch(grid, (x.dtype.name, held), **_fields(x, q), blocks=blocks, block_columns=width, lanes=lanes)
@@ -133,7 +133,7 @@ def _readable(x: Array) -> Array:
     dtype, columns = x.dtype if x.itemsize <= 4 else FLOAT32, x.shape[-1]
     if dtype == x.dtype and columns % _VECTOR == 0 and _has_aligned_rows(x, CHUNK_BYTES):
         return x
-    call_log.note("x is copied first: the kernels read aligned rows of 8 n values, of at most 32 bits")
+    call_log.note("x is copied first: the kernels read aligned rows, a multiple of 8 long, of floats up to 32 bits")
     room = runtime.empty((*x.shape[:-1], ceil_div(columns, _VECTOR) * _VECTOR), dtype)
     if columns % _VECTOR:
         engine.write(room[..., columns:], 0)
