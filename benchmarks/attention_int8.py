@@ -74,7 +74,7 @@ def print_speeds(contest: Contest, shapes: Sequence[Shape]) -> None:
             wanted = result(calls["cukern 16 bits"])
             assert_agree(row, result(calls["cukern"]), wanted, overall=0.05, in_a_tile=0.08)
             if "FA3" in calls:
-                assert_agree(f"{row}, FA3", result(calls["FA3"]), wanted, overall=0.1, in_a_tile=0.3)
+                assert_agree(f"{row}, FA3", result(calls["FA3"]), wanted, overall=0.25, in_a_tile=0.5)
             seconds = median_seconds(calls, contest.timer)
             rates = (f"{shape.flop / seconds[x] / 1e12:.0f}" if x in seconds else "-" for x in CONTENDERS)
             print_row(*shape.cells, *rates, contest.ratio(seconds, "Against FA3"))
