@@ -16,7 +16,8 @@ CK_DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
   return d;
 }
 
-// Like __byte_perm, except that adding 8 to a digit of the selector fills that byte with the source's sign bit.
+// Like __byte_perm, except that adding 8 to a digit of the selector fills that byte with the source's sign
+// bit.
 CK_DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
   u32 bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));

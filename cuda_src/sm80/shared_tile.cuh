@@ -53,7 +53,8 @@ struct alignas(16) SharedTile {
         u8* const chunk = at(to, i * ROW_STEP, j * BYTE_STEP);
         const bool exists = (i * ROW_STEP < rows - row) & (j * BYTE_STEP < row_bytes - byte);
         if constexpr (IS_RAGGED) {
-          ptx::cp_async_prefix(chunk, from + j * BYTE_STEP, exists ? min(row_bytes - byte - j * BYTE_STEP, 16) : 0);
+          ptx::cp_async_prefix(chunk, from + j * BYTE_STEP,
+                               exists ? min(row_bytes - byte - j * BYTE_STEP, 16) : 0);
         } else {
           ptx::cp_async_or_zero(chunk, from + j * BYTE_STEP, exists);
         }

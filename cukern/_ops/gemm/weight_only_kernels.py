@@ -1,19 +1,22 @@
 """Launches the kernels of kernels/gemm/weight_only/, which widen a quantised weight in registers."""
 
 import math
+from collections import namedtuple
 from typing import Any, NamedTuple
 
-from cukern._base import FLOAT32, call_log
+from cukern._base import FLOAT32, DType, call_log
 from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, TensorMap, ceil_div, hopper_only, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory
-from cukern._ops.gemm import hopper, tiling
+from cukern._ops.gemm import hopper, long_k, tiling
 from cukern._ops.quantized.array import Quantized
-from cukern._ops.quantized.formats import FLOAT8_NAMES, FORMATS
+from cukern._ops.quantized.formats import FORMATS
 
-_SHORTEST_GROUP = 32
-_WARP_BYTES = 64  # of each row of weights, that a warp of mma.cu takes from a stage
-HOPPER_BLOCK_N, HOPPER_X_K, _HOPPER_THREADS = 128, 128, 384  # as in hopper.cu
+SHORTEST_GROUP = 32
+_THIN_BLOCK_M, _THIN_TILE_N, _THIN_SLICE_K, _THIN_STAGES, _THIN_MAX_WARPS = 8, 16, 256, 2, 16  # as in thin.cu
+_THIN_MAX_TILES = 8  # of a CTA, which keeps partial sums for each of them
+_MMA_WARP_BYTES = 64  # of each row of weights, that a warp of mma.cu takes from a stage
+_HOPPER_THREADS, _HOPPER_GROUP_K = 384, 128
 
 
 class MmaTile(NamedTuple):
@@ -22,78 +25,100 @@ class MmaTile(NamedTuple):
     warps_n: int
     warps_k: int
     stages: int
-    resident_ctas: int  # on each SM
+    resident_ctas: int  # that the registers must allow on an SM
 
     def block_k(self, format: str) -> int:
-        return self.warps_k * _WARP_BYTES * FORMATS[format].per_byte
+        return self.warps_k * _MMA_WARP_BYTES * FORMATS[format].per_byte
 
     def shared_bytes(self, format: str) -> int:
-        stage = self.warps_k * _WARP_BYTES * self.block_n + 2 * self.block_m * self.block_k(format)
+        stage = self.warps_k * _MMA_WARP_BYTES * self.block_n + 2 * self.block_m * self.block_k(format)
         return max(self.stages * stage, 4 * self.warps_k * self.block_m * (self.block_n + 8))
-
-
-class MmaVariant(NamedTuple):
-    element: str
-    format: str
-    has_zeros: bool
-    group_k: int
-    is_ragged: bool  # whether a row ends within a chunk
-    block_m: int
-    block_n: int
-    warps_n: int
-    warps_k: int
-    stages: int
-    resident_ctas: int
 
 
 class HopperTile(NamedTuple):
     block_m: int
-    x_stages: int
-    weight_stages: int
-    ping_pong: bool
+    block_n: int = 128
+
+    def block_k(self, format: str) -> int:
+        return tiling.K_TILE_BYTES * FORMATS[format].per_byte
+
+    def cluster(self, m: int) -> int:
+        """Multicast pays only for the tall tiles. Each CTA of a pair loads half a tile of x, so M must fill one."""
+        return 2 if 128 < self.block_m <= m else 1
 
 
-class HopperVariant(NamedTuple):
-    element: str
-    format: str
-    has_zeros: bool
-    group_k: int
-    block_m: int
-    x_stages: int
-    weight_stages: int
-    ping_pong: bool
+Tile = MmaTile | HopperTile
+_MMA_TILES = MmaTile(16, 64, 1, 4, 2, 2), MmaTile(32, 64, 2, 2, 4, 2), MmaTile(64, 128, 4, 2, 3, 1)
+_NARROW_TILE = MmaTile(16, 32, 1, 8, 4, 1)
+_HOPPER_TILES = tuple(map(HopperTile, (64, 128, 192, 256)))
 
 
-MMA = Kernel(
-    "gemm_weight_only_mma",
-    "kernels/gemm/weight_only/mma.cu",
-    [MmaVariant("bfloat16", "int4", False, 128, False, 16, 64, 2, 4, 3, 2)],
-    dynamic_shared_bytes=HOPPER_SHARED_BYTES,
-    open_ended=True,
+def _kernel(name: str, fields: str, samples: list[tuple[Any, ...]], **options: Any) -> Kernel:
+    """Every kernel has a variant for each dtype, format and length of a group, so only samples are listed."""
+    variant = namedtuple("Variant", f"element format has_zeros group_k {fields}")  # type: ignore[misc]
+    return Kernel(
+        f"gemm_weight_only_{name}",
+        f"kernels/gemm/weight_only/{name}.cu",
+        map(variant._make, samples),
+        dynamic_shared_bytes=HOPPER_SHARED_BYTES,
+        open_ended=True,
+        **options,
+    )
+
+
+THIN = _kernel("thin", "", [("float16", "int8", True, 64), ("bfloat16", "int4", False, 128)])
+MMA = _kernel(
+    "mma",
+    " ".join(["is_ragged", *MmaTile._fields]),
+    [("float16", "int4", True, 32, True, *_MMA_TILES[2]), ("bfloat16", "e4m3", False, 64, False, *_MMA_TILES[0])],
 )
-HOPPER = Kernel(
-    "gemm_weight_only_hopper",
-    "kernels/gemm/weight_only/hopper.cu",
-    [HopperVariant("bfloat16", "int4", False, 128, 128, 5, 4, False)],
-    dynamic_shared_bytes=HOPPER_SHARED_BYTES,
-    open_ended=True,
+HOPPER = _kernel(
+    "hopper",
+    "block_m scaled",
+    [
+        ("float16", "int4", True, 32, 256, "weights"),
+        ("bfloat16", "int8", False, 128, 192, "result"),
+        ("bfloat16", "int4", False, 128, 64, "sums"),
+    ],
     runs_on=hopper_only,
 )
 
 
 def unsupported_reason(x: Array, weight: Quantized) -> str | None:
-    """Why neither kernel can take this product, or None if mma.cu can."""
+    """Why no kernel can take this product, or None if mma.cu can."""
     (m, k), n = x.shape, weight.shape[0]
-    if group_k(weight, _SHORTEST_GROUP) < _SHORTEST_GROUP:
-        return f"its blocks are {weight.block[1]} wide, which is neither a whole row nor a multiple of {_SHORTEST_GROUP}"
-    if max(m, n, k, weight.scales.size, ceil_div(m, 8) * ceil_div(n, 16)) >= 2**29:
+    if group_k(weight, SHORTEST_GROUP) < SHORTEST_GROUP:
+        return f"its blocks are {weight.block[1]} wide, which is neither a whole row nor a multiple of {SHORTEST_GROUP}"
+    if max(m, n, k, weight.scales.size, ceil_div(m, 16) * ceil_div(n, 32)) >= 2**29:
         return "its sizes are too large for 32-bit coordinates"
     return None
 
 
-def hopper_takes(gpu: Gpu, weight: Quantized) -> bool:
-    """TMA copies pairs of bytes, and the byte after a row of floats could be a NaN."""
-    return gpu.capability == (9, 0) and not (weight.format in FLOAT8_NAMES and weight.shape[1] % 2)
+def thin_takes(x: Array, weight: Quantized) -> bool:
+    """Its registers cannot hold a slice of 8-bit weights beside the scales and zeros of the shortest groups."""
+    is_too_much = weight.format == "int8" and weight.zeros is not None and group_k(weight, 64) == SHORTEST_GROUP
+    return len(x) <= _THIN_BLOCK_M and not _is_ragged(weight) and not is_too_much
+
+
+def mma_tiles(gpu: Gpu) -> list[MmaTile]:
+    narrow = (_NARROW_TILE._replace(stages=stages) for stages in range(_NARROW_TILE.stages, 1, -1))
+    return [next(tile for tile in narrow if tile.shared_bytes("int4") <= gpu.shared_bytes), *_MMA_TILES]
+
+
+def hopper_tiles(gpu: Gpu, dtype: DType, weight: Quantized) -> list[HopperTile]:
+    """Those that can take this weight. Scaling an infinity of e5m2 in two parts would make it a NaN."""
+    if gpu.capability != (9, 0) or long_k.is_too_long(dtype, weight.shape[1]):
+        return []
+    return [tile for tile in _HOPPER_TILES if weight.format != "e5m2" or scaled(weight, tile) != "weights"]
+
+
+def scaled(weight: Quantized, tile: Tile) -> str:
+    """What the scales multiply. See Scaled in hopper.cu."""
+    if isinstance(tile, MmaTile):
+        return "sums"
+    if weight.block[1] >= weight.shape[1]:
+        return "result"
+    return "sums" if tile.block_m <= 64 and weight.block[1] % _HOPPER_GROUP_K == 0 else "weights"
 
 
 def group_k(weight: Quantized, longest: int) -> int:
@@ -101,48 +126,76 @@ def group_k(weight: Quantized, longest: int) -> int:
     return longest if weight.block[1] >= weight.shape[1] else math.gcd(weight.block[1], longest)
 
 
-def by_mma(x: Array, weight: Quantized, bias: Array | None, tile: MmaTile, splits: int) -> Array:
-    (m, k), n, per_byte = x.shape, weight.shape[0], FORMATS[weight.format].per_byte
-    x, values = _with_aligned_rows(x), _with_aligned_rows(weight.values)
-    k_tiles, splits = _split(ceil_div(k, tile.block_k(weight.format)), splits)
-    m_tiles, result = ceil_div(m, tile.block_m), _Result(x, n, bias, splits)
-    blocks, threads = m_tiles * splits * ceil_div(n, tile.block_n), 32 * tile.warps_n * tile.warps_k
-    MMA.launch(
-        Grid(blocks, threads, shared_bytes=tile.shared_bytes(weight.format), pdl=True),
-        (*_choices(x, weight, _WARP_BYTES * per_byte), k % (CHUNK_BYTES * per_byte) != 0, *tile),
-        x={"data": x, "stride": _row_stride(x)},
-        weights={"data": values, "stride": _row_stride(values)},
+def multiply_thin(gpu: Gpu, x: Array, weight: Quantized, bias: Array | None) -> Array:
+    (n, k), choices = weight.shape, _choices(x, weight, _THIN_SLICE_K)
+    scale_bytes = 4 * _THIN_TILE_N * (_THIN_SLICE_K // choices[-1]) * (1 + (weight.zeros is not None))
+    stage_bytes = _THIN_TILE_N * _THIN_SLICE_K // FORMATS[weight.format].per_byte + ceil_div(scale_bytes, 128) * 128
+    # The tiles are shared out evenly, over as few waves of CTAs as the shared memory allows.
+    slices, all_tiles = ceil_div(k, _THIN_SLICE_K), ceil_div(n, _THIN_TILE_N)
+    ctas = gpu.multiprocessors * max(_THIN_MAX_WARPS // slices, 1)
+    tiles = ceil_div(all_tiles, ctas * ceil_div(all_tiles, ctas * _THIN_MAX_TILES))
+    warp_bytes = _THIN_STAGES * stage_bytes + tiles * _THIN_TILE_N * _THIN_BLOCK_M * 4
+    warps = min(slices, _THIN_MAX_WARPS, 1 << (gpu.shared_bytes // warp_bytes).bit_length() - 1)
+    result = _Result(x, n, bias, splits=1)
+    THIN.launch(
+        Grid(ceil_div(all_tiles, tiles), 32 * warps, shared_bytes=warps * warp_bytes, pdl=True),
+        choices,
+        x=_rows(x),
+        weights=_rows(weight.values),
         scales=_scales(weight),
         result=result.fields,
+        tiles=tiles,
+    )
+    return result.finish()
+
+
+def multiply(gpu: Gpu, x: Array, weight: Quantized, bias: Array | None, tile: Tile, splits: int) -> Array:
+    """By the kernel that `tile` belongs to, with K in at most that many splits."""
+    n, k = weight.shape
+    all_k_tiles = ceil_div(k, tile.block_k(weight.format))
+    k_tiles = ceil_div(all_k_tiles, splits)
+    splits = ceil_div(all_k_tiles, k_tiles)
+    result = _Result(x, n, bias, splits)
+    fields = {"scales": _scales(weight), "result": result.fields}
+    if isinstance(tile, MmaTile):
+        _launch_mma(x, weight, tile, splits, k_tiles, fields)
+    else:
+        _launch_hopper(gpu, x, weight, tile, splits, k_tiles, fields)
+    return result.finish()
+
+
+def _launch_mma(x: Array, weight: Quantized, tile: MmaTile, splits: int, k_tiles: int, fields: dict[str, Any]) -> None:
+    m_tiles = ceil_div(len(x), tile.block_m)
+    blocks = m_tiles * splits * ceil_div(weight.shape[0], tile.block_n)
+    MMA.launch(
+        Grid(blocks, 32 * tile.warps_n * tile.warps_k, shared_bytes=tile.shared_bytes(weight.format), pdl=True),
+        (*_choices(x, weight, tile.block_k(weight.format) // tile.warps_k), _is_ragged(weight), *tile),
+        x=_rows(x),
+        weights=_rows(weight.values),
         m_tiles=m_tiles,
         splits=splits,
         k_tiles=k_tiles,
+        **fields,
     )
-    return result.finish()
 
 
-def by_wgmma(
-    gpu: Gpu, x: Array, weight: Quantized, bias: Array | None, tile: HopperTile, cluster: int, splits: int
-) -> Array:
-    """With clusters of 2, M must fill a tile."""
-    (m, k), n = x.shape, weight.shape[0]
-    x, values = _with_aligned_rows(x), _with_aligned_rows(weight.values)
-    k_tiles, splits = _split(ceil_div(k, HOPPER_X_K * FORMATS[weight.format].per_byte), splits)
-    tiles = ceil_div(n, HOPPER_BLOCK_N * cluster) * ceil_div(m, tile.block_m)
+def _launch_hopper(
+    gpu: Gpu, x: Array, weight: Quantized, tile: HopperTile, splits: int, k_tiles: int, fields: dict[str, Any]
+) -> None:
+    m, n, cluster = len(x), weight.shape[0], tile.cluster(len(x))
+    tiles = ceil_div(n, tile.block_n * cluster) * ceil_div(m, tile.block_m)
     transposed = tiling.Tiling(tile.block_m, cluster, tiles, splits, k_tiles)
     x_rows = min(ceil_div(m, 8) * 8, tile.block_m)  # TMA is slow to zero-fill, so a short x gets a short box.
-    result = _Result(x, n, bias, splits)
+    x, values = _rows(x)["data"], _rows(weight.values)["data"]
     HOPPER.launch(
         Grid(min(tiles * splits, gpu.multiprocessors // cluster) * cluster, _HOPPER_THREADS, cluster, pdl=True),
-        (*_choices(x, weight, HOPPER_X_K), *tile),
+        (*_choices(x, weight, _HOPPER_GROUP_K), tile.block_m, scaled(weight, tile)),
         x=_tensor_map(x, x_rows // cluster),
-        weights=_tensor_map(values, HOPPER_BLOCK_N),
+        weights=_tensor_map(values, tile.block_n),
         schedule=tiling.schedule(transposed, [(0, 0, n, m)], outer=1, inner=1),
-        scales=_scales(weight),
-        result=result.fields,
-        x_stage_bytes=x_rows * HOPPER_X_K * x.itemsize,
+        x_rows=x_rows,
+        **fields,
     )
-    return result.finish()
 
 
 class _Result:
@@ -163,32 +216,29 @@ class _Result:
         return self._result
 
 
-def _split(k_tiles: int, splits: int) -> tuple[int, int]:
-    """The K tiles of a split, and the splits that are then not empty."""
-    each = ceil_div(k_tiles, splits)
-    return each, ceil_div(k_tiles, each)
+def _is_ragged(weight: Quantized) -> bool:
+    """Whether a row ends within a chunk."""
+    return weight.shape[1] % (CHUNK_BYTES * FORMATS[weight.format].per_byte) != 0
 
 
 def _choices(x: Array, weight: Quantized, longest_group: int) -> tuple[str, str, bool, int]:
     return x.dtype.name, weight.format, weight.zeros is not None, group_k(weight, longest_group)
 
 
-def _row_stride(x: Array) -> int:
-    return x.strides[0] if len(x) > 1 else 0
-
-
-def _with_aligned_rows(x: Array) -> Array:
-    is_aligned = math.gcd(x.data.ptr, _row_stride(x)) % CHUNK_BYTES == 0 and _row_stride(x) >= 0
+def _rows(x: Array) -> dict[str, Any]:
+    """`x`, or a copy, as the kernels' Rows."""
+    stride = x.strides[0] if len(x) > 1 else 0
+    is_aligned = math.gcd(x.data.ptr, stride) % CHUNK_BYTES == 0 and stride >= 0
     if is_aligned and (x.strides[1] == x.itemsize or x.shape[1] == 1):
-        return x
+        return {"data": x, "stride": stride}
     call_log.note("an operand is copied first: its rows must be contiguous, and start on 16 bytes")
-    return memory.padded_copy(x, x.shape)
+    return _rows(memory.padded_copy(x, x.shape))
 
 
 def _tensor_map(x: Array, box_rows: int) -> TensorMap:
-    """Of 16-bit elements, whatever `x` holds."""
-    shape = 1, len(x), 1, ceil_div(x.shape[1] * x.itemsize, 2)
-    return TensorMap(x.data.ptr, shape, (0, _row_stride(x), 0, 2), box_rows)
+    return TensorMap(
+        x.data.ptr, (1, len(x), 1, x.shape[1]), (0, x.strides[0] if len(x) > 1 else 0, 0, x.itemsize), box_rows
+    )
 
 
 def _scales(weight: Quantized) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def random_weight(seed, format, shape, block, zeros=None):
 def check(result, x, weight, bias=None, *, rounds_weights=False):
     """Bounds each element's error, against float64 on the dequantised weight. All the arguments are on the host.
 
-    The kernels round only the result. Widening first also rounds each weight, as does a zero point that is no code.
+    Scaling float32 sums rounds only the result. Scaling the weights rounds them too, as may a zero point.
     """
     __tracebackhide__ = True
     assert (result.dtype, result.shape) == (x.dtype, (len(x), weight.shape[0]))

@@ -1,7 +1,7 @@
 // Weight-only GEMM for SM90: D = X W^T + bias, where X is M x K in 16 bits, and W is N x K in 4 or 8.
 //
 //   for each work tile (n, m, range of K) of this CTA:
-//     for each group g of the range: total += scale[n, g] * ((W[n, g] - zero[n, g]) X[m, g]^T)
+//     acc = sum over the range of ((W[n, k] - zero[n, k]) * scale[n, k]) X[m, k]^T
 //
 // Only wgmma's operand A can come from registers, so this computes D^T = W X^T, as vLLM's Machete does. The
 // schedule's M is therefore the weight's N. The roles are those of ../hopper.cu. TMA's rows of 128 bytes
@@ -24,21 +24,32 @@ struct Transposed {
 };
 constexpr int BLOCK_M = Transposed::BLOCK_N, BLOCK_N = Transposed::BLOCK_M;
 constexpr int CONSUMER_WARPS = BLOCK_N / 16, THREADS = WARPGROUP_THREADS + 32 * CONSUMER_WARPS;
-// The schedule counts stages of weights, each of which has PER_BYTE stages of X.
-constexpr int X_K = 128, BLOCK_K = PER_BYTE * X_K;
-constexpr int CHUNK_K = 32;  // what is widened between two batches of wgmmas
-constexpr int PREFETCHED_GROUPS = 16;
+
+// What the scales multiply.
+enum class Scaled {
+  sums,     // each group's float32 sum, which needs a second accumulator and a wait for each group
+  weights,  // the widened weights
+  result,   // the sum over all of K, where a row has one scale
+};
+constexpr Scaled SCALED = Scaled::CK_SCALED;
+
+// The schedule counts stages of weights, each of which has PARTS stages of X.
+constexpr int BLOCK_K = SLAB_ROW_BYTES * PER_BYTE, X_K = SCALED == Scaled::sums ? 128 : 64,
+              PARTS = BLOCK_K / X_K;
+static_assert(SCALED != Scaled::sums || GROUP_K == X_K);
+constexpr int PREFETCHED_GROUPS = 16;  // how far ahead L2 fetches the scales
 
 using WeightTile = Tile<BLOCK_N, SLAB_COLUMNS>;
 using XTile = Tile<BLOCK_M, X_K>;
-constexpr int X_STAGES = CK_X_STAGES, WEIGHT_STAGES = CK_WEIGHT_STAGES;
+constexpr int WEIGHT_STAGES = BLOCK_M <= 64 ? 6 : 4;
+constexpr int X_STAGES = (224 * 1024 - WEIGHT_STAGES * sizeof(WeightTile)) / sizeof(XTile);
 
 struct Params {
   TensorMap x, weights;
   Schedule schedule;
   Scales scales;
   Result result;
-  u32 x_stage_bytes;  // less than an XTile if M is short; the other rows reach only results that are not stored
+  u32 x_rows;  // that are loaded into a stage; any others reach only results that are not stored
 };
 
 struct Shared {
@@ -68,8 +79,8 @@ CK_DEVICE void produce_weights(const Params& params, Shared& shared) {
 #pragma unroll 1
       for (int i = 0; i < k_tiles; ++i, next++) {
         MBarrier& done = shared.weight_pipeline.acquire_for<WeightTile>(next);
-        const int column = first_k / PER_BYTE / 2 + i * SLAB_COLUMNS;  // The tensor map has 16-bit elements.
-        load_tile(shared.weights[next.stage()], params.weights, {work.m}, done, policy, column);
+        const int byte = first_k / PER_BYTE + i * SLAB_ROW_BYTES;
+        load_tile(shared.weights[next.stage()], params.weights, {work.m}, done, policy, byte);
       }
     }
     __syncwarp();
@@ -84,7 +95,7 @@ CK_DEVICE void produce_x(const Params& params, Shared& shared) {
 #pragma unroll 1
       for (int k = first_k; k < first_k + k_tiles * BLOCK_K; k += X_K, next++) {
         shared.x_pipeline.acquire(next);
-        MBarrier& done = shared.x_pipeline.expect(next, params.x_stage_bytes);
+        MBarrier& done = shared.x_pipeline.expect(next, params.x_rows * X_K * sizeof(Element));
         XTile& tile = shared.x[next.stage()];
         cluster_size() == 2 ? load_tile_multicast(tile, params.x, {work.n}, done, Evict::NORMAL, k)
                             : load_tile(tile, params.x, {work.n}, done, Evict::NORMAL, k);
@@ -96,111 +107,147 @@ CK_DEVICE void produce_x(const Params& params, Shared& shared) {
   if (cluster_size() == 2 && elect_one()) shared.x_pipeline.drain(next);
 }
 
-// What a lane reads of one row for one chunk: all four words of int4, or its own eight bytes of another format.
+// What a lane reads of one row for 32 columns: all four words of int4, or its own eight bytes of another
+// format.
 using Words = Values<u32, 2 * PER_BYTE>;
 
-CK_DEVICE Words load_words(const WeightTile& tile, int row, int chunk, int lane) {
+CK_DEVICE Words load_words(const WeightTile& tile, int row, int column, int lane) {
   const auto at = [&](int byte) { return tile.bytes + (row * SLAB_ROW_BYTES + row % 8 * 16 ^ byte); };
   if constexpr (FORMAT == Format::int4) {
-    const auto words = bit_cast<Values<u32, 4>>(uint4(*reinterpret_cast<const uint4*>(at(16 * chunk))));
+    const auto words = bit_cast<Values<u32, 4>>(uint4(*reinterpret_cast<const uint4*>(at(column / 2))));
     return tabulate<Words::size>([&](int i) { return words[i]; });
   } else {
     return tabulate<Words::size>([&](int i) {
-      const u16* const pairs = reinterpret_cast<const u16*>(at(32 * chunk + 16 * i)) + lane % 4;
+      const u16* const pairs = reinterpret_cast<const u16*>(at(column + 16 * i)) + lane % 4;
       return __byte_perm(pairs[0], pairs[4], 0x5410);
     });
   }
 }
 
-// The lane's pair from each 8 columns of the chunk.
-CK_DEVICE Values<u32, 4> widen_words(const Words& words, int lane, Zero zero) {
-  return tabulate<4>([&](int i) {
-    if constexpr (FORMAT == Format::int4) return widen_nibbles_of_byte(words[i], lane % 4, zero);
-    return widen_bytes(words[i / 2], zero)[i % 2];
-  });
+// The lane's pair from the i-th 8 of those columns.
+CK_DEVICE u32 widen_pair(const Words& words, int i, int lane, const Group& group) {
+  if constexpr (FORMAT == Format::int4) return widen_nibbles_of_byte(words[i], lane % 4, group.zero);
+  return widen_bytes(words[i / 2], group.zero)[i % 2];
 }
 
-CK_DEVICE void consume(const Params& params, Shared& shared, int warp, int lane) {
-  // A lane's two rows are neighbours, so that it can store pairs. Half of the lanes take them in reverse
-  // order, so that the rows that are read together have different swizzles, and meet no bank conflicts.
-  const bool is_reversed = lane >= 16;
-  const int even_row = 16 * warp + lane / 4 * 2;
-  const Values<int, 2> rows = {even_row + is_reversed, even_row + !is_reversed};
-  Cursor<WEIGHT_STAGES> next_weights;
-  Cursor<X_STAGES> next_x;
-#if CK_PING_PONG
-  const PingPong<2> turns = [&] { PingPong<2> t(0); t.group = warp / 4; return t; }();
-  bool is_first = true;
-#endif
+CK_DEVICE u32 widen_pair(const Words& words, int i, int lane, const WeightScalingGroup& group) {
+  return group.scaled(widen_pair(words, i, lane, Group{1, group.zero}));
+}
 
-  for_each_work_tile(params.schedule, [&](const WorkTile& work, int first_k, int k_tiles) {
-    ptx::pdl_launch_dependents();
-#if CK_PING_PONG
-    if (is_first && warp >= 4) turns.pass();
-    is_first = false;
-#endif
-    GroupReader reader(params.scales, Values<int, 2>{work.m + rows[0], work.m + rows[1]}, lane,
-                       [&](int i) { return first_k + i * GROUP_K; });
+using Sums = Accumulator<BLOCK_M>;
+using Fragments = Values<u32, X_K / 4>;  // operand A, for one stage of X
+
+CK_DEVICE void issue_wgmmas(Sums& sums, const Fragments& weights, const XTile& x, bool add) {
+  const u32 start = descriptor(x);
+  wgmma_fence();
+  unrolled<X_K / 16>([&](int i) {
+    const u32 offset = 16 * i / SLAB_COLUMNS * XTile::SLAB_BYTES + 16 * i % SLAB_COLUMNS * 2;
+    Wgmma<BLOCK_M>::from_registers<Element, false>(sums.values, &weights[4 * i], start + offset / 16,
+                                                   add || i > 0);
+  });
+  wgmma_commit();
+}
+
+// A consumer warp, which multiplies 16 rows of weights in each tile.
+template <class RowGroup>
+class Consumer {
+ public:
+  CK_DEVICE Consumer(const Params& params, Shared& shared, int warp, int lane)
+      : params(params),
+        shared(shared),
+        lane(lane),
+        even_row(16 * warp + lane / 4 * 2),
+        is_reversed(lane >= 16) {}
+
+  CK_DEVICE void run(const WorkTile& work, int first_k, int k_tiles) {
+    const auto k_of = [&](int i) { return first_k + (SCALED == Scaled::result ? 0 : i * GROUP_K); };
+    GroupReader<2, decltype(k_of), RowGroup> reader(params.scales, {work.m + row(0), work.m + row(1)}, lane,
+                                                    k_of);
+    if constexpr (SCALED == Scaled::result) {
+      groups = reader.group(0);
+    } else {
 #pragma unroll 1
-    for (int i = 4; i < PREFETCHED_GROUPS; i += 4) reader.prefetch(i);
-    const auto bias = params.result.bias_at(work.m + even_row);
-    Accumulator<BLOCK_M> total = {}, sums;
+      for (int i = 4; i < PREFETCHED_GROUPS; i += 4) reader.prefetch(i);
+    }
 
-    // `part` counts the stages of X within a stage of weights.
-    const auto multiply = [&](const WeightTile& weights, int part, int first_group) {
-      constexpr int CHUNKS = X_K / CHUNK_K, GROUP_CHUNKS = GROUP_K / CHUNK_K;
-      const auto words = tabulate<2 * CHUNKS>(
-          [&](int i) { return load_words(weights, rows[i % 2], part * CHUNKS + i / 2, lane); });
-      const u32 x = descriptor(shared.x[next_x.stage()]);
-      unrolled<X_K / GROUP_K>([&](int g) {
-        if ((first_group + g) % 4 == 0) reader.prefetch(first_group + g + PREFETCHED_GROUPS);
-        const auto group = reader.group(first_group + g);
-        if (g == 0) shared.x_pipeline.wait(next_x);
-        unrolled<GROUP_CHUNKS>([&](int in_group) {
-          const int chunk = g * GROUP_CHUNKS + in_group;
-          const auto pairs = tabulate<2>([&](int r) { return widen_words(words[2 * chunk + r], lane, group[r].zero); });
-          auto fragments = tabulate<8>([&](int i) { return pairs[i % 2][i / 2]; });
-          // The compiler must finish the fragments before the fence, which is what lets wgmma read them.
-          unrolled<8>([&](int i) { asm volatile("" : "+r"(fragments[i])); });
-#if CK_PING_PONG
-          if (in_group == 0) turns.take();
-#endif
-          wgmma_fence();
-          unrolled<2>([&](int i) {
-            const int k = chunk * CHUNK_K + 16 * i;
-            const u32 offset = k / SLAB_COLUMNS * XTile::SLAB_BYTES + k % SLAB_COLUMNS * 2;
-            Wgmma<BLOCK_M>::from_registers<Element, false>(sums.values, &fragments[4 * i], x + offset / 16,
-                                                           in_group + i > 0);
-          });
-        });
-        wgmma_commit();
-#if CK_PING_PONG
-        turns.pass();
-#endif
-        wgmma_wait<0>(sums);
-        if (g == X_K / GROUP_K - 1) shared.x_pipeline.release_to_all(next_x++, cluster_size(), lane);
-        unrolled<BLOCK_M / 2>([&](int i) { total[i] += group[sums.row_of(i)].scale * sums[i]; });
-        sums.pin();
-      });
-    };
+    Sums total = {};
 #pragma unroll 1
     for (int tile = 0; tile < k_tiles; ++tile) {
       shared.weight_pipeline.wait(next_weights);
-      unrolled<PER_BYTE>([&](int part) {
-        multiply(shared.weights[next_weights.stage()], part, (tile * BLOCK_K + part * X_K) / GROUP_K);
-      });
-      // The wgmmas that have completed used every word that was loaded, so no read is still under way.
+      unrolled<PARTS>(
+          [&](int part) { multiply(total, widen_part(reader, tile, part), tile > 0 || part > 0); });
+      // The wgmmas that have been issued used every word that was loaded, so no read is still under way.
       shared.weight_pipeline.release(next_weights++, lane);
     }
+    const auto bias = params.result.bias_at(work.m + even_row);
+    if constexpr (SCALED != Scaled::sums) wgmma_wait<0>(total), release_x();
 
-    unrolled<BLOCK_M / 4>([&](int e) {
-      const float first = total[total.index(0, e)], second = total[total.index(1, e)];
-      const int row = work.n + lane % 4 * 2 + total.column_of(total.index(0, e));
-      params.result.store(work.split, row, work.m + even_row,
-                          {is_reversed ? second : first, is_reversed ? first : second}, bias);
+    params.result.store<BLOCK_M / 4>(
+        work.split, work.n + lane % 4 * 2, work.m + even_row, bias,
+        [](int e) { return Sums::column_of(Sums::index(0, e)); },
+        [&](int e) {
+          const auto sums = tabulate<2>([&](int r) { return total[Sums::index(r, e)] * last_factor(r); });
+          return tabulate<2>([&](int r) { return is_reversed ? sums[1 - r] : sums[r]; });
+        });
+  }
+
+ private:
+  const Params& params;
+  Shared& shared;
+  const int lane, even_row;
+  const bool is_reversed;
+  Cursor<WEIGHT_STAGES> next_weights;
+  Cursor<X_STAGES> next_x, used_x;
+  Values<RowGroup, 2> groups;  // the current one of each of the lane's rows
+
+  // A lane's two rows are neighbours, so that it can store pairs. Half of the lanes take them in reverse
+  // order, so that the rows that are read together have different swizzles, and meet no bank conflicts.
+  CK_DEVICE int row(int r) const { return even_row + (r ^ is_reversed); }
+
+  template <class Reader>
+  CK_DEVICE Fragments widen_part(Reader& reader, int tile, int part) {
+    const auto words = tabulate<X_K / 16>([&](int i) {
+      return load_words(shared.weights[next_weights.stage()], row(i % 2), part * X_K + i / 2 * 32, lane);
     });
-  });
-}
+    Fragments fragments = tabulate<Fragments::size>([&](int i) {
+      const int r = i % 2, k = part * X_K + i / 2 * 8;
+      if (SCALED != Scaled::result && k % GROUP_K == 0 && r == 0) {
+        const int g = tile * (BLOCK_K / GROUP_K) + k / GROUP_K;
+        if (g % 4 == 0) reader.prefetch(g + PREFETCHED_GROUPS);
+        groups = reader.group(g);
+      }
+      return widen_pair(words[i / 8 * 2 + r], i / 2 % 4, lane, groups[r]);
+    });
+    // The compiler must finish the fragments before wgmma's fence, which is what lets wgmma read them.
+    unrolled<Fragments::size>([&](int i) { asm volatile("" : "+r"(fragments[i])); });
+    return fragments;
+  }
+
+  CK_DEVICE void multiply(Sums& total, const Fragments& weights, bool has_previous) {
+    const XTile& x = shared.x[next_x.stage()];
+    shared.x_pipeline.wait(next_x++);
+    if constexpr (SCALED == Scaled::sums) {
+      Sums sums;
+      issue_wgmmas(sums, weights, x, false);
+      wgmma_wait<0>(sums);
+      release_x();
+      unrolled<Sums::SIZE>([&](int i) { total[i] += groups[Sums::row_of(i)].scale * sums[i]; });
+    } else {
+      issue_wgmmas(total, weights, x, true);
+      wgmma_wait_group<1>();  // The wgmmas before these have finished reading their stage.
+      if (has_previous) release_x();
+    }
+  }
+
+  // Each producer of X multicasts into both CTAs' stages, so it must hear from the consumers of both.
+  CK_DEVICE void release_x() { shared.x_pipeline.release_to_all(used_x++, cluster_size(), lane); }
+
+  // What the total still has to be multiplied by, apart from the 1 / UNIT that Result applies.
+  CK_DEVICE float last_factor(int r) const {
+    if constexpr (SCALED == Scaled::result) return groups[r].scale;
+    return SCALED == Scaled::weights ? UNIT / WeightScalingGroup::RESULT_UNIT : 1;
+  }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     gemm_weight_only_hopper(const __grid_constant__ Params params) {
@@ -223,6 +270,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     cluster_wait<THREADS>();
   } else {
     grow_registers<232>();
-    consume(params, shared, warp - 4, threadIdx.x % 32);
+    Consumer<Choose<SCALED == Scaled::weights, WeightScalingGroup, Group>> consumer(params, shared, warp - 4,
+                                                                                    threadIdx.x % 32);
+    for_each_work_tile(params.schedule, [&](const WorkTile& work, int first_k, int k_tiles) {
+      ptx::pdl_launch_dependents();
+      consumer.run(work, first_k, k_tiles);
+    });
   }
 }

@@ -4,8 +4,8 @@
 //
 // It computes D^T, so that M is on the instruction's short side of 8 and the widened weights are operand A.
 // As in Marlin (Frantar, Castro, Chen, Hoefler and Alistarh, arXiv 2408.11743), cp.async fills a pipeline of
-// stages, and the warps split K as well as N. But the weights are not repacked. A lane widens whichever word
-// ldmatrix gives it, and loads the elements of X with the same k, so the dot products are unaffected.
+// stages, and the warps split K as well as N. But the weights are not repacked: see mma_step.cuh.
+#include "kernels/gemm/weight_only/mma_step.cuh"
 #include "kernels/gemm/weight_only/result.cuh"
 #include "kernels/gemm/weight_only/scales.cuh"
 #include "sm80/shared_tile.cuh"
@@ -17,15 +17,9 @@ using namespace ck::weight_only;
 constexpr int BLOCK_M = CK_BLOCK_M, BLOCK_N = CK_BLOCK_N, STAGES = CK_STAGES;
 constexpr int WARPS_N = CK_WARPS_N, WARPS_K = CK_WARPS_K, THREADS = 32 * WARPS_N * WARPS_K;
 constexpr int WARP_N = BLOCK_N / WARPS_N, M_TILES = BLOCK_M / 8, N_TILES = WARP_N / 16;
-// In a step, a lane has one word of each of its rows. A warp takes four steps in each stage.
-constexpr int WORD_K = 4 * PER_BYTE, STEP_K = 4 * WORD_K, WARP_K = 4 * STEP_K, BLOCK_K = WARPS_K * WARP_K;
-constexpr int GROUP_STEPS = GROUP_K / STEP_K, WARP_GROUPS = WARP_K / GROUP_K;
-
-// A K-major matrix whose rows start on 16 bytes.
-struct Rows {
-  const u8* data;
-  i64 stride;  // in bytes
-};
+// A warp takes four steps in each stage.
+constexpr int WARP_K = 4 * STEP_K, BLOCK_K = WARPS_K * WARP_K;
+constexpr int WARP_GROUPS = WARP_K / GROUP_K;
 
 struct Params {
   Rows x, weights;
@@ -52,32 +46,15 @@ using Sums = Values<float, 4>[N_TILES][M_TILES];
 // The row of X that is column c of an instruction. Reversing the bits keeps its loads free of bank conflicts.
 CK_DEVICE u32 row_of_column(u32 c) { return c % 2 * 4 + (c & 2) + c / 4; }
 
-// The pairs of X that match those of a widened word.
-CK_DEVICE Values<u32, WORD_K / 2> load_x(const u8* at) {
-  if constexpr (FORMAT == Format::int4) {
-    const auto x = bit_cast<Values<u32, 4>>(uint4(*reinterpret_cast<const uint4*>(at)));
-    return tabulate<WORD_K / 2>([&](int i) { return __byte_perm(x[i / 2], x[2 + i / 2], i % 2 ? 0x7632 : 0x5410); });
-  } else {
-    const auto x = bit_cast<Values<u32, 2>>(u64(*reinterpret_cast<const u64*>(at)));
-    return tabulate<WORD_K / 2>([&](int i) { return x[i]; });
-  }
-}
-
-CK_DEVICE auto widen_word(u32 word, Zero zero) {
-  if constexpr (FORMAT == Format::int4) {
-    return widen_nibbles(word, zero);
-  } else {
-    return widen_bytes(word, zero);
-  }
-}
-
 // Adds the warp's part of a stage to `total`. next_group() gives the scales of each group in turn.
 template <class NextGroup>
-CK_DEVICE void multiply(Sums& total, const Stage& stage, int lane, int warp_n, int warp_k, NextGroup next_group) {
-  const auto load_weights = stage.weights.as_a<Major::K>(lane, warp_n * WARP_N, warp_k * WARP_K / PER_BYTE / 2);
+CK_DEVICE void multiply(Sums& total, const Stage& stage, int lane, int warp_n, int warp_k,
+                        NextGroup next_group) {
+  const auto load_weights =
+      stage.weights.as_a<Major::K>(lane, warp_n * WARP_N, warp_k * WARP_K / PER_BYTE / 2);
   const u32 my_x = XTile::offset(row_of_column(lane / 4), 2 * (warp_k * WARP_K + lane % 4 * WORD_K));
   Values<Fragment<u16>, N_TILES> words;  // for two steps
-  unrolled<WARP_GROUPS>([&](int g) {
+  const auto add_group = [&](int g) {
     const auto group = next_group(g);
     Sums sums = {};
     unrolled<GROUP_STEPS>([&](int in_group) {
@@ -86,19 +63,18 @@ CK_DEVICE void multiply(Sums& total, const Stage& stage, int lane, int warp_n, i
       const auto rows = tabulate<2 * N_TILES>(
           [&](int r) { return widen_word(words[r / 2].pairs[step % 2 * 2 + r % 2], group[r].zero); });
       unrolled<M_TILES>([&](int j) {
-        const auto x = load_x(stage.x.at(my_x, 8 * j, 2 * step * STEP_K));
-        unrolled<N_TILES * PER_BYTE>([&](int each) {
-          const int i = each % N_TILES, k = each / N_TILES * 2;
-          const auto &upper = rows[2 * i], &lower = rows[2 * i + 1];
-          ptx::mma_sync<IS_BFLOAT16>(sums[i][j], {upper[k], lower[k], upper[k + 1], lower[k + 1]}, x[k], x[k + 1]);
-        });
+        const auto x =
+            match_word(*reinterpret_cast<const XWords*>(stage.x.at(my_x, 8 * j, 2 * step * STEP_K)));
+        unrolled<N_TILES>([&](int i) { multiply_step(sums[i][j], rows[2 * i], rows[2 * i + 1], x); });
       });
     });
     unrolled<N_TILES * M_TILES * 4>([&](int each) {
       const int i = each / 4 / M_TILES, j = each / 4 % M_TILES, e = each % 4;
       total[i][j][e] += group[2 * i + e / 2].scale * sums[i][j][e];
     });
-  });
+  };
+  // Left to itself, ptxas starts on all of several groups at once, and spills.
+  unrolled<WARP_GROUPS>([&](int g) { run_in_order<(WARP_GROUPS > 1)>([&] { add_group(g); }); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, CK_RESIDENT_CTAS)
@@ -109,24 +85,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, CK_RESIDENT_CTAS)
   const int warp_n = warp % WARPS_N, warp_k = warp / WARPS_N;
   const u32 weight_tile = params.m_tiles.quotient(blockIdx.x);
   const int first_m = params.m_tiles.remainder(blockIdx.x) * BLOCK_M;
-  const int first_n = params.splits.quotient(weight_tile) * BLOCK_N, split = params.splits.remainder(weight_tile);
+  const int first_n = params.splits.quotient(weight_tile) * BLOCK_N,
+            split = params.splits.remainder(weight_tile);
   const int first_k = split * params.k_tiles * BLOCK_K;
 
   const auto load_stage = [&](int tile, Stage& stage) {
     const int k = first_k + tile * BLOCK_K, left = params.scales.k - k;
     const Rows &weights = params.weights, &x = params.x;
     if (tile < params.k_tiles) {
-      stage.weights.copy_async<THREADS, CK_IS_RAGGED>(threadIdx.x, weights.data + first_n * weights.stride + k / PER_BYTE,
-                                        weights.stride, result.n - first_n, (left + PER_BYTE - 1) / PER_BYTE);
+      stage.weights.copy_async<THREADS, CK_IS_RAGGED>(
+          threadIdx.x, weights.data + first_n * weights.stride + k / PER_BYTE, weights.stride,
+          result.n - first_n, (left + PER_BYTE - 1) / PER_BYTE);
       stage.x.copy_async<THREADS, CK_IS_RAGGED>(threadIdx.x, x.data + first_m * x.stride + 2 * k, x.stride,
-                                  result.m - first_m, 2 * left);
+                                                result.m - first_m, 2 * left);
     }
     ptx::cp_async_commit();
   };
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   load_stage(0, shared.stages[0]);
-  const auto rows = tabulate<2 * N_TILES>([&](int r) { return first_n + warp_n * WARP_N + 8 * r + lane / 4; });
+  const auto rows =
+      tabulate<2 * N_TILES>([&](int r) { return first_n + warp_n * WARP_N + 8 * r + lane / 4; });
   GroupReader reader(params.scales, rows, lane, [&](int i) {
     return first_k + i / WARP_GROUPS * BLOCK_K + warp_k * WARP_K + i % WARP_GROUPS * GROUP_K;
   });
@@ -139,7 +118,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CK_RESIDENT_CTAS)
 #pragma unroll 1
   for (int tile = 0, stage = 0, previous = STAGES - 1; tile < params.k_tiles; ++tile) {
     ptx::cp_async_wait<STAGES - 2>();
-    __syncthreads();  // Every thread's copies to this stage have arrived, and none still reads the previous one.
+    __syncthreads();  // Every thread's copies to this stage have arrived, and none still reads the previous
+                      // one.
     load_stage(tile + STAGES - 1, shared.stages[previous]);
     multiply(total, shared.stages[stage], lane, warp_n, warp_k,
              [&](int g) { return reader.group(tile * WARP_GROUPS + g); });
@@ -154,9 +134,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, CK_RESIDENT_CTAS)
   });
   __syncthreads();  // Every warp must have stored its partial sums before any are read.
 #pragma unroll 1
-  for (int row = threadIdx.x / (BLOCK_N / 2); row < min(result.m - first_m, BLOCK_M); row += 2 * THREADS / BLOCK_N) {
+  for (int row = threadIdx.x / (BLOCK_N / 2); row < min(result.m - first_m, BLOCK_M);
+       row += 2 * THREADS / BLOCK_N) {
     Values<float, 2> sums = {};
     unrolled<2 * WARPS_K>([&](int i) { sums[i % 2] += shared.partials[i / 2][row][my_column + i % 2]; });
-    result.store(split, first_m + row, first_n + my_column, sums, bias);
+    result.store<1>(
+        split, first_m + row, first_n + my_column, bias, [](int) { return 0; }, [&](int) { return sums; });
   }
 }

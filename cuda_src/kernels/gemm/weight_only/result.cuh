@@ -15,22 +15,37 @@ struct Result {
     return tabulate<2>([&](int i) { return bias && column + i < n ? widen(bias[column + i]) : 0.f; });
   }
 
-  // The sums are of widened weights, and so still have their factor of UNIT.
-  CK_DEVICE void store(int split, int row, int column, Values<float, 2> sums, Values<float, 2> biases) const {
-    if (row >= m || column >= n) return;
-    const float left = sums[0] * (1 / UNIT) + biases[0], right = sums[1] * (1 / UNIT) + biases[1];
+  // Stores two neighbouring columns of COUNT rows. The i-th is row `first_row + row_of(i)`, and sums_of(i)
+  // gives its two sums, which still have the widened weights' factor of UNIT.
+  template <int COUNT, class RowOf, class SumsOf>
+  CK_DEVICE void store(int split, int first_row, int column, Values<float, 2> biases, RowOf row_of,
+                       SumsOf sums_of) const {
+    const int rows = column < n ? m - first_row : 0;
+    const auto for_each_row = [&]<class T>(T* matrix, u32 stride, auto write) {
+      // Hiding how this address is made leaves one multiply-add for each row's.
+      const u8* const first =
+          ptx::opaque_pointer(reinterpret_cast<u8*>(matrix + (i64(split) * m + first_row) * stride + column));
+      const u32 stride_bytes = stride * u32(sizeof(T));
+      unrolled<COUNT>([&](int i) {
+        const Values<float, 2> sums = sums_of(i);
+        const float left = sums[0] * (1 / UNIT) + biases[0], right = sums[1] * (1 / UNIT) + biases[1];
+        T* const to = reinterpret_cast<T*>(const_cast<u8*>(first) + u64(stride_bytes) * u32(row_of(i)));
+        if (row_of(i) < rows) write(to, left, right);
+      });
+    };
     if (padded_n) {
-      float* const to = static_cast<float*>(data) + (i64(split) * m + row) * padded_n + column;
-      *reinterpret_cast<float2*>(to) = make_float2(left, right);
-      return;
-    }
-    u16* const to = static_cast<u16*>(data) + i64(row) * n + column;
-    const u32 pair = narrow_pair<Element>(left, right);
-    if (n % 2 == 0) {
-      *reinterpret_cast<u32*>(to) = pair;
+      for_each_row(static_cast<float*>(data), padded_n, [](float* to, float left, float right) {
+        *reinterpret_cast<float2*>(to) = make_float2(left, right);
+      });
+    } else if (n % 2 == 0) {
+      for_each_row(static_cast<Element*>(data), n, [](Element* to, float left, float right) {
+        *reinterpret_cast<u32*>(to) = narrow_pair<Element>(left, right);
+      });
     } else {
-      to[0] = pair;
-      if (column + 1 < n) to[1] = pair >> 16;
+      for_each_row(static_cast<Element*>(data), n, [&](Element* to, float left, float right) {
+        to[0] = narrow<Element>(left);
+        if (column + 1 < n) to[1] = narrow<Element>(right);
+      });
     }
   }
 };

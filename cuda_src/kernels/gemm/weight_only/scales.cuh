@@ -5,7 +5,7 @@
 
 namespace ck::weight_only {
 
-// A group is the run of K whose float32 sum is scaled at once. It lies within one block of scales.
+// A group is a run of K that is scaled at once. It lies within one block of scales.
 constexpr int GROUP_K = CK_GROUP_K;
 
 // One float for each block of the weight.
@@ -18,23 +18,72 @@ struct Scales {
   BlockValues scales, zeros;
   Divisor block_n, block_k;
   int n, k;  // of the weight
+
+  // Rows past the end repeat the last one, and their results are not stored.
+  CK_DEVICE int block_of(int row) const { return block_n.quotient(min(row, n - 1)); }
+
+  CK_DEVICE const float* at(const BlockValues& of, int block, int column) const {
+    return of.data + (block * of.n_stride + int(block_k.quotient(column)) * of.k_stride);
+  }
+
+  CK_DEVICE float load(const BlockValues& of, int block, int column) const {
+    return column < k ? *at(of, block, column) : 0;
+  }
 };
 
-// What one row of weights needs for one group.
+// What one row of weights needs for one group, if its float32 sum is scaled.
 struct Group {
   float scale;
   Zero zero;
+
+  static CK_DEVICE Group of(float scale, float zero) { return {scale, Zero::of(zero)}; }
+
+  // That of another lane of the quad.
+  CK_DEVICE Group from_lane(int in_quad) const {
+    return {__shfl_sync(ALL_LANES, scale, in_quad, 4), zero.from_lane(in_quad)};
+  }
+};
+
+// The same if the widened weights are scaled instead, which rounds them. The scale is kept as the sum of two
+// Elements, so that its own rounding adds nothing to that.
+struct WeightScalingGroup {
+  u32 scale_parts;
+  // For float16, a power of two that is moved from the scale to the weights. The scale then overflows or
+  // underflows only where the scaled weights do.
+  u32 factor;
+  Zero zero;
+
+  // bfloat16 weights keep their factor of UNIT, since their scales may be close to the largest float.
+  static constexpr float RESULT_UNIT = IS_BFLOAT16 ? UNIT : 1;
+
+  static CK_DEVICE WeightScalingGroup of(float scale, float zero) {
+    const int exponent = IS_BFLOAT16 ? 0 : FORMAT == Format::e4m3 ? -8 : fabsf(scale) > 64 ? 9 : 0;
+    const float rest = scale * (RESULT_UNIT / UNIT) * __int_as_float(127 - exponent << 23);
+    const float high = widen(narrow<Element>(rest));
+    return {narrow_pair<Element>(high, rest - high), twice(Bits::power_of_two(exponent)), Zero::of(zero)};
+  }
+
+  CK_DEVICE WeightScalingGroup from_lane(int in_quad) const {
+    return {__shfl_sync(ALL_LANES, scale_parts, in_quad, 4),
+            IS_BFLOAT16 ? 0 : __shfl_sync(ALL_LANES, factor, in_quad, 4), zero.from_lane(in_quad)};
+  }
+
+  CK_DEVICE u32 scaled(u32 pair) const {
+    constexpr u32 MINUS_ZERO = twice(0x8000);  // Adding it makes an FMA a multiplication.
+    if constexpr (!IS_BFLOAT16) pair = ptx::fma_pair<false>(pair, factor, MINUS_ZERO);
+    const u32 low = ptx::fma_pair<IS_BFLOAT16>(pair, __byte_perm(scale_parts, 0, 0x3232), MINUS_ZERO);
+    return ptx::fma_pair<IS_BFLOAT16>(pair, __byte_perm(scale_parts, 0, 0x1010), low);
+  }
 };
 
 // The four lanes of a quad hold the same ROWS rows. Each of them loads for one of every four groups, and they
 // exchange the results. k_of(i) is where the i-th group that the warp multiplies starts.
-template <int ROWS, class KOf>
+template <int ROWS, class KOf, class Group = Group>
 class GroupReader {
  public:
-  // Rows past the end repeat the last one, and their results are not stored.
   CK_DEVICE GroupReader(const Scales& from, const Values<int, ROWS>& rows, int lane, KOf k_of)
       : from(from),
-        blocks(tabulate<ROWS>([&](int r) { return int(from.block_n.quotient(min(rows[r], from.n - 1))); })),
+        blocks(tabulate<ROWS>([&](int r) { return from.block_of(rows[r]); })),
         in_quad(lane % 4),
         k_of(k_of) {
     start_loads(0);
@@ -43,14 +92,10 @@ class GroupReader {
   // Call it for i = 0, 1, 2 and so on.
   CK_DEVICE Values<Group, ROWS> group(int i) {
     if (i % 4 == 0) {
-      current = tabulate<ROWS>([&](int r) { return Group{next_scales[r], Zero::of(next_zeros[r])}; });
+      current = tabulate<ROWS>([&](int r) { return Group::of(next_scales[r], next_zeros[r]); });
       start_loads(i + 4);
     }
-    return tabulate<ROWS>([&](int r) {
-      Group group = {__shfl_sync(ALL_LANES, current[r].scale, i % 4, 4), Zero::implied()};
-      if constexpr (HAS_ZEROS) group.zero.parts = __shfl_sync(ALL_LANES, current[r].zero.parts, i % 4, 4);
-      return group;
-    });
+    return tabulate<ROWS>([&](int r) { return current[r].from_lane(i % 4); });
   }
 
   // Has L2 fetch for the four groups from `first` on.
@@ -58,8 +103,8 @@ class GroupReader {
     const int k = k_of(first + in_quad);
     if (k >= from.k) return;
     unrolled<ROWS>([&](int r) {
-      ptx::prefetch_l2(at(from.scales, r, k));
-      if constexpr (HAS_ZEROS) ptx::prefetch_l2(at(from.zeros, r, k));
+      ptx::prefetch_l2(from.at(from.scales, blocks[r], k));
+      if constexpr (HAS_ZEROS) ptx::prefetch_l2(from.at(from.zeros, blocks[r], k));
     });
   }
 
@@ -71,15 +116,11 @@ class GroupReader {
   Values<float, ROWS> next_scales, next_zeros;
   Values<Group, ROWS> current;
 
-  CK_DEVICE const float* at(const BlockValues& of, int r, int k) const {
-    return of.data + (blocks[r] * of.n_stride + int(from.block_k.quotient(k)) * of.k_stride);
-  }
-
   CK_DEVICE void start_loads(int first) {
     const int k = k_of(first + in_quad);
     unrolled<ROWS>([&](int r) {
-      next_scales[r] = k < from.k ? *at(from.scales, r, k) : 0;
-      next_zeros[r] = HAS_ZEROS && k < from.k ? *at(from.zeros, r, k) : 0;
+      next_scales[r] = from.load(from.scales, blocks[r], k);
+      next_zeros[r] = HAS_ZEROS ? from.load(from.zeros, blocks[r], k) : 0;
     });
   }
 };

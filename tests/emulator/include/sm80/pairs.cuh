@@ -19,7 +19,8 @@ CK_DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
 CK_DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
   u32 bytes = __byte_perm(low, high, selector);
   for (int i = 0; i < 4; ++i) {
-    if (selector >> 4 * i & 8) bytes = (bytes & ~(0xffu << 8 * i)) | (bytes >> (8 * i + 7) & 1) * 0xff << 8 * i;
+    if (selector >> 4 * i & 8)
+      bytes = (bytes & ~(0xffu << 8 * i)) | (bytes >> (8 * i + 7) & 1) * 0xff << 8 * i;
   }
   return bytes;
 }
