@@ -32,6 +32,17 @@ struct MBarrier {
         : "memory");
   }
 
+  // Stores a word to the twin of `to` in CTA `rank` of the cluster. It counts as four bytes on the twin of
+  // this barrier, as if TMA had delivered it.
+  CK_DEVICE void send_to(u32 rank, u32& to, u32 word) {
+    asm volatile(
+        "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [done]; }" ::"r"(
+            shared_address(&to)),
+        "r"(address()), "r"(rank), "r"(word)
+        : "memory");
+  }
+
   // Arrives once this thread's earlier cp.async copies have completed.
   CK_DEVICE void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");

@@ -19,6 +19,8 @@ struct Cursor {
     if (++count == 2 * STAGES && !POWER_OF_TWO) count = 0;
     return before;
   }
+
+  CK_DEVICE void skip(u32 stages) { count = (count + stages) % (2 * STAGES); }
 };
 
 // Normally one lane releases a stage for its whole warp, after a __syncwarp if other lanes have read it. The

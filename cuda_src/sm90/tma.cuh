@@ -44,6 +44,21 @@ CK_DEVICE void load_tile(Tile& tile, const TensorMap& map, Origin from, MBarrier
   }
 }
 
+// Like load_tile, but to the same tile and barrier in both CTAs of a cluster of two.
+template <class Tile>
+CK_DEVICE void multicast_rows(Tile& tile, const TensorMap& map, Origin from, MBarrier& done, Evict policy,
+                              int column, int row) {
+#pragma unroll
+  for (int slab = 0; slab < Tile::SLABS; ++slab) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(tile.address(slab, row)),
+        "l"(&map), "r"(column + slab * SLAB_COLUMNS), "r"(from.row), "r"(from.head), "r"(from.batch),
+        "r"(done.address()), "h"(u16(0b11)), "l"(u64(policy))
+        : "memory");
+  }
+}
+
 // Both CTAs of a cluster of two call this for the same tile. Each loads half of the rows and multicasts them
 // to both, so the tensor map's box must be half as high as the tile.
 template <class Tile>
@@ -51,15 +66,7 @@ CK_DEVICE void load_tile_multicast(Tile& tile, const TensorMap& map, Origin from
                                    Evict policy, int column = 0) {
   static_assert(Tile::ROWS % 16 == 0, "each half must start a swizzle pattern");
   const int row = cluster_rank() * (Tile::ROWS / 2);
-#pragma unroll
-  for (int slab = 0; slab < Tile::SLABS; ++slab) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(tile.address(slab, row)),
-        "l"(&map), "r"(column + slab * SLAB_COLUMNS), "r"(from.row + row), "r"(from.head), "r"(from.batch),
-        "r"(done.address()), "h"(u16(0b11)), "l"(u64(policy))
-        : "memory");
-  }
+  multicast_rows(tile, map, {from.row + row, from.head, from.batch}, done, policy, column, row);
 }
 
 template <class Tile>

@@ -84,6 +84,26 @@ CK_DEVICE void wgmma_async_slab(Accumulator<N>& d, u32 a, u32 b, bool add) {
   wgmma_commit();
 }
 
+// Starts D = A B for K = 128, given the descriptors of two K-major operands of 8-bit floats. The tensor cores
+// keep only about 13 fraction bits of such a sum, so D must be added to a true float32 total before long.
+template <bool A_E5M2, bool B_E5M2, int N>
+CK_DEVICE void wgmma_async_fp8_slab(Accumulator<N>& d, u32 a, u32 b) {
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < SLAB_ROW_BYTES; k += 32)
+    Wgmma<N>::template from_fp8<A_E5M2, B_E5M2>(d.values, a + k / 16, b + k / 16, k > 0);
+  wgmma_commit();
+}
+
+template <bool A_E5M2, bool B_E5M2, int N>
+CK_DEVICE void wgmma_async_fp8_slab(Accumulator<N>& d, const Values<Values<u32, 4>, 4>& a, u32 b) {
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < SLAB_ROW_BYTES; k += 32)
+    Wgmma<N>::template from_fp8<A_E5M2, B_E5M2>(d.values, a[k / 32], b + k / 16, k > 0);
+  wgmma_commit();
+}
+
 // Starts D = A B, or D += A B if `add`, with A in registers and B MN-major. `a` must not be modified until
 // the wgmma has completed.
 template <class T, int N, int K>

@@ -8,7 +8,8 @@ namespace ck::sm90 {
 // the low word of its descriptor. The high word is always 0x40000040, which means the 128-byte swizzle and
 // 1024 bytes between groups of 8 rows.
 //   from_shared:    both operands are K-major, unless a template argument makes one MN-major.
-//   from_registers: A is in registers, and B is MN-major.
+//   from_registers: A is in registers, and B is MN-major unless a template argument says otherwise.
+//   from_fp8:       K is 32, both operands are K-major, and each is e4m3 or e5m2. A may be in registers.
 template <int N>
 struct Wgmma;
 
@@ -49,17 +50,25 @@ struct Wgmma;
 #define CK_BIND_240 CK_BIND_224, CK_BIND(112)
 #define CK_BIND_256 CK_BIND_240, CK_BIND(120)
 
-#define CK_ISSUE(N, TYPES, ADD, B, SETUP, OPERANDS, ...)                                                  \
+#define CK_ISSUE(N, FORM, ADD, B, SETUP, OPERANDS, ...)                                                   \
   asm volatile("{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, " ADD ", 0;"                           \
                " mov.b64 b, {" B ", 0x40000040};" SETUP                                                   \
-               " wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPES " {" CK_SLOTS_##N "}, " OPERANDS "; }" \
+               " wgmma.mma_async.sync.aligned.m64n" #N FORM " {" CK_SLOTS_##N "}, " OPERANDS "; }" \
                : CK_BIND_##N : "r"(u32(add)), "r"(b), __VA_ARGS__)
 
 #define CK_ISSUE_FOR_T(N, ...) \
-  if constexpr (is_same<T, float16>) CK_ISSUE(N, "f16.f16", __VA_ARGS__); else CK_ISSUE(N, "bf16.bf16", __VA_ARGS__)
+  if constexpr (is_same<T, float16>) CK_ISSUE(N, "k16.f32.f16.f16", __VA_ARGS__); \
+  else CK_ISSUE(N, "k16.f32.bf16.bf16", __VA_ARGS__)
 
-// The arguments after N are the numbers of the six asm operands that follow the N / 2 accumulators.
-#define CK_WGMMA(N, ADD, B, A0, A1, A2, A3)                                                               \
+#define CK_ISSUE_FOR_B(N, A_TYPE, ...) \
+  if constexpr (B_E5M2) CK_ISSUE(N, "k32.f32." A_TYPE ".e5m2", __VA_ARGS__); \
+  else CK_ISSUE(N, "k32.f32." A_TYPE ".e4m3", __VA_ARGS__)
+
+#define CK_ISSUE_FOR_FP8(N, ...) \
+  if constexpr (A_E5M2) { CK_ISSUE_FOR_B(N, "e5m2", __VA_ARGS__); } else { CK_ISSUE_FOR_B(N, "e4m3", __VA_ARGS__); }
+
+// The arguments after N are the numbers of the seven asm operands that follow the N / 2 accumulators.
+#define CK_WGMMA(N, ADD, B, A0, A1, A2, A3, MAJOR)                                                        \
   template <>                                                                                             \
   struct Wgmma<N> {                                                                                       \
     template <class T, int A_MN_MAJOR = 0, int B_MN_MAJOR = 0>                                            \
@@ -67,19 +76,28 @@ struct Wgmma;
       CK_ISSUE_FOR_T(N, ADD, B, " mov.b64 a, {" A0 ", 0x40000040};", "a, b, add, 1, 1, " A1 ", " A2,      \
                      "r"(a), "n"(A_MN_MAJOR), "n"(B_MN_MAJOR));                                           \
     }                                                                                                     \
-    template <class T>                                                                                    \
+    template <class T, int B_MN_MAJOR = 1>                                                                \
     static CK_DEVICE void from_registers(float (&d)[N / 2], const u32* a, u32 b, bool add) {              \
-      CK_ISSUE_FOR_T(N, ADD, B, "", "{" A0 ", " A1 ", " A2 ", " A3 "}, b, add, 1, 1, 1",                  \
-                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                         \
+      CK_ISSUE_FOR_T(N, ADD, B, "", "{" A0 ", " A1 ", " A2 ", " A3 "}, b, add, 1, 1, " MAJOR,             \
+                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(B_MN_MAJOR));                        \
+    }                                                                                                     \
+    template <bool A_E5M2, bool B_E5M2>                                                                   \
+    static CK_DEVICE void from_fp8(float (&d)[N / 2], u32 a, u32 b, bool add) {                           \
+      CK_ISSUE_FOR_FP8(N, ADD, B, " mov.b64 a, {" A0 ", 0x40000040};", "a, b, add, 1, 1", "r"(a))         \
+    }                                                                                                     \
+    template <bool A_E5M2, bool B_E5M2>                                                                   \
+    static CK_DEVICE void from_fp8(float (&d)[N / 2], const Values<u32, 4>& a, u32 b, bool add) {         \
+      CK_ISSUE_FOR_FP8(N, ADD, B, "", "{" A0 ", " A1 ", " A2 ", " A3 "}, b, add, 1, 1",                   \
+                       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                        \
     }                                                                                                     \
   };
 
-CK_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21")
-CK_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37")
-CK_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53")
-CK_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69")
-CK_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101")
-CK_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133")
+CK_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+CK_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+CK_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
+CK_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+CK_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
+CK_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 // clang-format on
 
 }  // namespace ck::sm90

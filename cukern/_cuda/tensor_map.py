@@ -1,4 +1,4 @@
-"""TMA descriptors for sm90/tma.cuh, over (batch, row, head, column) arrays of 16-bit elements."""
+"""TMA descriptors for sm90/tma.cuh, over (batch, row, head, column) arrays of 8-bit or 16-bit elements."""
 
 import ctypes
 import threading
@@ -6,7 +6,7 @@ from typing import Any
 
 from cukern._cuda import libraries
 
-_SLAB_COLUMNS = 64
+_SLAB_ROW_BYTES = 128
 
 
 def is_addressable(x: Any) -> bool:
@@ -20,16 +20,16 @@ def has_addressable_strides(shape: tuple[int, ...], strides: tuple[int, ...], it
 
 def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int) -> bytes:
     cu = libraries.driver()
-    row_head_batch = (1, 2, 0)
+    row_head_batch, item_size = (1, 2, 0), 1 if strides[3] == 1 else 2
     encoded = libraries.checked(
         cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * item_size}"),
             4,
             address,
             [cu.cuuint64_t(shape[axis]) for axis in (3, *row_head_batch)],
             # An axis of one element may have any stride, and TMA takes only some.
             [cu.cuuint64_t(strides[axis] if shape[axis] > 1 else 16) for axis in row_head_batch],
-            [cu.cuuint32_t(size) for size in (_SLAB_COLUMNS, box_rows, 1, 1)],
+            [cu.cuuint32_t(size) for size in (_SLAB_ROW_BYTES // item_size, box_rows, 1, 1)],
             [cu.cuuint32_t(1)] * 4,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

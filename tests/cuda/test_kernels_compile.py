@@ -80,7 +80,8 @@ def test_compiles_cleanly(kernel, variant, arch):
         assert ("HMMA.1688.F32.TF32" if variant.element == "float32" else "HMMA.16816.F32") in code
     if kernel in (forward.KERNEL, backward.KERNEL, gemm.KERNEL):
         code = sass.disassemble(cubin.image)
-        for instruction in ("HGMMA", "UTMALDG", "USETMAXREG"):
+        is_fp8 = kernel is gemm.KERNEL and variant.scaling != "none"
+        for instruction in ("QGMMA" if is_fp8 else "HGMMA", "UTMALDG", "USETMAXREG"):
             assert instruction in code
         # The exponentials must run while a product does. Given the chance, ptxas moves the wait for it ahead of them.
         overlaps = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
@@ -89,10 +90,21 @@ def test_compiles_cleanly(kernel, variant, arch):
             assert ("MULTICAST" in code) == variant.can_pair
             assert any(stretch.count("MUFU.EX2") >= variant.block_n // 2 for stretch in overlaps)
         elif kernel is gemm.KERNEL:
-            assert all(instruction in code for instruction in ("MULTICAST", "DEPBAR.LE gsb0, 0x1"))
+            assert all(instruction in code for instruction in ("MULTICAST", "UBLKCP" if is_fp8 else "gsb0, 0x1"))
             assert ("UTMASTG" in code) == (variant.epilogue != "Accumulate")
         else:
             assert ("UBLKRED" in code) == (variant.dq and variant.dk)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(("a", "b"), [("E4M3", "E5M2"), ("E5M2", "E4M3"), ("E5M2", "E5M2")])
+def test_the_fp8_gemm_compiles_in_its_other_formats(request, a, b):
+    skip_outside_sample(request, a == "E4M3")
+    variant = gemm.variant("bfloat16", 256, "StoreTotals", scaling="by_blocks")
+    cubin = gemm.KERNEL.build(variant._replace(a_is_e5m2=a == "E5M2", b_is_e5m2=b == "E5M2"), HOPPER)
+    assert not cubin.spilled_bytes
+    assert not re.search(r"warning|C75\d\d|serialized", cubin.log), cubin.log
+    assert set(re.findall(r"QGMMA\S+", sass.disassemble(cubin.image))) == {f"QGMMA.64x128x32.F32.{a}.{b}"}
 
 
 # Ordinary uses of attention's options, and the architectures and head sizes at which each is in the sample.

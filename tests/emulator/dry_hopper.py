@@ -164,7 +164,7 @@ _TENSOR_MAPS = {
     "cuTensorMapReplaceAddress": _replace_address,
     "cuuint32_t": int,
     "cuuint64_t": int,
-    "CUtensorMapDataType": enum.IntEnum("DataType", {"CU_TENSOR_MAP_DATA_TYPE_UINT16": 1}),
+    "CUtensorMapDataType": enum.IntEnum("DataType", [f"CU_TENSOR_MAP_DATA_TYPE_UINT{x}" for x in (8, 16)], start=0),
     "CUtensorMapInterleave": enum.IntEnum("Interleave", {"CU_TENSOR_MAP_INTERLEAVE_NONE": 0}),
     "CUtensorMapSwizzle": enum.IntEnum("Swizzle", {"CU_TENSOR_MAP_SWIZZLE_128B": 3}),
     "CUtensorMapL2promotion": enum.IntEnum("L2promotion", {"CU_TENSOR_MAP_L2_PROMOTION_L2_128B": 2}),

@@ -14,7 +14,7 @@ class Accumulate {
  public:
   using Fetched = Slice;
   static constexpr int STEPS = PREFETCH_STEPS + SLICES;
-  static constexpr bool MAY_OUTLAST_LOOP = true;
+  static constexpr bool MAY_OUTLAST_LOOP = true, IS_GATED = false;
 
   CK_DEVICE Accumulate(const Params& params, Shared&, int warp, int lane)
       : params(params), warp(warp), lane(lane) {}

@@ -1,5 +1,5 @@
 // The plain epilogue: D = round(acc + bias). Each step stores one subtile, through the warp's buffer in
-// shared memory. The GELU epilogues build on it.
+// shared memory. The other epilogues that round build on it.
 #pragma once
 #include "kernels/gemm/config.cuh"
 
@@ -10,22 +10,29 @@ class AddBias {
   using Element = Config::Element;
   static constexpr int N = Config::BLOCK_N;
 
-  CK_DEVICE auto prepare_rounding(const WorkTile& finished) {
-    work = finished;
-    Values<u32, N / 8> bias = {};
+  static CK_DEVICE float half_of(u32 pair, int which) { return widen(Element{u16(pair >> 16 * which)}); }
+
+  // This lane's pairs of the bias, for WIDTH columns of the tile from `first_column` on.
+  template <int WIDTH>
+  CK_DEVICE Values<u32, WIDTH / 8> load_bias(int first_column) const {
+    Values<u32, WIDTH / 8> bias = {};
     if (params.bias_pairs) {
-      const u32 column = params.schedule.shares[work.share].first_n + work.n + lane % 4 * 2;
+      const u32 column = params.schedule.shares[work.share].first_n + work.n + first_column + lane % 4 * 2;
       const u32* const first = params.bias_pairs + column / 2;
       const int left = params.n - column;
-      if (warp_uniform(left) >= N) {  // Lane 0 has the tile's first column, so the whole tile is within N.
-        bias = tabulate<N / 8>([&](int i) { return __ldg(first + 4 * i); });
+      if (warp_uniform(left) >= WIDTH) {  // Lane 0 has the first column, so all of them are within N.
+        bias = tabulate<WIDTH / 8>([&](int i) { return __ldg(first + 4 * i); });
       } else {
-        bias = tabulate<N / 8>([&](int i) { return 8 * i < left ? __ldg(first + 4 * i) : 0; });
+        bias = tabulate<WIDTH / 8>([&](int i) { return 8 * i < left ? __ldg(first + 4 * i) : 0; });
       }
     }
-    return [this, bias](Accumulator<N>& acc) {
-      if (params.bias_pairs)
-        unrolled<N / 2>([&](int i) { acc[i] += widen(Element{u16(bias[i / 4] >> i % 2 * 16)}); });
+    return bias;
+  }
+
+  CK_DEVICE auto prepare_rounding(const Work& finished) {
+    work = finished;
+    return [this, bias = load_bias<N>(0)](Accumulator<N>& acc) {
+      if (params.bias_pairs) unrolled<N / 2>([&](int i) { acc[i] += half_of(bias[i / 4], i % 2); });
       rounded.assign(acc);
       return true;
     };
@@ -34,12 +41,13 @@ class AddBias {
  public:
   using Fetched = Nothing;
   static constexpr int STEPS = Config::SUBTILES;
+  static constexpr bool IS_GATED = false;
   static constexpr bool MAY_OUTLAST_LOOP = false;  // The tiling has at least one K tile for each subtile.
 
   CK_DEVICE AddBias(const Params& params, Shared& shared, int warp, int lane)
       : params(params), buffer(shared.subtiles[warp]), warp(warp), lane(lane) {}
 
-  CK_DEVICE auto prepare(const WorkTile& finished) {
+  CK_DEVICE auto prepare(const Work& finished) {
     return [this, round = prepare_rounding(finished)](Accumulator<N>& acc) {
       const bool is_partial = params.output == Output::partials;
       if (is_partial) store_rows<float>(acc, 1, params.array, array_origin(), params.m, lane, work.n);
@@ -57,16 +65,34 @@ class AddBias {
       unrolled<count>(
           [&](int i) { buffer.store_fragment(0, 16 * i, lane, rounded.fragments[subtile * count + i]); });
     });
-    finish_buffer();
-    const int first = step * Config::SUBTILE_N;
-    params.output == Output::unaligned ? store_unaligned(first) : store_by_tma(first);
+    store_buffer(step * Config::SUBTILE_N);
+  }
+
+  // The whole epilogue at once, for the columns of a tile from `first` on.
+  template <int WIDTH>
+  CK_DEVICE void store_now(const Work& finished, int first, Accumulator<WIDTH>& acc) {
+    work = finished;
+    if (params.output == Output::partials)
+      return store_rows<float>(acc, 1, params.array, array_origin(), params.m, lane, work.n + first);
+    if (params.bias_pairs) {
+      const auto bias = load_bias<WIDTH>(first);
+      unrolled<WIDTH / 2>([&](int i) { acc[i] += half_of(bias[i / 4], i % 2); });
+    }
+    unrolled<WIDTH / 16>([&](int i) {
+      const int column = first + 16 * i, in_subtile = column % Config::SUBTILE_N;
+      if (in_subtile == 0) wait_for_buffer();
+      u32 fragment[4];
+      acc.template to_fragment<Element>(16 * i, fragment);
+      buffer.store_fragment(0, in_subtile, lane, fragment);
+      if (in_subtile + 16 == Config::SUBTILE_N) store_buffer(column - in_subtile);
+    });
   }
 
  protected:
   const Params& params;
   Tile<16, Config::SUBTILE_N>& buffer;
   const int warp, lane;
-  WorkTile work;
+  Work work;
   Operand<Element, N> rounded;
 
   CK_DEVICE void wait_for_buffer() const {
@@ -80,30 +106,46 @@ class AddBias {
     __syncwarp();  // Every lane's writes must be fenced before one lane starts the store.
   }
 
+  // How many of the warp's 16 rows, and of those after them, are in the result and in the tile's group.
+  CK_DEVICE int rows_left() const { return end_m_of(params, work) - (work.m + 16 * warp); }
+
+  // TMA clips a store at the end of the result, but not at the end of a group.
+  CK_DEVICE bool ends_group() const { return Config::GROUPING == Grouping::along_m && rows_left() < 16; }
+
   // `first` is a column of the tile.
+  CK_DEVICE void store_buffer(int first) const {
+    finish_buffer();
+    if (params.output == Output::unaligned || ends_group()) {
+      store_elements<Config::SUBTILE_N>(0, work.n + first, params.n);
+    } else {
+      store_by_tma(first);
+    }
+  }
+
   CK_DEVICE void store_by_tma(int first) const {
     const Origin to{warp_uniform(work.m + 16 * warp), warp_uniform(work.inner), warp_uniform(work.outer)};
     const int share = warp_uniform(work.share), column = warp_uniform(work.n + first);
     if (elect_one()) store_tile(buffer, params.out[share], to, column);
   }
 
- private:
   CK_DEVICE Origin array_origin() const {
     return {work.m + 16 * warp, work.split,
             int(work.outer * params.schedule.inner_batches.value + work.inner)};
   }
 
-  // Rows of D that do not start on 16 bytes need one store for each element. Neighbouring lanes write
+  // Copies WIDTH columns of the buffer, starting at `from`, to the columns of Params::array from `first` up
+  // to `end`. It stores single elements, so rows need not start on 16 bytes. Neighbouring lanes write
   // neighbouring elements, so the stores still coalesce.
-  CK_DEVICE void store_unaligned(int first) const {
+  template <int WIDTH>
+  CK_DEVICE void store_elements(int from, int first, int end) const {
     const Origin origin = array_origin();
-    const int column = work.n + first + lane;
-    const int rows = min(params.m - origin.row, 16), columns = params.n - column;
+    const int column = first + lane;
+    const int rows = min(end_m_of(params, work) - origin.row, 16), columns = end - column;
     u8* to = params.array.at(origin) + 2 * i64(column);
 #pragma unroll 4
     for (int row = 0; row < rows; ++row, to += params.array.row_stride) {
       const auto values =
-          tabulate<Config::SUBTILE_N / 32>([&](int i) { return buffer.element(row, 32 * i + lane); });
+          tabulate<WIDTH / 32>([&](int i) { return buffer.element(row, from + 32 * i + lane); });
       unrolled<values.size>([&](int i) {
         if (32 * i < columns) reinterpret_cast<u16*>(to)[32 * i] = values[i];
       });

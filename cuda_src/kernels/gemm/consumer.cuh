@@ -1,5 +1,16 @@
 // A consumer warpgroup, which runs the main loop and the epilogue for 64 rows of each tile.
 //
+// A multiplier, Direct (multiply.cuh) or Promoted (promotion.cuh), does one K tile. It has these members:
+//
+//   Partial              The accumulator of its wgmmas.
+//   multiply(...)        Does a K tile, and calls release() once a stage is free. A multiplier that keeps
+//                        totals of its own hands those of the previous work tile to store(part, total).
+//   finish(...)          Completes a work tile.
+//   flush(store)         Hands over the totals of the last work tile.
+//   OUTLASTS_K_TILE      Whether its wgmmas are still running when `multiply` returns. The stage that is free
+//                        is then the previous one.
+//   PEELS_FIRST, UNROLL  How the main loop is compiled.
+//
 // The tensor cores are idle only while the epilogue copies the finished accumulator to registers of its own.
 // The rest of the epilogue is cut into STEPS steps, one of which runs during each of the first wgmmas of the
 // next work tile. An epilogue is a class with these members:
@@ -9,21 +20,33 @@
 //   fetch(step)          Starts the loads of a step, before the wait for the next K tile.
 //   run(step, fetched)   Does the rest of the step.
 //   MAY_OUTLAST_LOOP     Whether a work tile can have fewer K tiles than the epilogue has steps.
+//   IS_GATED             Whether a tile of B has the same rows of two matrices. See swiglu.cuh.
 #pragma once
-#include "kernels/gemm/config.cuh"
+#include "kernels/gemm/multiply.cuh"
 
 namespace ck::gemm {
 
-template <class Epilogue>
+// AnyWork is a parameter only so that the code for groups is not compiled for a plain WorkTile.
+template <class Multiplier, class Epilogue, class AnyWork = Work>
 class Consumer {
  public:
   // `warp` counts from the first consumer warp.
   CK_DEVICE Consumer(const Params& params, Shared& shared, int warp, int lane)
-      : params(params), shared(shared), warp(warp), lane(lane), epilogue(params, shared, warp, lane) {}
+      : params(params),
+        shared(shared),
+        warp(warp),
+        lane(lane),
+        multiplier(params, shared, warp, lane),
+        epilogue(params, shared, warp, lane) {}
 
   CK_DEVICE void run() {
-    params.schedule.for_each([&](u32 index) { main_loop(params.schedule.k_tiles_of(index)); });
+    if constexpr (is_same<AnyWork, GroupedWorkTile>) {
+      follow_producer();
+    } else {
+      params.schedule.for_each([&](u32 index) { main_loop(params.schedule.k_tiles_of(index)); });
+    }
     if (is_epilogue_pending) {
+      multiplier.flush(store_totals());
       const auto fetched = tabulate<Epilogue::STEPS>([&](int step) { return epilogue.fetch(step); });
 #pragma unroll(is_same<Fetched, Nothing> ? 1 : Epilogue::STEPS)
       for (int step = 0; step < Epilogue::STEPS; ++step) epilogue.run(step, fetched[step]);
@@ -32,56 +55,75 @@ class Consumer {
   }
 
  private:
-  using Element = Config::Element;
   using Fetched = typename Epilogue::Fetched;
   using Position = Cursor<Config::STAGES>;
-  static constexpr int N = Config::BLOCK_N;
 
   const Params& params;
   Shared& shared;
   const int warp, lane;
   Position next;
+  Multiplier multiplier;
   Epilogue epilogue;
   bool is_epilogue_pending = false;  // for the previous work tile
 
-  CK_DEVICE void main_loop(int k_tiles) {
-    Accumulator<N> acc;
-    Position previous;
-    const int iterations = Epilogue::MAY_OUTLAST_LOOP ? max(k_tiles, Epilogue::STEPS) : k_tiles;
+  // With groups, only the producer knows the schedule.
+  CK_DEVICE void follow_producer() {
+    for (;;) {
+      shared.pipeline.wait(next);
+      const AnyWork& work = shared.work_tiles[next.stage()];
+      const int k_tiles = warp_uniform(work.k_tiles);
+      if (k_tiles == 0) return;
+      const int first_row = work.m + warp / 4 * 64;
+      const bool is_idle = Config::GROUPING == Grouping::along_m && warp_uniform(first_row >= work.end_m);
+      is_idle ? skip(k_tiles) : main_loop(k_tiles);
+    }
+  }
+
+  // A warpgroup with no rows in the group leaves the tensor cores to the other one.
+  CK_DEVICE void skip(int k_tiles) {
 #pragma unroll 1
-    for (int i = 0; i < iterations; ++i) {
+    for (int i = 0; i < k_tiles; ++i) {
+      shared.pipeline.wait(next);
+      __syncwarp();  // The barrier must not move on to its next phase before every lane has seen this one.
+      release(next++, true);
+    }
+  }
+
+  CK_DEVICE void main_loop(int k_tiles) {
+    typename Multiplier::Partial acc;
+    Position previous;
+    const auto iterate = [&](int i, bool is_first) {
       const bool has_step = is_epilogue_pending && i < Epilogue::STEPS;
       Fetched fetched = {};
       if (has_step) fetched = epilogue.fetch(i);
       if (!Epilogue::MAY_OUTLAST_LOOP || i < k_tiles) {
         shared.pipeline.wait(next);
-        issue_wgmmas(acc, shared.stages[next.stage()], i > 0);
-        wgmma_wait_group<1>();  // The previous K tile's wgmmas have finished reading their stage.
-        release(previous, i > 0);
+        // The last K tile's stage is kept for now, because it holds the work tile.
+        multiplier.multiply(acc, next.stage(), is_first, store_totals(), [&] {
+          Multiplier::OUTLASTS_K_TILE ? release(previous, i > 0) : release(next, i < k_tiles - 1);
+        });
         previous = next++;
       }
       if (has_step) epilogue.run(i, fetched);
-    }
+    };
+    const int iterations = Epilogue::MAY_OUTLAST_LOOP ? max(k_tiles, Epilogue::STEPS) : k_tiles;
+    if (Multiplier::PEELS_FIRST) iterate(0, true);
+#pragma unroll(Multiplier::UNROLL)
+    for (int i = Multiplier::PEELS_FIRST; i < iterations; ++i) iterate(i, !Multiplier::PEELS_FIRST && i <= 0);
 
     const auto take = epilogue.prepare(shared.work_tiles[previous.stage()]);
-    wgmma_wait<0>(acc);
+    multiplier.finish(acc, previous.stage());
     __syncwarp();  // Every lane must have read the work tile before the producer may overwrite it.
     release(previous, true);
     is_epilogue_pending = take(acc);
   }
 
-  CK_DEVICE void issue_wgmmas(Accumulator<N>& acc, const Stage& stage, bool add) const {
-    // In either major, a warpgroup's 64 rows of A take as many bytes as one slab.
-    const u32 a = descriptor(stage.a.mn_major) + warp / 4 * (stage.a.mn_major.SLAB_BYTES / 16);
-    const u32 b = descriptor(stage.b.mn_major);
-    // wgmma takes the majors as immediates. Branching here saves compiling a variant for each pair.
-    if (params.a_is_mn_major) {
-      params.b_is_mn_major ? wgmma_async_slab<Element, true, true>(acc, a, b, add)
-                           : wgmma_async_slab<Element, true, false>(acc, a, b, add);
-    } else {
-      params.b_is_mn_major ? wgmma_async_slab<Element, false, true>(acc, a, b, add)
-                           : wgmma_async_slab<Element, false, false>(acc, a, b, add);
-    }
+  CK_DEVICE auto store_totals() {
+    return [this](int part, auto& total) {
+      if constexpr (!is_same<Multiplier, Direct>) {
+        if (is_epilogue_pending) epilogue.store(part, total);
+      }
+    };
   }
 
   // Each producer of a cluster multicasts into both CTAs' stages, so it must hear from the consumers of both.

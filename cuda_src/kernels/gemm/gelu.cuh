@@ -23,8 +23,6 @@ class SlicedEpilogue : public AddBias {
   using Slice = Values<u32, 4 * FRAGMENTS>;
   using Quads = Values<uint4, FRAGMENTS>;
 
-  static CK_DEVICE float half_of(u32 pair, int which) { return widen(Element{u16(pair >> 16 * which)}); }
-
   // The array of derivatives is padded to whole slices, but not to whole tiles.
   CK_DEVICE bool has_derivatives(u32 slice) const {
     return work.m + 16 * warp < params.m && work.n + slice * SLICE_N < params.n;
@@ -34,7 +32,7 @@ class SlicedEpilogue : public AddBias {
   CK_DEVICE uint4* derivatives_of(u32 slice) const {
     const u32 across = (params.n + 31u) / 32 * 2;
     const u32 down = u32(work.m) / 16 + warp, right = u32(work.n) / 16 + slice * FRAGMENTS;
-    return params.derivatives + (u64(down) * across + right) * 32;
+    return params.saved + (u64(down) * across + right) * 32;
   }
 
   CK_DEVICE Slice rounded_slice(int slice) const {
@@ -80,7 +78,7 @@ class Gelu : public SlicedEpilogue {
   static constexpr int STEPS = SLICES;
   using SlicedEpilogue::SlicedEpilogue;
 
-  CK_DEVICE auto prepare(const WorkTile& finished) { return prepare_rounding(finished); }
+  CK_DEVICE auto prepare(const Work& finished) { return prepare_rounding(finished); }
 
   CK_DEVICE void run(int step, Nothing) {
     Slice pairs = rounded_slice(step), derivatives;
@@ -91,7 +89,7 @@ class Gelu : public SlicedEpilogue {
       asm volatile("" : "+r"(derivatives[i]), "+r"(pairs[i]));
     });
     store_slice(step, pairs);
-    if (!params.derivatives || !has_derivatives(step)) return;
+    if (!params.saved || !has_derivatives(step)) return;
     unrolled<FRAGMENTS>(
         [&](int i) { __stcs(derivatives_of(step) + 32 * i + lane, bit_cast<Quads>(derivatives)[i]); });
   }
@@ -106,7 +104,7 @@ class GeluBackward : public SlicedEpilogue {
   static constexpr int STEPS = PREFETCH_STEPS + SLICES;
   using SlicedEpilogue::SlicedEpilogue;
 
-  CK_DEVICE auto prepare(const WorkTile& finished) {
+  CK_DEVICE auto prepare(const Work& finished) {
     work = finished;
     return [this](Accumulator<N>& acc) {
       rounded.assign(acc);

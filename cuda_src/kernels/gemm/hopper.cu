@@ -1,5 +1,5 @@
-// GEMM for SM90: D = epilogue(A B), where A is M x K and B is K x N, in float16 or bfloat16, with float32
-// accumulation. Each operand may be K-major or MN-major.
+// GEMM for SM90: D = epilogue(A B), where A is M x K and B is K x N, with float32 accumulation. The operands
+// are float16 or bfloat16, each K-major or MN-major, or they are K-major 8-bit floats with scales.
 //
 //   for each work tile (m, n, range of K) of this CTA:
 //     acc = 0                                              BLOCK_M x BLOCK_N, in registers
@@ -9,10 +9,16 @@
 // The kernel is persistent, with one CTA on each SM, and uses warp specialisation: one producer thread fills
 // a pipeline of shared-memory stages by TMA, and two consumer warpgroups each multiply 64 rows of the tile by
 // wgmma. With split-K or stream-K (see schedule.cuh) it writes float32 partials, which sum_splits.cu adds.
+//
+// A variant chooses three policies: the schedule (schedule.cuh or groups.cuh), the multiplier (multiply.cuh
+// or promotion.cuh), and the epilogue. consumer.cuh says what the last two must provide.
 #include "kernels/gemm/accumulate.cuh"
 #include "kernels/gemm/consumer.cuh"
+#include "kernels/gemm/fp8_producer.cuh"
 #include "kernels/gemm/gelu.cuh"
 #include "kernels/gemm/producer.cuh"
+#include "kernels/gemm/promotion.cuh"
+#include "kernels/gemm/swiglu.cuh"
 
 using namespace ck;
 using namespace ck::gemm;
@@ -24,14 +30,20 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
   const int warp = warp_uniform(threadIdx.x / 32);
 
   if (warp == 1 && elect_one()) {
-    shared.pipeline.init(Config::CONSUMER_WARPS * cluster_size());
+    shared.pipeline.init(Config::CONSUMER_WARPS * cluster_size(), PRODUCER_WARPS);
+    if constexpr (Config::IS_GROUPED) TileCounter::init(shared);
     fence_barrier_init();
   }
   cluster_arrive();  // Each role waits on this as late as it can, before it first uses an mbarrier.
 
   if (warp < 4) {
     shrink_registers<40>();
-    if (warp == 0) return produce(params, shared);
+    if constexpr (Config::IS_FP8) {
+      if (warp == 0) return produce_fp8<true, PRODUCER_WARPS == 1>(params, shared);
+      if (warp == 1 && PRODUCER_WARPS == 2) return produce_fp8<false, true>(params, shared);
+    } else {
+      if (warp == 0) return produce<CK_EPILOGUE>(params, shared);
+    }
     if (warp == 2 && elect_one()) {
       prefetch_map(params.a), prefetch_map(params.b);
       if (params.output == Output::tma) prefetch_map(params.out[0]);
@@ -41,6 +53,7 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
     grow_registers<232>();
     wait_to_start();
     ck::ptx::pdl_launch_dependents();  // The next kernel is often sum_splits.cu or another GEMM.
-    Consumer<CK_EPILOGUE>(params, shared, warp - 4, threadIdx.x % 32).run();
+    using Multiplier = Choose<Config::IS_FP8, Promoted, Direct>;
+    Consumer<Multiplier, CK_EPILOGUE>(params, shared, warp - 4, threadIdx.x % 32).run();
   }
 }

@@ -76,9 +76,10 @@ struct Schedule {
   }
 
   // Within a rasterisation group the index runs along M first and then along N, so that the tiles in flight
-  // cover a compact rectangle and share their operands in L2.
+  // cover a compact rectangle and share their operands in L2. If the CTAs of a cluster are paired along N, a
+  // work tile is one output tile high and two wide.
   template <class Config>
-  CK_DEVICE WorkTile work_tile(u32 index) const {
+  CK_DEVICE WorkTile work_tile(u32 index, bool pairs_along_n = false) const {
     WorkTile work;
     work.share = last_where(share_count, [&](int i) { return shares[i].first_index <= index; });
     const Share& share = shares[work.share];
@@ -95,6 +96,8 @@ struct Schedule {
     const u32 tile_row = group * group_rows.value + height.remainder(in_group);
     work.m = (tile_row * sm90::cluster_size() + sm90::cluster_rank()) * Config::BLOCK_M;
     work.n = height.quotient(in_group) * Config::BLOCK_N;
+    if (pairs_along_n)
+      work.m = tile_row * Config::BLOCK_M, work.n = 2 * work.n + sm90::cluster_rank() * Config::BLOCK_N;
     const u32 batch = splits.quotient(matrix);
     work.split = splits.remainder(matrix);
     work.inner = inner_batches.remainder(batch), work.outer = inner_batches.quotient(batch);

@@ -12,6 +12,7 @@ from cukern._cuda.kernel import Kernel, Variant
 from cukern._cuda.layout import Layout
 from cukern._ops.elementwise import cuda as elementwise
 from cukern._ops.elementwise import programs
+from cukern._ops.gemm import hopper as gemm
 
 Choice = tuple[Kernel, Variant]
 
@@ -21,6 +22,8 @@ _COMMON: dict[str, tuple[Any, ...]] = {
     "real": ("float", "float32"),
     **dict.fromkeys(("dim", "qk_dim", "v_dim", "head_size"), (64, 128)),
     "masked": (False,),
+    "scaling": ("none",),
+    "grouping": ("none",),
     "stages_bias": (False,),
     "value": ("", "float16", "float32", "float64", "int32", "int64"),
     "inputs": (1, 2, 3),
@@ -31,6 +34,9 @@ _WIDE_REDUCTIONS = ("Sum", "float32"), ("Argmax", "float32"), ("Sum", "float64")
 _ALSO_COMMON: dict[str, tuple[Any, ...]] = {
     "reduce_rows": _WIDE_REDUCTIONS,
     "reduce_columns": _WIDE_REDUCTIONS,
+    "gemm_hopper": tuple(
+        each for each in gemm.KERNEL.variants if each.element == "bfloat16" and "Swiglu" in each.epilogue
+    ),
     "total_loss": (("float32",),),
 }
 _UNCOMMON_SOURCES = (

@@ -1,6 +1,7 @@
 """Launches kernels/gemm/hopper.cu, and after split-K or stream-K also kernels/gemm/sum_splits.cu."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,11 +11,12 @@ from cukern._dispatch import Array, planned
 from cukern._ops import memory
 from cukern._ops.gemm import long_k, operands, tiling
 from cukern._ops.gemm.operands import Operand
-from cukern._ops.gemm.tiling import BLOCK_K, BLOCK_M, Tiling
+from cukern._ops.gemm.tiling import BLOCK_M, K_TILE_BYTES, Tiling
 
 _THREADS, _SUM_THREADS, WARP_ROWS = 384, 128, 16
 # Every epilogue but AddBias has one BLOCK_N, and never uses split-K.
 _BLOCK_N = {"Gelu<ErfForm>": 192, "Gelu<TanhForm>": 192, "GeluBackward": 256, "Accumulate": 192}
+GROUPED_BLOCK_NS, FP8_BLOCK_NS, SWIGLU_BLOCK_N = (256, 128), (256, 128, 64), 256
 
 
 class Variant(NamedTuple):
@@ -24,21 +26,38 @@ class Variant(NamedTuple):
     block_n: int
     subtile_n: int
     epilogue: str = "AddBias"
+    grouping: str = "none"
+    scaling: str = "none"
+    a_is_e5m2: bool = False
+    b_is_e5m2: bool = False
 
 
-def _variant(element: str, epilogue: str, block_n: int) -> Variant:
-    return Variant(element, block_n, tiling.SUBTILE_N[block_n], epilogue)
+def variant(
+    element: str, block_n: int, epilogue: str = "AddBias", *, grouping: str = "none", scaling: str = "none"
+) -> Variant:
+    subtile_n = tiling.SUBTILE_N[block_n]
+    if block_n == 256 and scaling in ("by_column_tiles", "by_columns"):
+        subtile_n = 64  # which leaves room for a fourth stage, with a scale for every column
+    return Variant(element, block_n, subtile_n, epilogue, grouping, scaling)
+
+
+def _variants(element: str) -> Iterator[Variant]:
+    """All but some of those for FP8, whose formats change only the name of an instruction."""
+    for scaling in ("by_blocks", "by_column_tiles", "by_columns"):
+        yield from (variant(element, n, "StoreTotals", scaling=scaling) for n in FP8_BLOCK_NS)
+    for grouping in ("along_m", "along_k"):
+        yield from (variant(element, n, grouping=grouping) for n in GROUPED_BLOCK_NS)
+    yield from (variant(element, SWIGLU_BLOCK_N, each, grouping="along_m") for each in ("Swiglu", "SwigluBackward"))
+    yield from (variant(element, n) for n in tiling.SUBTILE_N)
+    yield from (variant(element, n, epilogue) for epilogue, n in _BLOCK_N.items())
 
 
 KERNEL = Kernel(
     "gemm_hopper",
     "kernels/gemm/hopper.cu",
-    [
-        _variant(element, *each)
-        for element in HALF_NAMES
-        for each in (*(("AddBias", n) for n in tiling.SUBTILE_N), *_BLOCK_N.items())
-    ],
+    [each for element in HALF_NAMES for each in _variants(element)],
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
+    open_ended=True,
     runs_on=hopper_only,
 )
 _SUM_SPLITS = Kernel("gemm_sum_splits", "kernels/gemm/sum_splits.cu", element=(*HALF_NAMES, "float32"))
@@ -46,14 +65,21 @@ _SUM_SPLITS = Kernel("gemm_sum_splits", "kernels/gemm/sum_splits.cu", element=(*
 
 def unsupported_reason(gpu: Gpu, dtype: DType, m: int, n: int, k: int) -> str | None:
     """Why this kernel cannot take a GEMM, or None if it can. `m` counts the rows of all batches."""
-    if gpu.capability != (9, 0):
-        return f"{gpu.name} is {gpu.arch}, not SM90"
+    if reason := unsupported_sizes(gpu, m, n, k):
+        return reason
     if float_name(dtype) not in HALF_NAMES:
         return f"wgmma has no true {dtype}"
-    if max(m, n, k, m * ceil_div(n, min(tiling.SUBTILE_N))) >= 2**30:
-        return "its sizes or tiles are too many for 32-bit coordinates"
     if long_k.is_too_long(dtype, k):
         return "K is too long for one accumulator"
+    return None
+
+
+def unsupported_sizes(gpu: Gpu, m: int, n: int, k: int) -> str | None:
+    """The reasons that hold whatever the dtype."""
+    if gpu.capability != (9, 0):
+        return f"{gpu.name} is {gpu.arch}, not SM90"
+    if max(m, n, k, m * ceil_div(n, min(tiling.SUBTILE_N))) >= 2**30:
+        return "its sizes or tiles are too many for 32-bit coordinates"
     return None
 
 
@@ -76,16 +102,22 @@ def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> Non
     left, right = operands.readable(a, b, tuple(batch))
     outer, _, inner, _ = left.shape
     chosen = tiling.Problem(gpu.multiprocessors, outer * inner, ((m, n),), a.shape[-1]).best(may_split=True)
-    launch = partial(_launch, left, right, chosen, [(0, 0, m, n)])
-    if chosen.partials > 1:
-        bias = None if bias is None else memory.contiguous(bias)
-        partials = runtime.empty((chosen.partials, outer * inner, m, ceil_div(n, 8) * 8), FLOAT32)
-        launch("partials", array=partials)
-        sum_splits(chosen, partials, bias, result)
-    elif n * result.itemsize % CHUNK_BYTES:
-        launch("unaligned", array=result.reshape(-1, m, n), bias=bias)
+    multiply = partial(_launch_dense, left, right, chosen, [(0, 0, m, n)])
+    write_result(multiply, chosen, bias, result.reshape(outer, inner, m, n))
+
+
+def write_result(multiply: Callable[..., None], chosen: Tiling, bias: Array | None, result: Array) -> None:
+    """Calls `multiply` with the keywords of `launch` that say where to write, and then adds up any partials."""
+    *batch, m, n = result.shape
+    if chosen.partials == 1 and result.dtype != FLOAT32:
+        multiply(**destination(result), bias=bias)
+    elif chosen.partials == 1 and bias is None and n % 2 == 0:  # The only partials, stored in pairs, are the result.
+        multiply(output="partials", array=result.reshape(-1, m, n))
     else:
-        launch("tma", out=[result.reshape(outer, inner, m, n)], bias=bias)
+        bias = None if bias is None else memory.contiguous(bias)
+        partials = runtime.empty((chosen.partials, math.prod(batch), m, ceil_div(n, 8) * 8), FLOAT32)
+        multiply(output="partials", array=partials)
+        sum_splits(chosen, partials, bias, result)
 
 
 def sum_splits(chosen: Tiling, partials: Array, bias: Array | None, result: Array) -> None:
@@ -110,12 +142,14 @@ def sum_splits(chosen: Tiling, partials: Array, bias: Array | None, result: Arra
     )
 
 
-def gemm_unsplit(a: Array, b: Array, epilogue: str, output: str, **fields: Any) -> None:
-    """A GEMM of two matrices with no empty axis, without split-K. `fields` are the keyword arguments of `_launch`."""
+def gemm_unsplit(a: Array, b: Array, epilogue: str, output: str, derivatives: Array = None, **fields: Any) -> None:
+    """A GEMM of two matrices with no empty axis, without split-K. `fields` are the keywords of `launch`."""
     (m, k), n = a.shape, b.shape[1]
     problem = tiling.Problem(runtime.current_gpu().multiprocessors, 1, ((m, n),), k)
     chosen = problem.unsplit(_BLOCK_N[epilogue]) if epilogue in _BLOCK_N else problem.best(may_split=False)
-    _launch(*operands.readable(a, b), chosen, [(0, 0, m, n)], output, epilogue, **fields)
+    _launch_dense(
+        *operands.readable(a, b), chosen, [(0, 0, m, n)], epilogue, output=output, saved=derivatives, **fields
+    )
 
 
 @planned
@@ -132,12 +166,21 @@ def gemm_shares(a: Array, b: Array, axis: int, shares: Sequence[tuple[int, Array
         problem = tiling.Problem(runtime.current_gpu().multiprocessors, 1, [x.shape for x in out], len(b))
         rectangles = [(start * (1 - axis), start * axis, *x.shape) for start, x in some]
         # With PDL, waiting CTAs would hold SMs that another rank on this GPU may need first.
-        _launch(left, right, problem.best(may_split=False), rectangles, "tma", out=out, pdl=False)
+        _launch_dense(left, right, problem.best(may_split=False), rectangles, output="tma", out=out, pdl=False)
 
 
 def _result_map(x: Array) -> TensorMap:
+    """For a matrix, or an (outer batch, inner batch, M, N) array, whose rows are contiguous and start on 16 bytes."""
     x = (x if x.ndim == 4 else x[None, None]).swapaxes(1, 2)
     return TensorMap(x.data.ptr, x.shape, x.strides, WARP_ROWS)
+
+
+def destination(result: Array) -> dict[str, Any]:
+    """The keywords of `launch` for a contiguous (outer batch, inner batch, M, N) result, or for a matrix."""
+    *_, m, n = result.shape
+    if n * result.itemsize % CHUNK_BYTES:
+        return {"output": "unaligned", "array": result.reshape(-1, m, n)}
+    return {"output": "tma", "out": [result], "array": result.reshape(-1, m, n)}
 
 
 def _row_array(x: Array) -> dict[str, Any]:
@@ -145,44 +188,56 @@ def _row_array(x: Array) -> dict[str, Any]:
     return {"data": x, "columns": x.shape[-1], "row_stride": row, "batch_stride": batch, "head_stride": split}
 
 
-def _launch(
+def _launch_dense(
     left: Operand,
     right: Operand,
     chosen: Tiling,
     shares: Sequence[tiling.Share],
-    output: str,
     epilogue: str = "AddBias",
+    **fields: Any,
+) -> None:
+    schedule = tiling.schedule(chosen, shares, outer=left.shape[0], inner=left.shape[2])
+    *_, m, n = shares[0]  # Only the bias and the outputs that have one share read M and N.
+    launch(
+        variant(left.array.dtype.name, chosen.block_n, epilogue),
+        schedule["work_tiles"],
+        chosen.cluster,
+        a=left.tensor_map(BLOCK_M),
+        b=right.tensor_map(chosen.block_n, chosen.cluster),
+        schedule=schedule,
+        m=m,
+        n=n,
+        stage_bytes=(left.loaded(BLOCK_M) + right.loaded(chosen.block_n)) * K_TILE_BYTES,
+        a_is_mn_major=left.is_mn_major,
+        b_is_mn_major=right.is_mn_major,
+        **fields,
+    )
+
+
+def launch(
+    chosen: Variant,
+    work_tiles: int,
+    cluster: int,
     *,
     out: Sequence[Array] = (),
     array: Array = None,
     bias: Array = None,
-    derivatives: Array = None,
     pdl: bool = True,
+    **fields: Any,
 ) -> None:
-    """See Params in gemm/config.cuh. `out` and `array` have contiguous rows, and those of `out` start on 16 bytes.
+    """`fields` are those of Params in gemm/config.cuh, where the ones that a variant does not read may be left out.
 
-    `out` has a matrix, or an (outer batch, inner batch, M, N) array, for each share. `array` is (split, batch, M, N),
+    `out` has an array for each share, as `_result_map` takes it. `array` is (split, batch, M, N) with contiguous rows,
     where the first two axes may be left out.
     """
     if bias is not None and (bias.data.ptr % 4 or not bias.flags.c_contiguous):
         bias = memory.copy(bias)
-    schedule = tiling.schedule(chosen, shares, outer=left.shape[0], inner=left.shape[2])
-    *_, m, n = shares[0]  # Only the bias and the outputs that have one share read M and N.
-    clusters = min(schedule["work_tiles"], runtime.current_gpu().multiprocessors // chosen.cluster)
+    clusters = min(work_tiles, runtime.current_gpu().multiprocessors // cluster)
     KERNEL.launch(
-        Grid(clusters * chosen.cluster, _THREADS, chosen.cluster, pdl=pdl),
-        _variant(left.array.dtype.name, epilogue, chosen.block_n),
-        a=left.tensor_map(BLOCK_M),
-        b=right.tensor_map(chosen.block_n, chosen.cluster),
+        Grid(clusters * cluster, _THREADS, cluster, pdl=pdl),
+        chosen,
         out=[_result_map(x) for x in out],
         array=None if array is None else _row_array(array),
-        schedule=schedule,
         bias_pairs=bias,
-        derivatives=derivatives,
-        output=output,
-        m=m,
-        n=n,
-        stage_bytes=(left.loaded(BLOCK_M) + right.loaded(chosen.block_n)) * BLOCK_K * left.array.itemsize,
-        a_is_mn_major=left.is_mn_major,
-        b_is_mn_major=right.is_mn_major,
+        **dict.fromkeys(("saved", "a_is_mn_major", "b_is_mn_major", "groups", "fp8", "gating")) | fields,
     )

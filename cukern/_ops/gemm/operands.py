@@ -24,8 +24,10 @@ class Operand(NamedTuple):
 
     def tensor_map(self, tile_size: int, cluster: int = 1) -> TensorMap:
         """Each CTA of a cluster loads an equal part of a tile's lines."""
-        lines = BLOCK_K if self.is_mn_major else self.loaded(tile_size)
-        return TensorMap(self.array.data.ptr, self.shape, self.strides, lines // cluster)
+        return self.with_box((BLOCK_K if self.is_mn_major else self.loaded(tile_size)) // cluster)
+
+    def with_box(self, lines: int) -> TensorMap:
+        return TensorMap(self.array.data.ptr, self.shape, self.strides, lines)
 
 
 def readable(a: Array, b: Array, batch: Shape = ()) -> tuple[Operand, Operand]:
@@ -44,6 +46,32 @@ def readable(a: Array, b: Array, batch: Shape = ()) -> tuple[Operand, Operand]:
         "an operand is copied first: TMA needs one contiguous axis, and other strides in multiples of 16 bytes"
     )
     return readable(a, b, batch)
+
+
+def by_lines(x: Array) -> Operand:
+    """Describes a (line, column) matrix, or a batch of them, or a copy of it, with the columns contiguous."""
+    if not (described := in_place(x)):
+        call_log.note("an operand is copied first: TMA needs its rows contiguous, and starting on 16 bytes")
+        return by_lines(memory.padded_copy(x, x.shape))
+    return described
+
+
+def in_either_major(b: Array) -> Operand:
+    """Describes B, a (K, N) matrix or a batch of them, or a copy of it."""
+    if described := in_place(b.swapaxes(-1, -2)):
+        return described
+    if abs(b.strides[-2]) < abs(b.strides[-1]):  # A copy that keeps the major is the faster one.
+        return by_lines(b.swapaxes(-1, -2))
+    return by_lines(b)._replace(is_mn_major=True)
+
+
+def in_place(x: Array) -> Operand | None:
+    """Like `by_lines`, but None where that would copy."""
+    batches, lines, columns = (1, *x.shape)[-3:]
+    batch_stride, line_stride, stride = (0, *x.strides)[-3:]
+    shape, strides = (1, lines, batches, columns), (0, line_stride, batch_stride, stride if columns > 1 else x.itemsize)
+    is_readable = x.data.ptr % CHUNK_BYTES == 0 and has_addressable_strides(shape, strides, x.itemsize)
+    return Operand(x, shape, strides, is_mn_major=False) if is_readable else None
 
 
 def _describe(x: Array, which: int, outer: layout.Axis, inner: layout.Axis) -> Operand | None:

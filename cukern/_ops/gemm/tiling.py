@@ -1,11 +1,12 @@
 """Chooses the tiles, the cluster size and any split-K or stream-K by a cost model. See kernels/gemm/schedule.cuh."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cukern._cuda import ceil_div
 
 BLOCK_M, BLOCK_K = 128, 64
+K_TILE_BYTES = 128  # of one line of an operand. 8-bit floats have twice the BLOCK_K, and a K tile takes as long.
 SUBTILE_N = {256: 128, 192: 64, 128: 128, 64: 64}  # the width of the epilogue's subtiles, for each BLOCK_N
 # The epilogue stores one subtile in each iteration of the main loop, so there must be enough of them.
 _MIN_K_TILES = {block_n: block_n // width for block_n, width in SUBTILE_N.items()}
@@ -51,8 +52,15 @@ class Tiling(NamedTuple):
 class Problem:
     """A GEMM's sizes. `shares` has M and N for each rectangle of the result that goes to an array of its own."""
 
-    def __init__(self, multiprocessors: int, batches: int, shares: Sequence[tuple[int, int]], k: int) -> None:
-        self._multiprocessors, self._batches, self._shares = multiprocessors, batches, shares
+    def __init__(
+        self,
+        multiprocessors: int,
+        batches: int,
+        shares: Sequence[tuple[int, int]],
+        k: int,
+        block_ns: Iterable[int] = SUBTILE_N,
+    ) -> None:
+        self._multiprocessors, self._batches, self._shares, self._block_ns = multiprocessors, batches, shares, block_ns
         self._k_tiles, self._elements = ceil_div(k, BLOCK_K), batches * sum(m * n for m, n in shares)
 
     def best(self, *, may_split: bool) -> Tiling:
@@ -62,7 +70,7 @@ class Problem:
         most = min(self._k_tiles, self._multiprocessors, _MAX_PARTIAL_ELEMENTS // self._elements) if may_split else 1
         # Many counts of splits give the same length of a split, and so the same tiling.
         lengths = dict.fromkeys(ceil_div(self._k_tiles, splits) for splits in range(2, most + 1))
-        for block_n in SUBTILE_N:
+        for block_n in self._block_ns:
             yield (unsplit := self.unsplit(block_n))
             for length in lengths:
                 k_tiles = max(length, _MIN_K_TILES[block_n])
@@ -101,6 +109,12 @@ class Problem:
         if (tail := self._k_tiles - splits * k_tiles) >= cuts:
             cuts = ceil_div(tail, ceil_div(tail, cuts))
             yield unsplit._replace(splits=splits, k_tiles=k_tiles, stream_k=StreamK(tail, whole, left, cuts))
+
+
+def block_n_for_groups(multiprocessors: int, rows: int, n: int, groups: int, block_ns: Iterable[int]) -> int:
+    """For groups along M. The host does not know their sizes, so this takes them to be about equal."""
+    m_tiles = max(min(groups, rows), ceil_div(rows, BLOCK_M) + groups // 2 * (rows > groups * BLOCK_M))
+    return min(block_ns, key=lambda x: ceil_div(m_tiles * ceil_div(n, x), multiprocessors) * _K_TILE_CLOCKS[x])
 
 
 def _partial_clocks(each: Tiling) -> int:
