@@ -42,7 +42,7 @@ GRID = {
 }
 OFF_GRID = {
     "Other formats": [
-        Row(m, **choices)  # type: ignore[arg-type]
+        Row(m, **choices)
         for choices in (
             {"format": "int8", "block": None},
             {"format": "e4m3", "block": (128, 128)},
