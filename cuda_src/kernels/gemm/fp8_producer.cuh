@@ -1,7 +1,4 @@
 // The producer for 8-bit floats, which also brings each stage its scales.
-//
-// The consumers of promotion.cuh have no clocks to spare, and each instruction of another warp delays the two
-// that share its scheduler. So whatever can be is decided outside the loop over K tiles.
 #pragma once
 #include "kernels/gemm/producer.cuh"
 
