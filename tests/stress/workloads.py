@@ -222,6 +222,12 @@ def quantization(xp):
     return lambda: [*(ck.dequantize(ck.quantize(x, f, block=b), BF16) for f, b in schemes), *in_fp8(dy, x, weight)]
 
 
+def quantized_weight(rows, format, block, xp, n=4100, k=2304):
+    x, weight, bias = normal(xp, (rows, k), (n, k), (n,))
+    weight = ck.quantize(weight, format, block=block)
+    return lambda: [ck.linear(x, weight, bias)]
+
+
 def small_operators(xp):
     (x,), ids = normal(xp, (4, 333, 6, 64)), integers(xp, 50, 70, 90)
     joined = partial(ck.concatenate, [x, x[:, ::2]], 1)
@@ -337,6 +343,11 @@ PIPELINED = {
     "gemm-swiglu": differentiated(ck.swiglu_mlp, *MLP[:3], MLP[2], MLP[4]),
     "gemm-grouped": partial(grouped_gemm, BF16),
     "moe": partial(mixture_of_experts, 1500),
+    "weights-thin": partial(quantized_weight, 3, "int4", None),
+    "weights-mma": partial(quantized_weight, 16, "e4m3", (128, 128)),
+    "weights-split": partial(quantized_weight, 64, "int4", None, k=14336),
+    "weights-tall": partial(quantized_weight, 500, "int4", (1, 32), n=14336),
+    "weights-rows": partial(quantized_weight, 128, "int8", None, n=14336),
     "gemm-loss": differentiated(ck.linear_cross_entropy, (), (2048, 256), (9001, 256), (2048,), classes=9001),
     "rows-in-clusters": differentiated(ck.softmax, (100, 70001), (100, 70001)),
     "vm": virtual_machine,
