@@ -1,5 +1,6 @@
 """Casts, copies, and the functions that write in place."""
 
+import math
 from typing import Any
 
 from cukern._base import DType, dtypes, untraced
@@ -127,6 +128,13 @@ def copy(x: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = N
     """A new array in C order, broadcast to `shape`."""
     device = placement.location(x)
     return _copy(device, x.shape if shape is None else shape, x, dtype or x.dtype, device)
+
+
+def has_whole_chunks(x: Array, chunk_bytes: int = CHUNK_BYTES) -> bool:
+    """Whether each run along the last axis is contiguous, and starts and ends on a chunk's boundary."""
+    strides = (stride for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size != 1)
+    alignment = math.gcd(placement.address(x), x.shape[-1] * x.itemsize, *strides)
+    return x.strides[-1] == x.itemsize and alignment % chunk_bytes == 0
 
 
 def padded_copy(x: Array, shape: tuple[int, ...]) -> Array:

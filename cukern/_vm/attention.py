@@ -9,9 +9,9 @@ from cukern._cuda import ceil_div
 from cukern._dispatch import Array, placement
 from cukern._ops.attention import reference
 from cukern._ops.attention.decode import schedule
-from cukern._ops.attention.decode.caches import is_in_chunks
 from cukern._ops.attention.decode.merge import merge_attention
 from cukern._ops.attention.problem import Options, Problem
+from cukern._ops.memory import has_whole_chunks
 from cukern._vm import isa, memory
 from cukern._vm.builder import Builder
 from cukern._vm.isa import CONSTANTS, Flag, Opcode
@@ -159,7 +159,7 @@ def _takes_tensor_cores(element: str | None, inputs: Inputs) -> bool:
         dtype.itemsize == 2
         and element in (None, dtype.name)
         and all(x.dtype == dtype and 0 < x.shape[3] <= max(HEAD_SIZES) for x in arrays)
-        and all(map(is_in_chunks, arrays))
+        and all(map(has_whole_chunks, arrays))
         and max(*inputs.k.shape, inputs.q.shape[1] * inputs.q.shape[2]) < 2**28
     )
 

@@ -145,7 +145,7 @@ def _in_chunks(x: Array, is_mn_major: bool) -> Array:
     """An (..., MN, K) operand that cp.async can read, or a copy that is padded with zeros."""
     if is_mn_major:
         return _in_chunks(x.swapaxes(-1, -2), False).swapaxes(-1, -2)
-    if not x.size or thin.has_whole_chunks(x):
+    if not x.size or memory.has_whole_chunks(x):
         return x
     call_log.note("an operand is copied first: its lines must be contiguous, aligned multiples of 16 bytes")
     padded = steps.zeros((*x.shape[:-1], _whole_chunks(x.shape[-1], x.itemsize)), x.dtype)

@@ -8,7 +8,6 @@ from cukern._base import FLOAT32, FLOAT_NAMES, call_log
 from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory, views
-from cukern._ops.experts.thin import has_whole_chunks
 from cukern._ops.index.cuda import sorted_by_index
 
 _THREADS = 256
@@ -55,14 +54,14 @@ def dispatch(x: Array, routing: Routing) -> Array:
 def combine(rows: Array, routing: Routing, gates: Array | None = None) -> Array:
     """For each token, the sum of its contiguous `rows` times its contiguous `gates`."""
     result = runtime.empty((len(routing.row_of_pair), rows.shape[1]), rows.dtype)
-    rows = rows if has_whole_chunks(rows) else memory.padded_copy(rows, rows.shape)
+    rows = rows if memory.has_whole_chunks(rows) else memory.padded_copy(rows, rows.shape)
     _permute(result, rows, routing, gates, combines=True)
     return result
 
 
 def rows_struct(x: Array) -> dict[str, Any]:
     """The struct Rows of kernels/experts/rows.cuh."""
-    return {"data": x, "stride": x.strides[0], "columns": x.shape[1], "is_aligned": has_whole_chunks(x)}
+    return {"data": x, "stride": x.strides[0], "columns": x.shape[1], "is_aligned": memory.has_whole_chunks(x)}
 
 
 def gates_struct(gates: Array | None) -> dict[str, Any]:

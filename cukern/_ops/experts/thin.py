@@ -1,11 +1,11 @@
 """Launches kernels/experts/gemm_thin.cu, for groups of a few rows. `weights` are (groups, N, K)."""
 
-import math
 
 from cukern._base import HALF_NAMES, float_name
 from cukern._cuda import CHUNK_BYTES, Kernel, ceil_div, runtime
 from cukern._dispatch import Array
 from cukern._ops.gemm import thin
+from cukern._ops.memory import has_whole_chunks
 
 # With more rows in a group, the tiled kernels are faster. Hopper's takes over sooner.
 _MOST_MEAN_ROWS, _MOST_MEAN_ROWS_ON_HOPPER = 16, 8
@@ -19,12 +19,6 @@ KERNEL = Kernel(
     block_m=(8, 16),
     dynamic_shared_bytes=thin.KERNEL.dynamic_shared_bytes,
 )
-
-
-def has_whole_chunks(x: Array) -> bool:
-    """Whether each run along the last axis is contiguous, and starts and ends on 16 bytes."""
-    strides = (stride for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1)
-    return x.strides[-1] == x.itemsize and math.gcd(x.data.ptr, x.shape[-1] * x.itemsize, *strides) % CHUNK_BYTES == 0
 
 
 def takes(rows: int, x: Array, weights: Array) -> bool:

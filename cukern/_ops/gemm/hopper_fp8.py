@@ -1,7 +1,7 @@
 """Launches kernels/gemm/hopper.cu for two operands of 8-bit floats. See kernels/gemm/promotion.cuh."""
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from cukern._base import FLOAT32, HALF_NAMES, DType, call_log, float_name
 from cukern._cuda import CHUNK_BYTES, Gpu, ceil_div, runtime
@@ -9,30 +9,17 @@ from cukern._dispatch import Array
 from cukern._ops.elementwise import engine
 from cukern._ops.gemm import hopper, operands, tiling
 from cukern._ops.gemm.tiling import BLOCK_M, K_TILE_BYTES, Tiling
+from cukern._ops.quantized.array import Quantized
+from cukern._ops.quantized.formats import FLOAT8_NAMES
 
 _PART_N = 128  # the columns that one wgmma covers, and that may therefore share one scale
 
 
-class Scaled(Protocol):
-    """What the kernel reads of a quantised matrix whose last axis is K."""
-
-    @property
-    def values(self) -> Array: ...
-    @property
-    def scales(self) -> Array: ...
-    @property
-    def zeros(self) -> Array | None: ...
-    @property
-    def format(self) -> str: ...
-    @property
-    def block(self) -> tuple[int, int]: ...
-
-
-def unsupported_reason(gpu: Gpu, a: Scaled, b: Scaled, dtype: DType) -> str | None:
+def unsupported_reason(gpu: Gpu, a: Quantized, b: Quantized, dtype: DType) -> str | None:
     """Why this kernel cannot give a @ b.T in `dtype`, or None if it can."""
     (m, k), n = a.values.shape, len(b.values)
-    if any(x.format not in ("e4m3", "e5m2") or x.zeros is not None for x in (a, b)):
-        return "both operands must be 8-bit floats with no zero points"
+    if any(x.format not in FLOAT8_NAMES for x in (a, b)):
+        return "both operands must be 8-bit floats"
     if float_name(dtype) not in (*HALF_NAMES, "float32"):
         return f"the FP8 kernel does not write {dtype}"
     if any(x.block[1] % K_TILE_BYTES and x.block[1] < k for x in (a, b)):
@@ -42,7 +29,7 @@ def unsupported_reason(gpu: Gpu, a: Scaled, b: Scaled, dtype: DType) -> str | No
     return hopper.unsupported_sizes(gpu, m, n, k)
 
 
-def gemm(gpu: Gpu, a: Scaled, b: Scaled, bias: Array | None, result: Array) -> None:
+def gemm(gpu: Gpu, a: Quantized, b: Quantized, bias: Array | None, result: Array) -> None:
     """Sets the contiguous `result` to a @ b.T + bias, for `a` of (M, K) and `b` of (N, K). No axis is empty."""
     (m, n), k = result.shape, a.values.shape[1]
     # Two 8-bit floats take the room and the time of one 16-bit float.
@@ -51,7 +38,7 @@ def gemm(gpu: Gpu, a: Scaled, b: Scaled, bias: Array | None, result: Array) -> N
     hopper.write_result(partial(_multiply, a, b, chosen, element), chosen, bias, result)
 
 
-def _multiply(a: Scaled, b: Scaled, chosen: Tiling, element: str, **destination: Any) -> None:
+def _multiply(a: Quantized, b: Quantized, chosen: Tiling, element: str, **destination: Any) -> None:
     left, right = operands.by_lines(a.values), operands.by_lines(b.values)
     (m, k), n = a.values.shape, len(b.values)
     # With narrow tiles most of what a CTA loads is A. Where it has no partner along M, one along N halves that.
@@ -81,7 +68,7 @@ def _multiply(a: Scaled, b: Scaled, chosen: Tiling, element: str, **destination:
     )
 
 
-def _scaling(b: Scaled) -> str:
+def _scaling(b: Quantized) -> str:
     """See Scaling in gemm/config.cuh."""
     line_blocks, k_blocks = b.scales.shape
     if b.block[0] % _PART_N == 0 or line_blocks == 1:
@@ -89,7 +76,7 @@ def _scaling(b: Scaled) -> str:
     return "by_columns" if k_blocks == 1 else "by_column_tiles"
 
 
-def _operand_scales(x: Scaled, *, by_lines: bool) -> dict[str, Any]:
+def _operand_scales(x: Quantized, *, by_lines: bool) -> dict[str, Any]:
     """See OperandScales in gemm/config.cuh. Without `by_lines` there is one for each block of lines."""
     scales, (lines, _) = x.scales, x.values.shape
     repeats = min(x.block[0], lines) if by_lines else 1, x.block[1] // K_TILE_BYTES if scales.shape[1] > 1 else 1

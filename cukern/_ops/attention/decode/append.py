@@ -190,11 +190,11 @@ def _copy(cache: Array, tokens: Array) -> Fields:
         "cache": caches.describe(cache),
         "scales": caches.describe_scales(cache),
     }
-    is_in_vectors = caches.is_in_chunks(tokens)
+    is_in_vectors = memory.has_whole_chunks(tokens)
     if not isinstance(cache, Quantized):
-        is_in_vectors = is_in_vectors and tokens.dtype == cache.dtype and caches.is_in_chunks(cache)
+        is_in_vectors = is_in_vectors and tokens.dtype == cache.dtype and memory.has_whole_chunks(cache)
         return fields | {"format": None, "largest": None, "is_in_vectors": is_in_vectors}
-    is_in_vectors = is_in_vectors and tokens.itemsize <= 4 and caches.is_in_chunks(cache.values, _VECTOR)
+    is_in_vectors = is_in_vectors and tokens.itemsize <= 4 and memory.has_whole_chunks(cache.values, _VECTOR)
     return fields | {"format": cache.format, "largest": FORMATS[cache.format].largest, "is_in_vectors": is_in_vectors}
 
 

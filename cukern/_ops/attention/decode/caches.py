@@ -1,12 +1,10 @@
 """A KV cache that may be a `Quantized`: its checks, its layout, and its form in blocks/attention_partial.cuh."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cukern._cuda import CHUNK_BYTES
-from cukern._dispatch import Array, placement
+from cukern._dispatch import Array
 from cukern._ops.attention.problem import Fields
 from cukern._ops.quantized import array
 from cukern._ops.quantized.array import Quantized
@@ -50,13 +48,6 @@ def mapped(function: Callable[[Array], Array], cache: Array) -> Array:
     if isinstance(cache, Quantized):
         return replace(cache, values=function(cache.values), scales=function(cache.scales))
     return function(cache)
-
-
-def is_in_chunks(x: Array, chunk_bytes: int = CHUNK_BYTES) -> bool:
-    """Whether each head of a plain array is whole, aligned chunks."""
-    is_whole = x.strides[3] == x.itemsize and x.shape[3] * x.itemsize % chunk_bytes == 0
-    strides = (x.strides[axis] for axis in range(3) if x.shape[axis] != 1)
-    return is_whole and math.gcd(placement.address(x), *strides) % chunk_bytes == 0
 
 
 def describe(x: Array) -> Fields:

@@ -157,7 +157,7 @@ def _is_quantized(problem: Decoding) -> bool:
 def run(problem: Decoding, out: Array, lse: Array | None) -> None:
     q, gpu = problem.q, runtime.current_gpu()
     # q is small, so it is copied if the kernel cannot read it in place.
-    if fitting_variants(problem, gpu) and not caches.is_in_chunks(q):
+    if fitting_variants(problem, gpu) and not memory.has_whole_chunks(q):
         q = memory.copy(q)
     _launch(problem._replace(q=q, bias=scores.bias_in(problem.bias, compute_dtype(q.dtype))), gpu, out, lse)
 
@@ -252,7 +252,7 @@ def _choose(problem: Decoding, gpu: Gpu) -> Variant | latent.Variant:
         reason = f"the head sizes are not multiples of 8, up to {latent.QK_DIM} for K and {latent.V_DIM} for V"
         if k.shape[3] <= latent.QK_DIM and v.shape[3] <= latent.V_DIM:
             remedy = "pad the heads with zeros, and pass the unpadded size's scale"
-    elif not (caches.is_in_chunks(k) and caches.is_in_chunks(v)):
+    elif not (memory.has_whole_chunks(k) and memory.has_whole_chunks(v)):
         reason = "a cache's heads are not contiguous and aligned to 16 bytes"
         remedy = "keep the caches in arrays whose last axis is the head, as from ck.ascontiguousarray"
     elif not _fits_int32(problem, gpu):
