@@ -101,8 +101,13 @@ def thin_takes(x: Array, weight: Quantized) -> bool:
 
 
 def mma_tiles(gpu: Gpu) -> list[MmaTile]:
-    narrow = (_NARROW_TILE._replace(stages=stages) for stages in range(_NARROW_TILE.stages, 1, -1))
-    return [next(tile for tile in narrow if tile.shared_bytes("int4") <= gpu.shared_bytes), *_MMA_TILES]
+    """Each has as many of its stages as fit. Those of int4 are the largest, since they hold the most of x."""
+
+    def fitted(tile: MmaTile) -> MmaTile:
+        fits = tile.shared_bytes("int4") <= gpu.shared_bytes
+        return tile if fits else fitted(tile._replace(stages=tile.stages - 1))
+
+    return [fitted(tile) for tile in (_NARROW_TILE, *_MMA_TILES)]
 
 
 def hopper_tiles(gpu: Gpu, dtype: DType, weight: Quantized) -> list[HopperTile]:

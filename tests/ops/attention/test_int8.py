@@ -187,7 +187,10 @@ def test_float16_up_to_its_largest_value(path):
 @each("bad", [np.nan, np.inf, -np.inf])
 @each("which", range(3))
 def test_a_value_that_is_not_finite_spoils_the_rows_that_see_its_block(path, which, bad):
-    arrays = inputs(path, q_len=300, batches=2)
+    # A hidden NaN may reach the rows that visit its tile. The mma.sync kernel's tiles start at the sequence's end, so
+    # they match the blocks only if those divide its length.
+    tokens = 384 if path.name == "mma" else 300
+    arrays = inputs(path, q_len=tokens, kv_len=tokens, batches=2)
     clean, _ = run(path, *arrays, causal=True)
     arrays[which][0, 280, 0, 5] = bad
     out, _ = run(path, *arrays, causal=True)

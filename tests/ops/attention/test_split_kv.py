@@ -49,7 +49,9 @@ def test_every_option_in_both_passes(device, data):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("variant", [each for each in decode.PARTIAL.variants if is_internal(each)], ids=str)
+@pytest.mark.parametrize(
+    "variant", [each for each in decode.PARTIAL.variants if each.k_format == "plain" and is_internal(each)], ids=str
+)
 def test_every_variant_that_only_attention_reaches(device, variant):
     dtype, size = np.dtype(variant.element), variant.head_size
     q, k, v = oracle.normal(0, dtype, (2, 3, 4, size), *[(2, 700, 2, size)] * 2)

@@ -298,3 +298,12 @@ def test_no_kernel_spills(request, arch):
         cubin = kernel.build(kernel.variants[0]._make(variant), arch)
         assert cubin.spilled_bytes == 0, variant
         assert re.search(r"HMMA\.16816", sass.disassemble(cubin.image))
+
+
+@each("arch", [80, 86, 90, 120])
+@each("format", FORMATS)
+def test_every_mma_tile_fits_in_shared_memory(arch, format):
+    room = runtime.shared_bytes_of(arch)
+    for tile in kernels.mma_tiles(SimpleNamespace(shared_bytes=room)):
+        assert tile.stages >= 2
+        assert tile.shared_bytes(format) <= room
