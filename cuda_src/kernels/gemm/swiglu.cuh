@@ -3,8 +3,8 @@
 // a router's gate.
 //
 //   Swiglu:          [G U] = round(acc),  H = r silu(G) U,  and G and U are saved
-//   SwigluBackward:  T = round(acc),  dG = r T U silu'(G),  dU = r T silu(G),  dr = sum over columns of T
-//   silu(G) U
+//   SwigluBackward:  T = round(acc),  dG = r T U silu'(G),  dU = r T silu(G),
+//                    dr = sum over columns of T silu(G) U
 //
 // In Swiglu the first half of a tile of B is rows of the gate's weight, and the second half the same rows of
 // the up projection's. So a thread has both factors of each of its results, and Params::n counts both halves.
