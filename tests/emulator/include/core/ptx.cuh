@@ -19,8 +19,10 @@ CK_DEVICE u32 pack_bfloat16(float low, float high) {
 // The emulator runs core/float8.cuh's bit arithmetic, so these two are never called.
 constexpr bool HAS_FLOAT8 = false;
 template <bool E5M2>
-u16 pack_float8(float low, float high);
-u32 e4m3_pair_to_float16(u16 pair);
+CK_DEVICE u16 pack_float8(float, float) {
+  __builtin_trap();
+}
+CK_DEVICE u32 e4m3_pair_to_float16(u16) { __builtin_trap(); }
 
 CK_DEVICE float max_or_nan(float a, float b) { return a != a || b != b ? not_a_number() : fmax(a, b); }
 
