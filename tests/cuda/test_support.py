@@ -169,5 +169,5 @@ def test_clusters_are_no_larger_than_the_driver_allows(emulated_cupy, monkeypatc
 
 @pytest.mark.compiler
 def test_the_installed_compiler_is_warned_of_only_if_it_serialises_wgmma():
-    log = gemm.KERNEL.build(gemm.KERNEL.variants[0], "sm_90a").log
+    log = gemm.KERNEL.build(gemm.variant("float16", 256), "sm_90a").log
     assert ("serialized" in log) == bool(compiler.drawback("sm_90a"))

@@ -1,6 +1,5 @@
 """Launches kernels/experts/gemm_thin.cu, for groups of a few rows. `weights` are (groups, N, K)."""
 
-
 from cukern._base import HALF_NAMES, float_name
 from cukern._cuda import CHUNK_BYTES, Kernel, ceil_div, runtime
 from cukern._dispatch import Array
