@@ -142,6 +142,17 @@ def padded_copy(x: Array, shape: tuple[int, ...]) -> Array:
     return engine.write(padded_empty(shape, x.dtype, placement.location(x)), x)
 
 
+def zero_padded_copy(x: Array, multiple: int, dtype: DType | None = None) -> Array:
+    """A copy whose last axis is extended with zeros to a multiple of `multiple`."""
+    size = x.shape[-1]
+    shape = *x.shape[:-1], ceil_div(size, multiple) * multiple
+    padded = placement.empty(shape, x.dtype if dtype is None else dtype, placement.location(x))
+    if size % multiple:
+        engine.write(padded[..., size:], 0)
+    engine.write(padded[..., :size], x)
+    return padded
+
+
 def padded_empty(shape: tuple[int, ...], dtype: DType, device: int | None) -> Array:
     unit = CHUNK_BYTES // dtype.itemsize
     return placement.empty((*shape[:-1], ceil_div(shape[-1], unit) * unit), dtype, device)[..., : shape[-1]]

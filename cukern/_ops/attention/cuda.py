@@ -92,7 +92,7 @@ def _choose(problem: Problem, candidates: Iterable[Backend]) -> Backend:
 
 
 def _must_widen(problem: Problem, backend: Backend) -> bool:
-    """Whether an 8-bit call must do without 8-bit products. A large one is warned."""
+    """Whether an 8-bit call must do without 8-bit products. If so, a large call gives a warning."""
     if backend.int8_unsupported_reason is None:
         reason = f"the {backend.title} kernels, which take this call, have none"
     elif not (reason := backend.int8_unsupported_reason(problem) or ""):

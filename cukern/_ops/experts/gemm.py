@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT64, HALF_NAMES, call_log, compute_dtype, performance
-from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, layout_of, runtime, steps
+from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, layout_of, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory
-from cukern._ops.elementwise import engine
 from cukern._ops.experts import thin
 from cukern._ops.gemm import hopper_grouped, long_k
 from cukern._ops.reduce.primitive import sum_to
@@ -148,5 +147,4 @@ def _in_chunks(x: Array, is_mn_major: bool) -> Array:
     if not x.size or memory.has_whole_chunks(x):
         return x
     call_log.note("an operand is copied first: its lines must be contiguous, aligned multiples of 16 bytes")
-    padded = steps.zeros((*x.shape[:-1], _whole_chunks(x.shape[-1], x.itemsize)), x.dtype)
-    return engine.write(padded[..., : x.shape[-1]], x)
+    return memory.zero_padded_copy(x, CHUNK_BYTES // x.itemsize)[..., : x.shape[-1]]

@@ -14,7 +14,7 @@ from cukern._ops.gemm.operands import Operand
 from cukern._ops.gemm.tiling import BLOCK_M, K_TILE_BYTES, Tiling
 
 _THREADS, _SUM_THREADS, WARP_ROWS = 384, 128, 16
-# Every epilogue but AddBias has one BLOCK_N, and never uses split-K.
+# These epilogues have one BLOCK_N each, and never use split-K.
 _BLOCK_N = {"Gelu<ErfForm>": 192, "Gelu<TanhForm>": 192, "GeluBackward": 256, "Accumulate": 192}
 GROUPED_BLOCK_NS, FP8_BLOCK_NS, SWIGLU_BLOCK_N = (256, 128), (256, 128, 64), 256
 
@@ -42,7 +42,7 @@ def variant(
 
 
 def _variants(element: str) -> Iterator[Variant]:
-    """All but some of those for FP8, whose formats change only the name of an instruction."""
+    """Those with an e5m2 operand are left out, since they differ only in the name of one instruction."""
     for scaling in ("by_blocks", "by_column_tiles", "by_columns"):
         yield from (variant(element, n, "StoreTotals", scaling=scaling) for n in FP8_BLOCK_NS)
     for grouping in ("along_m", "along_k"):
@@ -65,7 +65,7 @@ _SUM_SPLITS = Kernel("gemm_sum_splits", "kernels/gemm/sum_splits.cu", element=(*
 
 def unsupported_reason(gpu: Gpu, dtype: DType, m: int, n: int, k: int) -> str | None:
     """Why this kernel cannot take a GEMM, or None if it can. `m` counts the rows of all batches."""
-    if reason := unsupported_sizes(gpu, m, n, k):
+    if reason := unsupported_in_any_dtype(gpu, m, n, k):
         return reason
     if float_name(dtype) not in HALF_NAMES:
         return f"wgmma has no true {dtype}"
@@ -74,8 +74,8 @@ def unsupported_reason(gpu: Gpu, dtype: DType, m: int, n: int, k: int) -> str | 
     return None
 
 
-def unsupported_sizes(gpu: Gpu, m: int, n: int, k: int) -> str | None:
-    """The reasons that hold whatever the dtype."""
+def unsupported_in_any_dtype(gpu: Gpu, m: int, n: int, k: int) -> str | None:
+    """Why the GPU or the sizes rule this kernel out, or None."""
     if gpu.capability != (9, 0):
         return f"{gpu.name} is {gpu.arch}, not SM90"
     if max(m, n, k, m * ceil_div(n, min(tiling.SUBTILE_N))) >= 2**30:
@@ -142,14 +142,12 @@ def sum_splits(chosen: Tiling, partials: Array, bias: Array | None, result: Arra
     )
 
 
-def gemm_unsplit(a: Array, b: Array, epilogue: str, output: str, derivatives: Array = None, **fields: Any) -> None:
+def gemm_unsplit(a: Array, b: Array, epilogue: str, output: str, **fields: Any) -> None:
     """A GEMM of two matrices with no empty axis, without split-K. `fields` are the keywords of `launch`."""
     (m, k), n = a.shape, b.shape[1]
     problem = tiling.Problem(runtime.current_gpu().multiprocessors, 1, ((m, n),), k)
     chosen = problem.unsplit(_BLOCK_N[epilogue]) if epilogue in _BLOCK_N else problem.best(may_split=False)
-    _launch_dense(
-        *operands.readable(a, b), chosen, [(0, 0, m, n)], epilogue, output=output, saved=derivatives, **fields
-    )
+    _launch_dense(*operands.readable(a, b), chosen, [(0, 0, m, n)], epilogue, output=output, **fields)
 
 
 @planned

@@ -26,7 +26,7 @@ def unsupported_reason(gpu: Gpu, a: Quantized, b: Quantized, dtype: DType) -> st
         return f"the FP8 kernel needs blocks whose width is a multiple of {K_TILE_BYTES}, or a whole row"
     if max(m, n) * ceil_div(k, K_TILE_BYTES) >= 2**28:
         return "its scales are too many for 32-bit offsets"
-    return hopper.unsupported_sizes(gpu, m, n, k)
+    return hopper.unsupported_in_any_dtype(gpu, m, n, k)
 
 
 def gemm(gpu: Gpu, a: Quantized, b: Quantized, bias: Array | None, result: Array) -> None:

@@ -106,7 +106,7 @@ def _fused_gelu(x: Array, up: Array, bias: Array, activation: str, saves: bool) 
     fragments = ceil_div(len(x), 16), ceil_div(len(up), 32), 16 * 32  # the kernel's own order
     derivatives = runtime.empty(fragments, x.dtype) if saves else None
     epilogue = "Gelu<TanhForm>" if activation == "gelu_tanh" else "Gelu<ErfForm>"
-    hopper.gemm_unsplit(x, up.T, epilogue, "tma", out=[hidden], bias=bias, derivatives=derivatives)
+    hopper.gemm_unsplit(x, up.T, epilogue, "tma", out=[hidden], bias=bias, saved=derivatives)
     return hidden, derivatives
 
 
@@ -147,7 +147,7 @@ def _through_activation(dy: Array, down: Array, saved: Any, wants_bias: bool, pa
         return [both[:, :size], both[:, size:]], None
     result = runtime.empty((len(dy), size), dy.dtype)
     sums = runtime.empty((ceil_div(len(dy), hopper.WARP_ROWS), size), FLOAT32) if wants_bias else None
-    hopper.gemm_unsplit(dy, down, "GeluBackward", "tma", out=[result], array=sums, derivatives=saved[0])
+    hopper.gemm_unsplit(dy, down, "GeluBackward", "tma", out=[result], array=sums, saved=saved[0])
     return [result], sums
 
 

@@ -51,7 +51,7 @@ def readable(a: Array, b: Array, batch: Shape = ()) -> tuple[Operand, Operand]:
 def by_lines(x: Array) -> Operand:
     """Describes a (line, column) matrix, or a batch of them, or a copy of it, with the columns contiguous."""
     if not (described := in_place(x)):
-        call_log.note("an operand is copied first: TMA needs its rows contiguous, and starting on 16 bytes")
+        call_log.note("an operand is copied first: its rows must be contiguous, and start on 16 bytes")
         return by_lines(memory.padded_copy(x, x.shape))
     return described
 

@@ -4,11 +4,11 @@ import math
 from collections import namedtuple
 from typing import Any, NamedTuple
 
-from cukern._base import FLOAT32, DType, call_log
-from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, TensorMap, ceil_div, hopper_only, runtime
+from cukern._base import FLOAT32, DType
+from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, ceil_div, hopper_only, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory
-from cukern._ops.gemm import hopper, long_k, tiling
+from cukern._ops.gemm import hopper, long_k, operands, tiling
 from cukern._ops.quantized.array import Quantized
 from cukern._ops.quantized.formats import FORMATS
 
@@ -191,12 +191,11 @@ def _launch_hopper(
     tiles = ceil_div(n, tile.block_n * cluster) * ceil_div(m, tile.block_m)
     transposed = tiling.Tiling(tile.block_m, cluster, tiles, splits, k_tiles)
     x_rows = min(ceil_div(m, 8) * 8, tile.block_m)  # TMA is slow to zero-fill, so a short x gets a short box.
-    x, values = _rows(x)["data"], _rows(weight.values)["data"]
     HOPPER.launch(
         Grid(min(tiles * splits, gpu.multiprocessors // cluster) * cluster, _HOPPER_THREADS, cluster, pdl=True),
         (*_choices(x, weight, _HOPPER_GROUP_K), tile.block_m, scaled(weight, tile)),
-        x=_tensor_map(x, x_rows // cluster),
-        weights=_tensor_map(values, tile.block_n),
+        x=operands.by_lines(x).with_box(x_rows // cluster),
+        weights=operands.by_lines(weight.values).with_box(tile.block_n),
         schedule=tiling.schedule(transposed, [(0, 0, n, m)], outer=1, inner=1),
         x_rows=x_rows,
         **fields,
@@ -232,18 +231,8 @@ def _choices(x: Array, weight: Quantized, longest_group: int) -> tuple[str, str,
 
 def _rows(x: Array) -> dict[str, Any]:
     """`x`, or a copy, as the kernels' Rows."""
-    stride = x.strides[0] if len(x) > 1 else 0
-    is_aligned = math.gcd(x.data.ptr, stride) % CHUNK_BYTES == 0 and stride >= 0
-    if is_aligned and (x.strides[1] == x.itemsize or x.shape[1] == 1):
-        return {"data": x, "stride": stride}
-    call_log.note("an operand is copied first: its rows must be contiguous, and start on 16 bytes")
-    return _rows(memory.padded_copy(x, x.shape))
-
-
-def _tensor_map(x: Array, box_rows: int) -> TensorMap:
-    return TensorMap(
-        x.data.ptr, (1, len(x), 1, x.shape[1]), (0, x.strides[0] if len(x) > 1 else 0, 0, x.itemsize), box_rows
-    )
+    x = operands.by_lines(x).array
+    return {"data": x, "stride": x.strides[0] if len(x) > 1 else 0}
 
 
 def _scales(weight: Quantized) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from cukern._base import FLOAT32, FLOAT_NAMES, HALF_NAMES, DType, call_log
 from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, layout, layout_of, power_of_two, runtime
 from cukern._dispatch import Array, Shape, placement
 from cukern._ops import memory
-from cukern._ops.elementwise import engine
 from cukern._ops.quantized import array
 from cukern._ops.quantized.array import Quantized
 from cukern._ops.quantized.formats import FORMATS, Block
@@ -134,10 +133,7 @@ def _readable(x: Array) -> Array:
     if dtype == x.dtype and columns % _VECTOR == 0 and _has_aligned_rows(x, CHUNK_BYTES):
         return x
     call_log.note("x is copied first: the kernels read aligned rows, a multiple of 8 long, of floats up to 32 bits")
-    room = runtime.empty((*x.shape[:-1], ceil_div(columns, _VECTOR) * _VECTOR), dtype)
-    if columns % _VECTOR:
-        engine.write(room[..., columns:], 0)
-    return engine.write(room[..., :columns], x)
+    return memory.zero_padded_copy(x, _VECTOR, dtype)[..., :columns]
 
 
 def _has_aligned_rows(x: Array, unit: int) -> bool:

@@ -177,7 +177,8 @@ def _seed(name: str, cotangent: Any, output: Traced) -> Array:
     device = placement.location(output)
     # An array on the result's GPU, the common case, need not be adopted.
     if not runtime.is_device_array(cotangent) or placement.location(cotangent) != device:
-        cotangent = checks.constant(name, placement.place(**{"the result": output.value, name: cotangent})[1][1])
+        _, (_, cotangent) = placement.place(**{"the result": output.value, name: cotangent})
+        cotangent = checks.constant(name, cotangent)
     cotangent = checks.array(name, cotangent, device)
     if cotangent.shape != output.shape:
         raise ValueError(f"{name} has shape {cotangent.shape}; it must be {output.shape}, as the result has")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cukern._base import FLOAT32, FLOAT64, DType
-from cukern._cuda import CHUNK_BYTES, Grid, Kernel, TensorMap, ceil_div, runtime
+from cukern._cuda import CHUNK_BYTES, Grid, Kernel, TensorMap, runtime
 from cukern._dispatch import Array, placement
 from cukern._ops import memory
 from cukern._ops.attention import sequences
@@ -127,9 +127,5 @@ def _launch(
 def _in_whole_chunks(name: str, x: Array) -> Array:
     """`x` as the kernel reads it, with its heads padded by zeros to a multiple of 16 bytes."""
     x = memory.in_dtype(x, _element(x.dtype))
-    size, unit = x.shape[3], CHUNK_BYTES // x.itemsize
-    if size % unit == 0:
-        return arrays.addressable(name, x)
-    padded = memory.full((*x.shape[:3], ceil_div(size, unit) * unit), 0, x.dtype, placement.location(x))
-    engine.write(padded[..., :size], x)
-    return padded
+    unit = CHUNK_BYTES // x.itemsize
+    return memory.zero_padded_copy(x, unit) if x.shape[3] % unit else arrays.addressable(name, x)
