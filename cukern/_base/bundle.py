@@ -2,8 +2,6 @@
 
 from typing import Any, NoReturn, TypeVar
 
-from cukern._base import dataclass_trees
-
 _B = TypeVar("_B", bound="Bundle")
 
 
@@ -17,10 +15,9 @@ class Bundle:
         """Raises for an op that needs a plain array as its argument `name`."""
         raise NotImplementedError
 
-
-def split(x: Bundle) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arrays, and the static fields."""
-    return dataclass_trees.split(x)
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        """Without this, NumPy would take it for a scalar, and `np.sum` would return it unchanged."""
+        self._refuse_as_array("an operand")
 
 
 def assembled(kind: type[_B], static: dict[str, Any], /, **arrays: Any) -> _B:

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from cukern._base.atom import Atom
+from cukern._base.bundle import Bundle
 
 
 @lru_cache(maxsize=256)
@@ -16,9 +17,9 @@ def _declared(kind: type) -> dict[str, bool]:
 
 
 def can_split(kind: type) -> bool:
-    """An array of another library is a leaf, even if its class is a dataclass."""
+    """An array of another library is a leaf, even if its class is a dataclass. A bundle's `__array__` only raises."""
     is_leaf = hasattr(kind, "__dlpack__") or hasattr(kind, "__array__") or issubclass(kind, Atom)
-    return hasattr(kind, "__dataclass_fields__") and not is_leaf
+    return hasattr(kind, "__dataclass_fields__") and (issubclass(kind, Bundle) or not is_leaf)
 
 
 def split(x: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
-from cukern._base import DType, bundle
+from cukern._base import DType, bundle, dataclass_trees
 from cukern._cuda import libraries, rollback
 
 FIRST_ADDRESS = 2**56  # above every real one
@@ -186,7 +186,7 @@ class Builder:
                 return f"{self.constant(type(x))}({items})"
             return f"[{items}]" if isinstance(x, list) else f"({items})"
         if isinstance(x, bundle.Bundle):
-            arrays, static = bundle.split(x)
+            arrays, static = dataclass_trees.split(x)
             items = ", ".join(f"{name}={self.expression(array)}" for name, array in arrays.items())
             return f"{self.constant(partial(bundle.assembled, type(x), static))}({items})"
         return self.constant(x)

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from cukern._base import Traced, bundle, trees
+from cukern._base import Traced, bundle, dataclass_trees, trees
 from cukern._base.atom import Atom
 from cukern._cuda import CHUNK_BYTES, runtime
 from cukern._dispatch import checks
@@ -92,7 +92,7 @@ class _Source:
             self._listed_numbers += len(x) if x and isinstance(x[0], int | float) else 0
             return self._listed_numbers <= _MOST_LISTED_NUMBERS and self.add_items(name, x)
         elif isinstance(x, bundle.Bundle):
-            arrays, static = bundle.split(x)
+            arrays, static = dataclass_trees.split(x)
             self.facts += (f"{name}.{field}" for field in static)
             return self.add_items("".join(f"{name}.{field}, " for field in arrays), arrays.values())
         else:

@@ -59,7 +59,7 @@ class Quantized(Bundle):
     def _refuse_as_array(self, name: str) -> NoReturn:
         raise TypeError(
             f"{name} is a ck.Quantized, which can only be ck.linear's x or weight, or a cache of ck.attention_decode "
-            f"or ck.append_kv; pass ck.dequantize({name}, dtype)"
+            "or ck.append_kv; widen it with ck.dequantize"
         )
 
     @classmethod

@@ -104,7 +104,7 @@ class Trace:
         if type(x) in _PLAIN:
             return x
         if id(x) not in self._closed_over:
-            if not placement.is_array(adopted := placement.adopt("an array that f closes over", x)):
+            if not placement.is_array(adopted := placement.adopt("an operand in f", x)):
                 return x
             self._closed_over[id(x)] = x, self._symbol("an array that f closes over", adopted)
         return self._closed_over[id(x)][1]

@@ -271,12 +271,17 @@ BAD_CALLS = [
     (lambda x, q: parts(q, block=(1, 4)), ValueError, r"scales has shape \(4, 1\); it must be \(4, 2\)"),
     (lambda x, q: parts(q, zeros=q.scales), ValueError, "e4m3 has no zero points"),
     (lambda x, q: parts(q, format="int4", block=(1, 16), zeros=x), ValueError, "zeros has shape"),
-    (lambda x, q: ck.quantize(q, "int8"), TypeError, r"x is a ck.Quantized.* pass ck.dequantize\(x, dtype\)"),
+    (lambda x, q: ck.quantize(q, "int8"), TypeError, "x is a ck.Quantized.* widen it with ck.dequantize"),
     (lambda x, q: ck.matmul(x.T, q), TypeError, "b is a ck.Quantized"),
     (lambda x, q: ck.add(x, q), TypeError, "is a ck.Quantized"),
     (lambda x, q: ck.sum(q), TypeError, "x is a ck.Quantized"),
     (lambda x, q: ck.embedding([0], q), TypeError, "is a ck.Quantized"),
     (lambda x, q: ck.asnumpy(q), TypeError, "x is a ck.Quantized"),
+    (lambda x, q: np.asarray(q), TypeError, "an operand is a ck.Quantized"),
+    (lambda x, q: np.sum(q), TypeError, "an operand is a ck.Quantized"),
+    (lambda x, q: np.concatenate([q, q]), TypeError, "an operand is a ck.Quantized"),
+    (lambda x, q: np.ones((3, 4)) @ q, TypeError, "an operand is a ck.Quantized"),
+    (lambda x, q: ck.fuse(lambda x, q: x * q)(x, q), TypeError, "an operand in f is a ck.Quantized"),
 ]
 
 
