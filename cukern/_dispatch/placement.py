@@ -214,6 +214,14 @@ def _share_memory(layouts: Sequence[tuple[Shape, Shape, int]], a: int, b: int) -
     return np.shares_memory(stand_in(a, *layouts[0]), stand_in(b, *layouts[1]))
 
 
+def start_together(a: Array, b: Array) -> bool:
+    return steps.ask(_are_equal, None, [address(a), address(b)])
+
+
+def _are_equal(_: None, a: int, b: int) -> bool:
+    return a == b
+
+
 def asnumpy(x: Any) -> Array:
     """`x` as a NumPy array. An array on a GPU is copied, once the current stream has finished its work.
 

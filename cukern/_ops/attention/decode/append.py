@@ -68,6 +68,8 @@ def append_kv(
     k, v = _tokens("k", k, k_cache, device), _tokens("v", v, v_cache, device)
     table = None if page_table is None else checks.integer_array("page_table", page_table, device)
     _check_shapes(k_cache.shape, v_cache.shape, k.shape, v.shape, positions.shape, table)
+    if _are_one(caches.values(k_cache), caches.values(v_cache)) and k.size and not _are_one(k, v):
+        raise ValueError("k_cache and v_cache are the same array, so v would overwrite k; allocate one for each")
 
     is_batched, with_batch = k.ndim == 4, partial(with_axes, ndim=4)
     targets = caches.mapped(with_batch, k_cache), caches.mapped(with_batch, v_cache)
@@ -113,6 +115,10 @@ def _check_shapes(k_cache: Shape, v_cache: Shape, k: Shape, v: Shape, positions:
             raise ValueError(f"{name} has shape {shape}; it must be {needed}, with the heads of {name}_cache")
     if positions not in ((tokens,), (*batch, tokens), (1,) * len(batch) + (tokens,)):
         raise ValueError(f"positions has shape {positions}; it must be {(tokens,)}" + f" or {k[:2]}" * len(batch))
+
+
+def _are_one(a: Array, b: Array) -> bool:
+    return bool(a.size) and (a.shape, a.strides) == (b.shape, b.strides) and placement.start_together(a, b)
 
 
 def _apart_from(targets: Sequence[Array], x: Array) -> Array:

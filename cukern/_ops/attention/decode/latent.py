@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from cukern._base import HALF_NAMES, call_log
-from cukern._cuda import HOPPER_SHARED_BYTES, Gpu, Grid, TensorMap, hopper_only, steps
+from cukern._cuda import HOPPER_SHARED_BYTES, Gpu, Grid, TensorMap, hopper_only
 from cukern._cuda.tensor_map import is_addressable
 from cukern._dispatch import placement, plans
 from cukern._ops.attention import program
@@ -88,8 +88,4 @@ def _is_v_in_k(problem: Decoding) -> bool:
     k, v = problem.k, problem.v
     if v.shape[3] > k.shape[3] or any(k.shape[axis] > 1 and k.strides[axis] != v.strides[axis] for axis in range(3)):
         return False
-    return steps.ask(_are_equal, None, [placement.address(k), placement.address(v)])
-
-
-def _are_equal(_: None, k_address: int, v_address: int) -> bool:
-    return k_address == v_address
+    return placement.start_together(k, v)
