@@ -197,7 +197,7 @@ def test_a_value_that_is_not_finite_spoils_the_rows_that_see_its_block(path, whi
     intact = ~spoilt
     if which == 2 and path.name == "mma":
         # A hidden NaN in V reaches the rows that visit its tile, and a tile of 48 keys straddles the block's start.
-        intact[0, 128:] = False
+        intact[0, 128:] &= ~np.isnan(out[0, 128:].astype(F32))
     ck.testing.assert_close(out[intact], clean[intact], rtol=2**-6, atol=2**-8)
 
 
