@@ -17,8 +17,12 @@ GRIDS = {
     "### Score and mask functions": "Score and mask functions\nFlexAttention",
     "### Dropout": "Attention with dropout\nFlashAttention-2, cuDNN",
     "### Serving": "Serving\nFlashAttention-3, cuDNN",
+    "### 8-bit attention": "8-bit attention\nFlashAttention-3 in FP8",
     "## Decoding": "Decoding\nFlashAttention-3, cuDNN",
     "## Matrix products": "Matrix products\ncuBLAS",
+    "### FP8 products": "FP8 products\nDeepGEMM, cuBLAS",
+    "### Quantised weights": "int4 weights, 1 to 64 rows\ntorch's int4, cuBLAS",
+    "### Experts": "Grouped products\ntorch._grouped_mm",
     "## Operators": "Operators\ntorch eager, torch.compile",
     "## Fused formulas": "Fused formulas\ntorch.compile",
 }
@@ -27,14 +31,14 @@ GRIDS = {
 def ratios(page: str, heading: str) -> list[float]:
     table = re.findall(r"(?:^\|.*\n)+", page.partition(f"{heading}\n")[2], re.MULTILINE)[0]
     header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
-    return [float(cell) for row in rows for name, cell in zip(header, row, strict=True) if name == "Ratio"]
+    return [float(cell) for row in rows for name, cell in zip(header, row, strict=True) if name.startswith("Ratio")]
 
 
 def main() -> None:
     page = (DOCS / "performance.md").read_text(encoding="utf-8")
     grids = [ratios(page, heading) for heading in GRIDS]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cukern"})  # small, and the same on every run
-    figure, axes = pyplot.subplots(figsize=(8, 5.4), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(8, 0.55 * len(GRIDS)), layout="constrained")
     axes.axvline(1, color="0.4", linewidth=1)
     for row, each in enumerate(grids):
         axes.plot(each, [row] * len(each), "o", color="tab:blue", alpha=0.45, label=None if row else "one shape")
