@@ -24,6 +24,10 @@ _MODEL_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM")
 _MOST_ATTEMPTS = 100
 
 
+class _RenamedError(Exception):
+    """A save has moved a file since it was opened."""
+
+
 class _Tensor(NamedTuple):
     file: BinaryIO
     start: int  # in bytes
@@ -49,6 +53,8 @@ def read(name_or_folder: Any, dtype: DType | None, device: int | None) -> Model:
             try:
                 config = _config(files)
                 tensors = _by_name([x for file in _shards(files, config) for x in _contents(file, safetensors)], config)
+            except _RenamedError:
+                continue
             except (OSError, ValueError):
                 if not files.have_changed():
                     raise
@@ -122,6 +128,8 @@ def _contents(file: BinaryIO, safetensors: Any) -> list[_Tensor]:
     """safetensors validates the header, which is then parsed here because it does not expose the offsets."""
     try:
         safetensors.safe_open(file.name, framework="numpy")
+    except FileNotFoundError:
+        raise _RenamedError from None
     except safetensors.SafetensorError as error:
         raise ValueError(f"{file.name} is truncated or is not a safetensors file: {error}") from None
     header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 
 import cukern as ck
+from cukern._base import atomic
 from cukern._dispatch import placement
 from cukern._models import checkpoint, weights
 from cukern._models.files import Files
 from tests.helpers.models import TINY, both_models, device_name, identity, tiny, tiny_gpt2
 from tests.models import processes
 
+safetensors = pytest.importorskip("safetensors")
 save_file = pytest.importorskip("safetensors.numpy").save_file
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -291,6 +293,20 @@ def test_a_save_at_any_step_of_a_load(tmp_path, monkeypatch, new, sharded):
         if len(steps) < at:
             break
     assert outcomes == [1] * (6 if sharded else 3) + [0] * 3
+
+
+def test_a_save_that_renames_the_weights_which_a_load_has_open(tmp_path, monkeypatch, new):
+    """Without links, a save ends by moving its files from the stage to their names."""
+    folder, safe_open = tmp_path / "folder", safetensors.safe_open
+    tiny().save(folder)
+    new.save(folder / ".saving-cukern" / "committed")
+
+    def finish_the_save_first(*arguments, **options):
+        with atomic.locked(folder):
+            return safe_open(*arguments, **options)
+
+    monkeypatch.setattr(safetensors, "safe_open", finish_the_save_first)
+    assert identity(load(folder)) == identity(new)
 
 
 @pytest.mark.parametrize("has_links", [True, False])
