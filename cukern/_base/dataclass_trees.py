@@ -17,7 +17,10 @@ def _declared(kind: type) -> dict[str, bool]:
 
 
 def can_split(kind: type) -> bool:
-    """An array of another library is a leaf, even if its class is a dataclass. A bundle's `__array__` only raises."""
+    """An array of another library is a leaf, even if its class is a dataclass.
+
+    A bundle is split all the same: it has `__array__` only to refuse NumPy's functions.
+    """
     is_leaf = hasattr(kind, "__dlpack__") or hasattr(kind, "__array__") or issubclass(kind, Atom)
     return hasattr(kind, "__dataclass_fields__") and (issubclass(kind, Bundle) or not is_leaf)
 

@@ -214,7 +214,7 @@ def _share_memory(layouts: Sequence[tuple[Shape, Shape, int]], a: int, b: int) -
     return np.shares_memory(stand_in(a, *layouts[0]), stand_in(b, *layouts[1]))
 
 
-def start_together(a: Array, b: Array) -> bool:
+def have_same_address(a: Array, b: Array) -> bool:
     return steps.ask(_are_equal, None, [address(a), address(b)])
 
 

@@ -129,6 +129,7 @@ def _contents(file: BinaryIO, safetensors: Any) -> list[_Tensor]:
     try:
         safetensors.safe_open(file.name, framework="numpy")
     except FileNotFoundError:
+        # safetensors reopens the file by name. `Files.have_changed` misses a rename, which keeps the inode.
         raise _RenamedError from None
     except safetensors.SafetensorError as error:
         raise ValueError(f"{file.name} is truncated or is not a safetensors file: {error}") from None

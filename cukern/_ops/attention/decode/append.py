@@ -68,7 +68,7 @@ def append_kv(
     k, v = _tokens("k", k, k_cache, device), _tokens("v", v, v_cache, device)
     table = None if page_table is None else checks.integer_array("page_table", page_table, device)
     _check_shapes(k_cache.shape, v_cache.shape, k.shape, v.shape, positions.shape, table)
-    if _are_one(caches.values(k_cache), caches.values(v_cache)) and k.size and not _are_one(k, v):
+    if _is_same_view(caches.values(k_cache), caches.values(v_cache)) and k.size and not _is_same_view(k, v):
         raise ValueError("k_cache and v_cache are the same array, so v would overwrite k; allocate one for each")
 
     is_batched, with_batch = k.ndim == 4, partial(with_axes, ndim=4)
@@ -117,8 +117,8 @@ def _check_shapes(k_cache: Shape, v_cache: Shape, k: Shape, v: Shape, positions:
         raise ValueError(f"positions has shape {positions}; it must be {(tokens,)}" + f" or {k[:2]}" * len(batch))
 
 
-def _are_one(a: Array, b: Array) -> bool:
-    return bool(a.size) and (a.shape, a.strides) == (b.shape, b.strides) and placement.start_together(a, b)
+def _is_same_view(a: Array, b: Array) -> bool:
+    return bool(a.size) and (a.shape, a.strides) == (b.shape, b.strides) and placement.have_same_address(a, b)
 
 
 def _apart_from(targets: Sequence[Array], x: Array) -> Array:

@@ -88,4 +88,4 @@ def _is_v_in_k(problem: Decoding) -> bool:
     k, v = problem.k, problem.v
     if v.shape[3] > k.shape[3] or any(k.shape[axis] > 1 and k.strides[axis] != v.strides[axis] for axis in range(3)):
         return False
-    return placement.start_together(k, v)
+    return placement.have_same_address(k, v)

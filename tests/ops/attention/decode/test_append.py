@@ -176,12 +176,13 @@ def test_bad_arguments_are_named(place, changes, error, message):
 
 
 @each("format", [None, "int8"])
-def test_one_array_as_both_caches_takes_only_equal_tokens(place, format):
+def test_one_array_as_both_caches_needs_one_array_as_k_and_v(place, format):
     before = stored(zeros(1, 2, 1, 8), format)
     cache, other = (put(place, ck.tree.map(np.copy, before)) for _ in "kv")
     k, v = (place.put(support.normal(seed, np.float32, (1, 1, 1, 8))) for seed in range(2))
     position = place.put(np.array([1]))
-    ck.append_kv(other, put(place, ck.tree.map(np.copy, before)), k, v, position)  # whose plan must not serve the next
+    # This caches a launch plan for the same shapes, which must not let the next call skip the check.
+    ck.append_kv(other, put(place, ck.tree.map(np.copy, before)), k, v, position)
     with pytest.raises(ValueError, match="k_cache and v_cache are the same array"):
         ck.append_kv(cache, cache, k, v, position)
     assert_same([cache], [before])
