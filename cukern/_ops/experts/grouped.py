@@ -11,21 +11,22 @@ from cukern._dispatch import Array, Primitive, placement
 from cukern._ops.experts import gemm, reference
 
 _THREADS, _FILLERS_PER_SM = 256, 2
-OFFSETS = Kernel("group_offsets", "kernels/experts/offsets.cu")
+_SAFE_OFFSETS = Kernel("safe_offsets", "kernels/experts/safe_offsets.cu")
+_FILL_UNGROUPED = Kernel("fill_ungrouped", "kernels/experts/fill_ungrouped.cu")
 
 _Product = Callable[[Array, Array, Array], Array]
 
 
 def _checked(product: _Product, a: Array, b: Array, offsets: Array) -> Array:
     """One of the GPU's products, with offsets of any integer dtype and any values."""
-    launch = partial(OFFSETS.launch, given=offsets, limit=len(a), groups=len(offsets) - 1)
+    given = {"values": offsets, "limit": len(a), "groups": len(offsets) - 1}
     safe = runtime.empty(offsets.shape, np.dtype(np.int32))
-    launch(Grid(1, _THREADS, pdl=True), safe=safe, result=None, bytes=0, row_bytes=0)
+    _SAFE_OFFSETS.launch(Grid(1, _THREADS, pdl=True), given=given, safe=safe)
     result = product(a, b, safe)
     most = _FILLERS_PER_SM * runtime.current_gpu().multiprocessors
     grid = Grid(min(ceil_div(result.nbytes, _THREADS * CHUNK_BYTES), most), _THREADS, pdl=True)
     row_bytes = result.shape[1] * result.itemsize if result.ndim == 2 else 0
-    launch(grid, safe=None, result=result, bytes=result.nbytes, row_bytes=row_bytes)
+    _FILL_UNGROUPED.launch(grid, given=given, result=result, bytes=result.nbytes, row_bytes=row_bytes)
     return result
 
 
