@@ -4,8 +4,8 @@
 //     S_ij = a_j (q_i . K_j),    O_i = sum_j (P_ij b_j) V_j.
 //
 // The codes are widened in registers, exactly, to float16, which is the cheapest type to reach. So Q and P b
-// are float16 too, and each of their rows is measured in a unit of its own that keeps it within float16's
-// range.
+// are float16 too, and each of their rows is divided by a normaliser of its own that keeps it within
+// float16's range.
 #pragma once
 #include "blocks/attention_partial.cuh"
 #include "core/reduce.cuh"
@@ -53,7 +53,7 @@ struct QuantizedTiles {
   using Output = Values<Values<Values<float, 4>, SIZE / 16>, Scores::ROWS>;
   static constexpr int STAGES = STAGE_COUNT, ITEM = 1;
   static constexpr bool IS_QUANTIZED = true;
-  // No magnitude in a row of Q or of P b exceeds 2^15 units, which float16 holds.
+  // No normalised magnitude in a row of Q or of P b exceeds 2^15, which float16 holds.
   static constexpr int TOP_EXPONENT = 15;
 
   // ldmatrix moves 16-bit elements, each of which is two codes here.
@@ -62,7 +62,7 @@ struct QuantizedTiles {
     float4 scales[2][4];
   };
   struct Queries : sm80::SharedTile<float16, ROWS, SIZE> {
-    float units[ROWS];
+    float normalisers[ROWS];
   };
 
   // This many LANES copy each SLAB bytes of a row, so the warp copies AT_ONCE rows.
@@ -79,7 +79,7 @@ struct QuantizedTiles {
   // compute them again for each.
   const u8* const scale_origin = ptx::opaque_pointer(my_scales.data + task.kv_head * my_scales.head_stride);
   const Values<const u8*, 2> run_origins = {run_origin(task.inputs.k), run_origin(task.inputs.v)};
-  Values<float, Scores::ROWS> query_units = {}, output_units = {};
+  Values<float, Scores::ROWS> query_normalisers = {}, output_normalisers = {};
 
   // A row of zeros gets the scale 0, since memory may hold a NaN.
   CK_DEVICE void copy_scale(Stage& stage, u32 page, u32 token, bool exists = true) const {
@@ -105,9 +105,9 @@ struct QuantizedTiles {
     });
   }
 
-  // Converts Q in place to float16, in units that are powers of two. ldmatrix gives a lane four neighbouring
-  // codes of K, where mma.sync expects two pairs that lie 8 apart, so each 16 columns of Q are reordered to
-  // match.
+  // Converts Q in place to float16, with normalisers that are powers of two. ldmatrix gives a lane four
+  // neighbouring codes of K, where mma.sync expects two pairs that lie 8 apart, so each 16 columns of Q are
+  // reordered to match.
   template <class Team>
   CK_DEVICE void prepare(const Team& team, Queries& queries, DType dtype) {
     constexpr int PER_ROW = SIZE / 16;
@@ -132,10 +132,10 @@ struct QuantizedTiles {
           return narrow_pair<float16>(x[4 * j + 2 * c] * inverse, x[4 * j + 2 * c + 1] * inverse);
         }));
       });
-      if (byte == 0) queries.units[row] = __int_as_float(biased_exponent << 23);
+      if (byte == 0) queries.normalisers[row] = __int_as_float(biased_exponent << 23);
     }
     team.sync();  // All of Q has been converted.
-    unrolled<Scores::ROWS>([&](int r) { query_units[r] = queries.units[lane / 4 + 8 * r]; });
+    unrolled<Scores::ROWS>([&](int r) { query_normalisers[r] = queries.normalisers[lane / 4 + 8 * r]; });
   }
 
   CK_DEVICE void dot_products(Scores& s, const Queries& queries, const Stage& stage) const {
@@ -147,22 +147,24 @@ struct QuantizedTiles {
                      [&](int, int column) { return widen_square<KeyCode, false>(words, column); });
     const auto key_scales = load_scales(stage, 0);
     unrolled<Scores::ROWS>([&](int r) {
-      unrolled<4>(
-          [&](int e) { s[s.index(r, e)] = products[products.index(r, e)] * query_units[r] * key_scales[e]; });
+      unrolled<4>([&](int e) {
+        s[s.index(r, e)] = products[products.index(r, e)] * query_normalisers[r] * key_scales[e];
+      });
     });
   }
 
-  // O = factor O + (P b) V. A row's unit absorbs the factor, so O is rescaled only if a term outgrows the
-  // unit.
+  // O = factor O + (P b) V. A row's normaliser absorbs the factor, so O is rescaled only if a term outgrows
+  // the normaliser.
   CK_DEVICE void add_values(Output& out, Scores& p, const float (&factor)[Scores::ROWS], const Stage& stage) {
     const auto value_scales = load_scales(stage, 1);
     const auto weights = tabulate<Scores::ROWS>([&](int r) {
       const auto terms = tabulate<4>([&](int e) { return p[p.index(r, e)] * value_scales[e]; });
       const float largest = fmax(fmax(fabs(terms[0]), fabs(terms[1])), fmax(fabs(terms[2]), fabs(terms[3])));
-      const float least_unit = fmax(largest * (1.f / (1 << TOP_EXPONENT)), 0x1p-126f);
-      output_units[r] *= factor[r];
-      if (__any_sync(ALL_LANES, least_unit > output_units[r])) grow_unit(out, r, lanes_max<4>(least_unit));
-      const float inverse = ptx::reciprocal_approx(output_units[r]);
+      const float least_normaliser = fmax(largest * (1.f / (1 << TOP_EXPONENT)), 0x1p-126f);
+      output_normalisers[r] *= factor[r];
+      if (__any_sync(ALL_LANES, least_normaliser > output_normalisers[r]))
+        grow_normaliser(out, r, lanes_max<4>(least_normaliser));
+      const float inverse = ptx::reciprocal_approx(output_normalisers[r]);
       return tabulate<2>(
           [&](int i) { return narrow_pair<float16>(terms[2 * i] * inverse, terms[2 * i + 1] * inverse); });
     });
@@ -179,11 +181,12 @@ struct QuantizedTiles {
   // Stores the 8 rows from 8 r on. Every lane of the warp must call it.
   template <class Row>
   CK_DEVICE void store_rows(const Output& out, int r, Row* rows) const {
-    const auto units = for_my_output(output_units[r]);
+    const auto normalisers = for_my_output(output_normalisers[r]);
     unrolled<2>([&](int e) {
       float2* const pairs = reinterpret_cast<float2*>(rows[8 * r + lane % 4 * 2 + e]) + lane / 4;
-      unrolled<SIZE / 16>(
-          [&](int i) { pairs[8 * i] = make_float2(out[r][i][e] * units[e], out[r][i][2 + e] * units[e]); });
+      unrolled<SIZE / 16>([&](int i) {
+        pairs[8 * i] = make_float2(out[r][i][e] * normalisers[e], out[r][i][2 + e] * normalisers[e]);
+      });
     });
   }
 
@@ -195,11 +198,12 @@ struct QuantizedTiles {
     return ptx::opaque_pointer(cache.at(0, 0, task.kv_head) + first_row * cache.token_stride + my_byte);
   }
 
-  // A new unit leaves room for terms that are four times as large, so that few tiles come here.
-  CK_DEVICE void grow_unit(Output& out, int r, float least_unit) {
-    const bool grows = least_unit > output_units[r];
-    const auto factors = for_my_output(grows ? output_units[r] * ptx::reciprocal_approx(4 * least_unit) : 1);
-    output_units[r] = grows ? 4 * least_unit : output_units[r];
+  // A new normaliser leaves room for terms that are four times as large, so that few tiles come here.
+  CK_DEVICE void grow_normaliser(Output& out, int r, float least_normaliser) {
+    const bool grows = least_normaliser > output_normalisers[r];
+    const auto factors =
+        for_my_output(grows ? output_normalisers[r] * ptx::reciprocal_approx(4 * least_normaliser) : 1);
+    output_normalisers[r] = grows ? 4 * least_normaliser : output_normalisers[r];
     unrolled<SIZE / 4>([&](int i) { out[r][i / 4][i % 4] *= factors[i % 2]; });
   }
 
