@@ -21,6 +21,42 @@ _MOST_TOKENS = 2**31 - 1
 _ROW_SEED_INCREMENT = 0xD1B54A32D192ED03  # large, so that no row repeats the first row of a nearby seed
 
 
+class Generating:
+    """The methods of a model that generate text."""
+
+    def generate(
+        self: LanguageModel,
+        ids: Any,
+        max_new_tokens: int,
+        *,
+        engine: str = "auto",
+        temperature: float = 0.0,
+        seed: int | None = None,
+        eos_id: int | list[int] | tuple[int, ...] | None = None,
+    ) -> Array:
+        """The prompt followed by new ids, as int64 on the model's device.
+
+        It warns of settings of the checkpoint, such as a repetition_penalty, that would give other ids in transformers.
+
+        Args:
+            ids: (S,), or (B, S) for prompts that are decoded one after another. A row that ends before the longest
+                is padded with the id that ended it.
+            max_new_tokens: the most ids to add.
+            engine: "ops" calls one operator at a time, and "megakernel" runs many tokens in one launch of the VM.
+                "auto" takes the faster of those that can run the model.
+            temperature: 0 takes the likeliest token. Any other draws from softmax(logits / temperature).
+            seed: gives the same draws on every engine and device, up to rounding. By default it is random.
+            eos_id: the id or ids after which to stop, or [] for none. By default `config.eos_ids`.
+
+        >>> sizes = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2)
+        >>> model = ck.models.from_config(sizes | dict(vocab_size=50), dtype="float32", device="cpu")
+        >>> ids = model.generate([1, 2, 3], 4)
+        >>> ids[3:].tolist() == model(ids[:-1])[2:].argmax(-1).tolist()
+        True
+        """
+        return generate(self, self._tokens("ids", ids), max_new_tokens, engine, temperature, seed, eos_id)
+
+
 def _choose_engine(name: Any, model: LanguageModel) -> str:
     if name not in ("auto", *ENGINES):
         raise ValueError(f"engine must be one of {['auto', *ENGINES]}, got {name!r}")

@@ -35,6 +35,9 @@ class LanguageModel(Protocol):
 
     def _checked_params(self) -> Params: ...
 
+    def _tokens(self, name: str, x: Any) -> Array:
+        """Checks the type and shape of token ids, and leaves them where they are."""
+
     def _check_length(self, length: int, what: str) -> None:
         """Raises ValueError if the model has fewer than `length` positions."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from cukern._base import DType
 from cukern._cuda import runtime
 from cukern._dispatch import Array, checks, placement, value_checks
-from cukern._generate.api import generate
+from cukern._generate.api import Generating
 from cukern._generate.protocols import Attend, LlamaLayout, Params
 from cukern._models import saving, weights
 from cukern._models.config import Config
@@ -19,7 +19,7 @@ from cukern._ops.rows.linear_cross_entropy import linear_cross_entropy
 _IGNORED = -100
 
 
-class Model(ABC):
+class Model(Generating, ABC):
     """A language model, from `ck.models.load` or `ck.models.from_config`.
 
     `params` is a dict of its weights under Hugging Face's names. Every call reads it anew, so its arrays may be
@@ -93,38 +93,6 @@ class Model(ABC):
         <GPT2: 2 layers, 7,520 bfloat16 weights on the host>
         """
         saving.write(folder, self._checked_params(), self.config, self.dtype)
-
-    def generate(
-        self,
-        ids: Any,
-        max_new_tokens: int,
-        *,
-        engine: str = "auto",
-        temperature: float = 0.0,
-        seed: int | None = None,
-        eos_id: int | list[int] | tuple[int, ...] | None = None,
-    ) -> Array:
-        """The prompt followed by new ids, as int64 on the model's device.
-
-        It warns of settings of the checkpoint, such as a repetition_penalty, that would give other ids in transformers.
-
-        Args:
-            ids: (S,), or (B, S) for prompts that are decoded one after another. A row that ends before the longest
-                is padded with the id that ended it.
-            max_new_tokens: the most ids to add.
-            engine: "ops" calls one operator at a time, and "megakernel" runs many tokens in one launch of the VM.
-                "auto" takes the faster of those that can run the model.
-            temperature: 0 takes the likeliest token. Any other draws from softmax(logits / temperature).
-            seed: gives the same draws on every engine and device, up to rounding. By default it is random.
-            eos_id: the id or ids after which to stop, or [] for none. By default `config.eos_ids`.
-
-        >>> sizes = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2)
-        >>> model = ck.models.from_config(sizes | dict(vocab_size=50), dtype="float32", device="cpu")
-        >>> ids = model.generate([1, 2, 3], 4)
-        >>> ids[3:].tolist() == model(ids[:-1])[2:].argmax(-1).tolist()
-        True
-        """
-        return generate(self, self._tokens("ids", ids), max_new_tokens, engine, temperature, seed, eos_id)
 
     def _checked_params(self) -> Params:
         return weights.checked(self.params, self.config, self.dtype, self._device)
