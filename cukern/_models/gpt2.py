@@ -98,7 +98,13 @@ class GPT2(Model):
             raise ValueError(f"{what} need {length} positions; the model has {self.config.positions}, its n_positions")
 
     def _hidden_states(
-        self, params: Params, ids: Array, positions: Array = None, attend: Attend | None = None, **options: Any
+        self,
+        params: Params,
+        ids: Array,
+        positions: Array = None,
+        attend: Attend | None = None,
+        lengths: Array = None,
+        **options: Any,
     ) -> Array:
         def norm(name: str) -> tuple[Array, Array]:
             return params[f"transformer.{name}.weight"], params[f"transformer.{name}.bias"]

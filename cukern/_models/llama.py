@@ -152,7 +152,13 @@ class Llama(Model):
         self._frequencies = placement.move(self._llama.frequencies, device)
 
     def _hidden_states(
-        self, params: Params, ids: Array, positions: Array = None, attend: Attend | None = None, **options: Any
+        self,
+        params: Params,
+        ids: Array,
+        positions: Array = None,
+        attend: Attend | None = None,
+        lengths: Array = None,
+        **options: Any,
     ) -> Array:
         def weight(name: str) -> Array:
             return params[f"model.{name}.weight"]
