@@ -1,10 +1,12 @@
 """Sampling by the Gumbel-max trick: scores whose argmax is the sampled token. NumPy mirrors blocks/sampling.cuh."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from cukern._base import FLOAT32
+from cukern._base import FLOAT32, FLOAT64, INT64, UINT64
 from cukern._cuda import Grid, Kernel, runtime
-from cukern._dispatch import Array, Primitive, placement
+from cukern._dispatch import Array, Primitive, checks, placement
 from cukern._expr.functions import split_mix
 
 KERNEL = Kernel("sampling_scores", "kernels/generate/sampling.cu")
@@ -52,3 +54,83 @@ def _cuda(logits: Array, temperature: float, seed: int, position: int, first_tok
 
 # The numbers are late, so that one plan serves every temperature, seed and position.
 _scores = Primitive("sampling_scores", _numpy, _cuda, late=(float, int))
+
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+class Limits(NamedTuple):
+    """What shapes the distribution of a draw. Each default does nothing."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def packed(self) -> Array:
+        """As the kernel's struct Limits: five float64 on the host."""
+        return np.array(self, FLOAT64)
+
+
+def checked_limits(
+    temperature: Any = 1.0, top_k: Any = None, top_p: Any = None, min_p: Any = None, repetition_penalty: Any = None
+) -> Limits:
+    """A user's arguments, of which None sets no limit."""
+    if top_k is not None and checks.integer("top_k", top_k) < 1:
+        raise ValueError(f"top_k must be at least 1, or None to keep every token, got {top_k}")
+    penalty = 1.0 if repetition_penalty is None else checks.finite_number("repetition_penalty", repetition_penalty)
+    if not float(_FLOAT32.tiny) <= penalty <= float(_FLOAT32.max):
+        raise ValueError(f"repetition_penalty must be positive and fit float32, got {repetition_penalty}")
+    return Limits(
+        checks.number_in("temperature", temperature, 0, float(_FLOAT32.max)),
+        0 if top_k is None else min(int(top_k), 2**31),
+        1.0 if top_p is None else checks.number_in("top_p", top_p, 0, 1),
+        0.0 if min_p is None else checks.number_in("min_p", min_p, 0, 1),
+        penalty,
+    )
+
+
+def draw_tokens(
+    logits: Array, limits: Array, seeds: Array, positions: Array, seen: Array | None = None, slots: Array | None = None
+) -> Array:
+    """The next token of each sequence, as (B,) int64: the argmax of `scores` among the tokens that the limits keep.
+
+    Args:
+        logits: (B, V).
+        limits: `Limits.packed()`, beside the logits, so that a recorded graph serves any limits.
+        seeds, positions: (B,) integers. A position is that of the token that was fed.
+        seen: (slots, V) bool or uint8, the tokens that the repetition penalty applies to. The drawn ones are marked.
+        slots: (B,) integers, each row's line of `seen`. A row whose slot is out of range, such as -1, has no line.
+    """
+    if placement.location(logits) is not None:  # until the kernel is there
+        host = [None if x is None else placement.asnumpy(x) for x in (logits, limits, seeds, positions, seen, slots)]
+        tokens = draw_tokens(*host)
+        if seen is not None:
+            seen[...] = placement.move(host[4], placement.location(logits))
+        return placement.move(tokens, placement.location(logits))
+    chosen, tokens = Limits(*limits.tolist()), np.empty(len(logits), INT64)
+    with np.errstate(all="ignore"):
+        for i, (row, seed) in enumerate(zip(logits.astype(FLOAT32), seeds.astype(UINT64), strict=True)):
+            line = seen[slots[i]] if seen is not None and 0 <= slots[i] < len(seen) else np.zeros(len(row), bool)
+            penalty = np.float32(chosen.repetition_penalty)
+            row = np.where(line, np.where(row < 0, row * penalty, row / penalty), row)
+            if np.float32(chosen.temperature) and np.isfinite(row.max()):
+                row = np.where(kept(row, chosen), _numpy(row, chosen.temperature, seed, positions[i], 0), -np.inf)
+            tokens[i] = row.argmax()
+            line[tokens[i]] = 1
+    return tokens
+
+
+def kept(logits: Array, limits: Limits) -> Array:
+    """Which of a row's tokens the limits keep. Its largest logit is finite, and the temperature is not 0."""
+    gaps = (logits.astype(FLOAT64) - logits.max()) / limits.temperature
+    is_kept = gaps >= np.log(limits.min_p) if limits.min_p else np.ones(len(gaps), bool)
+    if limits.top_k or limits.top_p < 1:
+        order = np.argsort(-logits)[: int(limits.top_k) or None]
+        order = np.flatnonzero(logits >= logits[order[-1]])
+        order = order[np.argsort(-logits[order])]
+        mass = np.cumsum(np.exp(gaps[order]))
+        last = np.searchsorted(mass, limits.top_p * mass[-1]) if limits.top_p < 1 else -1
+        is_kept &= logits >= logits[order[last]]
+    return is_kept
