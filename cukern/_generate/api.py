@@ -1,24 +1,22 @@
-"""`model.generate`: checks its arguments, chooses an engine, and runs prefill and decoding for each prompt."""
+"""`model.generate` and `model.stream`: they check their arguments, and run the scheduler on an engine."""
 
 import secrets
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+import traceback
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
 
-import numpy as np
+from cukern._dispatch import Array, checks
+from cukern._generate import engines, prompts, settings
+from cukern._generate.prompts import Prompts
+from cukern._generate.protocols import Call, LanguageModel
+from cukern._generate.scheduler import Request, Scheduler
+from cukern._ops.sampling import checked_limits
 
-from cukern._dispatch import Array, checks, placement, value_checks
-from cukern._generate import kv_cache, megakernel, settings
-from cukern._generate.ops_engine import OpsEngine
-from cukern._generate.protocols import Engine, LanguageModel, Sampling
-
-# Each function lends an engine with at least the given capacity, for the length of a `with` statement.
-ENGINES: dict[str, Callable[[LanguageModel, int], AbstractContextManager[Engine]]] = {
-    "ops": lambda model, capacity: nullcontext(OpsEngine(model, capacity)),
-    "megakernel": megakernel.lend,
-}
-_MOST_TOKENS = 2**31 - 1
 _ROW_SEED_INCREMENT = 0xD1B54A32D192ED03  # large, so that no row repeats the first row of a nearby seed
+_STEPS_PER_YIELD = 4  # on a GPU, where a read-back for each token would slow a stream down
+
+EndIds = int | list[int] | tuple[int, ...] | None
 
 
 class Generating:
@@ -27,24 +25,35 @@ class Generating:
     def generate(
         self: LanguageModel,
         ids: Any,
-        max_new_tokens: int,
+        max_new_tokens: int | Sequence[int],
         *,
+        attention_mask: Any = None,
         engine: str = "auto",
         temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
-        eos_id: int | list[int] | tuple[int, ...] | None = None,
+        eos_id: EndIds = None,
     ) -> Array:
-        """The prompt followed by new ids, as int64 on the model's device.
+        """Each prompt followed by new ids, as int64 on the model's device. A batch is decoded together.
 
-        It warns of settings of the checkpoint, such as a repetition_penalty, that would give other ids in transformers.
+        It warns of settings of the checkpoint, such as num_beams, that would give other ids in transformers.
 
         Args:
-            ids: (S,), or (B, S) for prompts that are decoded one after another. A row that ends before the longest
-                is padded with the id that ended it.
-            max_new_tokens: the most ids to add.
-            engine: "ops" calls one operator at a time, and "megakernel" runs many tokens in one launch of the VM.
-                "auto" takes the faster of those that can run the model.
+            ids: (S,) or (B, S), which give an array. A row that ends before the longest is padded with the id that
+                ended it. Or a list of prompts of different lengths, which gives a list of arrays.
+            max_new_tokens: the most ids to add. One for each prompt gives a list of arrays too.
+            attention_mask: like ids, with 0 for padding, on either side. The padding stays in the result.
+            engine: "ops" calls the operators, and "megakernel" runs many tokens in one launch of the VM.
+                "auto" takes the faster of those that can run the call.
             temperature: 0 takes the likeliest token. Any other draws from softmax(logits / temperature).
+            top_k: draw only from the k likeliest tokens, as in `ck.sample`.
+            top_p: then only from the fewest that have this much probability.
+            min_p: then only from those that are at least this many times as likely as the likeliest.
+            repetition_penalty: divides the positive logits of the tokens so far, and multiplies the negative ones.
+                By default the checkpoint's. 1 turns it off.
             seed: gives the same draws on every engine and device, up to rounding. By default it is random.
             eos_id: the id or ids after which to stop, or [] for none. By default `config.eos_ids`.
 
@@ -53,53 +62,116 @@ class Generating:
         >>> ids = model.generate([1, 2, 3], 4)
         >>> ids[3:].tolist() == model(ids[:-1])[2:].argmax(-1).tolist()
         True
+        >>> [len(each) for each in model.generate([[1, 2, 3], [4]], [2, 6])]
+        [5, 7]
         """
-        return generate(self, self._tokens("ids", ids), max_new_tokens, engine, temperature, seed, eos_id)
+        limits = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
+        job = _checked(self, ids, max_new_tokens, attention_mask, engine, temperature, limits, seed, eos_id)
+        for _ in _rounds(job, most_steps=max(job.prompts.counts, default=0)):
+            pass
+        return job.prompts.result([each.new_ids for each in job.requests], self._device)
+
+    def stream(
+        self: LanguageModel,
+        ids: Any,
+        max_new_tokens: int,
+        *,
+        attention_mask: Any = None,
+        engine: str = "auto",
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        eos_id: EndIds = None,
+    ) -> Generator[int, None, None]:
+        """Yields the ids that `generate` would add to one prompt, as ints, as they come. The arguments are the same.
+
+        They are checked at this call. The stream has a KV cache until it ends, is closed or is dropped.
+
+        >>> sizes = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2)
+        >>> model = ck.models.from_config(sizes | dict(vocab_size=50), dtype="float32", device="cpu")
+        >>> list(model.stream([1, 2, 3], 4)) == model.generate([1, 2, 3], 4)[3:].tolist()
+        True
+        """
+        limits = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
+        job = _checked(self, ids, max_new_tokens, attention_mask, engine, temperature, limits, seed, eos_id)
+        if len(job.requests) != 1:
+            raise ValueError(f"ids has {len(job.requests)} prompts; stream takes one, and generate takes a batch")
+        rounds = _rounds(job, most_steps=1 if self._device is None else _STEPS_PER_YIELD)
+        next(rounds, None)  # allocates the cache, so that this call refuses a prompt that cannot fit
+        return _new_ids(job.requests[0], rounds)
 
 
-def _choose_engine(name: Any, model: LanguageModel) -> str:
-    if name not in ("auto", *ENGINES):
-        raise ValueError(f"engine must be one of {['auto', *ENGINES]}, got {name!r}")
-    reason = megakernel.unsupported_reason(model)
-    if name == "megakernel" and reason:
-        raise ValueError(f'the engine "megakernel" cannot run this model: {reason}')
-    # On the host the VM is interpreted, which is slower than the operators.
-    return str(name) if name != "auto" else "ops" if reason or model._device is None else "megakernel"
+class _Job(NamedTuple):
+    call: Call
+    prompts: Prompts
+    requests: list[Request]  # one for each prompt
+    engine: str
 
 
-def generate(
-    model: LanguageModel, ids: Array, max_new_tokens: Any, engine_name: Any, temperature: Any, seed: Any, eos_id: Any
-) -> Array:
-    """`ids` are 1-D or 2-D integers, on the host or on the model's GPU."""
-    model._checked_params()
-    ids, vocab = placement.asnumpy(ids), model.config.vocab
-    if culprit := value_checks.first_outside("ids", ids, 0, vocab - 1):  # even with checks off: the host indexes by ids
-        raise IndexError(f"{culprit}; it must be from 0 to {vocab - 1}, a token of the model")
-    if (length := ids.shape[-1]) == 0:
-        raise ValueError(f"ids has shape {ids.shape}; a prompt must have at least one token")
-    count = checks.integer_in("max_new_tokens", max_new_tokens, 0, _MOST_TOKENS - length)
-    model._check_length(length + count - 1, f"a prompt of {length} and {count} new tokens")  # the last is never fed
-    temperature = checks.number_in("temperature", temperature, 0, float(np.finfo(np.float32).max))
+def _checked(
+    model: LanguageModel,
+    ids: Any,
+    max_new_tokens: Any,
+    attention_mask: Any,
+    engine: Any,
+    temperature: Any,
+    limits: dict[str, Any],
+    seed: Any,
+    eos_id: Any,
+) -> _Job:
+    config, params = model.config, model._checked_params()
+    batch = prompts.checked(model, ids, max_new_tokens, attention_mask)
+    if limits["repetition_penalty"] is None:
+        limits = limits | {"repetition_penalty": settings.repetition_penalty(config)}
+    given = {name: value for name, value in limits.items() if value is not None}
     seed = secrets.randbits(64) if seed is None else checked_seed(seed)
-    end_ids = model.config.eos_ids if eos_id is None else checks.integers("eos_id", eos_id)
-    if not all(0 <= each < vocab for each in end_ids):
-        raise ValueError(f"eos_id is {eos_id}; it must hold only tokens of the model, from 0 to {vocab - 1}")
-    lend_engine = ENGINES[_choose_engine(engine_name, model)]
+    end_ids = config.eos_ids if eos_id is None else checks.integers("eos_id", eos_id)
+    if not all(0 <= each < config.vocab for each in end_ids):
+        raise ValueError(f"eos_id is {eos_id}; it must hold only tokens of the model, from 0 to {config.vocab - 1}")
+    call = Call(model, params, checked_limits(temperature=temperature, **given), end_ids)
 
-    prompts = ids.astype(np.int64).reshape(-1, length)
-    if count == 0 or len(prompts) == 0:
-        return placement.move(prompts.reshape(ids.shape), model._device)
-    settings.warn_of_unapplied(model.config, prompts, count, temperature > 0, end_ids)
-    rows = []
-    with lend_engine(model, length + count - 1) as engine:
-        for row, prompt in enumerate(prompts):
-            kv_cache.prefill(model, engine.cache, prompt[:-1])
-            sampling = Sampling(temperature, (seed + row * _ROW_SEED_INCREMENT) % 2**64)
-            new_ids = engine.decode(int(prompt[-1]), length - 1, count, sampling, end_ids)
-            rows.append(np.concatenate([prompt, new_ids]))
-    longest = max(map(len, rows))
-    padded = np.stack([np.pad(each, (0, longest - len(each)), mode="edge") for each in rows])
-    return placement.move(padded.reshape(*ids.shape[:-1], longest), model._device)
+    requests = [
+        Request(prompt, count, (seed + row * _ROW_SEED_INCREMENT) % 2**64)
+        for row, (prompt, count) in enumerate(zip(batch.fed, batch.counts, strict=True))
+    ]
+    unfinished = [each for each in requests if each.count]
+    engine = engines.choose(engine, call, len(unfinished))
+    if unfinished:
+        settings.warn_of_unapplied(call, unfinished, [*given, *["attention_mask"] * (attention_mask is not None)])
+    return _Job(call, batch, requests, engine)
+
+
+def _rounds(job: _Job, most_steps: int) -> Generator[None, None, None]:
+    """Yields once it has an engine, and then whenever the requests have more ids."""
+    if not (requests := [each for each in job.requests if each.count]):
+        return
+    try:
+        engine = engines.take(job.engine, job.call, [each.length for each in requests])
+    except MemoryError as error:
+        row = job.requests.index(max(requests, key=lambda each: each.length))
+        raise MemoryError(f"{job.prompts.name(row)} cannot run even alone: {error}") from None
+    try:
+        yield
+        yield from Scheduler(job.call, engine, requests).run(most_steps)
+    except GeneratorExit:
+        pass  # the engine is idle at a yield, so it can be kept; after an error it may have work queued
+    except KeyboardInterrupt as interrupt:
+        # A notebook keeps the last traceback, whose frames would keep the cache.
+        traceback.clear_frames(interrupt.__traceback__)
+        del engine
+        raise
+    engines.keep(job.engine, job.call, engine)
+
+
+def _new_ids(request: Request, rounds: Generator[None, None, None]) -> Generator[int, None, None]:
+    count = 0
+    with closing(rounds):
+        for _ in rounds:
+            yield from request.new_ids[count:]
+            count = len(request.new_ids)
 
 
 def checked_seed(seed: Any) -> int:

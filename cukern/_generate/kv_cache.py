@@ -1,40 +1,58 @@
-"""The KV cache that all engines use, and the writing of a prompt into it."""
+"""The paged KV cache that all engines use, and how large it can be."""
 
-from functools import partial
+import math
+import os
+from contextlib import suppress
 
-import numpy as np
+from cukern._cuda import runtime
+from cukern._dispatch import Array, Shape, placement
+from cukern._generate.protocols import LanguageModel, Pair
 
-from cukern._dispatch import Array, checks, placement
-from cukern._generate.protocols import LanguageModel
-from cukern._ops.attention.api import attention
-from cukern._ops.attention.decode.append import append_kv
-
-_PREFILL_TOKENS = 2048  # prefill runs in chunks of this many tokens, which bounds the memory for activations
-
-Pair = tuple[Array, Array]  # keys and values
+_HEADROOM_BYTES = 2**30  # left free for activations and logits, unless even one sequence needs it
 
 
-def empty(model: LanguageModel, capacity: int) -> Array:
-    """An uninitialised (layers, 2, kv_heads, capacity, head_size) array. Axis 1 holds keys, after RoPE, and values."""
-    config = model.config
-    return placement.empty((config.layers, 2, config.kv_heads, capacity, config.head_size), model.dtype, model._device)
+def allocate(model: LanguageModel, page_size: int, least: int, wanted: int) -> Array:
+    """An uninitialised (layers, 2, pages, kv_heads, page_size, head_size) array. Axis 1 holds keys and values.
+
+    It has `wanted` pages if they fit, and otherwise fewer. It raises MemoryError if even `least` do not fit.
+    """
+    config, device = model.config, model._device
+
+    def shape(pages: int) -> Shape:
+        return config.layers, 2, pages, config.kv_heads, page_size, config.head_size
+
+    page_bytes = math.prod(shape(1)) * model.dtype.itemsize
+    most = memory_bytes(device) // page_bytes
+    # Only trying tells what an allocator will give: it may have a limit of its own, or hold free blocks.
+    pages = min(wanted, most // 2 if device is None else most)
+    while pages > least:
+        with suppress(MemoryError):
+            _headroom = placement.empty(shape(min(pages, _HEADROOM_BYTES // page_bytes)), model.dtype, device)
+            return placement.empty(shape(pages), model.dtype, device)
+        _headroom, pages = None, pages * 3 // 4
+    if least <= most:
+        with suppress(MemoryError):
+            return placement.empty(shape(least), model.dtype, device)
+    raise MemoryError(
+        f"a KV cache of {least * page_bytes / 2**20:,.1f} MiB does not fit on {placement.describe(device)}"
+    )
+
+
+def memory_bytes(device: int | None) -> int:
+    """All of a device's memory. The host would grant more than it has, and kill the process once that was used."""
+    if device is not None:
+        return runtime.gpu(device).memory_bytes
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**63
+
+
+def page_count(cache: Array) -> int:
+    return int(cache.shape[2])
+
+
+def page_size(cache: Array) -> int:
+    return int(cache.shape[4])
 
 
 def by_layer(cache: Array) -> list[Pair]:
-    """Views of each layer's keys and values in attention's layout, (1, capacity, kv_heads, head_size)."""
-    return [(layer[:1], layer[1:]) for layer in cache.swapaxes(2, 3)]
-
-
-def prefill(model: LanguageModel, cache: Array, ids: Array) -> None:
-    """Fills the start of the cache from 1-D ids, which are on the host and have been checked."""
-    params, layers = model._checked_params(), by_layer(cache)
-
-    def attend(first: int, positions: Array, layer: int, q: Array, k: Array, v: Array) -> Array:
-        append_kv(*layers[layer], k, v, positions)
-        return attention(q, *(each[:, : first + q.shape[1]] for each in layers[layer]), causal=True)
-
-    with checks.checks(False):
-        for first in range(0, len(ids), _PREFILL_TOKENS):
-            chunk = placement.move(ids[None, first : first + _PREFILL_TOKENS], model._device)
-            positions = placement.move(first + np.arange(chunk.size), model._device)
-            model._hidden_states(params, chunk, positions, partial(attend, first, positions))
+    """Views of each layer's keys and values in attention's layout, (pages, page_size, kv_heads, head_size)."""
+    return [(layer[0], layer[1]) for layer in cache.swapaxes(3, 4)]

@@ -1,0 +1,57 @@
+"""Chooses an engine, and keeps a model's last of each kind, with its graphs or programs, for the next call."""
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from cukern._base import trees
+from cukern._dispatch import Array
+from cukern._generate import kv_cache, megakernel
+from cukern._generate.ops_engine import OpsEngine
+from cukern._generate.protocols import Call, Engine, LanguageModel
+
+ENGINES: dict[str, type[Engine]] = {"ops": OpsEngine, "megakernel": megakernel.MegakernelEngine}
+# An engine is kept if its cache is within this many bytes, or within this share of its GPU's memory.
+_SPARE_BYTES, _SPARE_SHARE = 256 * 2**20, 1 / 32
+
+
+class _Spare(NamedTuple):
+    engine: Engine
+    weights: list[weakref.ref[Array]]  # graphs and programs hold their addresses
+
+
+_spares: weakref.WeakKeyDictionary[LanguageModel, dict[str, _Spare]] = weakref.WeakKeyDictionary()
+
+
+def choose(name: Any, call: Call, sequences: int) -> str:
+    if name not in ("auto", *ENGINES):
+        raise ValueError(f"engine must be one of {['auto', *ENGINES]}, got {name!r}")
+    if name == "megakernel" and (reason := megakernel.unsupported_reason(call.model)):
+        raise ValueError(f'the engine "megakernel" cannot run this model: {reason}')
+    if name != "auto":
+        return str(name)
+    # On the host the VM is interpreted. A second round of it takes longer than one larger batch of the operators.
+    if call.model._device is None or sequences > megakernel.MegakernelEngine.max_sequences:
+        return "ops"
+    return "ops" if megakernel.unsupported_reason(call.model) else "megakernel"
+
+
+def take(name: str, call: Call, lengths: Sequence[int]) -> Engine:
+    """The model's spare engine if that suits, and otherwise a new one."""
+    spares = _spares.setdefault(call.model, {})
+    spare = spares.pop(name, None)  # removed while in use, so that no other thread or stream gets it too
+    is_current = spare and [id(each()) for each in spare.weights] == list(map(id, trees.values(call.params)))
+    if spare and is_current and spare.engine.suits(call, lengths):
+        return spare.engine
+    del spare  # frees its cache before the next is allocated
+    return ENGINES[name](call, lengths)
+
+
+def keep(name: str, call: Call, engine: Engine) -> None:
+    """Makes an idle engine the model's spare one, unless its cache is large."""
+    device, spares = call.model._device, _spares.setdefault(call.model, {})
+    if engine.cache.nbytes <= max(_SPARE_BYTES, 0 if device is None else _SPARE_SHARE * kv_cache.memory_bytes(device)):
+        # Graphs keep the weights' memory alive, so the engine goes as soon as one of its weights does.
+        drop = partial(spares.pop, name)
+        spares[name] = _Spare(engine, [weakref.ref(x, drop) for x in trees.values(call.params)])
