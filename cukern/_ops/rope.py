@@ -14,7 +14,10 @@ from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, layout_of, runtime
 from cukern._dispatch import Array, Primitive, checks, placement, planned
 from cukern._ops import memory
 
-_THREADS, _HEADS_PER_THREAD = 128, 16
+_THREADS = 128
+# A thread takes many heads, which share its sines and cosines. In a small call, such as a decoding step, the latency of
+# its loads sets the time, so it takes only the two that it loads at once.
+_MANY_HEADS, _FEW_HEADS, _SMALL_CALL_THREADS = 16, 2, 2**15
 # The compile-time choices reach the kernel as CK_ELEMENT and CK_VECTORS. With vectors, a thread loads 16 bytes at once.
 KERNEL = Kernel("rope", "kernels/rope/rope.cu", element=FLOAT_NAMES, vectors=(False, True))
 
@@ -39,7 +42,7 @@ def rope(
         x: (B, S, H, D), with D even.
         positions: (S,) or (B, S), by default 0 to S - 1.
         base: gives the default frequencies, base ** (-2 i / D).
-        frequencies: (D / 2,), in radians for each position.
+        frequencies: (D / 2,), in radians for each position. With (S, D / 2) or (B, S, D / 2), each token has its own.
         interleaved: pair 2 i with 2 i + 1, as GPT-J does, and not i with i + D / 2, as Llama does in transformers.
 
     >>> x = np.array([1.0, 0.0]).reshape(1, 1, 1, 2)
@@ -50,13 +53,15 @@ def rope(
     (x,) = memory.float_operands(device, x=x)
     if x.ndim != 4 or x.shape[-1] % 2:
         raise ValueError(f"x has shape {x.shape}; it must be (batch, tokens, heads, head size), with an even head size")
+    token_shapes = x.shape[1:2], x.shape[:2], (1, x.shape[1])
     if positions is not None:
         positions = checks.array("positions", checks.constant("positions", positions), device)
-        if positions.shape not in (x.shape[1:2], x.shape[:2], (1, x.shape[1])):
+        if positions.shape not in token_shapes:
             raise ValueError(f"positions has shape {positions.shape}; it must be {x.shape[1:2]} or {x.shape[:2]}")
     if frequencies is not None:
         frequencies = checks.array("frequencies", checks.constant("frequencies", frequencies), device)
-        checks.has_shape("frequencies", frequencies, (x.shape[3] // 2,), "one for each pair")
+        tokens = frequencies.shape[:-1] if frequencies.shape[:-1] in token_shapes else ()
+        checks.has_shape("frequencies", frequencies, (*tokens, x.shape[3] // 2), "one for each pair")
     if (base := checks.finite_number("base", base)) <= 0:
         raise ValueError(f"base must be positive, got {base}")
     return _rope(device, x, _Rotation(positions, frequencies, base, checks.flag("interleaved", interleaved)))
@@ -66,7 +71,7 @@ def _numpy(x: Array, rotation: _Rotation) -> Array:
     (positions, frequencies, base, interleaved, direction), half = rotation, x.shape[3] // 2
     positions = np.arange(x.shape[1]) if positions is None else positions
     frequencies = base ** (-np.arange(half) / half) if frequencies is None else frequencies
-    angles = direction * positions.astype(np.float64)[..., None, None] * frequencies.astype(np.float64)
+    angles = direction * positions.astype(np.float64)[..., None, None] * frequencies.astype(np.float64)[..., None, :]
     first, second = (np.s_[..., ::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :half], np.s_[..., half:])
     cos, sin, a, b = (
         each.astype(compute_dtype(x.dtype)) for each in (np.cos(angles), np.sin(angles), x[first], x[second])
@@ -85,19 +90,22 @@ def _cuda(x: Array, rotation: _Rotation) -> Array:
     strides, half_bytes = layout_of(x).strides_in(x.shape), head_size // 2 * x.itemsize
     vectors = strides[3] == x.itemsize and math.gcd(x.data.ptr, half_bytes, *strides[:3]) % CHUNK_BYTES == 0
     groups = half_bytes // (CHUNK_BYTES if vectors else x.itemsize)
-    head_groups = ceil_div(heads, _HEADS_PER_THREAD)
+    is_small = batches * tokens * ceil_div(heads, _FEW_HEADS) * groups <= _SMALL_CALL_THREADS
+    heads_per_thread = _FEW_HEADS if is_small else _MANY_HEADS
+    head_groups = ceil_div(heads, heads_per_thread)
     # After the grid come the compile-time choices, and then the fields of the kernel's struct Params.
     KERNEL.launch(
-        Grid.covering(batches * tokens * head_groups * groups, _THREADS),
+        Grid.covering(batches * tokens * head_groups * groups, _THREADS, pdl=True),
         (x.dtype.name, vectors),
         result=result,
         x=x,
         strides=strides,
-        positions=_numbers(rotation.positions),
+        positions=_numbers(None if rotation.positions is None else rotation.positions[..., None]),
         frequencies=_numbers(rotation.frequencies),
         batches=batches,
         heads=heads,
         head_size=head_size,
+        heads_per_thread=heads_per_thread,
         groups=groups,
         head_groups=head_groups,
         tokens=tokens,
@@ -109,8 +117,8 @@ def _cuda(x: Array, rotation: _Rotation) -> Array:
 
 
 def _numbers(x: Array | None) -> dict[str, Any] | None:
-    """The kernel's struct Numbers, which takes a vector as a matrix of one row. None makes its pointer null."""
-    return None if x is None else {"data": x, "strides": layout_of(x).strides_in((1, 1)), "dtype": x.dtype}
+    """The kernel's struct Numbers, which broadcasts `x` to (B, S, D / 2). None makes its pointer null."""
+    return None if x is None else {"data": x, "strides": layout_of(x).strides_in((1, 1, 1)), "dtype": x.dtype}
 
 
 def _gradient(wanted: list[bool], result: Array, x: Array, rotation: _Rotation) -> Pullback:

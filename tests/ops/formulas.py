@@ -148,7 +148,7 @@ def check_rope(results, dy, x, positions=None, base=10000.0, frequencies=None, i
     half = x.shape[-1] // 2
     positions = np.arange(x.shape[1]) if positions is None else positions
     frequencies = base ** -(np.arange(half) / half) if frequencies is None else frequencies
-    angles = wide(positions)[..., None, None] * wide(frequencies)
+    angles = wide(positions)[..., None, None] * wide(frequencies)[..., None, :]
     first, second = np.s_[0::2, 1::2] if interleaved else np.s_[:half, half:]
     for result, source, sign in zip(results, [x] if dy is None else [x, dy], (1, -1), strict=False):
         a, b = wide(source)[..., first], wide(source)[..., second]

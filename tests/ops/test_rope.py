@@ -20,7 +20,8 @@ def test_matches_the_definition(place, data, dtype, seed, interleaved):
     dy = normal(seed, dtype, x.shape)
     shape = data.draw(st.sampled_from([None, leading[1:2], leading[:2]]))
     positions = shape and support.indices(seed, data.draw(support.integers), shape, 200_000, negative=True)
-    frequencies = support.positive(seed, data.draw(st.sampled_from([F32, F64])), half)
+    tokens = data.draw(st.sampled_from([(), leading[1:2], leading[:2]]))
+    frequencies = support.positive(seed, data.draw(st.sampled_from([F32, F64])), (*tokens, half))
     options = data.draw(st.sampled_from([{}, {"base": 500000.0}, {"base": 10}, {"frequencies": frequencies}]))
     placed = {name: support.put(place, value, data) for name, value in options.items()}
     function = with_gradients(lambda x, positions: ck.rope(x, positions, interleaved=interleaved, **placed))
@@ -35,6 +36,15 @@ def test_a_slice_of_a_packed_projection_far_into_a_sequence(place, interleaved, 
     packed, positions = normal(0, dtype, (*shape[:2], 3, *shape[2:])), 2**24 + 1 + np.arange(shape[1])
     result = ck.rope(place.put(packed)[:, :, 1], place.put(positions), interleaved=interleaved)
     formulas.check_rope([result], None, packed[:, :, 1], positions, interleaved=interleaved)
+
+
+@each("heads", [15, 33])
+def test_a_large_call_gives_the_bits_of_small_ones(device, heads):
+    """Their threads take different numbers of heads."""
+    x, positions = device.put(normal(0, BF16, (1, 1400, heads, 6))), device.put(np.arange(1400))
+    result = ck.rope(x, positions).get()
+    formulas.check_rope([result], None, x.get())
+    np.testing.assert_array_equal(result[:, -3:], ck.rope(x[:, -3:], positions[-3:]).get())
 
 
 def test_which_elements_pair_up(place):

@@ -8,23 +8,23 @@
 // Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding", arXiv:2104.09864.
 #include "core/chunk.cuh"
 #include "core/divisor.cuh"
+#include "core/ptx.cuh"
 
 using namespace ck;
 
 using Element = CK_ELEMENT;
 using Real = Wide<Element>;
 constexpr int THREADS = 128, N = CK_VECTORS ? PER_CHUNK<Element> : 1, BYTES = N * sizeof(Element);
-constexpr int HEADS = 16;  // for each thread
 constexpr double TURNS_PER_RADIAN = 0.15915494309189535;
 
-// A matrix of any dtype, which is read as float64.
+// A (batches, tokens, pairs) array of any dtype, which is read as float64.
 struct Numbers {
   const u8* data;  // null if the argument was left out
-  i64 strides[2];
+  i64 strides[3];
   DType dtype;
 
-  CK_DEVICE double at(i64 i, i64 j) const {
-    return load_as<double>(dtype, data + i * strides[0] + j * strides[1]);
+  CK_DEVICE double at(i64 batch, i64 token, i64 pair) const {
+    return load_as<double>(dtype, data + batch * strides[0] + token * strides[1] + pair * strides[2]);
   }
 };
 
@@ -33,8 +33,8 @@ struct Params {
   const u8* x;
   i64 strides[4];  // of x, in bytes
   Numbers positions, frequencies;
-  i64 batches, heads, head_size;
-  WideDivisor groups, head_groups, tokens;  // a group has N pairs, and a head group HEADS heads
+  i64 batches, heads, head_size, heads_per_thread;
+  WideDivisor groups, head_groups, tokens;  // a group has N pairs, and a head group the heads of one thread
   double log2_ratio;                        // log2 of the ratio between neighbouring default frequencies
   double direction;                         // 1, or -1 for the gradient
   int interleaved;
@@ -50,17 +50,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) rope(const __grid_constant
     batch = size.quotient(whole);
     return whole - batch * size.value;
   };
-  const i64 pair = split_off(params.groups) * N, first_head = split_off(params.head_groups) * HEADS;
+  const i64 pair = split_off(params.groups) * N;
+  const i64 first_head = split_off(params.head_groups) * params.heads_per_thread;
   const i64 token = split_off(params.tokens);
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   if (batch >= params.batches) return;
 
   // The angle is reduced to less than a turn in float64, because at position 100,000 a float32 angle would be
   // off by 0.004 radians.
-  const double position = params.positions.data ? params.positions.at(batch, token) : token;
+  const double position = params.positions.data ? params.positions.at(batch, token, 0) : token;
   Real sines[N], cosines[N];
   unrolled<N>([&](int i) {
-    const double frequency =
-        params.frequencies.data ? params.frequencies.at(0, pair + i) : exp2(params.log2_ratio * (pair + i));
+    const double frequency = params.frequencies.data ? params.frequencies.at(batch, token, pair + i)
+                                                     : exp2(params.log2_ratio * (pair + i));
     const double turns = params.direction * position * frequency * TURNS_PER_RADIAN;
     sincos_pi(Real(2 * (turns - rint(turns))), sines[i], cosines[i]);
   });
@@ -71,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rope(const __grid_constant
   const u8* const token_x = params.x + batch * params.strides[0] + token * params.strides[1];
   Element* const token_result =
       params.result + (batch * params.tokens.value + token) * params.heads * params.head_size;
-  const i64 end = min(params.heads, first_head + HEADS);
+  const i64 end = min(params.heads, first_head + params.heads_per_thread);
   constexpr int UNROLL = 2;
   for (i64 head = first_head; head < end; head += UNROLL) {
     const auto chunks = tabulate<2 * UNROLL>([&](int k) {
