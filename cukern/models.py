@@ -1,4 +1,4 @@
-"""GPT-2 and Llama language models, from Hugging Face checkpoints or with random weights."""
+"""Language models: GPT-2, Llama, Mistral and the Qwens, from Hugging Face checkpoints or with random weights."""
 
 from cukern._models.api import from_config, load
 

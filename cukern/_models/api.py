@@ -7,21 +7,27 @@ from typing import Any
 import numpy as np
 
 from cukern._base import DType, dtypes
-from cukern._dispatch import placement
+from cukern._dispatch import checks, placement
 from cukern._generate.api import checked_seed
 from cukern._models import checkpoint, weights
 from cukern._models.families import parse, uninitialised
 from cukern._models.model import Model
 
+_FORMATS = "int8", "int4", "e4m3"
 
-def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, device: str | None = None) -> Model:
-    """Reads a Hugging Face GPT-2 or Llama checkpoint. It needs the `models` extra.
+
+def load(
+    name_or_folder: str | os.PathLike[str], *, dtype: Any = None, device: str | None = None, quantize: str | None = None
+) -> Model:
+    """Reads a Hugging Face checkpoint of GPT-2, Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE. It needs the `models` extra.
 
     Args:
         name_or_folder: a folder with config.json and safetensors files, or else a name on the hub, such as
             "HuggingFaceTB/SmolLM2-135M-Instruct".
         dtype: a float dtype, by default that of the checkpoint's embedding.
         device: "cpu" for NumPy arrays or "cuda" for the current GPU. None takes the GPU if there is one.
+        quantize: "int8", "int4" or "e4m3" makes each of the layers' matrices a `ck.Quantized` as it is read. Such a
+            model generates from less memory, but cannot be saved, and those matrices have no gradients.
 
     >>> import tempfile
     >>> config = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2, vocab_size=50)
@@ -30,27 +36,36 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = None, device: s
     ...     ck.models.load(folder, device="cpu")
     <Llama: 2 layers, 6,800 bfloat16 weights on the host>
     """
-    return checkpoint.read(name_or_folder, None if dtype is None else _dtype(dtype), placement.named_device(device))
+    dtype, gpu = None if dtype is None else _dtype(dtype), placement.named_device(device)
+    return checkpoint.read(name_or_folder, dtype, gpu, _format(quantize))
 
 
-def from_config(config: Mapping[str, Any], *, dtype: Any, device: str | None, seed: int = 0) -> Model:
-    """A model with random weights, from a dict like Hugging Face's config.json. `model_type` is "llama" or "gpt2".
+def from_config(
+    config: Mapping[str, Any], *, dtype: Any, device: str | None, seed: int = 0, quantize: str | None = None
+) -> Model:
+    """A model with random weights, from a dict like Hugging Face's config.json. `model_type` is "llama" by default.
 
-    `dtype` and `device` are as for `load`. A seed gives the same weights on the host and on a GPU, and in every
-    dtype up to rounding.
+    `dtype`, `device` and `quantize` are as for `load`. A seed gives the same weights on the host and on a GPU, and in
+    every dtype up to rounding.
 
     >>> config = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2, vocab_size=50)
     >>> model = ck.models.from_config(config, dtype=np.float32, device="cpu")
     >>> model([1, 2, 3]).shape
     (3, 50)
     """
-    seed = checked_seed(seed)
+    seed, quantize = checked_seed(seed), _format(quantize)
     parsed, dtype, gpu = parse(config), _dtype(dtype), placement.named_device(device)
     if gpu is None:
-        weights.check_host_memory(parsed, dtype)
-    model = uninitialised(parsed, dtype, gpu)
-    weights.randomise(model.params, model.config, seed)
+        weights.check_host_memory(parsed, dtype, quantize)
+    model = uninitialised(parsed, dtype, gpu, quantize)
+    weights.fill(model.params, parsed, dtype, weights.random_pieces(parsed, seed))
     return model
+
+
+def _format(quantize: Any) -> str | None:
+    if quantize is None or (isinstance(quantize, str) and quantize in _FORMATS):
+        return quantize
+    raise ValueError(f"quantize must be 'int8', 'int4', 'e4m3' or None, got {checks.shown(quantize)}")
 
 
 def _dtype(dtype: Any) -> DType:

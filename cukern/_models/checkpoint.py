@@ -4,7 +4,9 @@ import json
 import math
 import re
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -12,14 +14,16 @@ import numpy as np
 from cukern._base import DType, dtypes
 from cukern._dispatch import Array, Shape
 from cukern._models import migration, weights
-from cukern._models.config import HEAD, Config
+from cukern._models.config import HEAD, Config, Index
 from cukern._models.families import parse, uninitialised
 from cukern._models.files import ADAPTER, CONFIG, DTYPES, GENERATION, INDEX, WHOLE, Files, is_file_name
 from cukern._models.hub import optional_package
 from cukern._models.model import Model
 
 # Older checkpoints store these buffers. They follow from the config, and so are ignored.
-_BUFFER = re.compile(r".*rotary_emb\.inv_freq|transformer\.h\.\d+\.attn\.(masked_)?bias")
+_BUFFER = re.compile(r".*rotary_emb\.inv_freq|transformer\.h\.\d+\.(attn|crossattention)\.(masked_)?bias")
+# The heads of other tasks, which a checkpoint may have beside the language model.
+_OTHER_HEAD = re.compile(r"(score|classifier|qa_outputs|multiple_choice_head|v_head)\..*")
 _MODEL_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM")
 _MOST_ATTEMPTS = 100
 
@@ -44,7 +48,10 @@ class _Tensor(NamedTuple):
         return values
 
 
-def read(name_or_folder: Any, dtype: DType | None, device: int | None) -> Model:
+_Parts = dict[str, list[tuple[_Tensor, Index]]]  # for each weight, its tensors and where each lies in it
+
+
+def read(name_or_folder: Any, dtype: DType | None, device: int | None, quantize: str | None) -> Model:
     """Takes no lock, so the folder may be read-only. It retries if a save replaces files while they are opened."""
     dtypes.ml_dtypes()  # teaches NumPy the name bfloat16
     for _ in range(_MOST_ATTEMPTS):
@@ -60,19 +67,25 @@ def read(name_or_folder: Any, dtype: DType | None, device: int | None) -> Model:
                     raise
                 continue
             if not files.have_changed():
-                _warn_of_what_is_left_out(files, config)
-                return _model(config, _matched(files.name, tensors, config), dtype, device)
+                _warn_of_what_is_left_out(files, config, tensors)
+                return _model(*_matched(files.name, tensors, config), dtype, device, quantize)
     raise OSError(f"the files of {files.name} changed during each of {_MOST_ATTEMPTS} attempts to open them")
 
 
-def _model(config: Config, tensors: dict[str, _Tensor], dtype: DType | None, device: int | None) -> Model:
+def _model(config: Config, parts: _Parts, dtype: DType | None, device: int | None, quantize: str | None) -> Model:
     if dtype is None:
-        dtype = np.dtype(DTYPES[tensors[config._embedding].dtype])
-    model = uninitialised(config, dtype, device)
-    for name, weight in model.params.items():
-        for rows in weights.pieces(weight.shape):
-            weights.write(name, weight[rows], tensors[name].read(rows))
+        dtype = np.dtype(DTYPES[parts[config._embedding][0][0].dtype])
+    model = uninitialised(config, dtype, device, quantize)
+    weights.fill(model.params, config, dtype, _pieces(parts))
     return model
+
+
+def _pieces(parts: _Parts) -> Iterator[weights.Piece]:
+    for name, stored in parts.items():
+        for tensor, index in stored:
+            for rows in weights.pieces(tensor.shape):
+                first = index[-1].start if index else 0
+                yield name, (*index[:-1], slice(first + rows.start, first + rows.stop)), tensor.read(rows)
 
 
 def _config(files: Files) -> Config:
@@ -82,7 +95,7 @@ def _config(files: Files) -> Config:
     return parse(entries)
 
 
-def _warn_of_what_is_left_out(files: Files, config: Config) -> None:
+def _warn_of_what_is_left_out(files: Files, config: Config, tensors: dict[str, _Tensor]) -> None:
     """transformers also leaves out an adapter unless peft is installed, and custom code without trust_remote_code."""
     extras = []
     if isinstance(classes := config._source.get("auto_map"), dict) and classes.keys() & _MODEL_CLASSES:
@@ -90,6 +103,8 @@ def _warn_of_what_is_left_out(files: Files, config: Config) -> None:
     with suppress(FileNotFoundError, ConnectionError):  # offline, the hub's cache seldom knows that it is absent
         files.open(ADAPTER)
         extras.append(f"the adapter that its {ADAPTER} describes")
+    if heads := [tensor.name for tensor in tensors.values() if _OTHER_HEAD.fullmatch(tensor.name)]:
+        extras.append(f"its head for another task, such as {heads[0]}")
     for extra in extras:
         warnings.warn(f"{files.name} is loaded without {extra}, so results may differ", stacklevel=4)
 
@@ -141,25 +156,38 @@ def _contents(file: BinaryIO, safetensors: Any) -> list[_Tensor]:
     ]
 
 
-def _matched(source: str, tensors: dict[str, _Tensor], config: Config) -> dict[str, _Tensor]:
-    """Checks that the tensors are exactly the weights that the config describes, and returns them."""
-    shapes, embedding = dict(config._shapes), config._embedding
-    if config.tied and HEAD in tensors:  # a tied embedding may be saved under either name, or both
-        shapes[HEAD], tensors = shapes[embedding], {embedding: tensors[HEAD]} | tensors
-    for name, shape in shapes.items():
-        if (tensor := tensors.get(name)) is None:
+def _matched(source: str, tensors: dict[str, _Tensor], config: Config) -> tuple[Config, _Parts]:
+    """Checks that the tensors are exactly the weights that the config describes.
+
+    As in transformers, a config that ties the embeddings is overruled by a head that differs from them.
+    """
+
+    def taken(name: str, shape: Shape) -> _Tensor:
+        if (tensor := left.pop(name, None)) is None:
             raise ValueError(f"{source} has no tensor {name}, which its config needs")
         path = tensor.file.name
         if tensor.dtype not in DTYPES:
             raise ValueError(f"{name} in {path} has dtype {tensor.dtype}; it must be one of {list(DTYPES)}")
         if tensor.shape != shape:
             raise ValueError(f"{name} in {path} has shape {tensor.shape}; its config needs {shape}")
-    for name, tensor in tensors.items():
-        if name not in shapes and not _BUFFER.fullmatch(name):
+        return tensor
+
+    left, embedding, parts = dict(tensors), config._embedding, {}
+    if config.tied and HEAD in left:  # a tied embedding may be saved under either name, or both
+        left.setdefault(embedding, left[HEAD])
+    for name, shape in config._shapes.items():
+        stored = [(name, ())] if name in left else config._stored_parts(name)
+        parts[name] = [(taken(part, _shape_of_part(shape, index)), index) for part, index in stored]
+    if HEAD in left and not _are_equal(head := taken(HEAD, config._shapes[embedding]), parts[embedding][0][0]):
+        config, parts[HEAD] = replace(config, tied=False), [(head, ())]
+    for name, tensor in left.items():
+        if not (_BUFFER.fullmatch(name) or _OTHER_HEAD.fullmatch(tensor.name)):
             raise ValueError(f"{tensor.file.name} has a tensor {tensor.name}, for which its config has no place")
-    if config.tied and HEAD in tensors and not _are_equal(tensors[HEAD], tensors[embedding]):
-        raise ValueError(f"the config of {source} has tie_word_embeddings, but {HEAD} differs from {embedding}")
-    return tensors
+    return config, parts
+
+
+def _shape_of_part(shape: Shape, index: Index) -> Shape:
+    return (index[-1].stop - index[-1].start, *shape[len(index) :]) if index else shape
 
 
 def _are_equal(a: _Tensor, b: _Tensor) -> bool:

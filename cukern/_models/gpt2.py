@@ -1,31 +1,28 @@
-"""GPT-2: its config, the shapes and initial values of its weights, and its forward pass, which has no dropout."""
+"""GPT-2: its config, the shapes and initial values of its weights, and its forward pass."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
 
 from cukern._dispatch import Array, Shape, checks
-from cukern._generate.protocols import Attend, Params
+from cukern._generate.layout import Layer, Layout, Module
+from cukern._generate.protocols import Params
+from cukern._models import activations, passes
 from cukern._models.config import MOST_LAYERS, Config, Entries
 from cukern._models.model import Model
+from cukern._models.passes import Pass
 from cukern._ops.attention.api import attention_qkv
 from cukern._ops.elementwise.api import add
 from cukern._ops.gemm.api import linear
 from cukern._ops.gemm.mlp import gelu_mlp
 from cukern._ops.index.api import embedding
+from cukern._ops.quantized.array import Quantized
 from cukern._ops.rows.norms import add_layer_norm, layer_norm
 from cukern._ops.views import reshape, split
 
-# Keys that would change the arithmetic, with the values that are supported.
-_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "add_cross_attention": (False,),
-    "pruned_heads": ({},),
-}
 # transformers also accepts these aliases, and prefers them when both names are present.
 _ALIASES = {
     "n_embd": "hidden_size",
@@ -41,12 +38,34 @@ class GPT2Config(Config):
     positions: int
     tanh_gelu: bool
     _deviation: float = field(repr=False)  # the standard deviation of random weights
+    _activation: str
+    _is_scaled: bool  # whether scores are divided by sqrt(head_size)
+    _is_scaled_by_layer: bool  # and by the layer's number, from 1
+    _has_cross_attention: bool  # With no encoder to attend to, its weights are only kept.
 
-    _model_type, _architecture, _optional_prefix = "gpt2", "GPT2LMHeadModel", "transformer."
+    _model_type, _architecture, _optional_prefix, _is_transposed = "gpt2", "GPT2LMHeadModel", "transformer.", True
+
+    def _scale(self, layer: int) -> float | None:
+        """That of attention's scores, or None for the usual one."""
+        if self._is_scaled and not self._is_scaled_by_layer:
+            return None
+        return (1 / math.sqrt(self.head_size) if self._is_scaled else 1) / (
+            layer + 1 if self._is_scaled_by_layer else 1
+        )
+
+    def _explicit_entries(self) -> dict[str, Any]:
+        return {} if self._is_scaled else {"scale_attn_weights": False}
+
+    def _can_be_quantized(self, name: str) -> bool:
+        return ".h." in name and len(self._shapes[name]) == 2
+
+    def _stacks(self) -> list[list[list[str]]]:
+        kinds = [name.removeprefix("transformer.h.0.") for name in self._shapes if name.startswith("transformer.h.0.")]
+        return [[[f"transformer.h.{layer}.{kind}"] for layer in range(self.layers)] for kind in kinds]
 
     def _body_shapes(self) -> dict[str, Shape]:
         hidden = self.hidden
-        kinds = {
+        kinds: dict[str, Shape] = {
             "ln_1": (hidden,),
             "attn.c_attn": (hidden, 3 * hidden),
             "attn.c_proj": (hidden, hidden),
@@ -54,6 +73,9 @@ class GPT2Config(Config):
             "mlp.c_fc": (hidden, self.intermediate),
             "mlp.c_proj": (self.intermediate, hidden),
         }
+        if self._has_cross_attention:
+            kinds |= {"crossattention.c_attn": (hidden, 2 * hidden), "crossattention.q_attn": (hidden, hidden)}
+            kinds |= {"crossattention.c_proj": (hidden, hidden), "ln_cross_attn": (hidden,)}
         modules = {f"h.{layer}.{kind}": shape for layer in range(self.layers) for kind, shape in kinds.items()}
         shapes: dict[str, Shape] = {"wte.weight": (self.vocab, hidden), "wpe.weight": (self.positions, hidden)}
         for module, shape in (modules | {"ln_f": (hidden,)}).items():
@@ -69,7 +91,8 @@ class GPT2Config(Config):
 
 
 def parse(entries: Entries, **common: Any) -> Config:
-    entries.refuse_unsupported(_OPTIONS)
+    entries.refuse_unsupported({"pruned_heads": ({},)})
+    activation = activations.parse(entries, "activation_function", "gelu_new")
     keys = {key: alias if alias in entries else key for key, alias in _ALIASES.items()}
     hidden, heads = entries.size(keys["n_embd"]), entries.size(keys["n_head"])
     if hidden % heads:
@@ -82,10 +105,14 @@ def parse(entries: Entries, **common: Any) -> Config:
         kv_heads=heads,
         head_size=hidden // heads,
         norm_eps=checks.number_in("layer_norm_epsilon", entries.get("layer_norm_epsilon", 1e-5), 0),
-        tied=checks.flag("tie_word_embeddings", entries.get("tie_word_embeddings", True)),
+        tied=entries.flag("tie_word_embeddings", True),
         positions=entries.size(keys["n_positions"]),
-        tanh_gelu=entries.get("activation_function") != "gelu",
+        tanh_gelu=activation == "gelu_new",
         _deviation=checks.number_in("initializer_range", entries.get("initializer_range", 0.02), 0, _LARGEST_DEVIATION),
+        _activation=activation,
+        _is_scaled=entries.flag("scale_attn_weights", "scale_attn_weights" not in entries.nulls),
+        _is_scaled_by_layer=entries.flag("scale_attn_by_inverse_layer_idx"),
+        _has_cross_attention=entries.flag("add_cross_attention"),
         **common,
     )
 
@@ -93,39 +120,87 @@ def parse(entries: Entries, **common: Any) -> Config:
 class GPT2(Model):
     config: GPT2Config
 
-    def _check_length(self, length: int, what: str) -> None:
-        if length > self.config.positions:
-            raise ValueError(f"{what} need {length} positions; the model has {self.config.positions}, its n_positions")
+    _dropout_keys: ClassVar = {
+        passes.EMBEDDINGS: ("embd_pdrop", 0.1),
+        passes.ATTENTION_WEIGHTS: ("attn_pdrop", 0.1),
+        passes.ATTENTION_RESULT: ("resid_pdrop", 0.1),
+        passes.MLP_RESULT: ("resid_pdrop", 0.1),
+    }
 
-    def _hidden_states(
-        self,
-        params: Params,
-        ids: Array,
-        positions: Array = None,
-        attend: Attend | None = None,
-        lengths: Array = None,
-        **options: Any,
-    ) -> Array:
+    @property
+    def _most_positions(self) -> int:
+        return self.config.positions
+
+    def _forward(self, params: Params, ids: Array, run: Pass) -> tuple[Array, Array]:
         def norm(name: str) -> tuple[Array, Array]:
             return params[f"transformer.{name}.weight"], params[f"transformer.{name}.bias"]
 
         def dense(name: str) -> tuple[Array, Array]:
-            return params[f"transformer.{name}.weight"].T, params[f"transformer.{name}.bias"]  # stored as (in, out)
+            weight, bias = norm(name)
+            return weight if isinstance(weight, Quantized) else weight.T, bias
 
-        config, position_embeddings = self.config, params["transformer.wpe.weight"]
-        if positions is not None:
-            position_embeddings = embedding(positions, position_embeddings)
-        elif ids.shape[1] < config.positions:
-            position_embeddings = position_embeddings[: ids.shape[1]]
-        x = add(embedding(ids, params["transformer.wte.weight"]), position_embeddings)
-        h = layer_norm(x, *norm("h.0.ln_1"), eps=config.norm_eps)
-        for layer in range(config.layers):
+        def block(layer: int, h: Array, x: Array) -> tuple[Array, Array]:
+            """`x` is the residual stream and `h` its norm. Each addition is fused with the next norm."""
             name, next_norm = f"h.{layer}", f"h.{layer + 1}.ln_1" if layer + 1 < config.layers else "ln_f"
             qkv = reshape(linear(h, *dense(f"{name}.attn.c_attn")), (*ids.shape, 3 * config.heads, config.head_size))
-            h = attend(layer, *split(qkv, 3, axis=2)) if attend else attention_qkv(qkv, causal=True, **options)
-            h = linear(reshape(h, x.shape), *dense(f"{name}.attn.c_proj"))
+            options = run.attention_options(layer, scale=config._scale(layer))
+            if run.attend:
+                h = run.attend(layer, *split(qkv, 3, axis=2), **options)
+            else:
+                h = attention_qkv(qkv, causal=True, **options)
+            h = run.dropped(linear(reshape(h, x.shape), *dense(f"{name}.attn.c_proj")), layer, passes.ATTENTION_RESULT)
             h, x = add_layer_norm(h, x, *norm(f"{name}.ln_2"), eps=config.norm_eps)
 
-            h = gelu_mlp(h, *dense(f"{name}.mlp.c_fc"), *dense(f"{name}.mlp.c_proj"), approximate=config.tanh_gelu)
-            h, x = add_layer_norm(h, x, *norm(next_norm), eps=config.norm_eps)
-        return h
+            h = self._mlp(h, dense(f"{name}.mlp.c_fc"), dense(f"{name}.mlp.c_proj"))
+            return add_layer_norm(run.dropped(h, layer, passes.MLP_RESULT), x, *norm(next_norm), eps=config.norm_eps)
+
+        config, position_embeddings = self.config, params["transformer.wpe.weight"]
+        if run.positions is not None:
+            position_embeddings = embedding(run.positions, position_embeddings)
+        elif ids.shape[1] < config.positions:
+            position_embeddings = position_embeddings[: ids.shape[1]]
+        x = run.dropped(
+            add(embedding(ids, params["transformer.wte.weight"]), position_embeddings), 0, passes.EMBEDDINGS
+        )
+        h = layer_norm(x, *norm("h.0.ln_1"), eps=config.norm_eps)
+        for layer in range(config.layers):
+            h, x = run.layer(partial(block, layer))(h, x)
+        return h, None
+
+    def _mlp(self, h: Array, up: tuple[Array, Array], down: tuple[Array, Array]) -> Array:
+        config, is_quantized = self.config, isinstance(up[0], Quantized) or isinstance(down[0], Quantized)
+        if config._activation in ("gelu", "gelu_new") and not is_quantized:
+            return gelu_mlp(h, *up, *down, approximate=config.tanh_gelu)
+        return linear(activations.plain(config._activation)(linear(h, *up)), *down)
+
+    @cached_property
+    def _layout(self) -> Layout | None:  # type: ignore[override]
+        def module(name: str) -> Module:
+            return Module(f"transformer.{name}.weight", f"transformer.{name}.bias")
+
+        config = self.config
+        if config._activation not in ("gelu", "gelu_new"):
+            return None
+        layers = [
+            Layer(
+                attention_norm=module(f"h.{i}.ln_1"),
+                qkv=(module(f"h.{i}.attn.c_attn"),),
+                out=module(f"h.{i}.attn.c_proj"),
+                mlp_norm=module(f"h.{i}.ln_2"),
+                gate=None,
+                up=module(f"h.{i}.mlp.c_fc"),
+                down=module(f"h.{i}.mlp.c_proj"),
+                scale=config._scale(i),
+            )
+            for i in range(config.layers)
+        ]
+        return Layout(
+            embedding=config._embedding,
+            layers=layers,
+            final_norm=module("ln_f"),
+            head=config._head,
+            position_embedding="transformer.wpe.weight",
+            norm="layer",
+            activation="tanh_gelu" if config.tanh_gelu else "gelu",
+            is_transposed=True,
+        )

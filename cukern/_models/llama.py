@@ -1,75 +1,129 @@
-"""Llama: its config, the shapes and random values of its weights, and its forward pass."""
+"""Llama: its config, the shapes and random values of its weights, and its forward pass.
+
+Mistral and the Qwens are Llamas with a few switches set: biases, norms of Q's and K's heads, windows and experts.
+"""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
 
-from cukern._base import DType
-from cukern._dispatch import Array, Shape, checks, placement
-from cukern._generate.protocols import Attend, LlamaLayout, Params
-from cukern._models.config import HEAD, MOST_LAYERS, Config, Entries, plain
+from cukern._base import INT64, DType
+from cukern._dispatch import Array, Shape, checks
+from cukern._generate.layout import Layer, Layout, Module
+from cukern._generate.protocols import Params
+from cukern._models import activations, experts, passes, rotary, weights
+from cukern._models.config import HEAD, MOST_LAYERS, Config, Entries, Index, plain
+from cukern._models.experts import Experts, Routing
 from cukern._models.model import Model
+from cukern._models.passes import Pass
+from cukern._ops import memory
 from cukern._ops.attention.api import attention
+from cukern._ops.elementwise.api import add, swiglu
 from cukern._ops.gemm.api import linear
 from cukern._ops.gemm.mlp import swiglu_mlp
 from cukern._ops.index.api import embedding
+from cukern._ops.quantized.array import Quantized
 from cukern._ops.rope import rope
 from cukern._ops.rows.norms import add_rms_norm, rms_norm
-from cukern._ops.views import reshape
+from cukern._ops.views import reshape, split
 
 EMBEDDING, FINAL_NORM = "model.embed_tokens.weight", "model.norm.weight"
-# Keys that would change the arithmetic, with the values that are supported.
-_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "attention_bias": (False,),
-    "mlp_bias": (False,),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-}
-
-
-@dataclass(frozen=True)
-class _Rope:
-    base: float
-    slowdown: float = 1.0  # the scaling factor, which divides the frequencies
-    # llama3 scales only low frequencies: fully below ramp[0] turns per token, and not at all above ramp[1].
-    ramp: tuple[float, float] | None = None
+# A layer's modules, and its weights that have no module of their own.
+QKV, OUT = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "self_attn.o_proj"
+_GATE_UP, _DOWN = ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"
+_HEAD_NORMS = "self_attn.q_norm.weight", "self_attn.k_norm.weight"
+_ROUTER, _EXPERTS_GATE_UP, _EXPERTS_DOWN = "mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+_LARGEST_HEAD = 2**20  # far beyond any real model, whereas rope's table for a billion would fill the memory
+_FEW_TOKENS = 128  # Up to here an MLP's time is that of its weights and launches, and no epilogue is fused.
 
 
 @dataclass(frozen=True)
 class LlamaConfig(Config):
     pad_id: int | None  # looking this token up passes no gradient to the embedding
-    _rope: _Rope
+    _rope: rotary.Rope
+    _activation: str
+    _biased: tuple[str, ...] = ()  # the modules that have a bias
+    _has_head_norms: bool = False
+    _windows: tuple[int | None, ...] = ()  # for each layer, how many keys a query sees, its own included
+    _experts: Experts | None = None
 
-    _model_type, _architecture = "llama", "LlamaForCausalLM"
+    _model_type, _architecture, _optional_prefix = "llama", "LlamaForCausalLM", "model."
 
     def rope_frequencies(self) -> Array:
-        """The `frequencies` for `ck.rope`, in radians per position: (head_size / 2,) in float64 on the host."""
-        unscaled, ramp = self._rope.base ** (-np.arange(0, self.head_size, 2) / self.head_size), self._rope.ramp
-        kept = 0.0 if ramp is None else np.interp(unscaled / (2 * np.pi), ramp, (0.0, 1.0))
-        return unscaled * (kept + (1 - kept) / self._rope.slowdown)
+        """The `frequencies` for `ck.rope`, in radians per position: (head_size / 2,) in float64 on the host.
+
+        For a rope that changes with the length of the text, they are those of a short one.
+        """
+        return np.array(self._rope.frequencies)
+
+    @property
+    def _scale(self) -> float | None:
+        """That of attention's scores, or None for the usual one."""
+        return None if self._rope.gain == 1 else self._rope.gain**2 / math.sqrt(self.head_size)
+
+    def _explicit_entries(self) -> dict[str, Any]:
+        if self._model_type == "llama":
+            return {}
+        entries = {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
+        return entries | ({"sliding_window": None} if self._source.get("sliding_window", 0) is None else {})
+
+    def _window(self, layer: int) -> int | None:
+        return self._windows[layer] if self._windows else None
+
+    def _has_experts(self, layer: int) -> bool:
+        return self._experts is not None and layer in self._experts.layers
 
     def _layer_shapes(self, layer: int) -> dict[str, Shape]:
-        """In the order that `LlamaLayout.layers` needs."""
+        def projections(modules: Sequence[str], outputs: Sequence[int], inputs: int) -> dict[str, Shape]:
+            shapes: dict[str, Shape] = {}
+            for module, rows in zip(modules, outputs, strict=True):
+                shapes[f"{module}.weight"] = rows, inputs
+                shapes |= {f"{module}.bias": (rows,)} if module in self._biased else {}
+            return shapes
+
         hidden, queries, keys = self.hidden, self.heads * self.head_size, self.kv_heads * self.head_size
-        kinds = {
-            "input_layernorm": (hidden,),
-            "self_attn.q_proj": (queries, hidden),
-            "self_attn.k_proj": (keys, hidden),
-            "self_attn.v_proj": (keys, hidden),
-            "self_attn.o_proj": (hidden, queries),
-            "post_attention_layernorm": (hidden,),
-            "mlp.gate_proj": (self.intermediate, hidden),
-            "mlp.up_proj": (self.intermediate, hidden),
-            "mlp.down_proj": (hidden, self.intermediate),
-        }
-        return {f"model.layers.{layer}.{kind}.weight": shape for kind, shape in kinds.items()}
+        shapes: dict[str, Shape] = {"input_layernorm.weight": (hidden,)}
+        shapes |= projections(QKV, (queries, keys, keys), hidden) | projections([OUT], [hidden], queries)
+        shapes |= dict.fromkeys(_HEAD_NORMS if self._has_head_norms else (), (self.head_size,))
+        shapes["post_attention_layernorm.weight"] = (hidden,)
+        if self._experts and self._has_experts(layer):
+            count, inner = self._experts.count, self._experts.intermediate
+            shapes[_ROUTER] = count, hidden
+            return shapes | {_EXPERTS_GATE_UP: (count, 2 * inner, hidden), _EXPERTS_DOWN: (count, hidden, inner)}
+        inner = self.intermediate
+        return shapes | projections(_GATE_UP, (inner, inner), hidden) | projections([_DOWN], [hidden], inner)
 
     def _body_shapes(self) -> dict[str, Shape]:
-        layers = {name: shape for layer in range(self.layers) for name, shape in self._layer_shapes(layer).items()}
+        layers = {_name(i, kind): shape for i in range(self.layers) for kind, shape in self._layer_shapes(i).items()}
         return {EMBEDDING: (self.vocab, self.hidden), **layers, FINAL_NORM: (self.hidden,)}
+
+    def _stacks(self) -> list[list[list[str]]]:
+        """Q, K and V lie side by side, and so do gate and up, so that one product can serve each group."""
+        joined = [[f"{module}.{part}" for module in group] for group in (QKV, _GATE_UP) for part in ("weight", "bias")]
+        stacks: dict[str, list[list[str]]] = {}
+        for layer in range(self.layers):
+            for kind in self._layer_shapes(layer):
+                if kind == (group := next((each for each in joined if kind in each), [kind]))[0]:
+                    stacks.setdefault(kind, []).append([_name(layer, each) for each in group])
+        return list(stacks.values())
+
+    def _can_be_quantized(self, name: str) -> bool:
+        return name.endswith(("_proj.weight", _EXPERTS_GATE_UP, _EXPERTS_DOWN))
+
+    def _stored_parts(self, name: str) -> Iterator[tuple[str, Index]]:
+        """Checkpoints have a tensor for each projection of each expert."""
+        if not (self._experts and name.endswith((_EXPERTS_GATE_UP, _EXPERTS_DOWN))):
+            yield name, ()
+            return
+        module, inner = name.rpartition(".")[0], self._experts.intermediate
+        halves = {"gate": slice(0, inner), "up": slice(inner, 2 * inner)}
+        for expert in range(self._experts.count):
+            for kind, rows in (halves if name.endswith(_EXPERTS_GATE_UP) else {"down": slice(0, self.hidden)}).items():
+                yield f"{module}.{expert}.{kind}_proj.weight", (expert, rows)
 
     def _draw(self, name: str, rng: np.random.Generator, shape: Shape) -> Array:
         """Gives activations a standard deviation of about 1, and logits one of about 2."""
@@ -79,7 +133,7 @@ class LlamaConfig(Config):
         elif name == FINAL_NORM:
             deviation = 4 / root  # gains of both signs keep a tied head from predicting the token that was fed
         elif len(shape) == 1:
-            mean, deviation = 1.0, 0.2
+            mean, deviation = float(name.endswith(".weight")), 0.2
         else:
             deviation = (2 if "down_proj" in name else 1) / root  # SwiGLU about halves the deviation
         # Uniform values are drawn several times faster than normal ones.
@@ -89,96 +143,178 @@ class LlamaConfig(Config):
         return values
 
 
+def _name(layer: int, kind: str) -> str:
+    return f"model.layers.{layer}.{kind}"
+
+
 def parse(entries: Entries, **common: Any) -> Config:
-    entries.refuse_unsupported(_OPTIONS)
     hidden, heads = entries.size("hidden_size"), entries.size("num_attention_heads")
     if "head_dim" not in entries and hidden % heads:
         raise ValueError(f"with no head_dim, num_attention_heads ({heads}) must divide hidden_size ({hidden})")
+    biased = (*QKV, OUT) * entries.flag("attention_bias") + (*_GATE_UP, _DOWN) * entries.flag("mlp_bias")
+    return LlamaConfig(**fields(entries, {"max_position_embeddings": 2048}, common), _biased=biased)
+
+
+def fields(entries: Entries, defaults: dict[str, Any], common: dict[str, Any]) -> dict[str, Any]:
+    """The config's fields that all families like Llama read alike. `defaults` are a family's own, for absent keys."""
+    entries = Entries({key: value for key, value in defaults.items() if key not in entries.nulls} | entries)
+    entries.setdefault("max_position_embeddings", defaults["max_position_embeddings"])
+    hidden, heads = entries.size("hidden_size"), entries.size("num_attention_heads")
     entries = Entries({"num_key_value_heads": heads, "head_dim": hidden // heads} | entries)
-    kv_heads, head_size = entries.size("num_key_value_heads"), entries.size("head_dim")
+    kv_heads, head_size = entries.size("num_key_value_heads"), entries.size("head_dim", _LARGEST_HEAD)
     if heads % kv_heads:
         raise ValueError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
     if head_size % 2:
         raise ValueError(f"head_dim is {head_size}; it must be even, since rope turns pairs")
     pad_id, vocab = plain(entries.get("pad_token_id")), common["vocab"]
-    return LlamaConfig(
-        layers=entries.size("num_hidden_layers", MOST_LAYERS),
-        hidden=hidden,
-        intermediate=entries.size("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        norm_eps=checks.number_in("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0),
-        tied=checks.flag("tie_word_embeddings", entries.get("tie_word_embeddings", False)),
-        pad_id=pad_id % vocab if isinstance(pad_id, int) and -vocab <= pad_id < vocab else None,
-        _rope=_parse_rope(entries),
-        **common,
-    )
-
-
-def _parse_rope(config: Entries) -> _Rope:
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    original = "original_max_position_embeddings"
-    entries = Entries.of(key, config.get(key, {}))
-    entries.setdefault("rope_theta", config.get("rope_theta", 10000.0))
-    if original in config:  # transformers prefers the outer key to the one among the RoPE parameters
-        entries[original] = config[original]
-    elif "max_position_embeddings" in config:
-        entries.setdefault(original, config["max_position_embeddings"])
-    entries.refuse_unsupported(_OPTIONS)
-    kind, base = entries.get("rope_type", entries.get("type", "default")), entries.positive("rope_theta")
-    if kind in ("default", "linear"):
-        return _Rope(base, entries.positive("factor") if kind == "linear" else 1.0)
-    if kind != "llama3":
-        raise ValueError(
-            f"unsupported config: the rope type is {kind!r} in {key}; it must be 'default', 'linear' or 'llama3'"
-        )
-    low, high = entries.positive("low_freq_factor"), entries.positive("high_freq_factor")
-    if low > high:
-        raise ValueError(f"low_freq_factor ({low}) must not exceed high_freq_factor ({high})")
-    context = entries.size(original)
-    return _Rope(base, entries.positive("factor"), (low / context, high / context))
+    return common | {
+        "layers": entries.size("num_hidden_layers", MOST_LAYERS),
+        "hidden": hidden,
+        "intermediate": entries.size("intermediate_size"),
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_size": head_size,
+        "norm_eps": checks.number_in("rms_norm_eps", entries.get("rms_norm_eps", 1e-6), 0),
+        "tied": entries.flag("tie_word_embeddings"),
+        "pad_id": pad_id % vocab if isinstance(pad_id, int) and -vocab <= pad_id < vocab else None,
+        "_rope": rotary.parse(entries, head_size),
+        "_activation": activations.parse(entries, "hidden_act", "silu"),
+    }
 
 
 class Llama(Model):
     config: LlamaConfig
 
-    def __init__(self, config: Config, dtype: DType, device: int | None) -> None:
-        assert isinstance(config, LlamaConfig)
-        layers = [list(config._layer_shapes(layer)) for layer in range(config.layers)]
-        # The VM addresses at most 256 allocations, so each kind of weight has one allocation for all layers.
-        super().__init__(config, dtype, device, stacks=zip(*layers, strict=True))
-        self._llama = LlamaLayout(EMBEDDING, layers, FINAL_NORM, config._head, config.rope_frequencies())
-        self._frequencies = placement.move(self._llama.frequencies, device)
+    _dropout_keys: ClassVar = {passes.ATTENTION_WEIGHTS: ("attention_dropout", 0.0)}
 
-    def _hidden_states(
-        self,
-        params: Params,
-        ids: Array,
-        positions: Array = None,
-        attend: Attend | None = None,
-        lengths: Array = None,
-        **options: Any,
-    ) -> Array:
-        def weight(name: str) -> Array:
-            return params[f"model.{name}.weight"]
+    def __init__(self, config: Config, dtype: DType, device: int | None, quantize: str | None = None) -> None:
+        super().__init__(config, dtype, device, quantize)
+        self._frequencies = rotary.Frequencies(self.config._rope, device)
 
-        def heads(h: Array, name: str, count: int) -> Array:
-            return reshape(linear(h, weight(name)), (*ids.shape, count, config.head_size))
+    @property
+    def _llama(self) -> Any:
+        from cukern._generate.protocols import LlamaLayout
+
+        c = self.config
+        if c._biased or c._has_head_norms or any(c._windows) or c._scale or c._rope.context or not self._layout:
+            return None
+        layers = [[_name(i, kind) for kind in c._layer_shapes(i)] for i in range(c.layers)]
+        return LlamaLayout(EMBEDDING, layers, FINAL_NORM, c._head, c.rope_frequencies())
+
+    @property
+    def _has_auxiliary_loss(self) -> bool:
+        return bool(self.config._experts and self.config._experts.balance)
+
+    def _forward(self, params: Params, ids: Array, run: Pass) -> tuple[Array, Array]:
+        config, eps, frequencies = self.config, self.config.norm_eps, self._frequencies_for(ids, run)
+
+        def block(layer: int, h: Array, x: Array) -> tuple[Array, Array, Routing | None]:
+            """`x` is the residual stream and `h` its norm. Each addition is fused with the next norm."""
+            of_layer, window = _LayerWeights(params, layer, run.is_generating), config._window(layer)
+            q, k, v = self._qkv(of_layer, h, partial(rope, positions=run.positions, frequencies=frequencies))
+            options = run.attention_options(layer, window=window and (window - 1, 0), scale=config._scale)
+            h = run.attend(layer, q, k, v, **options) if run.attend else attention(q, k, v, causal=True, **options)
+            h = of_layer.project(reshape(h, (*ids.shape, config.heads * config.head_size)), OUT)
+            h, x = add_rms_norm(h, x, of_layer["post_attention_layernorm.weight"], eps=eps)
+
+            if config._experts and config._has_experts(layer):
+                mixture = of_layer[_ROUTER], of_layer[_EXPERTS_GATE_UP], of_layer[_EXPERTS_DOWN]
+                h, routing = experts.mix(config._experts, h, *mixture)
+            else:
+                h, routing = self._mlp(of_layer, h), None
+            next_norm = _name(layer + 1, "input_layernorm.weight") if layer + 1 < config.layers else FINAL_NORM
+            h, x = add_rms_norm(h, x, params[next_norm], eps=eps)
+            return h, x, routing if run.is_scored else None
+
+        x = embedding(ids, params[EMBEDDING], padding_idx=config.pad_id)
+        h, routings = rms_norm(x, params[_name(0, "input_layernorm.weight")], eps=eps), []
+        for layer in range(config.layers):
+            h, x, routing = run.layer(partial(block, layer))(h, x)
+            routings += [routing] if routing else []
+        if config._experts and routings:
+            return h, experts.balancing_loss(config._experts, routings, run.is_counted)
+        return h, None
+
+    def _frequencies_for(self, ids: Array, run: Pass) -> Array:
+        if self.config._rope.context is None:
+            return self._frequencies.short
+        if run.positions is None:
+            return self._frequencies.at(memory.full((), ids.shape[1], INT64, self._device))
+        return self._frequencies.at(add(run.positions, 1) if run.lengths is None else run.lengths)
+
+    def _qkv(self, layer: "_LayerWeights", h: Array, turn: Any) -> list[Array]:
+        def as_heads(x: Array) -> Array:
+            return reshape(x, (*x.shape[:-1], x.shape[-1] // config.head_size, config.head_size))
 
         config = self.config
-        x = embedding(ids, weight("embed_tokens"), padding_idx=config.pad_id)
-        h = rms_norm(x, weight("layers.0.input_layernorm"), eps=config.norm_eps)
-        for layer in range(config.layers):
-            name = f"layers.{layer}"
-            next_norm = f"layers.{layer + 1}.input_layernorm" if layer + 1 < config.layers else "norm"
-            q = rope(heads(h, f"{name}.self_attn.q_proj", config.heads), positions, frequencies=self._frequencies)
-            k = rope(heads(h, f"{name}.self_attn.k_proj", config.kv_heads), positions, frequencies=self._frequencies)
-            v = heads(h, f"{name}.self_attn.v_proj", config.kv_heads)
-            h = attend(layer, q, k, v) if attend else attention(q, k, v, causal=True, **options)
-            h = linear(reshape(h, (*ids.shape, config.heads * config.head_size)), weight(f"{name}.self_attn.o_proj"))
-            h, x = add_rms_norm(h, x, weight(f"{name}.post_attention_layernorm"), eps=config.norm_eps)
+        if (qkv := layer.project_together(h, QKV)) is None:
+            q, k, v = (as_heads(layer.project(h, module)) for module in QKV)
+        else:
+            qk, v = split(as_heads(qkv), [config.heads + config.kv_heads], 2)
+            if not config._has_head_norms:
+                return [*split(turn(qk), [config.heads], 2), v]
+            q, k = split(qk, [config.heads], 2)
+        if config._has_head_norms:
+            q, k = (rms_norm(x, layer[gain], eps=config.norm_eps) for x, gain in zip((q, k), _HEAD_NORMS, strict=True))
+        return [turn(q), turn(k), v]
 
-            h = swiglu_mlp(h, *(weight(f"{name}.mlp.{each}_proj") for each in ("gate", "up", "down")))
-            h, x = add_rms_norm(h, x, weight(next_norm), eps=config.norm_eps)
-        return h
+    def _mlp(self, layer: "_LayerWeights", h: Array) -> Array:
+        activation, matrices = self.config._activation, [layer[f"{each}.weight"] for each in (*_GATE_UP, _DOWN)]
+        is_plain = _DOWN not in self.config._biased and not any(isinstance(each, Quantized) for each in matrices)
+        can_fuse = is_plain and activation == "silu"
+        both = None if can_fuse and math.prod(h.shape[:-1]) > _FEW_TOKENS else layer.project_together(h, _GATE_UP)
+        if both is None and can_fuse:
+            return swiglu_mlp(h, *matrices)
+        gate, up = (layer.project(h, module) for module in _GATE_UP) if both is None else split(both, 2, -1)
+        return layer.project(
+            swiglu(gate, up) if activation == "silu" else activations.gated(activation)(gate, up), _DOWN
+        )
+
+    @cached_property
+    def _layout(self) -> Layout | None:  # type: ignore[override]
+        config = self.config
+        if config._experts or config._activation != "silu":
+            return None
+
+        def layer(i: int) -> Layer:
+            def module(kind: str) -> Module:
+                return Module(_name(i, f"{kind}.weight"), _name(i, f"{kind}.bias") if kind in config._biased else None)
+
+            q_norm, k_norm = (_name(i, kind) for kind in _HEAD_NORMS)
+            return Layer(
+                attention_norm=module("input_layernorm"),
+                qkv=tuple(map(module, QKV)),
+                out=module(OUT),
+                mlp_norm=module("post_attention_layernorm"),
+                gate=module(_GATE_UP[0]),
+                up=module(_GATE_UP[1]),
+                down=module(_DOWN),
+                head_norms=(q_norm, k_norm) if config._has_head_norms else None,
+                window=config._window(i),
+                scale=config._scale,
+            )
+
+        layers = [layer(i) for i in range(config.layers)]
+        return Layout(EMBEDDING, layers, Module(FINAL_NORM), config._head, partial(rotary.rotations, config._rope))
+
+
+class _LayerWeights:
+    def __init__(self, params: Params, layer: int, may_join: bool) -> None:
+        self._params, self._prefix, self._may_join = params, _name(layer, ""), may_join
+
+    def __getitem__(self, kind: str) -> Array:
+        return self._params[self._prefix + kind]
+
+    def project(self, x: Array, module: str) -> Array:
+        return linear(x, self[f"{module}.weight"], self._params.get(f"{self._prefix}{module}.bias"))
+
+    def project_together(self, x: Array, modules: Sequence[str]) -> Array | None:
+        """The modules' results side by side, from one product. None unless their weights still lie side by side.
+
+        Only generation does this, so that the logits have the same bits whether or not they are differentiated.
+        """
+        if not self._may_join:
+            return None
+        parts = ["weight", "bias"] if f"{self._prefix}{modules[0]}.bias" in self._params else ["weight"]
+        joined = [weights.joined([self[f"{module}.{part}"] for module in modules]) for part in parts]
+        return None if any(each is None for each in joined) else linear(x, *joined)

@@ -16,6 +16,7 @@ from cukern._generate.protocols import Params
 from cukern._models import weights
 from cukern._models.config import Config
 from cukern._models.files import CONFIG, DTYPES, GENERATION, INDEX, WHOLE, Files
+from cukern._ops.quantized.array import Quantized
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id")
 
@@ -28,7 +29,12 @@ def write(folder: Any, params: Params, config: Config, dtype: DType) -> None:
     if (folder := Path(folder).expanduser()).exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; pass a folder for config.json and the weights")
     for name, weight in params.items():
-        checks.constant(f"params[{name!r}]", weight)
+        if isinstance(checks.constant(f"params[{name!r}]", weight), Quantized):
+            raise ValueError(
+                f"params[{name!r}] is quantised, and a checkpoint holds plain floats; save a model that was loaded "
+                "without quantize, and quantise it at each load"
+            )
+    params = {part: weight[index] for name, weight in params.items() for part, index in config._stored_parts(name)}
     config_json, is_new = _json(_config(config, dtype)), not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -53,7 +59,7 @@ def _config(config: Config, dtype: DType) -> dict[str, Any]:
     entries.pop("transformers_weights", None)
     entries |= {"model_type": config._model_type, "architectures": [config._architecture]}
     entries |= {"tie_word_embeddings": config.tied, "dtype": dtype.name, "torch_dtype": dtype.name}
-    return dict.fromkeys(_TOKEN_KEYS) | entries
+    return dict.fromkeys(_TOKEN_KEYS) | entries | config._explicit_entries()
 
 
 def _generation(folder: Path, config: Config) -> dict[str, Any] | None:
