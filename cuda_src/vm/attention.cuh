@@ -44,11 +44,13 @@ struct AttentionPartialOp {
 
   const Context& context;
   const AttentionPartial& body = context.instruction.as<AttentionPartial>();
-  const Int kv_len = context.instruction.has(Flag::at_position) ? context.position() + 1 : body.kv_len;
+  const bool at_position = context.instruction.has(Flag::at_position);
+  const u32 stored_keys = at_position ? context.position(body.sequence) + 1 : body.kv_len;
+  const Int kv_len = min(stored_keys, body.kv_len);
   const attention::DecodeInputs inputs = {
       heads(body.q, body.size),
-      heads(body.k, body.size),
-      heads(body.v, body.v_size),
+      cached(body.k, body.size),
+      cached(body.v, body.v_size),
       {.count = ~0ull, .size = {i64(1) << (8 * sizeof(Int) - 2), 1, 8 * sizeof(Int) - 2}},  // one page each
       {kv_len, context.instruction.has(Flag::causal) ? 0 : body.q_len},
       body.q_len,
@@ -80,6 +82,15 @@ struct AttentionPartialOp {
   CK_DEVICE attention::Heads heads(const LoadStoreIndex& operand, u32 size) const {
     const View x = context.machine.view(operand);
     return {x.data, x.strides[0], x.strides[1], x.strides[2], x.strides[3], size, dtype_of(x.format)};
+  }
+
+  // Shifts the view so that body.sequence indexes the sequence's page, and key 0 is the first of its window.
+  CK_DEVICE attention::Heads cached(const LoadStoreIndex& operand, u32 size) const {
+    attention::Heads cache = heads(operand, size);
+    if (at_position)
+      cache.data =
+          cache.at(i64(context.sequence(body.sequence).page) - body.sequence, stored_keys - kv_len, 0);
+    return cache;
   }
 
   CK_DEVICE attention::Range<Int> my_keys() const {

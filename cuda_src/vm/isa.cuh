@@ -32,16 +32,21 @@ enum class Opcode : u8 {
   norm_swiglu = 0x82,
   norm_score = 0x83,
   next_token = 0x84,
+  norm_gelu = 0x85,
+  norm_heads_rope = 0x86,
 };
 
 enum class Flag : u8 {
   writes_lse = 0x01,
   causal = 0x02,
   tensor_cores = 0x04,
-  // Uses the iteration's token position: attention's keys end there, and a projection writes that row.
+  // Uses each Sequence's page and position. Attention takes up to kv_len keys that end there, and a
+  // projection writes that row.
   at_position = 0x08,
   rotates = 0x10,
   in_chunks = 0x20,  // a copy's columns are 16 bytes each, and aligned in its destination
+  biased = 0x40,
+  same_vectors = 0x80,  // the SM's last instruction has left this product's vectors in shared memory
 };
 
 enum class Condition : u8 { equal = 0, less = 1, at_least = 2 };
@@ -121,49 +126,102 @@ struct AttentionReduce {
   u8 lane_shift;
 };
 
-// The weights that the loader streams, in pairs of rows. Pair p is at [p / run, p % run] of `even` and `odd`.
-struct Rows {
-  LoadStoreIndex even, odd;
-  u32 first_pair, run, count, columns;
-  u8 early_pages;  // the most pages in flight before the instruction is released
+// What follows is private to the engine that decodes a language model.
+
+constexpr int MAX_BATCH = 8;
+constexpr int MAX_NORMED_HEAD = 256;
+constexpr int SCALE_GROUP = 128;  // the columns of int4 weights that share a scale
+// A product goes through its vectors in slices, which fit the registers. Shared memory holds a panel of them.
+constexpr int SLICE_BYTES = 4096;
+constexpr int LEAST_PANEL_BYTES = 32768;  // over the whole batch
+// Where a product's scratch holds the warps' partial sums, and the panel. The scales of int4 follow that.
+constexpr int SUMS_OFFSET = 128;
+constexpr int PANEL_OFFSET = 18560;
+
+enum class Storage : u8 { plain = 0, int8 = 1, int4 = 2, e4m3 = 3 };
+enum class Norm : u8 { none = 0, rms = 1, layer = 2 };
+
+// One row of the batch, as a launch finds it. The position advances with each iteration.
+struct Sequence {
+  u64 seed;
+  u32 position;
+  u32 page, slot;  // its index in the KV cache, and in the table of tokens that have been seen
+  float temperature, repetition_penalty;
 };
 
-struct Norm {
-  LoadStoreIndex x, gain;
+// An operand that is contiguous, in half the room of a LoadStoreIndex.
+struct Flat {
+  u8 tensor_id;
+  Format dtype;
+  Operation operation;
+  u32 index3;
+};
+
+// Every other row of a matrix. All three are (runs, pairs, columns).
+struct Rows {
+  LoadStoreIndex values, scales, bias;
+};
+
+// The products of `count` rows of weights, which the loaders stream, with each sequence's row of x. The rows
+// come in pairs: pair p is at [p / run, p % run] of `even` and `odd`.
+struct Product {
+  Rows even, odd;
+  Flat x, gain, shift;  // x is float32 if it is normalised, and only a layer norm has a shift
   float eps;
+  u32 first_pair, run, columns;
+  u16 count;
+  Storage storage;
+  Norm norm;
+  u8 batch_shift, panel_slices;
+  u8 early_pages, most_pages;  // in flight, before the instruction is released and after
 };
 
 // A pair is the two rows that rope rotates together, one from each half of a head. A run is one head.
 struct NormProjectRope {
-  Rows weights;
-  Norm norm;
-  LoadStoreIndex out, rotations;
+  Product product;
+  LoadStoreIndex out;
+  Flat rotations;
 };
 
 struct ProjectAdd {
-  Rows weights;
-  LoadStoreIndex x, residual;
+  Product product;
+  LoadStoreIndex residual;
 };
 
 // A pair is a row of the gate projection and the same row of the up projection.
 struct NormSwiglu {
-  Rows weights;
-  Norm norm;
+  Product product;
   LoadStoreIndex out;
 };
 
-// Stores the best of its tokens, as a 64-bit sort key, at `slot` of the candidates.
-struct NormScore {
-  Rows weights;
-  Norm norm;
-  LoadStoreIndex candidates, temperature, seed;
-  u32 slot;
+struct NormGelu {
+  Product product;
+  LoadStoreIndex out;
+  u8 is_tanh;
 };
 
-// Appends the best candidate to the tokens and writes its embedding to x. Sets `stop` if it ends the text.
+// Stores each sequence's best token, as a 64-bit sort key, at `column` of its row of the candidates.
+struct NormScore {
+  Product product;
+  Flat candidates, seen;
+  u32 column, columns, vocab;
+};
+
+// RMS norm and rope of WARPS heads from `first` on, which counts through the heads of all sequences.
+struct NormHeadsRope {
+  Flat x, gain, rotations;
+  LoadStoreIndex out;
+  u32 first, count, heads, size;
+  float eps;
+};
+
+// Appends each sequence's best candidate to its tokens, marks it as seen, and writes its embedding to x. Sets
+// `stop` if one ends its text. `positions` is 0 if the model has no position embedding.
 struct NextToken {
-  LoadStoreIndex candidates, tokens, embedding, x, is_end, stop;
-  u32 count, columns;
+  LoadStoreIndex tokens, embedding, position_embedding, x, seen;
+  Flat candidates, is_end, stop;
+  u32 count, columns, positions;
+  u8 batch_shift;
 };
 
 }  // namespace ck::vm

@@ -3,14 +3,15 @@
 // consumers wait.
 #pragma once
 #include "vm/machine.cuh"
+#include "vm/storage.cuh"
 
 namespace ck::vm {
 
 constexpr int LOADERS = 2;
 
-// A page holds PAGE_ROW_BYTES of each of PAGE_ROWS rows. Successive pages go along those rows, and then move
-// to the next rows. A single thread takes several clocks for each instruction, so the loop over pages must
-// stay short.
+// A page holds up to PAGE_ROW_BYTES of each of PAGE_ROWS rows. Successive pages go along those rows to the
+// end of a slice, then down the rows, and then on to the next slice. A single thread takes several clocks for
+// each instruction, so the loop over pages must stay short.
 template <class Element>
 class Loader {
  public:
@@ -20,9 +21,7 @@ class Loader {
     for (QueuePosition current = {0}; current.n < machine_.total_instructions(); ++current.n) {
       if (!wait(control_.fetched[current.slot()], current.phase())) break;
       const Instruction& instruction = control_.slots[current.slot()];
-      const Opcode opcode = instruction.header.opcode;
-      const bool has_weights = Opcode::norm_project_rope <= opcode && opcode <= Opcode::norm_score;
-      if (has_weights && !stream(instruction.as<Rows>(), current)) break;
+      if (instruction.has_product() && !stream(instruction.as<Product>(), current)) break;
       // The next TMA fetch into this slot must not overtake the reads of it.
       sm90::fence_for_tma();
       control_.freed[current.slot()].arrive();
@@ -32,7 +31,6 @@ class Loader {
   }
 
  private:
-  static constexpr u32 PAGES_IN_FLIGHT = 3;  // enough to keep memory busy
   static constexpr int MY_ROWS = PAGE_ROWS / LOADERS;
 
   const Machine& machine_;
@@ -57,40 +55,50 @@ class Loader {
       control_.full[oldest_.page].wait(oldest_.phase);
   }
 
-  CK_DEVICE bool stream(const Rows& rows, QueuePosition current) {
-    const View half = machine_.view(parity_ ? rows.odd : rows.even);
-    const u32 run = rows.run, row_bytes = rows.columns * sizeof(Element);
-    const u32 most = min(PAGES_IN_FLIGHT, pages_), early = min(u32(rows.early_pages), most);
-    u32 pair_in_run = rows.first_pair % run;
-    const u8* next_row = half.at(0, rows.first_pair / run, pair_in_run, 0);
+  CK_DEVICE bool stream(const Product& product, QueuePosition current) {
+    const u32 shift = narrowing<Element>(product.storage);
+    const u32 row_bytes = product.columns * sizeof(Element) >> shift, slice_bytes = SLICE_BYTES >> shift;
+    const View half = machine_.view(parity_ ? product.odd.values : product.even.values);
+    const u32 run = product.run, first_in_run = product.first_pair % run;
+    const u32 most = min(u32(product.most_pages), pages_), early = min(u32(product.early_pages), most);
+    const u8* first_row = half.at(0, product.first_pair / run, first_in_run, 0);
     const i64 stride = half.strides[2], to_next_run = half.strides[1] - (run - 1) * stride;
     // Past the last row a valid row is loaded again and ignored, which saves a branch for each copy.
-    const u8* const spare_row = machine_.view(rows.even).data;
-    for (int left = rows.count; left > 0; left -= PAGE_ROWS) {
-      auto from = tabulate<MY_ROWS>([&](int i) {
-        const u8* const row = LOADERS * i + parity_ < left ? next_row : spare_row;
-        pair_in_run = pair_in_run + 1 == run ? 0 : pair_in_run + 1;
-        next_row += pair_in_run ? stride : to_next_run;
-        return row;
-      });
+    const u8* const spare_row = machine_.view(product.even.values).data;
 #pragma unroll 1
-      for (int bytes_left = row_bytes; bytes_left > 0; bytes_left -= PAGE_ROW_BYTES) {
-        if (!wait(control_.empty[next_.page], next_.phase ^ 1)) return false;
-        // Pages in flight are limited, because saturated memory triples the latency of counters and
-        // activations.
-        await_all_but((control_.releases > current.n ? most : early) - 1);
-        const u32 bytes = min(bytes_left, PAGE_ROW_BYTES);
-        MBarrier& full = control_.full[next_.page];
-        u8* const to = machine_.page(next_.page) + parity_ * PAGE_PITCH;
-        full.arrive_expecting(MY_ROWS * bytes);
-        unrolled<MY_ROWS>([&](int i) {
-          sm90::load_bytes(to + LOADERS * i * PAGE_PITCH, from[i], bytes, full, sm90::Evict::FIRST);
-          from[i] += PAGE_ROW_BYTES;
+    for (int row_left = row_bytes; row_left > 0; row_left -= slice_bytes, first_row += slice_bytes) {
+      const u8* next_row = first_row;
+      u32 pair_in_run = first_in_run;
+#pragma unroll 1
+      for (int left = product.count; left > 0; left -= PAGE_ROWS) {
+        auto from = tabulate<MY_ROWS>([&](int i) {
+          const u8* const row = LOADERS * i + parity_ < left ? next_row : spare_row;
+          pair_in_run = pair_in_run + 1 == run ? 0 : pair_in_run + 1;
+          next_row += pair_in_run ? stride : to_next_run;
+          return row;
         });
-        next_.advance(pages_), ++in_flight_;
+#pragma unroll 1
+        for (int bytes_left = min(row_left, int(slice_bytes)); bytes_left > 0; bytes_left -= PAGE_ROW_BYTES) {
+          if (!wait(control_.empty[next_.page], next_.phase ^ 1)) return false;
+          // Pages in flight are limited, because saturated memory triples the latency of counters and
+          // activations.
+          await_all_but((control_.releases > current.n ? most : early) - 1);
+          fill_page(from, min(bytes_left, PAGE_ROW_BYTES));
+        }
       }
     }
     return true;
+  }
+
+  CK_DEVICE void fill_page(Values<const u8*, MY_ROWS>& from, u32 bytes) {
+    MBarrier& full = control_.full[next_.page];
+    u8* const to = machine_.page(next_.page) + parity_ * PAGE_PITCH;
+    full.arrive_expecting(MY_ROWS * bytes);
+    unrolled<MY_ROWS>([&](int i) {
+      sm90::load_bytes(to + LOADERS * i * PAGE_PITCH, from[i], bytes, full, sm90::Evict::FIRST);
+      from[i] += PAGE_ROW_BYTES;
+    });
+    next_.advance(pages_), ++in_flight_;
   }
 };
 

@@ -18,6 +18,12 @@ struct alignas(16) Instruction {
 
   CK_DEVICE bool has(Flag flag) const { return header.flags & u8(flag); }
 
+  CK_DEVICE bool has_product() const {
+    const Opcode opcode = header.opcode;
+    return (Opcode::norm_project_rope <= opcode && opcode <= Opcode::norm_score) ||
+           opcode == Opcode::norm_gelu;
+  }
+
   template <class Body>
   CK_DEVICE const Body& as() const {
     static_assert(sizeof(Body) <= sizeof(body));
@@ -32,9 +38,10 @@ struct Params {
   u32* counters;  // zeroed before the launch
   // Zeroed before the launch. It holds the idle word, each CTA's verdict, and where each got stuck.
   u32* watch;
-  const u32* stop;  // null, or a word that stops the program before the next iteration
-  u64* times;       // null, or each instruction's start and end time, for a single iteration
-  u32 iterations, first_position;
+  const Sequence* sequences;  // null, or MAX_BATCH of them
+  const u32* stop;            // null, or a word that stops the program before the next iteration
+  u64* times;                 // null, or each instruction's start and end time, for a single iteration
+  u32 iterations;
   u32 tensor_count, scratch_offset, scratch_bytes, pages;
   u32 may_deadlock;  // whether the host reads the verdicts
 };
@@ -43,6 +50,7 @@ struct Control {
   Instruction slots[SLOTS];
   MBarrier fetched[SLOTS], released[SLOTS], freed[SLOTS];
   MBarrier full[MAX_PAGES], empty[MAX_PAGES];
+  Sequence sequences[MAX_BATCH];
   // The CTA's queue. These are in shared memory because attention leaves no register to spare.
   u32 first, count;
   // How many instructions have been released. It only throttles the loaders, so a stale value is harmless.
@@ -110,6 +118,12 @@ struct Machine {
   CK_DEVICE T* row(const LoadStoreIndex& operand, i64 index = 0) const {
     return reinterpret_cast<T*>(view(operand).at(0, 0, index, 0));
   }
+
+  template <class T>
+  CK_DEVICE T* flat(const Flat& operand) const {
+    const Tensor& tensor = tensors[operand.tensor_id];
+    return reinterpret_cast<T*>(tensor.address + u64(operand.index3) * u32(tensor.strides[3]));
+  }
 };
 
 // What an instruction's op is constructed from. The constructor runs before the controller releases the
@@ -121,7 +135,9 @@ struct Context {
   PageCursor& cursor;
   QueuePosition current;
 
-  CK_DEVICE u32 position() const { return machine.params.first_position + current.n / machine.control.count; }
+  CK_DEVICE u32 iteration() const { return current.n / machine.control.count; }
+  CK_DEVICE const Sequence& sequence(u32 index) const { return machine.control.sequences[index]; }
+  CK_DEVICE u32 position(u32 index) const { return sequence(index).position + iteration(); }
 };
 
 }  // namespace ck::vm

@@ -1,143 +1,250 @@
-// GEMV: y = W x, for the rows of W that the loaders stream. x may first be RMS-normalised.
+// y = W x + bias, for the rows of W that the loaders stream, and the x of each sequence of the batch.
+//
+//   for each slice of the columns:
+//     load this warp's part of the slice of every x into registers
+//     for each tile of PAGE_ROWS rows:
+//       sums[warp, sequence, tile] += W[tile, this warp's part] x
+//   y = scale * (sum over warps of sums) + bias
 #pragma once
-#include "core/chunk.cuh"
-#include "core/reduce.cuh"
-#include "sm80/cp_async.cuh"
 #include "sm80/mma.cuh"
-#include "vm/machine.cuh"
+#include "vm/storage.cuh"
+#include "vm/vectors.cuh"
 
 namespace ck::vm {
 
-// The scratch holds, in order: a word or two for each warp to exchange, the vector, and a spare area. That
-// area takes the norm's input first, and the warps' partial sums later.
 template <class Element>
 class Matvec {
  public:
-  static constexpr int EXCHANGE_BYTES = 128;
-
-  // Each thread finishes one pair of rows.
+  // Each thread finishes one pair of rows for its team's sequence.
+  const Team team;
   const u32 pair;
   const bool has_even, has_odd;
 
-  CK_DEVICE Matvec(const Context& context, const Rows& rows)
-      : pair(rows.first_pair + context.consumers.rank),
-        has_even(2 * context.consumers.rank < rows.count),
-        has_odd(2 * context.consumers.rank + 1 < rows.count),
-        context_(context),
-        rows_(rows.count),
-        columns_(rows.columns) {}
-
-  // Starts copying the vector to shared memory. For a norm this is the gain, which normalise() scales in
-  // in_vector.
-  CK_DEVICE void fetch(const Element* from) const { start_copy(vector_, from, row_bytes_); }
-
-  CK_DEVICE void await() const {
-    ptx::cp_async_wait<0>();
-    consumers_.sync();  // Every thread's part of the vector has arrived.
-  }
-
-  CK_DEVICE void normalise(const float* x, float eps) const {
-    start_copy(spare_, x, 4 * columns_);
-    ptx::cp_async_wait<0>();
-    const auto own_chunks = [&](auto use) {
-#pragma unroll 2
-      for (u32 i = consumers_.rank; i < columns_ / 4; i += CONSUMERS)
-        use(i, unpack<float, float>(load_chunk(spare_ + 16 * i)));
+  // Starts to load the gain, the scales and the bias, before the instruction is released.
+  CK_DEVICE Matvec(const Team& team, const Product& product)
+      : team(team),
+        pair(product.first_pair + team.rank),
+        has_even(2 * team.rank < product.count),
+        has_odd(2 * team.rank + 1 < product.count),
+        product_(product),
+        vectors_(team, product) {
+    if (storage_ == Storage::int4) start_copy_of_scales();
+    const auto load = [&]<class T>(Values<T, 2>& to, LoadStoreIndex Rows::* field) {
+      if (has_even) to[0] = *reinterpret_cast<const T*>(row_of(product.even.*field, pair));
+      if (has_odd) to[1] = *reinterpret_cast<const T*>(row_of(product.odd.*field, pair));
     };
-    float squares = 0;
-    own_chunks(
-        [&](u32, auto values) { unrolled<4>([&](int c) { squares = fma(values[c], values[c], squares); }); });
-    float* const by_warp = reinterpret_cast<float*>(context_.machine.scratch);
-    squares = lanes_sum<32>(squares);
-    if (consumers_.lane() == 0) by_warp[consumers_.warp()] = squares;
-    // Every warp's sum is stored, and the parts of the gain that other threads copied have arrived.
-    consumers_.sync();
-
-    squares = 0;
-    unrolled<WARPS>([&](int warp) { squares += by_warp[warp]; });
-    const float scale = rsqrt(squares / columns_ + eps);
-    own_chunks([&](u32 i, auto values) {
-      struct alignas(4 * sizeof(Element)) Four : Values<Element, 4> {};
-      Four& in_vector = reinterpret_cast<Four*>(vector_)[i];
-      Four gains = in_vector;
-      unrolled<4>([&](int c) { gains[c] = narrow<Element>(values[c] * scale * widen(gains[c])); });
-      in_vector = gains;
-    });
-    consumers_.sync();  // The vector is complete, and the spare area is free for the sums.
+    if (storage_ == Storage::int8 || storage_ == Storage::e4m3) load(scales_, &Rows::scales);
+    if (context_.instruction.has(Flag::biased)) load(bias_, &Rows::bias);
   }
 
-  // Returns the dot products of this thread's pair of rows. The warps split K: each takes the same columns of
-  // every page.
-  CK_DEVICE Values<float, 2> multiply() const {
-    const Machine& machine = context_.machine;
-    PageCursor& cursor = context_.cursor;
-    const u32 row = consumers_.lane() / 4,
-              column = consumers_.warp() * WARP_BYTES + consumers_.lane() % 4 * sizeof(Chunk);
-    const u32 pitch = (rows_ + PAGE_ROWS - 1) / PAGE_ROWS * PAGE_ROWS;
-    float* const sums = reinterpret_cast<float*>(spare_);
+  CK_DEVICE Values<float, 2> multiply() {
 #pragma unroll 1
-    for (u32 first = 0; first < rows_; first += PAGE_ROWS) {
-      Values<float, 4> dots[2] = {};
-#pragma unroll 1
-      for (u32 offset = 0; offset < row_bytes_; offset += PAGE_ROW_BYTES) {
-        const auto load = [&](const u8* from, bool is_needed) {
-          return tabulate<STEPS>([&](int step) {
-            Chunk chunk = {};
-            if (is_needed && offset + column + 64 * step < row_bytes_)
-              chunk = load_chunk(from + column + 64 * step);
-            return chunk;
-          });
-        };
-        const auto x = load(vector_ + offset, row < 2 || !is_half<Element>);
-        machine.control.full[cursor.page].wait(cursor.phase);
-        // Rows past the last one produce sums that are never read.
-        const auto weights = load(machine.page(cursor.page) + row * PAGE_PITCH, true);
-        unrolled<STEPS>([&](int step) { add_dots(dots[step % 2], weights[step], x[step], row); });
-        sm90::finish_reads_for_tma();
-        machine.control.empty[cursor.page].arrive(sm90::RELEASING_LANES > 1 || consumers_.lane() == 0);
-        cursor.advance(machine.params.pages);
-      }
-      float sum = (dots[0][0] + dots[0][3]) + (dots[1][0] + dots[1][3]);
-      if constexpr (!is_half<Element>) sum = lanes_sum<4>(sum);
-      if (consumers_.lane() % 4 == 0) sums[consumers_.warp() * pitch + first + row] = sum;
+    for (u32 column = 0; column < columns_; column += Vectors<Element>::SLICE_COLUMNS) {
+      vectors_.acquire(column);
+      team.batch_shift < 3 ? add_slice<1>(column) : add_slice<2>(column);
     }
     consumers_.sync();  // Every warp has stored its partial sums.
 
     Values<float, 2> total = {};
     if (!has_even) return total;
     unrolled<WARPS>([&](int warp) {
-      const float2 part = reinterpret_cast<const float2*>(sums + warp * pitch)[consumers_.rank];
+      const float2 part = reinterpret_cast<const float2*>(sums_of(warp, team.sequence))[team.rank];
       total[0] += part.x, total[1] += part.y;
     });
-    return total;
+    const float unit = storage_ == Storage::int8 || storage_ == Storage::int4 ? INTEGER_UNIT<Element> : 1;
+    return tabulate<2>([&](int i) { return fma(total[i] * (1 / unit), scales_[i], widen(bias_[i])); });
   }
 
  private:
-  static constexpr int WARP_BYTES = PAGE_ROW_BYTES / WARPS, STEPS = WARP_BYTES / 64;
+  // The padding puts the sums of a warp's four sequences in different banks.
+  static constexpr int SUMS_PADDING = PAGE_ROWS, WARP_SUMS = 2 * CONSUMERS + MAX_BATCH * SUMS_PADDING;
+  static_assert(SUMS_OFFSET + WARPS * WARP_SUMS * sizeof(float) <= PANEL_OFFSET);
 
-  const Context& context_;
+  const Product& product_;
+  const Context& context_ = team.context;
   const Consumers& consumers_ = context_.consumers;
-  const u32 rows_, columns_, row_bytes_ = columns_ * sizeof(Element);
-  u8 *const vector_ = context_.machine.scratch + EXCHANGE_BYTES, *const spare_ = vector_ + row_bytes_;
+  const Storage storage_ = is_half<Element> ? product_.storage : Storage::plain;
+  const u32 rows_ = product_.count, columns_ = product_.columns;
+  Vectors<Element> vectors_;
+  Values<float, 2> scales_ = {1, 1};
+  Values<Element, 2> bias_ = {};
 
-  CK_DEVICE void start_copy(u8* to, const void* from, u32 bytes) const {
-#pragma unroll 2
-    for (u32 i = sizeof(Chunk) * consumers_.rank; i < bytes; i += sizeof(Chunk) * CONSUMERS)
-      ptx::cp_async(to + i, static_cast<const u8*>(from) + i);
+  // The warps split the columns of each page. In a step, each quad of lanes reads four chunks of one row.
+  template <Storage STORAGE>
+  struct Steps {
+    static constexpr int NARROWING = narrowing<Element>(STORAGE), ROW_BYTES = SLICE_BYTES >> NARROWING;
+    static constexpr int PAGES = (ROW_BYTES + PAGE_ROW_BYTES - 1) / PAGE_ROW_BYTES;  // of a slice of a tile
+    static constexpr int COUNT = ROW_BYTES / PAGES / WARPS / 64, X_CHUNKS = 1 << NARROWING;
+
+    const u32 first_byte;
+
+    CK_DEVICE explicit Steps(const Consumers& consumers)
+        : first_byte(consumers.warp() * COUNT * 64 + consumers.lane() % 4 * sizeof(Chunk)) {}
+
+    // Where this lane's chunk starts, within the slice.
+    CK_DEVICE u32 column(int page, int step) const {
+      return (first_byte / sizeof(Element) << NARROWING) +
+             ((page * PAGE_ROW_BYTES + step * 64) / sizeof(Element) << NARROWING);
+    }
+  };
+
+  CK_DEVICE const u8* row_of(const LoadStoreIndex& operand, u32 of_pair) const {
+    return context_.machine.view(operand).at(0, of_pair / product_.run, of_pair % product_.run, 0);
+  }
+
+  CK_DEVICE float* sums_of(u32 warp, u32 sequence) const {
+    return reinterpret_cast<float*>(context_.machine.scratch + SUMS_OFFSET) + warp * WARP_SUMS +
+           sequence * (2 * team.size + SUMS_PADDING);
+  }
+
+  // The scales of int4 for one group of columns, with one for each row.
+  CK_DEVICE float* scales_of(u32 group) const {
+    return reinterpret_cast<float*>(vectors_.end_of_panel()) +
+           group * ((rows_ + PAGE_ROWS - 1) / PAGE_ROWS * PAGE_ROWS);
+  }
+
+  CK_DEVICE void start_copy_of_scales() const {
+#pragma unroll 1
+    for (u32 row = consumers_.lane(); row < rows_; row += 32) {
+      const LoadStoreIndex& scales = row % 2 ? product_.odd.scales : product_.even.scales;
+      const u8* const from = row_of(scales, product_.first_pair + row / 2);
+      const i64 stride = context_.machine.tensors[scales.tensor_id].strides[3];
+#pragma unroll 1
+      for (u32 group = consumers_.warp(); group * SCALE_GROUP < columns_; group += WARPS)
+        ptx::cp_async<4>(scales_of(group) + row, from + group * stride);
+    }
     ptx::cp_async_commit();
   }
 
-  // Accumulates w . x into dots[0] + dots[3]. For 16-bit types, the first of a row's four lanes gets the sum
-  // over all four. The MMA's upper 8 rows hold the even words of w and its lower 8 rows the odd words, while
-  // its first two columns hold the even and the odd words of x.
-  static CK_DEVICE void add_dots(Values<float, 4>& dots, const Chunk& w, const Chunk& x, u32 row) {
-    if constexpr (is_half<Element>) {
-      ptx::mma_sync<is_same<Element, bfloat16>>(dots, bit_cast<Values<u32, 4>>(w),
-                                                row % 2 ? x.words[1] : x.words[0],
-                                                row % 2 ? x.words[3] : x.words[2]);
+  // An MMA serves four sequences, and there are FOURS of those.
+  template <int FOURS>
+  CK_DEVICE void add_slice(u32 first) const {
+    if constexpr (!is_half<Element>) {
+      add_slice_by_fma<FOURS>(first);
+    } else if (storage_ == Storage::plain) {
+      add_slice_by_mma<FOURS, Storage::plain>(first);
+    } else if (storage_ == Storage::int8) {
+      add_slice_by_mma<FOURS, Storage::int8>(first);
+    } else if (storage_ == Storage::int4) {
+      add_slice_by_mma<FOURS, Storage::int4>(first);
     } else {
-      unrolled<4>([&](int c) { dots[c % 2 * 3] = fma(w.get<float>(c), x.get<float>(c), dots[c % 2 * 3]); });
+      add_slice_by_mma<FOURS, Storage::e4m3>(first);
     }
+  }
+
+  // The MMA's upper 8 rows hold the even pairs of weights, and its lower 8 rows the odd pairs. Its columns
+  // 2 s and 2 s + 1 hold the even and the odd pairs of sequence s. So lane s of a row's quad finds that
+  // sequence's sum in its accumulators 0 and 3.
+  template <int FOURS, Storage STORAGE>
+  CK_DEVICE void add_slice_by_mma(u32 first) const {
+    using Steps = Steps<STORAGE>;
+    constexpr int PER_PAGE = Steps::COUNT * Steps::X_CHUNKS;
+    const Steps steps(consumers_);
+    const u32 lane = consumers_.lane(), left = columns_ - first;
+    const auto x = tabulate<FOURS>([&](int four) {
+      const u32 sequence = 4 * four + lane / 8;
+      return tabulate<Steps::PAGES * PER_PAGE>([&](int i) {
+        const u32 column = steps.column(i / PER_PAGE, i % PER_PAGE / Steps::X_CHUNKS);
+        Chunk chunk = {};
+        if (sequence >> team.batch_shift == 0 && column < left)
+          chunk = load_chunk(vectors_.at(sequence, first + column) + i % Steps::X_CHUNKS * sizeof(Chunk));
+        return matching_pairs<STORAGE>(chunk, lane / 4 % 2);
+      });
+    });
+    vectors_.release(first);
+
+    for_each_tile<FOURS>(first, [&](Values<float, FOURS>& sums, u32 row) {
+      // For int4 a step is a group, and each has an accumulator of its own.
+      Values<Values<Values<float, 4>, 2>, FOURS> dots = {};
+      Values<float, 2> scales = {1, 1};
+      if constexpr (STORAGE == Storage::int4) {
+        scales = tabulate<2>([&](int step) {
+          const u32 group = first / SCALE_GROUP + 2 * consumers_.warp() + step;
+          return group * SCALE_GROUP < columns_ ? scales_of(group)[row] : 0.f;
+        });
+      }
+      for_each_page(steps, left, [&](int page, const auto& weights) {
+        unrolled<PER_PAGE>([&](int i) {
+          const int step = i % Steps::COUNT, n = i / Steps::COUNT;
+          const Values<u32, 4> pairs = widen_eight<Element, STORAGE>(weights[step], n);
+          unrolled<FOURS>([&](int four) {
+            const Values<u32, 2>& b = x[four][page * PER_PAGE + step * Steps::X_CHUNKS + n];
+            ptx::mma_sync<is_same<Element, bfloat16>>(dots[four][step % 2], pairs, b[0], b[1]);
+          });
+        });
+      });
+      unrolled<FOURS>([&](int four) {
+        unrolled<2>([&](int i) { sums[four] += scales[i] * (dots[four][i][0] + dots[four][i][3]); });
+      });
+    });
+  }
+
+  // Here a lane needs every sequence's x, which is too much for its registers.
+  template <int FOURS>
+  CK_DEVICE void add_slice_by_fma(u32 first) const {
+    using Steps = Steps<Storage::plain>;
+    const Steps steps(consumers_);
+    const u32 left = columns_ - first;
+    for_each_tile<FOURS>(first, [&](Values<float, FOURS>& sums, u32) {
+      Values<Values<float, 2>, 4 * FOURS> dots = {};
+      for_each_page(steps, left, [&](int page, const auto& weights) {
+        unrolled<4 * FOURS>([&](int sequence) {
+          if (FOURS == 1 && sequence >> team.batch_shift) return;
+          unrolled<Steps::COUNT>([&](int step) {
+            Chunk x = {};
+            if (const u32 column = steps.column(page, step); column < left)
+              x = load_chunk(vectors_.at(sequence, first + column));
+            unrolled<4>([&](int c) {
+              dots[sequence][c % 2] += weights[step].template get<float>(c) * x.get<float>(c);
+            });
+          });
+        });
+      });
+      unrolled<4 * FOURS>([&](int sequence) {
+        const float sum = lanes_sum<4>(dots[sequence][0] + dots[sequence][1]);
+        if (consumers_.lane() % 4 == sequence % 4) sums[sequence / 4] += sum;
+      });
+    });
+    vectors_.release(first);
+  }
+
+  // Calls add(sums, row) with this lane's row of each tile, and that row's sums for its sequences. A sum
+  // stays with one lane from slice to slice. Rows past the last one produce sums that are never read.
+  template <int FOURS, class Add>
+  CK_DEVICE void for_each_tile(u32 first, Add add) const {
+    const u32 sequence = consumers_.lane() % 4;
+    const bool exists = sequence >> team.batch_shift == 0;
+    const auto stored =
+        tabulate<FOURS>([&](int four) { return sums_of(consumers_.warp(), 4 * four + sequence); });
+#pragma unroll 1
+    for (u32 tile = 0; tile < rows_; tile += PAGE_ROWS) {
+      const u32 row = tile + consumers_.lane() / 4;
+      auto sums = tabulate<FOURS>([&](int four) { return first && exists ? stored[four][row] : 0.f; });
+      add(sums, row);
+      if (exists) unrolled<FOURS>([&](int four) { stored[four][row] = sums[four]; });
+    }
+  }
+
+  // Calls use(page, chunks) for the pages of one slice of a tile. `left` columns remain from the slice on,
+  // and past those the chunks are zeros.
+  template <class Steps, class Use>
+  CK_DEVICE void for_each_page(const Steps& steps, u32 left, Use use) const {
+    const Machine& machine = context_.machine;
+    PageCursor& cursor = context_.cursor;
+    unrolled<Steps::PAGES>([&](int page) {
+      if (page > 0 && left <= PAGE_ROW_BYTES / sizeof(Element)) return;
+      const u8* const from =
+          machine.page(cursor.page) + consumers_.lane() / 4 * PAGE_PITCH + steps.first_byte;
+      machine.control.full[cursor.page].wait(cursor.phase);
+      use(page, tabulate<Steps::COUNT>([&](int step) {
+            Chunk chunk = {};
+            if (steps.column(page, step) < left) chunk = load_chunk(from + 64 * step);
+            return chunk;
+          }));
+      sm90::finish_reads_for_tma();
+      machine.control.empty[cursor.page].arrive(sm90::RELEASING_LANES > 1 || consumers_.lane() == 0);
+      cursor.advance(machine.params.pages);
+    });
   }
 };
 

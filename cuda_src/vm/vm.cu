@@ -8,14 +8,14 @@
 //     loaders     stream its weights into a ring of pages, without waiting for the release
 //     consumers   decode it, wait for the release, run it, and add 1 to the counter that it signals
 //
-// CK_ELEMENT is the type of a Llama's weights, and of attention on the tensor cores. CK_HEAD_SIZE is the
-// largest head size of that attention, or 0 if there is none.
+// CK_ELEMENT is the type of a model's 16-bit or 32-bit weights, and of attention on the tensor cores.
+// CK_HEAD_SIZE is the largest head size of that attention, or 0 if there is none.
 #include "blocks/attention_partial_fma.cuh"
 #include "blocks/attention_partial_mma.cuh"
 #include "sm80/cp_async.cuh"
 #include "vm/attention.cuh"
 #include "vm/controller.cuh"
-#include "vm/llama.cuh"
+#include "vm/decoder.cuh"
 #include "vm/loader.cuh"
 #include "vm/memory.cuh"
 
@@ -51,13 +51,13 @@ CK_DEVICE bool dispatch(const Context& context, Use use) {
     case Opcode::attention_reduce:
       return use(AttentionReduceOp{context});
     case Opcode::norm_project_rope:
-      return use(NormProjectRopeOp<Element>{context});
     case Opcode::project_add:
-      return use(ProjectAddOp<Element>{context});
     case Opcode::norm_swiglu:
-      return use(NormSwigluOp<Element>{context});
+    case Opcode::norm_gelu:
     case Opcode::norm_score:
-      return use(NormScoreOp<Element>{context});
+      return use(ProductOp<Element>{context});
+    case Opcode::norm_heads_rope:
+      return use(NormHeadsRopeOp<Element>{context});
     case Opcode::next_token:
       return use(NextTokenOp<Element>{context});
     default:
@@ -77,7 +77,7 @@ CK_DEVICE void consume(const Machine& machine) {
     };
     control.fetched[current.slot()].wait(current.phase());
     const Instruction& instruction = control.slots[current.slot()];
-    const bool has_run = dispatch({machine, instruction, consumers, cursor, current}, [&](const auto& op) {
+    const bool has_run = dispatch({machine, instruction, consumers, cursor, current}, [&](auto&& op) {
       control.released[current.slot()].wait(current.phase());
       if (control.halted) return false;
       stamp(0);
@@ -105,6 +105,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) megakernel(const __grid
     control.fetched[i].init(1), control.released[i].init(1);
     control.freed[i].init(FREEING_CONSUMERS + LOADERS);
     if (i < MAX_PAGES) control.full[i].init(LOADERS), control.empty[i].init(WARPS * sm90::RELEASING_LANES);
+    if (i < MAX_BATCH && params.sequences) control.sequences[i] = params.sequences[i];
     if (i == 0) {
       control.first = params.starts[blockIdx.x],
       control.count = params.starts[blockIdx.x + 1] - control.first;

@@ -27,14 +27,11 @@ _spares: weakref.WeakKeyDictionary[LanguageModel, dict[str, _Spare]] = weakref.W
 def choose(name: Any, call: Call, sequences: int) -> str:
     if name not in ("auto", *ENGINES):
         raise ValueError(f"engine must be one of {['auto', *ENGINES]}, got {name!r}")
-    if name == "megakernel" and (reason := megakernel.unsupported_reason(call.model)):
+    if name == "megakernel" and (reason := megakernel.unsupported_reason(call)):
         raise ValueError(f'the engine "megakernel" cannot run this model: {reason}')
     if name != "auto":
         return str(name)
-    # On the host the VM is interpreted. A second round of it takes longer than one larger batch of the operators.
-    if call.model._device is None or sequences > megakernel.MegakernelEngine.max_sequences:
-        return "ops"
-    return "ops" if megakernel.unsupported_reason(call.model) else "megakernel"
+    return "megakernel" if megakernel.is_fastest(call, sequences) else "ops"
 
 
 def take(name: str, call: Call, lengths: Sequence[int]) -> Engine:

@@ -1,150 +1,202 @@
-"""The engine that decodes on the VM: one program computes a token, and the kernel repeats it without the host."""
+"""The engine that decodes on the VM: a program computes a token for each sequence, and the kernel repeats it."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from cukern._base import FLOAT32, FLOAT64
-from cukern._cuda import CHUNK_BYTES, ceil_div, runtime
-from cukern._dispatch import Array, placement
-from cukern._generate import kv_cache
-from cukern._generate.protocols import LanguageModel, LlamaLayout, Params, Sampling
-from cukern._ops import memory, shapes
-from cukern._vm import attention, cuda, linker, llama, machine
+from cukern._base import FLOAT32, FLOAT64, INT64, UINT64
+from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, ceil_div, runtime
+from cukern._dispatch import Array, checks, placement
+from cukern._generate import kv_cache, megakernel_weights
+from cukern._generate.layout import Layer, Module
+from cukern._generate.protocols import Batch, Call
+from cukern._ops import memory
+from cukern._ops.elementwise.api import add
+from cukern._ops.index.api import embedding
+from cukern._vm import attention, cuda, decoder, isa, linker, machine
 from cukern._vm.builder import Builder
-from cukern._vm.isa import Flag, Level
+from cukern._vm.isa import CONSTANTS, Flag, Level, Storage
 from cukern._vm.machine import Machine
 
-_INT8, _INT32 = np.dtype(np.int8), np.dtype(np.int32)
+_INT8, _UINT8, _INT32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int32)
 _TOKENS_PER_LAUNCH = 256  # keeps each launch too short to trigger a display's watchdog
 # Up to this many keys, one SM per KV head beats flash-decoding, which splits the keys over all SMs and then reduces.
 _UNSPLIT_KEYS = 512
 _ATTENTION_WARPS = 4  # each warp's K/V stages take shared memory away from the ring of weight pages
-# How many pages of weights the loader may have in flight while an instruction still waits for its inputs. Around
-# attention, latency sets the time, and the ring fills even at the slower pace.
-_BRISK, _SLOW = 2, 1
-_SPARE_CACHE_BYTES = 256 * 2**20
-_spare_engines: WeakKeyDictionary[LanguageModel, "MegakernelEngine"] = WeakKeyDictionary()
+# How many pages of weights the loaders may have in flight while an instruction still waits for its inputs, and after
+# that. Around attention, latency sets the time, and the ring fills even at the slower pace.
+_BRISK, _SLOW, _PAGES_IN_FLIGHT = 2, 1, 3
+_PANEL_BYTES: int = CONSTANTS.LEAST_PANEL_BYTES  # or more, if attention needs that much scratch anyway
 
 
-def unsupported_reason(model: LanguageModel) -> str | None:
-    config = model.config
-    if model._llama is None:
-        return f"it takes only a Llama, and the model is a {type(model).__name__}"
+def unsupported_reason(call: Call) -> str | None:
+    model, limits = call.model, call.limits
+    config, layout = model.config, model._layout
+    if layout is None:
+        return "it takes neither experts nor any activation but SwiGLU and GELU"
     if model.dtype == FLOAT64:
         return "it takes float32, bfloat16 and float16, and the model is float64"
+    cuts = {"top_k": 0 < limits.top_k < config.vocab, "top_p": limits.top_p < 1, "min_p": limits.min_p > 0}
+    if limits.temperature > 0 and (names := [name for name, is_set in cuts.items() if is_set]):
+        return f"it never holds a whole row of logits, which {' and '.join(names)} would need"
     widths = {"hidden_size": config.hidden, "intermediate_size": config.intermediate}
     widths["num_attention_heads x head_dim"] = config.heads * config.head_size
     for name, width in widths.items():
         if width % (unit := CHUNK_BYTES // model.dtype.itemsize):
             return f"it needs {name} to be a multiple of {unit}, and that is {width}"
-    if model._device is None:
-        return None
-    scratch = llama.most_scratch_bytes(config.hidden, max(widths.values()), model.dtype.itemsize)
+    if config.head_size % 2:
+        return f"it needs an even head_dim, and that is {config.head_size}"
+    if layout.layers[0].head_norms and config.head_size > CONSTANTS.MAX_NORMED_HEAD:
+        return f"it normalises heads of up to {CONSTANTS.MAX_NORMED_HEAD}, and head_dim is {config.head_size}"
+    if (reason := megakernel_weights.unsupported_reason(call.params, layout, model.dtype)) or model._device is None:
+        return reason
+    has_int4 = Storage.int4 in map(megakernel_weights.storage_of, call.params.values())
+    scratch = decoder.most_scratch_bytes(max(widths.values()), has_int4)
     return cuda.unsupported_reason(runtime.gpu(model._device), scratch)
 
 
-@contextmanager
-def lend(model: LanguageModel, capacity: int) -> Iterator["MegakernelEngine"]:
-    """Building a program takes as long as decoding dozens of tokens, so an engine with a small cache is reused."""
-    params = model._checked_params()
-    engine = _spare_engines.pop(model, None)  # removed while in use, so that no other thread takes it
-    if engine is None or not engine.suits(params, capacity):
-        engine = MegakernelEngine(model, ceil_div(capacity, _UNSPLIT_KEYS) * _UNSPLIT_KEYS)
-    yield engine
-    if engine.suits(params, capacity) and engine.cache.nbytes <= _SPARE_CACHE_BYTES:
-        _spare_engines[model] = engine
+def is_fastest(call: Call, sequences: int) -> bool:
+    """On the host the VM is interpreted. A second round of it takes longer than one larger batch of the operators."""
+    return call.model._device is not None and sequences <= CONSTANTS.MAX_BATCH and not unsupported_reason(call)
 
 
 class MegakernelEngine:
-    def __init__(self, model: LanguageModel, capacity: int) -> None:
-        assert model._llama is not None
-        self._config, self._device, self._layout, config = model.config, model._device, model._llama, model.config
-        self._params = _stacked(model._checked_params(), self._layout)
-        self.cache = kv_cache.empty(model, capacity)
-        angles = np.arange(capacity)[:, None] * self._layout.frequencies
-        rotations = np.stack([np.cos(angles), np.sin(angles)], -1).astype(FLOAT32).reshape(capacity, -1)
-        self._rotations = placement.move(rotations, self._device)
-        self._x, self._tokens = self._empty(FLOAT32, config.hidden), self._empty(_INT32, capacity)
-        self._is_end, self._stop = self._empty(_INT8, config.vocab), self._empty(_INT32, 1)
-        self._temperature, self._seed = self._empty(FLOAT32, 1), self._empty(_INT32, 2)
-        self._machines: dict[int, Machine] = {}  # by the number of splits of the keys
+    """Each sequence has one page of the cache, so its keys are contiguous."""
 
-    def suits(self, params: Params, capacity: int) -> bool:
-        """Programs hold addresses, so an engine can be reused only if it reads these arrays and not copies of them."""
-        return capacity <= len(self._tokens) and all(x is self._params[name] for name, x in params.items())
+    max_sequences: int = CONSTANTS.MAX_BATCH
 
-    def decode(self, token: int, position: int, count: int, sampling: Sampling, end_ids: tuple[int, ...]) -> Array:
-        self._start(token, sampling, end_ids)
-        first, stop = position, position + count
-        while first < stop:
-            last = min(first + _TOKENS_PER_LAUNCH, stop if first >= _UNSPLIT_KEYS else min(stop, _UNSPLIT_KEYS))
-            self._machine(first).run(last - first, first, self._stop)
-            first = last
-        tokens = placement.asnumpy(self._tokens[position:stop]).astype(np.int64)
-        ends = np.flatnonzero(np.isin(tokens, end_ids))
-        return tokens[: ends[0] + 1] if len(ends) else tokens
+    def __init__(self, call: Call, lengths: Sequence[int]) -> None:
+        model, rows = call.model, self.max_sequences
+        assert model._layout is not None
+        self._config, self._device, self._layout = model.config, model._device, model._layout
+        self._weights, self._has_stale_copies = megakernel_weights.Weights(call.params, self._layout), True
+        capacity = ceil_div(max(lengths), _UNSPLIT_KEYS) * _UNSPLIT_KEYS
+        self._rotations = None
+        if self._layout.rotations:
+            table = np.stack(self._layout.rotations(capacity), -1).astype(FLOAT32)
+            self._rotations = placement.move(table, self._device)
+        self._x = self._empty(FLOAT32, rows, self._config.hidden)
+        self._tokens, self._stop = self._empty(_INT32, rows, _TOKENS_PER_LAUNCH), self._empty(_INT32, 1)
+        self.seen, self._is_end = self._empty(_UINT8, rows, self._config.vocab), self._empty(_INT8, self._config.vocab)
+        self._end_ids: tuple[int, ...] | None = None  # those that `_is_end` marks
+        self.cache = kv_cache.allocate(model, capacity, 1, min(len(lengths), rows))
+        self._machines: dict[tuple[int, int], Machine] = {}  # by the batch size and the number of splits of the keys
 
-    def _start(self, token: int, sampling: Sampling, end_ids: tuple[int, ...]) -> None:
-        is_end = np.zeros(self._config.vocab, _INT8)
-        is_end[list(end_ids)] = 1
-        temperature, seed = np.array([sampling.temperature], FLOAT32), np.array([sampling.seed], np.uint64).view(_INT32)
-        for target, values in ((self._is_end, is_end), (self._temperature, temperature), (self._seed, seed)):
-            memory.copyto(target, placement.move(values, self._device))
+    @property
+    def nbytes(self) -> int:
+        return int(self.cache.nbytes) + self._weights.copied_bytes
+
+    def suits(self, call: Call, lengths: Sequence[int]) -> bool:
+        self._has_stale_copies = True  # between calls, the weights may have been changed in place
+        pages = min(len(lengths), self.max_sequences)
+        return max(lengths) <= kv_cache.page_size(self.cache) and pages <= kv_cache.page_count(self.cache)
+
+    def decode(self, call: Call, batch: Batch, steps: int) -> Array:
+        """One launch, which stops as soon as any sequence ends."""
+        last = int(batch.positions.max())
+        steps = min(steps, _TOKENS_PER_LAUNCH, _UNSPLIT_KEYS - last if last < _UNSPLIT_KEYS else steps)
+        program, sequences = self._start(call, batch)
+        program.run(steps, sequences, self._stop)
+        tokens = placement.asnumpy(self._tokens)[: len(batch.tokens), :steps].astype(INT64)
+        ends = np.flatnonzero(np.isin(tokens, call.end_ids).any(0))
+        return tokens[:, : ends[0] + 1] if len(ends) else tokens
+
+    def _start(self, call: Call, batch: Batch) -> tuple[Machine, Array]:
+        """Sets up the first step. Returns its program, and the bytes of its Sequence records."""
+        if self._has_stale_copies:
+            self._weights.fill_copies(call.params)
+            self._has_stale_copies = False
+        if self._end_ids != call.end_ids:
+            is_end = np.zeros(self._config.vocab, _INT8)
+            is_end[list(call.end_ids)] = 1
+            memory.copyto(self._is_end, placement.move(is_end, self._device))
+            self._end_ids = call.end_ids
         memory.fill(self._stop, 0)
-        memory.copyto(self._x, self._params[self._layout.embedding][token])
 
-    def _machine(self, position: int) -> Machine:
-        splits = 1 if position < _UNSPLIT_KEYS else max(machine.default_sms(self._device) // self._config.kv_heads, 1)
-        if splits not in self._machines:
-            self._machines[splits] = self._build(splits)
-        return self._machines[splits]
+        # A batch is filled up to a power of two with repeats, which write the same values to the same places.
+        size, rows = 1 << (len(batch.tokens) - 1).bit_length(), np.arange(self.max_sequences) % len(batch.tokens)
+        batch = Batch(*(each[rows] for each in batch))
+        with checks.checks(False):
+            fed, x = placement.move(np.stack([batch.tokens, batch.positions]), self._device), self._x
+            memory.copyto(x, embedding(fed[0], self._weights.plain(self._layout.embedding)))
+            if self._layout.position_embedding:
+                add(x, embedding(fed[1], self._weights.plain(self._layout.position_embedding)), out=x)
+        sequences = np.zeros(self.max_sequences, isa.STRUCTS["Sequence"])
+        places = {"position": batch.positions, "page": batch.page_table[:, 0], "slot": batch.slots}
+        settings = {"temperature": call.limits.temperature, "repetition_penalty": call.limits.repetition_penalty}
+        isa.assign(sequences, {"seed": batch.seeds.view(UINT64), **places, **settings})
+        return self._machine(size, int(batch.positions.max())), placement.move(sequences.view(_UINT8), self._device)
+
+    def _machine(self, size: int, position: int) -> Machine:
+        spread = machine.default_sms(self._device) // (size * self._config.kv_heads)
+        key = size, 1 if position < _UNSPLIT_KEYS else max(spread, 1)
+        if key not in self._machines:
+            self._machines[key] = self._build(*key)
+        return self._machines[key]
 
     def _empty(self, dtype: Any, *shape: int) -> Array:
         return placement.empty(shape, dtype, self._device)
 
-    def _build(self, splits: int) -> Machine:
-        config, params, x, builder = self._config, self._params, self._x, Builder()
+    def _build(self, size: int, splits: int) -> Machine:
+        config, layout, weights, builder = self._config, self._layout, self._weights, Builder()
         builder.device, builder.sms = self._device, machine.default_sms(self._device)
-        q, attended = (self._empty(self.cache.dtype, 1, 1, config.heads, config.head_size) for _ in range(2))
-        gated = self._empty(self.cache.dtype, config.intermediate)
-        for names, cache in zip(self._layout.layers, self.cache, strict=True):
-            attention_norm, w_q, w_k, w_v, w_o, mlp_norm, gate, up, down = (params[name] for name in names)
-            keys, values = cache.swapaxes(1, 2)
-            projections = [
-                llama.Projection(w_q, q[0], Flag.rotates),
-                llama.Projection(w_k, keys, Flag.rotates | Flag.at_position),
-                llama.Projection(w_v, values, Flag.at_position),
-            ]
-            llama.norm_project_rope(builder, self._norm(attention_norm), projections, self._rotations, _BRISK)
-            inputs = attention.Inputs(
-                q, keys[None], values[None], 1 / math.sqrt(config.head_size), range(len(keys)), Flag.at_position
+        x, seen, dtype = self._x[:size], self.seen.view(_INT8), self.cache.dtype
+        q, attended, raw_q = (builder.scratch((size, 1, config.heads, config.head_size), dtype) for _ in range(3))
+        raw_k = builder.scratch((size, 1, config.kv_heads, config.head_size), dtype)
+        hidden = builder.scratch((size, config.intermediate), dtype)
+        brisk, slow = (decoder.Pace(early, _PAGES_IN_FLIGHT, self._panel_bytes()) for early in (_BRISK, _SLOW))
+
+        def normed(norm: Module) -> decoder.Input:
+            return decoder.Input(x, weights.plain(norm.weight), weights.plain(norm.bias), config.norm_eps)
+
+        def project_qkv(layer: Layer, keys: Array, values: Array) -> None:
+            w_q, w_k, w_v = self._qkv(layer)
+            rotates = Flag.rotates if layout.rotations else 0
+            to_q, to_k = decoder.Heads(q, rotates), decoder.Heads(keys, rotates | Flag.at_position)
+            # A head's rows are spread over several SMs, so its norm takes a step of its own.
+            first = (decoder.Heads(raw_q, 0), decoder.Heads(raw_k, 0)) if layer.head_norms else (to_q, to_k)
+            outs = *first, decoder.Heads(values, Flag.at_position)
+            decoder.norm_project_rope(
+                builder, normed(layer.attention_norm), (w_q, w_k, w_v), outs, self._rotations, brisk
             )
-            attention.attend(builder, attention.Results(attended, None), inputs, splits, warps=_ATTENTION_WARPS)
-            llama.project_add(builder, x, w_o, attended.reshape(-1), _SLOW)
-            llama.norm_swiglu(builder, gated, self._norm(mlp_norm), gate, up, _SLOW)
-            llama.project_add(builder, x, down, gated, _BRISK)
-        embedding, head = params[self._layout.embedding], params[self._layout.head]
-        norm = self._norm(params[self._layout.final_norm])
-        candidates = llama.norm_score(builder, norm, head, self._temperature, self._seed, _BRISK)
-        llama.next_token(builder, candidates, embedding, self._is_end, tokens=self._tokens, x=x, stop=self._stop)
+            if layer.head_norms:
+                gains = [weights.plain(name) for name in layer.head_norms]
+                decoder.norm_heads_rope(builder, (raw_q, raw_k), gains, config.norm_eps, (to_q, to_k), self._rotations)
+
+        for layer, (keys, values) in zip(layout.layers, kv_cache.by_layer(self.cache), strict=True):
+            project_qkv(layer, keys, values)
+            window = min(layer.window or keys.shape[1], keys.shape[1])
+            scale = 1 / math.sqrt(config.head_size) if layer.scale is None else layer.scale
+            inputs = attention.Inputs(q, keys, values, scale, range(window), Flag.at_position)
+            own_splits = splits if window > _UNSPLIT_KEYS else 1
+            attention.attend(builder, attention.Results(attended, None), inputs, own_splits, warps=_ATTENTION_WARPS)
+            decoder.project_add(builder, x, weights.matrix(layer.out), attended.reshape(size, -1), slow)
+            given, up = normed(layer.mlp_norm), weights.matrix(layer.up)
+            if layer.gate:
+                decoder.norm_swiglu(builder, hidden, given, weights.matrix(layer.gate), up, slow)
+            else:
+                decoder.norm_gelu(builder, hidden, given, up, layout.activation == "tanh_gelu", slow)
+            decoder.project_add(builder, x, weights.matrix(layer.down), hidden, brisk)
+        head = weights.matrix(Module(layout.head))
+        candidates = decoder.norm_score(builder, normed(layout.final_norm), head, seen, brisk)
+        tables = weights.plain(layout.embedding), weights.plain(layout.position_embedding)
+        decoder.next_token(builder, candidates, *tables, self._is_end, self._stop, tokens=self._tokens, x=x, seen=seen)
         builder.sync(Level.grid)
         return Machine(linker.link(builder, builder.sms))
 
-    def _norm(self, gain: Array) -> llama.Norm:
-        return llama.Norm(self._x, gain, self._config.norm_eps)
+    def _qkv(self, layer: Layer) -> list[decoder.Matrix]:
+        matrices, config = [self._weights.matrix(each) for each in layer.qkv], self._config
+        if len(matrices) == 3:
+            return matrices
+        keys, values = (config.head_size * (config.heads + i * config.kv_heads) for i in range(2))
+        return [matrices[0].map(itemgetter(rows)) for rows in (slice(keys), slice(keys, values), slice(values, None))]
 
-
-def _stacked(params: Params, layout: LlamaLayout) -> Params:
-    """Copies weights as needed, so that each kind is contiguous, aligned and in one allocation for all layers."""
-    result, singles = dict(params), {(layout.embedding,), (layout.final_norm,), (layout.head,)}
-    for names in (*zip(*layout.layers, strict=True), *singles):
-        arrays = [params[name] for name in names]
-        is_plain = all(x.flags.c_contiguous and placement.address(x) % CHUNK_BYTES == 0 for x in arrays)
-        if not is_plain or len(set(map(placement.allocation, arrays))) > 1:
-            result |= zip(names, shapes.stack(arrays), strict=True)
-    return result
+    def _panel_bytes(self) -> int:
+        """Attention over wide heads takes twice the scratch, which the products may as well use."""
+        if self._device is None or self.cache.itemsize == 4 or not 64 < self._config.head_size <= 128:
+            return _PANEL_BYTES
+        has_room = runtime.gpu(self._device).shared_bytes >= HOPPER_SHARED_BYTES
+        return max(_PANEL_BYTES, 2 * CONSTANTS.LEAST_PANEL_BYTES * has_room)

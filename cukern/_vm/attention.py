@@ -32,7 +32,7 @@ class Results(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """q, k and v have four axes."""
+    """q, k and v have four axes. With Flag.at_position, k and v are pages, and `keys` counts from a window's start."""
 
     q: Array
     k: Array
@@ -86,7 +86,7 @@ def attend(
         first_row=row_tile * rows,
         first_column=column_tile * _COLUMNS,
         q_len=q_len,
-        kv_len=k.shape[1],
+        kv_len=inputs.keys.stop if inputs.flags & Flag.at_position else k.shape[1],
         size=k.shape[3],
         v_size=size,
         first_key=inputs.keys.start,
@@ -168,8 +168,11 @@ def _tile_rows(flags: int) -> int:
     return _TENSOR_CORE_ROWS if flags & Flag.tensor_cores else _GENERAL_ROWS
 
 
-def _interpret_partial(host: HostMemory, flags: Any, body: Any, position: int) -> None:
-    kv_len, group = position + 1 if Flag.at_position in flags else body.kv_len, body.group.value
+def _interpret_partial(host: HostMemory, flags: Any, body: Any, iteration: isa.Iteration) -> None:
+    page, stored = body.sequence, body.kv_len
+    if Flag.at_position in flags:
+        page, stored = iteration.page(body.sequence), iteration.position(body.sequence) + 1
+    kv_len, group = min(stored, body.kv_len), body.group.value
     stop = min(body.stop_key, kv_len)
     share = ceil_div(ceil_div(max(stop - body.first_key, 1), CONSTANTS.SPLIT_KEYS), body.splits) * CONSTANTS.SPLIT_KEYS
     begin = body.first_key + body.split * share
@@ -180,8 +183,9 @@ def _interpret_partial(host: HostMemory, flags: Any, body: Any, position: int) -
     columns = slice(body.first_column, body.first_column + _COLUMNS)
 
     q = host.view(body.q, body.sequence + 1, body.q_len, heads, body.size)[-1:, queries, -group:]
-    k = host.view(body.k, body.sequence + 1, kv_len, body.kv_head + 1, body.size)[-1:, begin:end, -1:]
-    v = host.view(body.v, body.sequence + 1, kv_len, body.kv_head + 1, body.v_size)[-1:, begin:end, -1:, columns]
+    keys = slice(stored - kv_len + begin, stored - kv_len + end)
+    k = host.view(body.k, page + 1, stored, body.kv_head + 1, body.size)[-1:, keys, -1:]
+    v = host.view(body.v, page + 1, stored, body.kv_head + 1, body.v_size)[-1:, keys, -1:, columns]
     # The reference aligns its last query with its last key, so the mask's right edge is shifted to match.
     right = kv_len - end - (body.q_len - queries.stop) if Flag.causal in flags else None
     options = Options(body.scale, softcap=None, left=None, right=right, return_lse=True)
@@ -194,7 +198,7 @@ def _interpret_partial(host: HostMemory, flags: Any, body: Any, position: int) -
         host.view(body.lse, body.slot + 1, heads, body.q_len)[-1, to_head, query] = lse[0, head, query - queries.start]
 
 
-def _interpret_reduce(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+def _interpret_reduce(host: HostMemory, flags: Any, body: Any, iteration: isa.Iteration) -> None:
     rows = body.sequences, body.q_len, body.heads
     sequence, query, head, part = np.unravel_index(np.arange(body.first_merge, body.stop_merge), (*rows, body.parts))
     slots, slot = body.partials * body.sequences, np.arange(body.partials)[:, None] * body.sequences + sequence

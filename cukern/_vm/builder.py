@@ -80,11 +80,16 @@ class Builder:
         start, self._slab_used = self._slab_used, self._slab_used + room
         return self._slab[start : start + size].view(dtype).reshape(shape)
 
-    def loads(self, **arrays: Array) -> dict[str, Array]:
-        return {name: self.operand(x, Operation.load) for name, x in arrays.items()}
+    def loads(self, **arrays: Array | None) -> dict[str, Array]:
+        return {name: self.operand(x, Operation.load) for name, x in arrays.items() if x is not None}
 
     def stores(self, **arrays: Array | None) -> dict[str, Array]:
         return {name: self.operand(x, Operation.store) for name, x in arrays.items() if x is not None}
+
+    def flats(self, operation: Any, **arrays: Array | None) -> dict[str, Any]:
+        """The fields of a Flat for each array, which must be contiguous."""
+        whole = {name: self.operand(x.reshape(-1), operation) for name, x in arrays.items() if x is not None}
+        return {name: {field: x[field] for field in isa.STRUCTS["Flat"].names} for name, x in whole.items()}
 
     def operand(self, x: Array, operation: Any) -> Array:
         """A LoadStoreIndex for the step that is being made, which will wait as that operation on `x` requires."""
@@ -107,11 +112,14 @@ class Builder:
         if 0 not in view.shape:
             self._accesses += (Access.of(view, operation),)
 
-    def add(self, parts: Sequence[Array], sm: int | None = None) -> None:
-        """Ends the step that is being made, given its instructions. Without `sm` they go to the SMs round robin."""
+    def add(self, parts: Sequence[Array], sm: int | None = None, groups: Array | None = None) -> None:
+        """Ends the step that is being made, given its instructions.
+
+        Without `sm` they go to the SMs round robin: one by one, or in the groups that `groups` numbers them with.
+        """
         instructions = isa.concatenate(parts)
         if sm is None:
-            sms = (self._next_sm + np.arange(len(instructions))) % self.sms
+            sms = (self._next_sm + (np.arange(len(instructions)) if groups is None else groups)) % self.sms
             self._next_sm = int(sms[-1]) + 1
         else:
             sms = np.full(len(instructions), sm)

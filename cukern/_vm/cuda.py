@@ -95,7 +95,7 @@ def _planned_launch(executable: Executable, gpu: Gpu) -> Callable[..., None]:
     grid = Grid(executable.sms, _THREADS, shared_bytes=shared.size, cooperative=True)
     tensors_offset = executable.instructions.nbytes
 
-    def launch(tables: Array, state: Array, iterations: int, first_position: int, stop: Array, times: Array) -> None:
+    def launch(tables: Array, state: Array, iterations: int, sequences: Array, stop: Array, times: Array) -> None:
         steps.clear(state)
         KERNEL.launch(
             grid,
@@ -108,7 +108,7 @@ def _planned_launch(executable: Executable, gpu: Gpu) -> Callable[..., None]:
             stop=stop,
             times=times,
             iterations=iterations,
-            first_position=first_position,
+            sequences=sequences,
             tensor_count=tensors,
             **shared._asdict(),
             may_deadlock=can_deadlock,
@@ -136,19 +136,19 @@ class Launcher:
             runtime.synchronize_stream(runtime.current_stream())  # a later run may be on another stream
 
     def run(
-        self, iterations: int = 1, first_position: int = 0, stop: Array | None = None, times: Array | None = None
+        self, iterations: int = 1, sequences: Array | None = None, stop: Array | None = None, times: Array | None = None
     ) -> None:
         """One launch, on the current stream. A program that repeats must end with a SYNC of the grid.
 
-        Iteration n runs at `first_position` + n, unless the int32 `stop` is set by then.
+        `sequences` has the bytes of MAX_BATCH Sequence records. No iteration starts once the int32 `stop` is set.
         """
         with runtime.on_device(self._device):
             if self._executable.can_deadlock and runtime.is_capturing(self._device):
                 raise ValueError("a program with a barrier made by hand cannot be captured: its outcome is read back")
             if graph := graphs.recording():
-                graph.use([*self._executable.arrays, self._tables, self._state, stop, times])
+                graph.use([*self._executable.arrays, self._tables, self._state, sequences, stop, times])
             runtime.wait_for(map(runtime.mark, self._peers))
-            self._launch(self._tables, self._state, iterations, first_position, stop, times)
+            self._launch(self._tables, self._state, iterations, sequences, stop, times)
             for peer in self._peers:
                 done = runtime.mark(self._device)
                 with runtime.on_device(peer):
@@ -160,9 +160,9 @@ class Launcher:
             if stuck := stuck_at[verdicts != CONSTANTS.FINISHED].tolist():
                 raise listing.deadlock(self._executable, stuck, counts.tolist())
 
-    def times(self, position: int = 0) -> Array:
+    def times(self, sequences: Array | None = None) -> Array:
         """Runs one iteration. Returns each instruction's start and end in seconds, from the first start."""
         stamps = placement.empty((len(self._executable.instructions), 2), UINT64, self._device)
-        self.run(1, position, times=stamps)
+        self.run(1, sequences, times=stamps)
         stamps = placement.asnumpy(stamps)
         return (stamps - stamps.min(initial=2**64 - 1)) * 1e-9

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from cukern._dispatch import Array
-from cukern._vm import attention, isa, listing, llama, memory
-from cukern._vm.isa import CONSTANTS, Condition, Opcode
+from cukern._vm import attention, decoder_effects, isa, listing, memory
+from cukern._vm.isa import CONSTANTS, Condition, Iteration, Opcode
 from cukern._vm.linker import Executable
 from cukern._vm.operands import HostMemory
 
@@ -20,12 +20,12 @@ _TESTS: dict[Any, Callable[[int, int], bool]] = {
     Condition.less: operator.lt,
     Condition.at_least: operator.ge,
 }
-_EFFECTS: dict[Any, Callable[[HostMemory, Any, Any, int], None]] = {
+_EFFECTS: dict[Any, Callable[[HostMemory, Any, Any, Iteration], None]] = {
     Opcode.barrier: lambda *_: None,
     Opcode.sync: lambda *_: None,
     **memory.EFFECTS,
     **attention.EFFECTS,
-    **llama.EFFECTS,
+    **decoder_effects.EFFECTS,
 }
 
 
@@ -35,20 +35,21 @@ class Interpreter:
         self._decoded = [isa.decode(each) for each in executable.instructions]
 
     def run(
-        self, iterations: int = 1, first_position: int = 0, stop: Array | None = None, choose: Choose = min
+        self, iterations: int = 1, sequences: Array | None = None, stop: Array | None = None, choose: Choose = min
     ) -> None:
         """See `cuda.Launcher.run`. `choose` picks the next of the SMs that can go on."""
         counts = [0] * self._executable.counters
-        for iteration in range(iterations):
+        for number in range(iterations):
             if stop is not None and stop.any():
                 return
-            self._iteration(iteration, first_position + iteration, counts, choose)
+            self._iteration(number, sequences, counts, choose)
 
-    def times(self, position: int = 0) -> Array:
+    def times(self, sequences: Array | None = None) -> Array:
         """Runs once. Returns each instruction's start and end in seconds, as if the SMs had run side by side."""
-        return self._iteration(0, position, [0] * self._executable.counters, min)
+        return self._iteration(0, sequences, [0] * self._executable.counters, min)
 
-    def _iteration(self, iteration: int, position: int, counts: list[int], choose: Choose) -> Array:
+    def _iteration(self, number: int, sequences: Array | None, counts: list[int], choose: Choose) -> Array:
+        iteration = Iteration(number, None if sequences is None else sequences.view(isa.STRUCTS["Sequence"]))
         starts = self._executable.starts.tolist()
         heads = {sm: starts[sm] for sm in range(self._executable.sms) if starts[sm] < starts[sm + 1]}
         times = np.zeros((len(self._decoded), 2))
@@ -67,7 +68,7 @@ class Interpreter:
         def can_start(i: int) -> bool:
             wait = self._decoded[i][0].wait
             return wait.barrier_id == CONSTANTS.NO_COUNTER or _TESTS[wait.condition](
-                counts[wait.barrier_id], wait.expected_count * (iteration + 1)
+                counts[wait.barrier_id], wait.expected_count * (number + 1)
             )
 
         for i in heads.values():
@@ -79,7 +80,7 @@ class Interpreter:
             header, body = self._decoded[i]
             began = time.perf_counter()
             with np.errstate(all="ignore"):  # a GPU does not warn either
-                _EFFECTS[header.opcode](self._memory, header.flags, body, position)
+                _EFFECTS[header.opcode](self._memory, header.flags, body, iteration)
             start = max(times[i, 0], signalled_at[header.wait.barrier_id])
             times[i] = start, start + time.perf_counter() - began
             signal(header.signal, times[i, 1])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import IntEnum, IntFlag
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,7 @@ STRUCTS = {name: _dtype(kind) for name, kind in _DECLARED.items() if isinstance(
 Opcode, Flag, Condition, Level, Format, Operation = (
     ENUMS[name] for name in ("Opcode", "Flag", "Condition", "Level", "Format", "Operation")
 )
+Storage, Norm = ENUMS["Storage"], ENUMS["Norm"]
 BODIES = {opcode: STRUCTS[opcode.name.title().replace("_", "")] for opcode in Opcode if opcode != Opcode.barrier}
 BODIES[Opcode.barrier] = np.dtype([])
 
@@ -41,6 +42,19 @@ _DIVISOR = params.struct("core/divisor.cuh", "WideDivisor")
 _DIVISOR_DTYPE = _dtype(_DIVISOR.layout)
 _HEADER = STRUCTS["Header"]
 INSTRUCTION = np.dtype([("header", _HEADER), ("body", "u1", CONSTANTS.INSTRUCTION_BYTES - _HEADER.itemsize)])
+
+
+class Iteration(NamedTuple):
+    """One pass of a launch through its program."""
+
+    number: int
+    sequences: Array  # the launch's Sequence records, if it has any
+
+    def position(self, sequence: int) -> int:
+        return int(self.sequences["position"][sequence]) + self.number
+
+    def page(self, sequence: int) -> int:
+        return int(self.sequences["page"][sequence])
 
 
 def wait(counter: int, count: int, condition: Any = Condition.at_least) -> dict[str, int]:

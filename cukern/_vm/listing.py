@@ -53,8 +53,8 @@ def line(instruction: Array) -> str:
 
 def _fields(struct: SimpleNamespace) -> Iterator[str]:
     for name, value in vars(struct).items():
-        if hasattr(value, "tensor_id"):  # a LoadStoreIndex
-            index = f"{value.index0},{value.index1},{value.index2},{value.index3}"
+        if hasattr(value, "tensor_id"):  # a LoadStoreIndex or a Flat
+            index = ",".join(str(number) for field, number in vars(value).items() if field.startswith("index"))
             operation = "" if value.operation == Operation.load else f".{value.operation.name}"
             yield f"{name}=t{value.tensor_id}[{index}].{value.dtype.name}{operation}"
         elif hasattr(value, "multiplier"):  # a WideDivisor

@@ -4,6 +4,7 @@ from typing import Any
 
 from cukern._base import call_log
 from cukern._cuda import runtime
+from cukern._dispatch import Array
 from cukern._vm.cuda import Launcher
 from cukern._vm.interpreter import Interpreter
 from cukern._vm.isa import Opcode
@@ -28,8 +29,8 @@ class Machine:
             call_log.note(f"{len(self.executable.instructions)} instructions on {self.executable.sms} SMs")
             self.runner.run(*args)
 
-    def profile(self, position: int = 0) -> Timeline:
-        executable, (starts, ends) = self.executable, self.runner.times(position).T.tolist()
+    def profile(self, sequences: Array | None = None) -> Timeline:
+        executable, (starts, ends) = self.executable, self.runner.times(sequences).T.tolist()
         opcodes = [Opcode(each).name.upper() for each in executable.instructions["header"]["opcode"].tolist()]
         events = tuple(map(Event, executable.sm_of.tolist(), executable.steps.tolist(), opcodes, starts, ends))
         name = "the NumPy interpreter" if executable.device is None else runtime.gpu(executable.device).name

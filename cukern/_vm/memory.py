@@ -120,7 +120,7 @@ def _own_tiles(host: HostMemory, flags: Any, tiles: Any, *operands: Any) -> Iter
         yield [x[i0, i1, down * height : (down + 1) * height, across * width : (across + 1) * width] for x in views]
 
 
-def _interpret_zero(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+def _interpret_zero(host: HostMemory, flags: Any, body: Any, iteration: isa.Iteration) -> None:
     for (dst,) in _own_tiles(host, flags, body.tiles, body.dst):
         dst[...] = 0
 
@@ -133,7 +133,7 @@ _UPDATES = {
 }
 
 
-def _interpret_copy(host: HostMemory, flags: Any, body: Any, position: int) -> None:
+def _interpret_copy(host: HostMemory, flags: Any, body: Any, iteration: isa.Iteration) -> None:
     update = _UPDATES.get(body.dst.operation)
     for dst, src in _own_tiles(host, flags, body.tiles, body.dst, body.src):
         values = dst.dtype if is_integer(body.dst.dtype) else np.float32

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -156,6 +157,11 @@ class HostMemory:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors, spans = tensors, (tensor.allocation for tensor in tensors)
         self._bytes = [placement.stand_in(low, (high - low,), (1,), 1, writable=True) for low, high in spans]
+
+    def flat(self, operand: Any, *shape: int) -> Array:
+        """The contiguous array of that shape that starts at a Flat."""
+        rest = {"gpu_id": self._tensors[operand.tensor_id].gpu, "index0": 0, "index1": 0, "index2": 0}
+        return self.view(SimpleNamespace(**vars(operand), **rest), math.prod(shape)).reshape(shape)
 
     def view(self, operand: Any, *shape: int) -> Array:
         """The view of that shape from the operand's index on. It must lie within the tensor's allocation."""

@@ -9,7 +9,8 @@ import numpy as np
 from cukern._vm.isa import Opcode
 
 _COLOURS = (
-    "#999", "#555", "#0072b2", "#56b4e9", "#d55e00", "#e69f00", "#009e73", "#cc79a7", "#332288", "#882255", "#000"
+    "#999", "#555", "#0072b2", "#56b4e9", "#d55e00", "#e69f00", "#009e73", "#cc79a7", "#332288", "#882255", "#000",
+    "#aa4499", "#44aa99",
 )  # fmt: skip
 _WIDTH, _MARGIN, _PLOT_HEIGHT, _LINE = 900, 50, 400, 18
 

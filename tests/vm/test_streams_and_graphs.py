@@ -25,8 +25,8 @@ def relay(cupy, size, value, rounds=4):
 def test_runs_share_one_plan_which_keeps_no_array_alive(emulated_cupy, monkeypatch):
     program, x = relay(emulated_cupy, 100, 1, rounds=1)
     monkeypatch.setattr(plans, "cache", type(plans.cache)())
-    for position in range(3):
-        program._loaded().run(1, position)
+    for _ in range(3):
+        program._loaded().run()
     assert [plan is not None for plan, _ in plans.cache.values()] == [True]
     assert ck.asnumpy(x).tolist() == [3] * 100
     launcher = program._loaded().runner
