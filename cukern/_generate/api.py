@@ -1,7 +1,6 @@
 """`model.generate` and `model.stream`: they check their arguments, and run the scheduler on an engine."""
 
 import secrets
-import traceback
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -159,10 +158,8 @@ def _rounds(job: _Job, most_steps: int) -> Generator[None, None, None]:
     except GeneratorExit:
         pass  # the engine is idle at a yield, so it can be kept; after an error it may have work queued
     except KeyboardInterrupt as interrupt:
-        # A notebook keeps the last traceback, whose frames would keep the cache.
-        traceback.clear_frames(interrupt.__traceback__)
-        del engine
-        raise
+        del engine  # a notebook keeps the last traceback, whose frames would keep the cache
+        raise interrupt.with_traceback(None) from None
     engines.keep(job.engine, job.call, engine)
 
 

@@ -1,44 +1,46 @@
 """The engine that decodes with the operators. On a GPU, a step for the whole batch is one CUDA graph."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cukern._base import INT64
-from cukern._cuda import ceil_div, graph_addresses, power_of_two, runtime
-from cukern._dispatch import Array, checks, placement
+from cukern._cuda import ceil_div, power_of_two
+from cukern._dispatch import Array, placement
 from cukern._generate import kv_cache
-from cukern._generate.protocols import Batch, Call
+from cukern._generate.graphs import Graphs, padded_size
+from cukern._generate.protocols import Batch, Call, Pair
 from cukern._ops import memory, shapes
 from cukern._ops.attention.decode.api import attention_decode
 from cukern._ops.attention.decode.append import append_kv
 from cukern._ops.elementwise.api import add
 from cukern._ops.sampling import draw_tokens
-from cukern._transforms.capture.api import capture
 
 _PAGE_SIZE = 64
-_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256)  # a batch on a GPU is padded to one of these
-_LEAST_ENTRIES = 8  # and its page table to a power of two, from this on
+_LEAST_ENTRIES = 8  # a page table on a GPU is padded to a power of two, from this on
 # Looking for the end of text waits for the GPU, but looking less often wastes the steps that run after it.
 _STEPS_PER_READ_BACK, _STEPS_WITH_NO_END = 8, 64
 _FIELDS = 6  # the rows of a step's state, ahead of its page table
 
+_States = dict[tuple[int, int], Array]  # by the shape of the page table; graphs hold their addresses
+
 
 class OpsEngine:
-    max_sequences = _BATCH_SIZES[-1]
+    max_sequences = 256
 
     def __init__(self, call: Call, lengths: Sequence[int]) -> None:
         model, self._device = call.model, call.model._device
         # The rows that pad a batch have one more page, and one more row of `seen`, to themselves.
         seen = placement.empty((self.max_sequences + 1, model.config.vocab), np.dtype(np.uint8), self._device)
         memory.fill(seen[-1], 0)
-        pool = kv_cache.allocate(model, _PAGE_SIZE, ceil_div(max(lengths), _PAGE_SIZE) + 1, self._pages(lengths) + 1)
-        self.cache, self.seen = pool[:, :, :-1], seen[:-1]
-        self._step = _Step(pool, seen, placement.move(call.limits.packed(), self._device))
-        can_record = self._device is not None and graph_addresses.can_be_found()
-        self._run = capture(self._step.run) if can_record else self._step.run
+        least, wanted = ceil_div(max(lengths), _PAGE_SIZE), self._pages(lengths)
+        self._pool = kv_cache.allocate(model, _PAGE_SIZE, least + 1, wanted + 1)
+        self.cache, self.seen = self._pool[:, :, :-1], seen[:-1]
+        self._limits, self._states = placement.move(call.limits.packed(), self._device), _States()
+        step = partial(_step, layers=kv_cache.by_layer(self._pool), seen=seen, limits=self._limits, states=self._states)
+        self._step = Graphs(step, self._device)
 
     def _pages(self, lengths: Sequence[int]) -> int:
         """Enough for any of the sequences to run together."""
@@ -48,22 +50,18 @@ class OpsEngine:
         return self._pages(lengths) <= kv_cache.page_count(self.cache)
 
     def decode(self, call: Call, batch: Batch, steps: int) -> Array:
-        device, step, (sequences, entries) = self._device, self._step, batch.page_table.shape
-        size = sequences
+        device, (size, entries) = self._device, batch.page_table.shape
         if device is not None:
-            size = next(each for each in _BATCH_SIZES if each >= sequences)
-            entries = power_of_two(max(entries, _LEAST_ENTRIES), 2**31)
+            size, entries = padded_size(size), power_of_two(max(entries, _LEAST_ENTRIES), 2**31)
+        state = self._padded(batch, size, entries)
+        if (size, entries) not in self._states:
+            self._states[size, entries] = placement.empty(state.shape, INT64, device)
+        memory.copyto(self._states[size, entries], placement.move(state, device))
+        memory.copyto(self._limits, placement.move(call.limits.packed(), device))
         steps = min(steps, _STEPS_WITH_NO_END if not call.end_ids else 1 if device is None else _STEPS_PER_READ_BACK)
-        memory.copyto(step.state(size, entries), placement.move(self._padded(batch, size, entries), device))
-        memory.copyto(step.limits, placement.move(call.limits.packed(), device))
-        # A function without arrays among its arguments is recorded on the current GPU. A drawn id is always valid.
-        with nullcontext() if device is None else runtime.on_device(device), checks.checks(False):
-            try:
-                step.call = call
-                ids = [self._run(size, entries, call.limits.repetition_penalty != 1) for _ in range(steps)]
-            finally:
-                del step.call
-        return placement.asnumpy(ids[0] if steps == 1 else shapes.concatenate(ids)).reshape(steps, size).T[:sequences]
+        drawn = [self._step(call, size, entries, call.limits.repetition_penalty != 1) for _ in range(steps)]
+        ids = placement.asnumpy(drawn[0] if steps == 1 else shapes.concatenate(drawn))
+        return ids.reshape(steps, size).T[: len(batch.tokens)]
 
     def _padded(self, batch: Batch, size: int, entries: int) -> Array:
         """A step's state. The rows of padding stay at position 0 of their own page."""
@@ -76,34 +74,29 @@ class OpsEngine:
         return np.concatenate([fields.ravel(), page_table.ravel()])
 
 
-class _Step:
-    """What the graphs read and write. It is apart from the engine, which would otherwise be in a cycle with them."""
+def _step(
+    call: Call,
+    size: int,
+    entries: int,
+    has_penalty: bool,
+    *,
+    layers: list[Pair],
+    seen: Array,
+    limits: Array,
+    states: _States,
+) -> Array:
+    """Feeds each row's token, draws the next, and leaves the state ready for that."""
+    state = states[size, entries]
+    fields, page_table = state[: _FIELDS * size].reshape(-1, size), state[_FIELDS * size :].reshape(size, -1)
+    tokens, positions, lengths, advances, seeds, slots = fields
 
-    call: Call  # only while the engine decodes
+    def attend(layer: int, q: Array, k: Array, v: Array, **options: Any) -> Array:
+        append_kv(*layers[layer], k, v, positions[:, None], page_table=page_table)
+        return attention_decode(q, *layers[layer], lengths, page_table=page_table, **options)
 
-    def __init__(self, pool: Array, seen: Array, limits: Array) -> None:
-        self._layers, self._seen, self.limits = kv_cache.by_layer(pool), seen, limits
-        self._states: dict[tuple[int, int], Array] = {}
-
-    def state(self, size: int, entries: int) -> Array:
-        if (size, entries) not in self._states:
-            device = placement.location(self._seen)
-            self._states[size, entries] = placement.empty((size * (_FIELDS + entries),), INT64, device)
-        return self._states[size, entries]
-
-    def run(self, size: int, entries: int, has_penalty: bool) -> Array:
-        """Feeds each row's token, draws the next, and leaves the state ready for that."""
-        model, params, state = self.call.model, self.call.params, self._states[size, entries]
-        fields, page_table = state[: _FIELDS * size].reshape(-1, size), state[_FIELDS * size :].reshape(size, -1)
-        tokens, positions, lengths, advances, seeds, slots = fields
-
-        def attend(layer: int, q: Array, k: Array, v: Array, **options: Any) -> Array:
-            append_kv(*self._layers[layer], k, v, positions[:, None], page_table=page_table)
-            return attention_decode(q, *self._layers[layer], lengths, page_table=page_table, **options)
-
-        x = model._hidden_states(params, tokens[:, None], positions[:, None], attend)
-        penalised = (self._seen, slots) if has_penalty else ()
-        drawn = draw_tokens(model._logits(params, x[:, 0]), self.limits, seeds, positions, *penalised)
-        memory.copyto(tokens, drawn)
-        add(fields[1:3], advances, out=fields[1:3])  # the positions and the lengths
-        return drawn
+    x = call.model._hidden_states(call.params, tokens[:, None], positions[:, None], attend)
+    penalised = (seen, slots) if has_penalty else ()
+    drawn = draw_tokens(call.model._logits(call.params, x[:, 0]), limits, seeds, positions, *penalised)
+    memory.copyto(tokens, drawn)
+    add(fields[1:3], advances, out=fields[1:3])  # the positions and the lengths
+    return drawn

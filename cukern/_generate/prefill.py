@@ -1,62 +1,67 @@
-"""Writes prompts into the KV cache. They are laid end to end with no padding, and fed in chunks."""
+"""Writes prompts into the KV cache. They are laid end to end, and fed in chunks."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from cukern._dispatch import Array, checks, placement
+from cukern._cuda import power_of_two
+from cukern._dispatch import Array, Shape, checks, placement
 from cukern._generate import kv_cache
+from cukern._generate.graphs import Graphs, padded_size
 from cukern._generate.protocols import Call, Pair
 from cukern._ops.attention.api import attention_varlen
 from cukern._ops.attention.decode.append import append_kv
 
 _CHUNK_TOKENS = 4096  # bounds the memory for activations
+_GRAPH_TOKENS = 512  # up to here the host takes longer to launch a chunk's kernels than the GPU to run them
+_PADDING = [[0], [0], [1], [0], [-1]]  # a token of no sequence, which append_kv skips for its offset
 
 
-def prefill(call: Call, cache: Array, prompts: Sequence[Array], page_table: Array) -> None:
-    """Feeds all but the last token of each prompt, which decoding starts from. The arguments are on the host."""
-    counts = np.array([len(prompt) - 1 for prompt in prompts])
-    if not counts.any():
-        return
-    ids, rows = np.concatenate([prompt[:-1] for prompt in prompts]), np.repeat(np.arange(len(prompts)), counts)
-    positions = np.arange(len(ids)) - (np.cumsum(counts) - counts)[rows]
-    tokens, layers = np.stack([ids, positions, counts[rows] + 1, rows]), kv_cache.by_layer(cache)
-    with checks.checks(False):
+class Prefill:
+    def __init__(self, cache: Array) -> None:
+        self._device, self._page_size = placement.location(cache), kv_cache.page_size(cache)
+        self._feed = partial(_feed, layers=kv_cache.by_layer(cache))
+        self._graphs = Graphs(self._feed, self._device)
+
+    def __call__(self, call: Call, prompts: Sequence[Array], page_table: Array) -> None:
+        """Feeds all but the last token of each prompt, which decoding starts from. The arrays are on the host."""
+        counts = np.array([len(prompt) - 1 for prompt in prompts])
+        ids, rows = np.concatenate([prompt[:-1] for prompt in prompts]), np.repeat(np.arange(len(prompts)), counts)
+        positions = np.arange(len(ids)) - (np.cumsum(counts) - counts)[rows]
+        entries, offsets = np.divmod(positions, self._page_size)
+        tokens = np.stack([ids, positions, counts[rows] + 1, page_table[rows, entries], offsets])
         for first in range(0, len(ids), _CHUNK_TOKENS):
-            _feed(call, layers, page_table, *tokens[:, first : first + _CHUNK_TOKENS])
+            chunk = slice(first, first + _CHUNK_TOKENS)
+            lasts = np.flatnonzero(np.diff(rows[chunk], append=-1))  # of each prompt in this chunk
+            ends = np.stack([np.r_[0, lasts + 1], np.r_[0, np.cumsum(positions[first + lasts] + 1)]])
+            self._run(call, tokens[:, chunk], ends, page_table[rows[first + lasts], : entries[chunk].max() + 1])
+
+    def _run(self, call: Call, tokens: Array, ends: Array, page_table: Array) -> None:
+        count, feed = tokens.shape[1], self._feed
+        if self._device is not None and count <= _GRAPH_TOKENS:
+            more_rows, more_entries = (power_of_two(size, 2**31) - size for size in page_table.shape)
+            tokens = np.concatenate([tokens, np.repeat(_PADDING, padded_size(count) - count, axis=1)], axis=1)
+            ends = np.pad(ends, [(0, 0), (0, more_rows)], mode="edge")  # which adds empty sequences
+            page_table, feed = np.pad(page_table, [(0, more_rows), (0, more_entries)]), self._graphs
+        arrays = tokens, ends, page_table
+        flat = placement.move(np.concatenate([x.ravel() for x in arrays]), self._device)  # in one upload
+        with checks.checks(False):
+            feed(call, flat, *(x.shape for x in arrays))
 
 
-def _feed(
-    call: Call, layers: list[Pair], page_table: Array, ids: Array, positions: Array, lengths: Array, rows: Array
-) -> None:
-    """One chunk. Each token comes with its prompt's length, and its prompt's row of the page table."""
-    entries, offsets = np.divmod(positions, layers[0][0].shape[1])
-    lasts = np.flatnonzero(np.diff(rows, append=-1))  # of each prompt in this chunk
-    ids, positions, lengths, pages, offsets, q_offsets, kv_offsets, page_table = _moved_together(
-        call.model._device,
-        ids[None],
-        positions,
-        lengths,
-        page_table[rows, entries][:, None],
-        offsets[:, None],
-        np.r_[0, lasts + 1],
-        np.r_[0, np.cumsum(positions[lasts] + 1)],
-        page_table[rows[lasts], : entries.max() + 1],
-    )
+def _feed(call: Call, flat: Array, *shapes: Shape, layers: list[Pair]) -> None:
+    parts = zip(accumulate(map(math.prod, shapes)), shapes, strict=True)
+    tokens, (q_offsets, kv_offsets), page_table = (flat[end - math.prod(x) : end].reshape(x) for end, x in parts)
+    ids, positions, prompt_lengths, pages, offsets = tokens
 
     def attend(layer: int, q: Array, k: Array, v: Array, **options: Any) -> Array:
         # append_kv takes no packed sequences, so each token is given as a sequence with one page.
-        append_kv(*layers[layer], k.swapaxes(0, 1), v.swapaxes(0, 1), offsets, page_table=pages)
+        append_kv(*layers[layer], k.swapaxes(0, 1), v.swapaxes(0, 1), offsets[:, None], page_table=pages[:, None])
         options |= {"causal": True, "page_table": page_table}
         return attention_varlen(q[0], *layers[layer], q_offsets, kv_offsets, **options)[None]
 
-    call.model._hidden_states(call.params, ids, positions, attend, lengths)
-
-
-def _moved_together(device: int | None, *arrays: Array) -> list[Array]:
-    """Host arrays of one dtype on `device`, in a single upload."""
-    flat = placement.move(np.concatenate([x.ravel() for x in arrays]), device)
-    ends = accumulate(x.size for x in arrays)
-    return [flat[end - x.size : end].reshape(x.shape) for x, end in zip(arrays, ends, strict=True)]
+    call.model._hidden_states(call.params, ids[None], positions, attend, prompt_lengths)

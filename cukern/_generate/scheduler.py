@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,9 +11,11 @@ from cukern._base import INT64
 from cukern._cuda import ceil_div
 from cukern._dispatch import Array, placement
 from cukern._generate import kv_cache
-from cukern._generate.prefill import prefill
+from cukern._generate.prefill import Prefill
 from cukern._generate.protocols import Batch, Call, Engine
 from cukern._ops import memory
+
+_prefills: WeakKeyDictionary[Engine, Prefill] = WeakKeyDictionary()  # whose graphs last as long as the engine
 
 
 @dataclass(eq=False)
@@ -38,6 +41,7 @@ class Scheduler:
 
     def __init__(self, call: Call, engine: Engine, requests: Iterable[Request]) -> None:
         self._call, self._engine = call, engine
+        self._prefill = _prefills.get(engine) or _prefills.setdefault(engine, Prefill(engine.cache))
         self._waiting, self._running = deque(requests), list[Request]()
         self._free_pages = list(range(kv_cache.page_count(engine.cache)))
         self._free_slots = deque(range(engine.max_sequences))
@@ -60,7 +64,7 @@ class Scheduler:
             if self._call.limits.repetition_penalty != 1:
                 self._mark_prompt(request)
         if entering:
-            prefill(self._call, self._engine.cache, [each.prompt for each in entering], _page_table(entering))
+            self._prefill(self._call, [each.prompt for each in entering], _page_table(entering))
             self._running += entering
 
     def _mark_prompt(self, request: Request) -> None:

@@ -22,7 +22,8 @@ CONFIG, GENERATION = "config.json", "generation_config.json"
 HONOURED = """model_type vocab_size tie_word_embeddings eos_token_id pad_token_id transformers_weights hidden_size
     intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim rms_norm_eps rope_theta
     rope_scaling rope_parameters max_position_embeddings original_max_position_embeddings n_embd n_head n_layer n_inner
-    n_positions layer_norm_epsilon"""
+    n_positions layer_norm_epsilon attention_bias mlp_bias scale_attn_weights scale_attn_by_inverse_layer_idx
+    add_cross_attention"""
 REFUSED = {
     "is_causal": False,
     "quantization_config": {"bits": 4},
@@ -31,16 +32,14 @@ REFUSED = {
     "configuration_files": ["config.4.0.0.json"],
 }
 REFUSED_BY = {
-    tiny: REFUSED | {"hidden_act": "gelu", "attention_bias": True, "mlp_bias": True, "partial_rotary_factor": 0.5},
-    tiny_gpt2: REFUSED
-    | {"activation_function": "relu", "scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}
-    | {"add_cross_attention": True, "pruned_heads": {"0": [1]}},
+    tiny: REFUSED | {"hidden_act": "prelu"},
+    tiny_gpt2: REFUSED | {"activation_function": "prelu", "pruned_heads": {"0": [1]}},
 }
 WINDOWS = {"sliding_window": 4, "attention_chunk_size": 4}
 NO_EFFECT = {
     **dict.fromkeys(["attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop", "initializer_range"], 0.5),
     **dict.fromkeys(["summary_first_dropout", "summary_last_dropout", "classifier_dropout", "hidden_dropout"], 0.5),
-    **dict.fromkeys(["init_std", "initializer_factor", "default_theta"], 0.5),
+    **dict.fromkeys(["init_std", "initializer_factor", "default_theta", "partial_rotary_factor"], 0.5),
     **dict.fromkeys(["summary_use_proj", "summary_proj_to_labels", "use_cache", "tie_last_hidden_states"], False),
     **dict.fromkeys(["reorder_and_upcast_attn", "gradient_checkpointing"], True),
     **dict.fromkeys(["bos_token_id", "sep_token_id", "pretraining_tp", "chunk_size_feed_forward", "num_labels"], 2),
@@ -64,7 +63,7 @@ NOT_ARITHMETIC = {
 }
 
 ALWAYS = {
-    **dict.fromkeys(["repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "max_time"], 1.3),
+    **dict.fromkeys(["encoder_repetition_penalty", "guidance_scale", "max_time"], 1.3),
     **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_beams", "num_return_sequences"], 2),
     **dict.fromkeys(["min_length", "min_new_tokens", "forced_bos_token_id"], 9),
     **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "constraints"], (0,)),
@@ -86,6 +85,7 @@ WHEN_SAMPLING = {"top_k": 5} | dict.fromkeys(
 )
 SAME_TOKENS = {
     "`generate` has an argument for it": "max_length max_new_tokens do_sample temperature eos_token_id",
+    "applied": "repetition_penalty",
     "only with num_beams": "early_stopping length_penalty num_beam_groups diversity_penalty low_memory",
     "only with no prompt": "bos_token_id decoder_start_token_id",
     "keeps the softmax of finite logits": "renormalize_logits remove_invalid_values",
@@ -135,8 +135,7 @@ def test_every_generation_setting_of_transformers_is_classified():
 
 @both_models
 def test_keys_that_are_refused_are_named(tmp_path, make):
-    nulls = ["is_causal", "scale_attn_weights"] if make is tiny_gpt2 else ["is_causal"]
-    for key, value in [*REFUSED_BY[make].items(), *dict.fromkeys(nulls).items()]:
+    for key, value in [*REFUSED_BY[make].items(), ("is_causal", None)]:
         with pytest.raises(ValueError, match=f"unsupported config: .*{key}"):
             loaded(tmp_path, make(), CONFIG, {key: value})
 
@@ -198,3 +197,39 @@ def test_the_defaults_of_transformers_are_not_warned_of(tmp_path):
     defaults = pytest.importorskip("transformers", minversion="5").GenerationConfig._get_default_generation_params()
     model = loaded(tmp_path, tiny(eos_token_id=2), CONFIG, defaults)  # older versions wrote them all there
     assert model.generate([1], 3).tolist() == tiny().generate([1], 3).tolist()
+
+
+@pytest.mark.parametrize("file", [CONFIG, GENERATION])
+def test_the_repetition_penalty_is_that_of_transformers(tmp_path, file):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    ours, ids = loaded(tmp_path, tiny(), file, {"repetition_penalty": 1.8}), [[5, 6, 7, 32]]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    results = []
+    for options in ({}, {"repetition_penalty": 1.0}, {"repetition_penalty": 0.7}):
+        results.append(ours.generate(ids, 12, **options).tolist())
+        assert results[-1] == theirs.generate(torch.tensor(ids), max_new_tokens=12, **options).tolist()
+    assert results[0] != results[1] != results[2]
+
+
+def test_a_penalty_that_cannot_be_applied_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="does not apply the model's repetition_penalty=0"):
+        loaded(tmp_path, tiny(), GENERATION, {"repetition_penalty": 0}).generate([1], 1)
+
+
+def test_arguments_replace_the_limits_of_the_checkpoint_which_are_no_defaults(tmp_path):
+    model, options = loaded(tmp_path, tiny(), GENERATION, {"top_k": 1, "top_p": 0.1}), {"temperature": 2.0, "seed": 0}
+    expected = tiny().generate([1], 6, **options).tolist()
+    with pytest.warns(UserWarning, match="the model's top_k=1, so") as caught:
+        assert [1, *model.stream([1], 6, top_p=1, **options)] == expected
+    assert caught[0].filename == __file__
+    assert model.generate([1], 6, top_k=211, top_p=1, **options).tolist() == expected
+
+
+@both_models
+def test_a_padded_batch_gives_the_tokens_of_transformers(tmp_path, make):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    ours = loaded(tmp_path, make(), GENERATION, {"pad_token_id": 0})
+    ids = torch.tensor([[0, 0, 0, 5], [0, 6, 7, 8], [9, 10, 11, 12]])
+    options = {"attention_mask": (ids != 0).long(), "max_new_tokens": 8}
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).generate(ids, **options)
+    assert ours.generate(ids, **options).tolist() == expected.tolist()
