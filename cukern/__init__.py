@@ -92,6 +92,7 @@ from cukern._ops.rows.cross_entropy import cross_entropy
 from cukern._ops.rows.linear_cross_entropy import linear_cross_entropy
 from cukern._ops.rows.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from cukern._ops.rows.softmax import log_softmax, softmax
+from cukern._ops.sampling import sample
 from cukern._ops.scan import cumsum
 from cukern._ops.shapes import concatenate, masked_fill, repeat, stack, tril, triu
 from cukern._ops.sort.api import argsort, sort, top_k
@@ -236,6 +237,7 @@ __all__ = [
     "rope",
     "round",
     "rsqrt",
+    "sample",
     "scatter_add",
     "show_config",
     "sigmoid",

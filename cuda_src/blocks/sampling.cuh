@@ -6,6 +6,13 @@
 
 namespace ck {
 
+constexpr float MAX_GUMBEL_NOISE = 44.4f;
+
+// `position` is that of the input token.
+CK_DEVICE u64 sampling_bits(u64 seed, u32 position, u32 token) {
+  return split_mix(split_mix(seed, 0), u64(position) << 32 | token);
+}
+
 // The result lies between -2.8 and 44.4. Large values decide a draw, so they are made from uniform numbers
 // near 0, where floats are dense.
 CK_DEVICE float gumbel_noise(u64 bits) {
@@ -13,10 +20,10 @@ CK_DEVICE float gumbel_noise(u64 bits) {
   return -logf(-log1pf(-uniform));
 }
 
-// `position` is that of the input token. At temperature 0 the score is the logit.
+// At temperature 0 the score is the logit.
 CK_DEVICE float sampling_score(float logit, float temperature, u64 seed, u32 position, u32 token) {
   if (temperature == 0) return logit;
-  const float noise = gumbel_noise(split_mix(split_mix(seed, 0), u64(position) << 32 | token));
+  const float noise = gumbel_noise(sampling_bits(seed, position, token));
   // Both forms rank the tokens alike. Each scales one term down, never up, so neither can overflow.
   return temperature < 1 ? logit + temperature * noise : logit / temperature + noise;
 }

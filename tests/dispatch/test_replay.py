@@ -53,6 +53,7 @@ OTHER_CALLS = {
     "invert": (ck.invert, IDS),
     "one_hot": (lambda ids: ck.one_hot(ids, 5), IDS),
     "argsort": (ck.argsort, X),
+    "sample": (lambda x: ck.sample(x, 3, top_k=3, top_p=0.9), X),
     "bincount": (lambda ids: ck.bincount(ids[0], length=5), IDS),
     "fill": (_in_place(ck.fill), X, ROW[0, ...]),
     "copyto": (_in_place(ck.copyto), X, ROW),

@@ -239,6 +239,12 @@ def statistics(xp):
     return lambda: [f(x, axis) for f in (ck.var, ck.norm, ck.prod) for axis in (None, 0, 1)]
 
 
+def sampling(xp):
+    inputs = normal(xp, (3, 128256), (300, 9001))
+    limits = {"temperature": 0}, {"top_p": 0.5}, {"top_k": 50, "top_p": 0.9}, {"top_k": 2000, "min_p": 0.1}
+    return lambda: [ck.sample(logits, 0, **each) for logits in inputs for each in limits]
+
+
 def sorting(xp):
     (short, long), ids = normal(xp, (700, 1500), (3, 700001)), integers(xp, 9000, 10**6)
 
@@ -393,6 +399,7 @@ OTHERS = {
     "fused-elements": differentiated(ck.fuse(lambda x: ck.dropout(ck.gelu(x), 0.1, 0)), (999, 1001), (999, 1001)),
     "cumsum": differentiated(ck.cumsum, (9000001,), (9000001,), dtype=F32),
     "sorting": sorting,
+    "sampling": sampling,
     "sort-gradient": differentiated(ck.sort, (900, 300), (900, 300)),
     "generate-ops": partial(generation, "ops"),
     "generate-megakernel": partial(generation, "megakernel"),

@@ -77,6 +77,17 @@ inline int __syncthreads_or(bool vote) {
   return result;
 }
 
+inline int __syncthreads_count(bool vote) {
+  static int count = -1;  // initialised, so that it is not taken for static shared memory
+  count = 0;
+  __syncthreads();
+  count += vote;
+  __syncthreads();
+  const int result = count;
+  __syncthreads();
+  return result;
+}
+
 template <class T>
 unsigned __match_any_sync(unsigned mask, T x) {
   emulator::Word word = 0;
