@@ -5,7 +5,7 @@ import pytest
 
 import cukern as ck
 from benchmarks.model_shapes import LLAMA_3_2_1B
-from tests.helpers.models import ENGINES, assert_follows, prompt, wide_gpt2, widened
+from tests.helpers.models import ENGINES, assert_follows, prompt, wide_gpt2, wide_llama, widened
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cupy")]
 
@@ -44,3 +44,17 @@ def test_a_billion_weights(billion, engine, length, temperature):
 def test_gpt2_generates(dtype):
     model = wide_gpt2(dtype)
     assert_engine_follows(model, widened(model), "auto", 129, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("engine", "sequences", "longest"), [("ops", 3, 90), ("ops", 70, 300), ("megakernel", 11, 700)]
+)
+def test_a_ragged_batch(engine, sequences, longest):
+    model, rng = wide_llama("bfloat16"), np.random.default_rng(0)
+    prompts = [rng.integers(model.config.vocab, size=length) for length in rng.integers(1, longest, size=sequences)]
+    counts, reference = rng.integers(8, 80, size=sequences), widened(model, np.float32, on_host=False)
+    rows = model.generate(prompts, counts, engine=engine)
+    assert [len(row) for row in rows] == [len(ids) + count for ids, count in zip(prompts, counts, strict=True)]
+    for row, count in zip(rows, counts, strict=True):
+        assert_follows(model, row, count, reference=reference)
+    assert [row.tolist() for row in model.generate(prompts, counts, engine=engine)] == [row.tolist() for row in rows]
