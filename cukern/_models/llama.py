@@ -38,7 +38,7 @@ _GATE_UP, _DOWN = ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"
 _HEAD_NORMS = "self_attn.q_norm.weight", "self_attn.k_norm.weight"
 _ROUTER, _EXPERTS_GATE_UP, _EXPERTS_DOWN = "mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 _LARGEST_HEAD = 2**20  # far beyond any real model, whereas rope's table for a billion would fill the memory
-_FEW_TOKENS = 128  # Up to here an MLP's time is that of its weights and launches, and no epilogue is fused.
+_FEW_TOKENS = 256  # Up to here one product for gate and up is faster, since `swiglu_mlp` seldom fuses them.
 
 
 @dataclass(frozen=True)
@@ -190,16 +190,6 @@ class Llama(Model):
     def __init__(self, config: Config, dtype: DType, device: int | None, quantize: str | None = None) -> None:
         super().__init__(config, dtype, device, quantize)
         self._frequencies = rotary.Frequencies(self.config._rope, device)
-
-    @property
-    def _llama(self) -> Any:
-        from cukern._generate.protocols import LlamaLayout
-
-        c = self.config
-        if c._biased or c._has_head_norms or any(c._windows) or c._scale or c._rope.context or not self._layout:
-            return None
-        layers = [[_name(i, kind) for kind in c._layer_shapes(i)] for i in range(c.layers)]
-        return LlamaLayout(EMBEDDING, layers, FINAL_NORM, c._head, c.rope_frequencies())
 
     @property
     def _has_auxiliary_loss(self) -> bool:

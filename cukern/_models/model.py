@@ -28,7 +28,6 @@ class Model(Generating, ABC):
     updated in place or replaced.
     """
 
-    _llama: Any = None
     _layout: Layout | None
     _dropout_keys: ClassVar[dict[int, tuple[str, float]]]  # for each site of dropout, its rate's key and default
 

@@ -31,24 +31,38 @@ TINY = {
 }
 TINY_GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 48, "n_head": 3, "n_positions": 48, "vocab_size": 211}
 
+# What each family like Llama changes in TINY. Windows are shorter than the tests' texts.
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"model_type": "mistral", "sliding_window": 5},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen3_moe": {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+}
+
 
 def device_name(place):
     return "cpu" if place.xp is np else "cuda"
 
 
-def tiny(dtype=np.float32, device="cpu", seed=0, **changes):
-    return ck.models.from_config(TINY | changes, dtype=dtype, device=device, seed=seed)
+def tiny(dtype=np.float32, device="cpu", seed=0, quantize=None, **changes):
+    return ck.models.from_config(TINY | changes, dtype=dtype, device=device, seed=seed, quantize=quantize)
 
 
-def tiny_gpt2(dtype=np.float32, device="cpu", seed=0, **changes):
+def tiny_gpt2(dtype=np.float32, device="cpu", seed=0, quantize=None, **changes):
     """Has random biases and gains, since GPT-2's initial zeros and ones would hide errors."""
     config = TINY_GPT2 | {"initializer_range": 0.15} | changes
-    model, rng = ck.models.from_config(config, dtype=dtype, device=device, seed=seed), np.random.default_rng(seed)
+    model = ck.models.from_config(config, dtype=dtype, device=device, seed=seed, quantize=quantize)
+    rng = np.random.default_rng(seed)
     for name, weight in model.params.items():
-        if weight.ndim == 1:
+        if len(weight.shape) == 1:
             mean = float(name.endswith("weight") and "ln_f" not in name)  # or a tied head gives back its input
             weights.write(name, weight, rng.normal(mean, 1.0 if "ln_f.weight" in name else 0.2, weight.shape))
     return model
+
+
+def tiny_of(family, *arguments, **changes):
+    return tiny_gpt2(*arguments, **changes) if family == "gpt2" else tiny(*arguments, **FAMILIES[family] | changes)
 
 
 def wide_gpt2(dtype):
@@ -62,6 +76,7 @@ def wide_llama(dtype):
 
 
 both_models = pytest.mark.parametrize("make", [tiny, tiny_gpt2], ids=["llama", "gpt2"])
+every_family = pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
 
 
 def edit_json(path, changes):
@@ -104,6 +119,8 @@ def widened(model, dtype=np.float64, *, on_host=True):
     """The same weights in a wider dtype, on the host or on the model's own device."""
     result = uninitialised(model.config, np.dtype(dtype), None if on_host else model._device)
     for name, weight in model.params.items():
+        if isinstance(weight, ck.Quantized):
+            weight = ck.dequantize(weight, dtype).T if model.config._is_transposed else ck.dequantize(weight, dtype)
         ck.copyto(result.params[name], ck.asnumpy(weight) if on_host else weight)
     return result
 
@@ -142,6 +159,11 @@ def assert_gradient_close(name, actual, expected, limit, *, trained=False):
     nearly dead, and then has the absolute error of its activation function, so it has a floor. The terms of a
     trained model's rows cancel far more than a random one's.
     """
+    if not expected.any():  # a weight that is not used
+        assert not ck.asnumpy(actual).any(), name
+        return
+    if expected.ndim == 3:  # experts
+        actual, expected = (x.reshape(-1, x.shape[-1]) for x in (ck.asnumpy(actual), expected))
     assert distance(actual, expected) <= limit, name
     is_table = any(word in name for word in ("embed_tokens", "wte", "wpe", "lm_head"))
     run, tile = tile_errors(actual, expected, floor=0.0 if is_table else 1 / 16)

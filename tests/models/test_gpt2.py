@@ -7,7 +7,7 @@ import pytest
 
 import cukern as ck
 from benchmarks.model_shapes import GPT2_124M
-from cukern._generate import kv_cache
+from cukern._generate import prefill
 from cukern._models import weights
 from cukern._models.families import parse
 from tests.helpers.models import TINY_GPT2, device_name, loss_and_grads, prompt, recomputed, tiny_gpt2
@@ -20,10 +20,7 @@ def test_the_size_of_the_real_one():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"activation_function": "relu"}, "unsupported config: activation_function is 'relu'; it must be 'gelu_new'"),
-        ({"scale_attn_weights": False}, "unsupported config: scale_attn_weights"),
-        ({"scale_attn_by_inverse_layer_idx": True}, "unsupported config: scale_attn_by_inverse_layer_idx"),
-        ({"add_cross_attention": True}, "unsupported config: add_cross_attention"),
+        ({"activation_function": "xielu"}, "unsupported config: activation_function is 'xielu'; it must be 'gelu'"),
         ({"pruned_heads": {"0": [1]}}, "unsupported config: pruned_heads"),
         ({"quantization_config": {"bits": 4}}, "unsupported config: it has a quantization_config"),
         ({"model_type": "gptj"}, "model_type is 'gptj'; it must be 'llama' or 'gpt2'"),
@@ -59,16 +56,16 @@ def test_checkpoints_with_or_without_the_prefix_and_with_masks(tmp_path, prefix)
 
 @pytest.mark.parametrize(("length", "temperature"), [(1, 0.0), (7, 1.5)])
 def test_the_cache_gives_what_recomputing_does(place, monkeypatch, length, temperature):
-    monkeypatch.setattr(kv_cache, "_PREFILL_TOKENS", 4)
+    monkeypatch.setattr(prefill, "_CHUNK_TOKENS", 4)
     model, on_host = (tiny_gpt2(device=each, n_positions=length + 4) for each in (device_name(place), "cpu"))
     ids = prompt(model, length)
     result = model.generate(ids, 5, temperature=temperature, seed=3)  # which uses the last position
     assert result.tolist() == recomputed(on_host, ids.tolist(), 5, temperature, 3)
 
 
-def test_the_megakernel_takes_only_llama():
-    with pytest.raises(ValueError, match="takes only a Llama, and the model is a GPT2"):
-        tiny_gpt2().generate([1], 1, engine="megakernel")
+def test_the_megakernel_does_not_take_every_activation():
+    with pytest.raises(ValueError, match="megakernel"):
+        tiny_gpt2(activation_function="relu").generate([1], 1, engine="megakernel")
 
 
 def test_more_tokens_than_positions():

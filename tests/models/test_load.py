@@ -73,7 +73,7 @@ def test_the_generation_config_has_the_last_word_on_the_end_of_text(tmp_path):
         ({}, {"intermediate_size": 10**9}, r"its config needs \(1000000000, 48\)"),
         ({}, {"transformers_weights": "../model.safetensors"}, "transformers_weights is '../model"),
         ({}, {"transformers_weights": "adapter_model.bin"}, "transformers_weights is 'adapter"),
-        ({}, {"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ({HEAD: np.ones((3, 48))}, {"tie_word_embeddings": True}, r"lm_head.weight in .* has shape \(3, 48\)"),
         ({}, {"model_type": "gpt_neox"}, "unsupported config"),
         ({"model.layers.0.self_attn.q_proj.bias": np.ones(96)}, {}, "has a tensor .*q_proj.bias"),
         ({FINAL_NORM: np.ones(48, np.int8)}, {}, "model.norm.weight in .* has dtype I8"),
@@ -175,6 +175,11 @@ def test_an_adapter_or_custom_code_is_not_left_out_in_silence(folder):
     assert "auto_map" in str(caught[0].message)
     assert "adapter_config.json" in str(caught[1].message)
     assert caught[0].filename == __file__
+
+
+def test_the_head_of_another_task_is_not_left_out_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="is loaded without its head for another task, such as score.weight"):
+        assert identity(load(save(tmp_path, tiny().params | {"score.weight": np.ones((2, 48))}))) == identity(tiny())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -10,9 +10,10 @@ from benchmarks.model_shapes import LLAMA_3_2_1B
 from cukern._cuda import libraries, runtime
 from cukern._models import weights
 from cukern._models.families import parse
-from tests.helpers.models import TINY, device_name, prompt, tiny, widened
+from tests.helpers.models import FAMILIES, TINY, device_name, prompt, tiny, widened
 
 NORM = "model.norm.weight"
+MISTRAL, MOE = FAMILIES["mistral"], FAMILIES["qwen3_moe"]
 
 
 def test_a_config_is_a_frozen_value():
@@ -27,14 +28,21 @@ def test_a_config_is_a_frozen_value():
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
-        ({"model_type": "mistral"}, ValueError, "unsupported config: model_type is 'mistral'"),
-        ({"attention_bias": True}, ValueError, "unsupported config: attention_bias"),
-        ({"mlp_bias": True}, ValueError, "unsupported config: mlp_bias"),
-        ({"hidden_act": "gelu"}, ValueError, "unsupported config: hidden_act is 'gelu'"),
+        ({"model_type": "gemma"}, ValueError, "unsupported config: model_type is 'gemma'"),
+        ({"attention_bias": "yes"}, TypeError, "attention_bias must be True or False"),
+        ({"hidden_act": "prelu"}, ValueError, "unsupported config: hidden_act is 'prelu'"),
         ({"quantization_config": {"bits": 4}}, ValueError, "unsupported config: it has a quantization_config"),
-        ({"rope_scaling": {"type": "dynamic"}}, ValueError, "unsupported config: the rope type is 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, ValueError, "unsupported config: the rope type is 'yarn'"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, ValueError, "unsupported config: partial_rotary"),
+        ({"quantize": "int2"}, ValueError, "quantize must be 'int8', 'int4', 'e4m3' or None, got 'int2'"),
+        ({"rope_scaling": {"type": "mrope"}}, ValueError, "unsupported config: the rope type is 'mrope'"),
+        ({"rope_scaling": {"type": "yarn", "partial_rotary_factor": 0.5}}, ValueError, "unsupported config: partial_"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, ValueError, "short_factor must be a list of 8"),
+        (MISTRAL | {"sliding_window": 0}, ValueError, "sliding_window must be at least 1"),
+        (MISTRAL | {"layer_types": ["full_attention"]}, ValueError, "layer_types must be a list of 2"),
+        (MISTRAL | {"layer_types": ["chunked_attention"] * 2}, ValueError, "unsupported config: layer_types"),
+        (MISTRAL | {"rope_parameters": {"full_attention": {}}}, ValueError, "unsupported config: its rope_parameters"),
+        (FAMILIES["qwen3"] | {"layer_types": ["sliding_attention"] * 2}, ValueError, "no sliding_window in use"),
+        (MOE | {"num_experts_per_tok": 7}, ValueError, "num_experts_per_tok must be at most 6"),
+        (MOE | {"hidden_act": "gelu"}, ValueError, "unsupported config: hidden_act is 'gelu'"),
         ({"rope_scaling": {"rope_type": "linear"}}, ValueError, "has no factor"),
         ({"rope_scaling": LLAMA_3_2_1B["rope_scaling"] | {"low_freq_factor": 5}}, ValueError, "must not exceed"),
         ({"rope_scaling": "linear"}, TypeError, "rope_scaling must be a dict"),
@@ -98,7 +106,7 @@ def test_the_layers_share_an_allocation_for_each_kind():
     params = tiny().params
     first, second = (params[f"model.layers.{layer}.mlp.up_proj.weight"] for layer in range(2))
     assert first.base is second.base
-    assert first.base.shape == (2, 80, 48)
+    assert first.base.shape == (2, 160, 48)  # with the gate's rows
 
 
 def test_logits_have_the_shape_of_the_ids_and_depend_only_on_earlier_ones():
@@ -137,8 +145,7 @@ def test_gradients_reach_every_weight():
     model = tiny(np.float64, tie_word_embeddings=True)
 
     def loss(params):
-        model.params = params
-        return ck.cross_entropy(model([1, 2, 3]), [2, 3, 4])
+        return ck.cross_entropy(model.logits(params, [1, 2, 3]), [2, 3, 4])
 
     params, direction = model.params, tiny(np.float64, seed=1, tie_word_embeddings=True).params
     derivative = sum((grad * direction[name]).sum() for name, grad in ck.grad(loss)(params).items())
@@ -173,12 +180,16 @@ class TestBadInput:
             ("hello", TypeError, "ids must be an array"),
             (3, ValueError, r"ids has shape \(\)"),
             ([[[3]]], ValueError, "ids has shape"),
-            ([[1], [2, 3]], ValueError, "ids cannot be made an array"),
         ],
     )
     def test_ids(self, call, ids, error, words):
         with pytest.raises(error, match=words):
             call(tiny(), ids)
+
+
+def test_logits_need_rows_of_one_length():
+    with pytest.raises(ValueError, match="ids cannot be made an array"):
+        tiny()([[1], [2, 3]])
 
 
 @pytest.mark.gpu

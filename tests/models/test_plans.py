@@ -1,5 +1,7 @@
 """Training and generation plan their launches once, and only replay them while the shapes stay the same."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import cukern as ck
 from cukern._dispatch import plans
 from tests.emulator import dry_hopper
 from tests.helpers import training
-from tests.helpers.models import prompt, tiny, tiny_gpt2
+from tests.helpers.models import prompt, tiny, tiny_gpt2, tiny_of
 
 
 @pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("device", "emulator")])
@@ -42,6 +44,18 @@ def planned(model, monkeypatch):
         yield names
 
 
+@pytest.mark.emulator
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_a_decoding_layer_takes_four_products_and_one_rope(quantize):
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "head_dim": 64, "intermediate_size": 512}
+    with dry_hopper.activate() as gpu, ck.checks(False):
+        model = tiny_of("llama", ck.bfloat16, "cuda", quantize=quantize, num_hidden_layers=1, **sizes)
+        ids = gpu.cupy.asarray(np.ones((8, 1), int))
+        kernels = ck.explain(lambda: model._hidden_states(model.params, ids, ids, lambda layer, q, k, v: q)).kernels
+    expected = ["gemm", "rope", "gemm", "norm", "gemm", "map", "gemm", "norm"]
+    assert [name.partition("_")[0] for name in kernels[2:]] == expected  # after the embedding and its norm
+
+
 def test_later_training_steps_make_no_plans(xp, model, planned):
     optimizer = training.adamw(model)
     step, rng = training.make_step(model, optimizer), np.random.default_rng(0)
@@ -65,15 +79,17 @@ def test_another_generation_of_the_same_length_makes_no_plans(model, planned, co
         return planned
 
     assert run(1, temperature=1.0, seed=0)
+    run(1, temperature=1.0, seed=0)  # the first to reuse the engine
     assert not run(2, temperature=0.6, seed=2**63)
     assert all(plan for plan, _ in plans.cache.values())
 
 
 def test_the_number_of_plans_does_not_grow_with_the_tokens(model, planned):
     def count_plans(tokens):
+        """A copy of the model has no engine yet."""
         plans.cache.clear()
         planned.clear()
-        model.generate(prompt(model, 4), tokens, engine="ops", temperature=1.0, seed=0)
+        copy.copy(model).generate(prompt(model, 4), tokens, engine="ops", temperature=1.0, seed=0)
         return len(planned)
 
     assert 0 < count_plans(7) <= count_plans(3)
