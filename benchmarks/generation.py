@@ -23,7 +23,7 @@ from cukern._generate.protocols import Call
 from cukern._generate.scheduler import Request, Scheduler
 from cukern._ops.sampling import Limits
 
-PROMPT, STEPS, ROUNDS = 128, 64, 3
+PROMPT, STEPS, ROUNDS = 128, 64, 5
 BATCHES, FORMATS = (1, 8, 64), ("int8", "int4")
 REQUESTS, SHORTEST, LONGEST = 256, 100, 1024
 SHORT_PROMPT = 16
@@ -38,9 +38,14 @@ def random_ids(model: Any, *shape: int) -> Any:
     return np.random.default_rng(shape).integers(model.config.vocab, size=shape)
 
 
+def greedy_call(model: Any) -> Call:
+    return Call(model, model.params, Limits(0.0), ())
+
+
 def engines_for(model: Any, batch: int) -> list[str]:
     """Those that decode the whole batch together."""
-    can_run = [name for name in engines.ENGINES if name == "ops" or not megakernel.unsupported_reason(model)]
+    call = greedy_call(model)
+    can_run = [name for name in engines.ENGINES if name == "ops" or not megakernel.unsupported_reason(call)]
     return [name for name in can_run if batch <= engines.ENGINES[name].max_sequences]
 
 
@@ -76,13 +81,18 @@ def steps(model: Any, weights: str, batches: Sequence[int], rate: float, failure
     rows = []
     for batch in batches:
         ceiling = bytes_read(model, 1, batch * (PROMPT + STEPS / 2)) / rate
-        chosen = engines.choose("auto", Call(model, model.params, Limits(0.0), ()), batch)
+        chosen = engines.choose("auto", greedy_call(model), batch)
         for engine in engines_for(model, batch):
             with failures.caught(f"{engine} at batch {batch} with {weights} weights"):
                 step, fixed = step_and_fixed_seconds(model, random_ids(model, batch, PROMPT), engine)
                 figures = f"{step * 1e3:.3f}", f"{batch / step:.0f}", f"{ceiling / step:.0%}", f"{fixed * 1e3:.1f}"
                 rows.append((weights, batch, engine + " (auto)" * (engine == chosen), *figures))
     print_table(("Weights", "Batch", "Engine", "ms a step", "Tokens/s", "Of copy bandwidth", "Prefill, ms"), *rows)
+
+
+def quantized(rate: float, failures: Failures) -> None:
+    for format in FORMATS:
+        steps(random_model(format), format, [1], rate, failures)
 
 
 def fixed_costs(model: Any) -> None:
@@ -105,7 +115,7 @@ def requests(model: Any, rate: float) -> None:
 
 def one_step(model: Any, batch: int, context: int) -> Callable[[], None]:
     """A function that runs the next step of the engine "ops", with its uploads and its read-back."""
-    call = Call(model, model.params, Limits(0.0), ())
+    call = greedy_call(model)
     running = [Request(prompt, STEPS, seed=0) for prompt in random_ids(model, batch, context)]
     rounds = Scheduler(call, engines.take("ops", call, [each.length for each in running]), running).run(most_steps=1)
     next(rounds)
@@ -130,11 +140,11 @@ def main() -> None:
 
     rate = copy_rate(timer := DeviceTimer())
     print(f"{timer.gpu.name}; a device copy does {rate / 1e9:.0f} GB/s")
-    parts = {
+    parts: dict[str, Callable[[], None]] = {
         "steps": lambda: steps(model, "bfloat16", BATCHES, rate, failures),
         "fixed": lambda: fixed_costs(model),
         "requests": lambda: requests(model, rate),
-        "quantized": lambda: [steps(random_model(format), format, [1], rate, failures) for format in FORMATS],
+        "quantized": lambda: quantized(rate, failures),
     }
     for name in arguments.only:
         with failures.caught(name):

@@ -12,7 +12,7 @@ from cukern._generate.ops_engine import OpsEngine
 from cukern._generate.protocols import Call, Engine, LanguageModel
 
 ENGINES: dict[str, type[Engine]] = {"ops": OpsEngine, "megakernel": megakernel.MegakernelEngine}
-# An engine is kept if its cache is within this many bytes, or within this share of its GPU's memory.
+# An engine is kept if it is within this many bytes, or within this share of its GPU's memory.
 _SPARE_BYTES, _SPARE_SHARE = 256 * 2**20, 1 / 32
 
 
@@ -46,9 +46,9 @@ def take(name: str, call: Call, lengths: Sequence[int]) -> Engine:
 
 
 def keep(name: str, call: Call, engine: Engine) -> None:
-    """Makes an idle engine the model's spare one, unless its cache is large."""
+    """Makes an idle engine the model's spare one, unless it is large."""
     device, spares = call.model._device, _spares.setdefault(call.model, {})
-    if engine.cache.nbytes <= max(_SPARE_BYTES, 0 if device is None else _SPARE_SHARE * kv_cache.memory_bytes(device)):
+    if engine.nbytes <= max(_SPARE_BYTES, 0 if device is None else _SPARE_SHARE * kv_cache.memory_bytes(device)):
         # Graphs keep the weights' memory alive, so the engine goes as soon as one of its weights does.
         drop = partial(spares.pop, name)
         spares[name] = _Spare(engine, [weakref.ref(x, drop) for x in trees.values(call.params)])

@@ -35,12 +35,17 @@ class OpsEngine:
         # The rows that pad a batch have one more page, and one more row of `seen`, to themselves.
         seen = placement.empty((self.max_sequences + 1, model.config.vocab), np.dtype(np.uint8), self._device)
         memory.fill(seen[-1], 0)
-        least, wanted = ceil_div(max(lengths), _PAGE_SIZE), self._pages(lengths)
+        least = ceil_div(max(lengths), _PAGE_SIZE)
+        wanted = padded_size(max(self._pages(lengths), _LEAST_ENTRIES))  # so that it suits a chat that grows
         self._pool = kv_cache.allocate(model, _PAGE_SIZE, least + 1, wanted + 1)
         self.cache, self.seen = self._pool[:, :, :-1], seen[:-1]
         self._limits, self._states = placement.move(call.limits.packed(), self._device), _States()
         step = partial(_step, layers=kv_cache.by_layer(self._pool), seen=seen, limits=self._limits, states=self._states)
         self._step = Graphs(step, self._device)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._pool.nbytes)
 
     def _pages(self, lengths: Sequence[int]) -> int:
         """Enough for any of the sequences to run together."""

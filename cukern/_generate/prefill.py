@@ -1,7 +1,7 @@
 """Writes prompts into the KV cache. They are laid end to end, and fed in chunks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -24,7 +24,7 @@ _PADDING = [[0], [0], [1], [0], [-1]]  # a token of no sequence, which append_kv
 class Prefill:
     def __init__(self, cache: Array) -> None:
         self._device, self._page_size = placement.location(cache), kv_cache.page_size(cache)
-        self._feed = partial(_feed, layers=kv_cache.by_layer(cache))
+        self._feed: Callable[..., None] = partial(_feed, layers=kv_cache.by_layer(cache))
         self._graphs = Graphs(self._feed, self._device)
 
     def __call__(self, call: Call, prompts: Sequence[Array], page_table: Array) -> None:
@@ -55,13 +55,14 @@ class Prefill:
 
 def _feed(call: Call, flat: Array, *shapes: Shape, layers: list[Pair]) -> None:
     parts = zip(accumulate(map(math.prod, shapes)), shapes, strict=True)
-    tokens, (q_offsets, kv_offsets), page_table = (flat[end - math.prod(x) : end].reshape(x) for end, x in parts)
-    ids, positions, prompt_lengths, pages, offsets = tokens
+    tokens, ends, page_table = (flat[end - math.prod(shape) : end].reshape(shape) for end, shape in parts)
+    (ids, positions, prompt_lengths, pages, offsets), (q_offsets, kv_offsets) = tokens, ends
 
     def attend(layer: int, q: Array, k: Array, v: Array, **options: Any) -> Array:
         # append_kv takes no packed sequences, so each token is given as a sequence with one page.
         append_kv(*layers[layer], k.swapaxes(0, 1), v.swapaxes(0, 1), offsets[:, None], page_table=pages[:, None])
         options |= {"causal": True, "page_table": page_table}
-        return attention_varlen(q[0], *layers[layer], q_offsets, kv_offsets, **options)[None]
+        out: Array = attention_varlen(q[0], *layers[layer], q_offsets, kv_offsets, **options)
+        return out[None]
 
     call.model._hidden_states(call.params, ids[None], positions, attend, prompt_lengths)

@@ -1,7 +1,7 @@
 """What generation needs from a model, and from a decoding engine."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cukern._base import DType
 from cukern._dispatch import Array
@@ -11,16 +11,6 @@ from cukern._ops.sampling import Limits
 Params = dict[str, Array]
 Pair = tuple[Array, Array]  # keys and values
 Attend = Callable[..., Array]  # (layer, q, k, v, **options of attention) -> out
-
-
-class LlamaLayout(NamedTuple):
-    """The names of a Llama's weights and its RoPE frequencies, from which the megakernel's program is built."""
-
-    embedding: str
-    layers: list[list[str]]  # each is the attention norm, Q, K, V, O, the MLP norm, gate, up and down
-    final_norm: str
-    head: str
-    frequencies: Array  # on the host
 
 
 class LanguageModel(Protocol):
@@ -51,11 +41,6 @@ class LanguageModel(Protocol):
     def _logits(self, params: Params, hidden_states: Array) -> Array: ...
 
 
-class Sampling(NamedTuple):
-    temperature: float
-    seed: int  # below 2^64
-
-
 class Call(NamedTuple):
     """What all the sequences of one call of `generate` or `stream` share."""
 
@@ -83,7 +68,7 @@ class Engine(Protocol):
     """
 
     cache: Array  # from `kv_cache.allocate`, with a page size of the engine's choice
-    max_sequences: ClassVar[int]
+    max_sequences: int  # of the class
     # (max_sequences, vocab) uint8. Under a repetition penalty, the scheduler marks a prompt's tokens in the row of its
     # slot, and the engine marks those that it draws.
     seen: Array
@@ -94,10 +79,14 @@ class Engine(Protocol):
         The cache may hold fewer sequences than there are, but the longest must fit, or this raises MemoryError.
         """
 
+    @property
+    def nbytes(self) -> int:
+        """The memory of its cache, and of any copies of weights."""
+
     def suits(self, call: Call, lengths: Sequence[int]) -> bool:
         """Whether it serves this call as a new engine would. The model and its weight arrays are the same.
 
-        Their values may have changed, so an engine that has copied some never suits.
+        Their values may have changed, so an engine that has copied some must copy them again.
         """
 
     def decode(self, call: Call, batch: Batch, steps: int) -> Array:

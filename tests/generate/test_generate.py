@@ -133,11 +133,10 @@ def test_the_penalty_covers_the_prompt_and_the_new_ids(place, engine):
     assert model.generate(prompts, 6, engine=engine, repetition_penalty=3).tolist() == expected
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_the_tightest_limits_give_the_likeliest_ids(place, engine):
+def test_the_tightest_limits_give_the_likeliest_ids(place):
     model, greedy = tiny(device=device_name(place), num_hidden_layers=1), recomputed(tiny(num_hidden_layers=1), [1], 3)
     for limit in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}, {}):
-        ids = model.generate([1], 3, engine=engine, temperature=9.0, seed=0, **limit)
+        ids = model.generate([1], 3, temperature=9.0, seed=0, **limit)
         assert (ids.tolist() == greedy) == bool(limit)
 
 
@@ -162,6 +161,7 @@ def test_nothing_to_generate():
         ({"seed": 0.5}, TypeError, "seed must be an integer"),
         ({"eos_id": [1, 211]}, ValueError, "eos_id is .* from 0 to 210"),
         ({"eos_id": "end"}, TypeError, "eos_id must be an integer"),
+        ({"engine": "megakernel", "temperature": 1, "top_p": 0.5}, ValueError, "megakernel.* cannot run .*top_p"),
         ({"top_k": -1}, ValueError, "top_k must be"),
         ({"top_p": 1.5}, ValueError, "top_p must be"),
         ({"min_p": -0.5}, ValueError, "min_p must be"),

@@ -23,7 +23,9 @@ HONOURED = """model_type vocab_size tie_word_embeddings eos_token_id pad_token_i
     intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim rms_norm_eps rope_theta
     rope_scaling rope_parameters max_position_embeddings original_max_position_embeddings n_embd n_head n_layer n_inner
     n_positions layer_norm_epsilon attention_bias mlp_bias scale_attn_weights scale_attn_by_inverse_layer_idx
-    add_cross_attention"""
+    add_cross_attention use_sliding_window max_window_layers num_experts num_local_experts num_experts_per_tok
+    moe_intermediate_size norm_topk_prob decoder_sparse_step mlp_only_layers output_router_logits
+    router_aux_loss_coef"""
 REFUSED = {
     "is_causal": False,
     "quantization_config": {"bits": 4},
@@ -110,9 +112,10 @@ def words(*texts):
 
 def test_every_config_key_that_transformers_reads_is_classified():
     transformers = pytest.importorskip("transformers", minversion="5")
-    configs = [transformers.LlamaConfig(), transformers.GPT2Config()]
+    families = "Llama", "GPT2", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe"
+    configs = [getattr(transformers, f"{family}Config")() for family in families]
     keys = {key for config in configs for key in (*config.to_dict(), *config.attribute_map)}
-    models = [transformers.LlamaForCausalLM, transformers.GPT2LMHeadModel]
+    models = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] for config in configs]
     shared = ["modeling_utils", "masking_utils", "cache_utils", "utils.generic", "generation.utils"]
     names = [model.__module__ for model in models] + [f"transformers.{name}" for name in shared]
     source = "\n".join(inspect.getsource(pytest.importorskip(name)) for name in names)
