@@ -178,7 +178,7 @@ def kept(logits: Array, limits: Limits) -> Array:
 
 
 def _numpy(logits: Array, draw: _Draw) -> Array:
-    (rows, width), limits = logits.shape, Limits(*map(float, draw.limits))
+    (rows, width), limits = logits.shape, Limits._make(map(float, draw.limits))
     seeds = np.broadcast_to(draw.seeds, rows)
     positions = np.arange(rows) if draw.positions is None else draw.positions
     seen, slots = (np.zeros((0, width), bool), np.zeros(rows, INT64)) if draw.seen is None else (draw.seen, draw.slots)

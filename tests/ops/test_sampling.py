@@ -189,6 +189,12 @@ def test_ties_at_a_cut_are_all_kept(place, limits):
     assert set(sampled(place, logits, **limits)) == {0, 2, 3, 4}
 
 
+@each("top_k", [None, 5])
+def test_top_p_counts_the_mass_that_min_p_then_drops(place, top_k):
+    logits = np.log(np.tile(np.array([0.4, 0.3, 0.1, 0.1, 0.1, 1e-9], F32), (40, 1)))
+    assert set(sampled(place, logits, top_k=top_k, top_p=0.55, min_p=0.5)) == {0, 1}  # 0.4 is 57% of those two
+
+
 def test_more_ties_than_the_list_holds(place):
     logits = np.zeros((3, 9000), BF16)
     logits[:, ::2], logits[:, 77] = -1, 1

@@ -29,8 +29,8 @@ _COMMON: dict[str, tuple[Any, ...]] = {
     "inputs": (1, 2, 3),
     "state": ("Sum", "Argmax"),
 }
-# Whatever a model's dtype, its losses, partial sums and sampling scores are float32, and its gradient norm float64.
-_WIDE_REDUCTIONS = ("Sum", "float32"), ("Argmax", "float32"), ("Sum", "float64")
+# Whatever a model's dtype, its losses and partial sums are float32, and its gradient norm float64.
+_WIDE_REDUCTIONS = ("Sum", "float32"), ("Sum", "float64")
 _ALSO_COMMON: dict[str, tuple[Any, ...]] = {
     "reduce_rows": _WIDE_REDUCTIONS,
     "reduce_columns": _WIDE_REDUCTIONS,
