@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cukern._base import INT64, compute_dtype
+from cukern._base import INT64, compute_dtype, performance
 from cukern._dispatch import Array, placement
 from cukern._models import weights
 from cukern._ops import memory
@@ -45,6 +45,13 @@ def mix(config: Experts, x: Array, router: Array, gate_up: Any, down: Any) -> tu
 
 def _widened(chosen: Array, gates: Array, gate_up: Any, down: Any, count: int, dtype: Any) -> tuple[Array, ...]:
     """The arguments for `moe`, which takes plain weights. For a few tokens, only their own experts are dequantised."""
+    is_large = isinstance(gate_up, Quantized) and gate_up.values.size >= performance.LARGE_ELEMENTS
+    if is_large and placement.location(chosen) is not None:
+        performance.warn_of_cliff(
+            "quantised experts",
+            "the experts are quantised, so each call dequantises them, which takes several times as long; if the "
+            "model fits in 16 bits, load it without quantize",
+        )
     if isinstance(gate_up, Quantized) and isinstance(down, Quantized) and 0 < chosen.size < count:
         flat = reshape(chosen, -1)
         gate_up, down = (weights.map_parts(lambda part: take(part, flat, 0), each) for each in (gate_up, down))

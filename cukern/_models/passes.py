@@ -13,6 +13,7 @@ from cukern._ops.elementwise.api import less, multiply, subtract
 from cukern._ops.index.api import take
 from cukern._ops.scan import cumsum
 from cukern._ops.sort.bincount import bincount
+from cukern._ops.views import reshape
 from cukern._transforms.grad.checkpoint import checkpoint
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -69,7 +70,8 @@ def packed(offsets: Array, tokens: int) -> Pass:
     """
 
     def attend(layer: int, q: Array, k: Array, v: Array, **options: Any) -> Array:
-        return attention_varlen(q[0], k[0], v[0], offsets, offsets, causal=True, **options)
+        q, k, v = (reshape(x, x.shape[1:]) for x in (q, k, v))
+        return attention_varlen(q, k, v, offsets, offsets, causal=True, **options)
 
     offsets = memory.in_dtype(offsets, INT64)
     indices = subtract(cumsum(memory.full((tokens,), 1, INT64, placement.location(offsets))), 1)

@@ -262,6 +262,13 @@ def test_loss_and_gradients(cupy, make, dtype, length):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_gradients_of_each_dense_family_in_16_bits(cupy, family):
+    model = tiny_of(family, "bfloat16", "cuda", hidden_size=384, intermediate_size=1024, head_dim=64)
+    assert_trains_like_numpy(model, *gpu_batch(cupy, model, 160))
+
+
+@pytest.mark.gpu
 def test_gradients_of_real_weights(cupy, smol_slice):
     model = ck.models.load(smol_slice, dtype=np.float32, device="cuda")
     assert_trains_like_numpy(model, *gpu_batch(cupy, model, 40), trained=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cukern as ck
+from cukern._base import performance
 from cukern._dispatch import placement
 from cukern._models import weights
 from tests.helpers.models import (
@@ -64,6 +65,25 @@ def test_quantised_experts_on_the_device(device):
     model = tiny_of("qwen3_moe", np.float32, "cuda", quantize="int4", hidden_size=144, num_hidden_layers=1)
     for ids in prompt(model, 2), prompt(model, 5):  # which choose fewer experts than there are, and more
         np.testing.assert_allclose(model(ids).get(), widened(model)(ids), rtol=0, atol=1e-4)
+
+
+def test_large_quantised_experts_are_warned_of(device, monkeypatch):
+    model = tiny_of("qwen3_moe", "bfloat16", "cuda", quantize="int8", num_hidden_layers=1)
+    monkeypatch.setattr(performance, "LARGE_ELEMENTS", 6 * 48 * 48)
+    monkeypatch.setattr(performance, "_reported", set())
+    with pytest.warns(ck.PerformanceWarning, match="the experts are quantised"):
+        model([1])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cupy")
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("format", [None, "int8", "int4"])
+def test_a_batch_of_each_family_in_16_bits(family, format):
+    model = tiny_of(family, "bfloat16", "cuda", quantize=format, hidden_size=384, intermediate_size=1024, head_dim=64)
+    prompts, reference = [prompt(model, 3 + 9 * i)[::-1].tolist() for i in range(12)], widened(model)
+    for ids in model.generate(prompts, 10, engine="ops")[::5]:
+        assert_follows(model, ids, 10, reference=reference)
 
 
 def test_the_plain_weights_are_never_all_held(monkeypatch):
