@@ -107,6 +107,8 @@ def _large_calls() -> list[tuple[str, Layout, list[Layout | None]]]:
         ("move", x, [x]),
         ("move", wide, [wide]),
         ("move", x, [_array(half)]),
+        # The megakernel's transposed copies of GPT-2's weights
+        ("move", _array(half, 3072, 768), [Layout(half, (3072, 768), (2, 2 * 3072), 0)]),
         # A bias, after cuBLAS's GEMM
         ("add", x, [wide, _array(half, 1024)]),
         # cuBLAS's logits for an odd number of classes, into padded rows
