@@ -176,6 +176,8 @@ CK_DEVICE Values<LoadedVector, UNROLL> load_tile(const Params& params) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) map_elements(const __grid_constant__ Params params) {
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const auto vectors = TILED ? load_tile(params) : load_rows(params);
   unrolled<UNROLL>([&](int u) {
     if (vectors[u].span.empty()) return;

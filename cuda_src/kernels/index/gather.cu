@@ -20,6 +20,8 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Params params) {
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const i64 first = i64(blockIdx.x) * (UNROLL * THREADS) + threadIdx.x;
   const auto chunks = tabulate<UNROLL>([&](int u) {
     const auto offsets = params.axes.offsets(first + u * THREADS);

@@ -117,6 +117,8 @@ CK_DEVICE void in_place(const Params& params, Row<1>& row) {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     cross_entropy_rows(const __grid_constant__ Params params) {
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   Row<CK_INPUTS> row(params.layout, params.arrays, /*waits=*/false);  // only in_place is staged
   CK_OP(params, row);
   row.team.leave();

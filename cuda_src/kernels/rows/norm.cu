@@ -105,6 +105,8 @@ CK_DEVICE void add_backward(const Params& params, Row<2>& row) { backward<true>(
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     norm_rows(const __grid_constant__ Params params) {
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   Row<CK_INPUTS> row(params.layout, params.arrays);
   CK_OP(params, row);
   row.team.leave();

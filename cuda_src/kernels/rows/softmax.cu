@@ -72,6 +72,8 @@ CK_DEVICE void log_softmax_grad(Row<2>& row) {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     softmax_rows(const __grid_constant__ Params params) {
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   Row<CK_INPUTS> row(params.layout, params.arrays);
   CK_OP(row);
   row.team.leave();

@@ -48,6 +48,7 @@ struct WholeCta {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, CK_BLOCKS_PER_SM)
     decode_partial(const __grid_constant__ Params params) {
+  ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   Int partition = blockIdx.x;
   const auto peel = [&](const Divisor& count) {

@@ -196,7 +196,7 @@ def _launch(problem: Decoding, gpu: Gpu, out: Array, lse: Array | None) -> None:
     fields = {"inputs": inputs, "schedule": cuts, "results": results, "row_tiles": row_tiles, "kv_heads": kv_heads}
     if isinstance(variant, Variant):
         warps, lanes = _warps(gpu, variant), {"shift": (split.cluster - 1).bit_length()}
-        grid = Grid(blocks, 32 * warps, split.cluster, variant.shared_bytes(warps))
+        grid = Grid(blocks, 32 * warps, split.cluster, variant.shared_bytes(warps), pdl=True)
         fields["scales"] = {"k": caches.describe_scales(problem.k), "v": caches.describe_scales(problem.v)}
         PARTIAL.launch(grid, variant, cluster_lanes=lanes, cluster=split.cluster, column_tiles=column_tiles, **fields)
     else:
