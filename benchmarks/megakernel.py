@@ -1,10 +1,16 @@
-"""The VM: a Llama's tokens on both engines, copy and zero beside the stand-alone kernels, and a barrier's latency."""
+"""The VM: a Llama's step by batch, weights and context, copies beside their own kernels, and a barrier's latency."""
 
+import argparse
 import statistics
 import time
-from collections.abc import Callable
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
+from unittest import mock
 
 import cupy
 import numpy as np
@@ -12,12 +18,18 @@ import numpy as np
 import cukern as ck
 from benchmarks.model_shapes import LLAMA_3_2_1B
 from benchmarks.turns import median_seconds
+from cukern._cuda import ceil_div
 from cukern._cuda.timing import DeviceTimer
-from cukern._generate import kv_cache
-from cukern._generate.api import ENGINES
-from cukern._generate.protocols import Sampling
+from cukern._generate import kv_cache, megakernel
+from cukern._generate.engines import ENGINES
+from cukern._generate.protocols import Batch, Call
+from cukern._ops.sampling import Limits
 
 CONTEXTS, NEW_TOKENS, ROUNDS = (128, 4096, 32768), 64, 5
+BATCH_KEYS = 200
+CASES = "bfloat16:1", "bfloat16:2", "bfloat16:4", "bfloat16:8", "int8:1", "int8:8", "int4:1", "int4:8"
+FIGURES = "ms a step", "Tokens/s", "Weights, of copy bandwidth", "With the KV cache"
+PARTS = "batches", "contexts", "memory", "latencies"
 CHAIN = 1000
 
 
@@ -38,31 +50,84 @@ def random_array(size: int, dtype: Any) -> Any:
     return ck.astype(cupy.broadcast_to(row, (size // len(row), len(row))), dtype).reshape(-1)
 
 
-def seconds_per_token(model: Any, engine: str, context: int) -> float:
-    """Wall time, of tokens whose contexts are centred on `context`. The first round builds, and is left out."""
-    prompt = np.random.default_rng(0).integers(model.config.vocab, size=context - NEW_TOKENS // 2)
+@cache
+def random_model(weights: str) -> Any:
+    quantize = None if weights == "bfloat16" else weights
+    return ck.models.from_config(LLAMA_3_2_1B, dtype=ck.bfloat16, device="cuda", quantize=quantize)
+
+
+def started(engine_name: str, weights: str, size: int, keys: int) -> tuple[Any, Call, Batch]:
+    """An engine, and a batch whose contexts over the next NEW_TOKENS steps are centred on `keys`."""
+    model, position = random_model(weights), keys - NEW_TOKENS // 2
+    call, rows = Call(model, model.params, Limits(0.0), ()), np.arange(size)
+    engine = ENGINES[engine_name](call, [position + NEW_TOKENS] * size)
+    ck.fill(engine.cache, 0.5)
+    pages = ceil_div(position + NEW_TOKENS, kv_cache.page_size(engine.cache))
+    return engine, call, Batch(rows + 1, np.full(size, position), rows, rows, np.arange(size * pages).reshape(size, -1))
+
+
+def seconds_per_step(engine: Any, call: Call, batch: Batch) -> float:
+    """Wall time, with the uploads and the read-back. The first round builds, and is left out."""
     samples = []
-    with ENGINES[engine](model, len(prompt) + NEW_TOKENS) as decoder:
-        kv_cache.prefill(model, decoder.cache, prompt[:-1])
-        for _ in range(1 + ROUNDS):
-            cupy.cuda.runtime.deviceSynchronize()
-            start = time.perf_counter()
-            decoder.decode(int(prompt[-1]), len(prompt) - 1, NEW_TOKENS, Sampling(0.0, 0), ())
-            samples.append((time.perf_counter() - start) / NEW_TOKENS)
+    for _ in range(1 + ROUNDS):
+        cupy.cuda.runtime.deviceSynchronize()
+        start = time.perf_counter()
+        steps = engine.decode(call, batch, NEW_TOKENS).shape[1]
+        samples.append((time.perf_counter() - start) / steps)
     return statistics.median(samples[1:])
 
 
-def tokens(rate: float) -> None:
-    model = ck.models.from_config(LLAMA_3_2_1B, dtype=ck.bfloat16, device="cuda")
-    config, weights = model.config, sum(x.nbytes for x in model.params.values())
-    rows = []
-    for context in CONTEXTS:
-        cache = context * config.layers * 2 * config.kv_heads * config.head_size * model.dtype.itemsize
-        for engine in ("megakernel", "ops"):
-            seconds = seconds_per_token(model, engine, context)
-            shares = (f"{size / seconds / rate:.0%}" for size in (weights, weights + cache))
-            rows.append((context, engine, f"{seconds * 1e3:.3f}", f"{1 / seconds:.0f}", *shares))
-    print_table(("Keys", "Engine", "ms a token", "Tokens/s", "Weights, of copy bandwidth", "With the KV cache"), *rows)
+def figures(seconds: float, weights: str, size: int, keys: int, rate: float) -> tuple[str, ...]:
+    model = random_model(weights)
+    config, weight_bytes = model.config, sum(x.nbytes for x in model.params.values())
+    cache_bytes = size * keys * config.layers * 2 * config.kv_heads * config.head_size * model.dtype.itemsize
+    shares = (f"{moved / seconds / rate:.0%}" for moved in (weight_bytes, weight_bytes + cache_bytes))
+    return f"{seconds * 1e3:.3f}", f"{size / seconds:.0f}", *shares
+
+
+def step_profile(engine: Any, call: Call, batch: Batch) -> dict[str, str]:
+    """For each instruction: how much later it ends than the one before, and in brackets how long an SM runs it.
+
+    The difference is the latency of its counter, and the wait for the slowest SM. Both are medians over the layers.
+    """
+    samples = defaultdict[str, list[tuple[float, float]]](list)
+    for _ in range(ROUNDS):
+        program, sequences = engine._start(call, batch)
+        events, previous, end = sorted(program.profile(sequences).events, key=attrgetter("step")), "", 0.0
+        for _, step in groupby(events, attrgetter("step")):
+            spans = defaultdict[int, list[float]](list)
+            for event in step:
+                spans[event.sm] += event.start, event.end
+            name = "DOWN" if previous == "NORM_SWIGLU" else event.opcode
+            last = max(map(max, spans.values()))
+            samples[name].append((last - end, statistics.median(max(each) - min(each) for each in spans.values())))
+            previous, end = name, last
+    return {name: "{:.1f} ({:.1f})".format(*np.median(each, 0) * 1e6) for name, each in samples.items()}
+
+
+def batches(rate: float, cases: Sequence[str], knobs: str) -> None:
+    """`knobs` is like "BRISK=3,SLOW=2", and sets those constants of cukern/_generate/megakernel.py."""
+    rows, profiles = [], []
+    with ExitStack() as patches:
+        for name, value in (each.split("=") for each in knobs.split(",") if each):
+            patches.enter_context(mock.patch.object(megakernel, f"_{name}", int(value)))
+        for weights, size in (each.split(":") for each in cases):
+            running = started("megakernel", weights, int(size), BATCH_KEYS)
+            rows.append((weights, size, *figures(seconds_per_step(*running), weights, int(size), BATCH_KEYS, rate)))
+            profiles.append({"Weights": weights, "Batch": size} | step_profile(*running))
+    print(f"\nWith {BATCH_KEYS} keys each, and {knobs or 'the default knobs'}")
+    print_table(("Weights", "Batch", *FIGURES), *rows)
+    print("\nus that each instruction adds to a step (and that an SM spends in it)")
+    print_table(tuple(profiles[0]), *(tuple(each.values()) for each in profiles))
+
+
+def contexts(rate: float) -> None:
+    rows = [
+        (keys, engine, *figures(seconds_per_step(*started(engine, "bfloat16", 1, keys)), "bfloat16", 1, keys, rate))
+        for keys in CONTEXTS
+        for engine in ("megakernel", "ops")
+    ]
+    print_table(("Keys", "Engine", *FIGURES), *rows)
 
 
 def program_of(add: Callable[[Any], None], times: int = 1) -> Callable[[], None]:
@@ -112,12 +177,22 @@ def latencies(timer: DeviceTimer) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--cases", nargs="+", default=CASES, metavar="WEIGHTS:BATCH", help="those of the batches")
+    parser.add_argument("--knobs", nargs="+", default=[""], metavar="NAME=N,...", help="run the batches with each")
+    arguments = parser.parse_args()
     timer = DeviceTimer()
     rate = copy_rate(timer)
     print(f"{timer.gpu.name}; a device copy does {rate / 1e9:.0f} GB/s")
-    memory(timer)
-    latencies(timer)
-    tokens(rate)
+    parts: dict[str, Callable[[], Any]] = {
+        "batches": lambda: [batches(rate, arguments.cases, knobs) for knobs in arguments.knobs],
+        "contexts": lambda: contexts(rate),
+        "memory": lambda: memory(timer),
+        "latencies": lambda: latencies(timer),
+    }
+    for name in arguments.only:
+        parts[name]()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ CK_DEVICE u64 key_of(float score, u32 token) {
 }
 
 CK_DEVICE u64 best_of(const Team& team, u64 key) {
-  return team.reduce(key, 1, [](u64 a, u64 b) { return max(a, b); });
+  return team.reduce(key, 0, [](u64 a, u64 b) { return max(a, b); });
 }
 
 // Where a column of a sequence's head goes: to its row of the KV cache, or else to its row of the batch.
@@ -135,14 +135,14 @@ struct NormHeadsRopeOp {
       my_part(context.machine.flat<float2>(body.rotations) + u64(context.position(sequence)) * half);
 
   CK_DEVICE void run() const {
-    if (!exists) return;
     const auto values = halves(x);
     float squares = 0;
     unrolled<2 * PAIRS>([&](int i) { squares += widen(values[i % 2][i / 2]) * widen(values[i % 2][i / 2]); });
     const float scale = rsqrt(lanes_sum<32>(squares) / body.size + body.eps);
     unrolled<PAIRS>([&](int i) {
       const auto normed = [&](int side) { return widen(values[side][i]) * scale * widen(gains[side][i]); };
-      if (lane + 32 * i < half) store_rotated(out + 32 * i, half, normed(0), normed(1), rotations[i]);
+      if (exists && lane + 32 * i < half)
+        store_rotated(out + 32 * i, half, normed(0), normed(1), rotations[i]);
     });
   }
 

@@ -135,8 +135,8 @@ constexpr int SCALE_GROUP = 128;  // the columns of int4 weights that share a sc
 constexpr int SLICE_BYTES = 4096;
 constexpr int LEAST_PANEL_BYTES = 32768;  // over the whole batch
 // Where a product's scratch holds the warps' partial sums, and the panel. The scales of int4 follow that.
-constexpr int SUMS_OFFSET = 128;
-constexpr int PANEL_OFFSET = 18560;
+constexpr int SUMS_OFFSET = 512;
+constexpr int PANEL_OFFSET = 18944;
 
 enum class Storage : u8 { plain = 0, int8 = 1, int4 = 2, e4m3 = 3 };
 enum class Norm : u8 { none = 0, rms = 1, layer = 2 };

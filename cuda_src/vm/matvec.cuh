@@ -38,6 +38,7 @@ class Matvec {
   }
 
   CK_DEVICE Values<float, 2> multiply() {
+    vectors_.start();
 #pragma unroll 1
     for (u32 column = 0; column < columns_; column += Vectors<Element>::SLICE_COLUMNS) {
       vectors_.acquire(column);
@@ -76,16 +77,20 @@ class Matvec {
     static constexpr int PAGES = (ROW_BYTES + PAGE_ROW_BYTES - 1) / PAGE_ROW_BYTES;  // of a slice of a tile
     static constexpr int COUNT = ROW_BYTES / PAGES / WARPS / 64, X_CHUNKS = 1 << NARROWING;
 
-    const u32 first_byte;
+    // Where this lane's first chunk starts in a page's row, and in the slice.
+    const u32 first_byte, first_column = first_byte / sizeof(Element) << NARROWING;
+    const int columns_left;  // from the slice's start on
+    const int my_columns_left = columns_left - first_column;
 
-    CK_DEVICE explicit Steps(const Consumers& consumers)
-        : first_byte(consumers.warp() * COUNT * 64 + consumers.lane() % 4 * sizeof(Chunk)) {}
+    CK_DEVICE Steps(const Consumers& consumers, u32 columns_left)
+        : first_byte(consumers.warp() * COUNT * 64 + consumers.lane() % 4 * sizeof(Chunk)),
+          columns_left(columns_left) {}
 
-    // Where this lane's chunk starts, within the slice.
-    CK_DEVICE u32 column(int page, int step) const {
-      return (first_byte / sizeof(Element) << NARROWING) +
-             ((page * PAGE_ROW_BYTES + step * 64) / sizeof(Element) << NARROWING);
+    // In columns, from the lane's first chunk.
+    static CK_DEVICE constexpr int offset(int page, int step) {
+      return (page * PAGE_ROW_BYTES + step * 64) / sizeof(Element) << NARROWING;
     }
+    CK_DEVICE bool has(int page, int step) const { return offset(page, step) < my_columns_left; }
   };
 
   CK_DEVICE const u8* row_of(const LoadStoreIndex& operand, u32 of_pair) const {
@@ -139,15 +144,17 @@ class Matvec {
   CK_DEVICE void add_slice_by_mma(u32 first) const {
     using Steps = Steps<STORAGE>;
     constexpr int PER_PAGE = Steps::COUNT * Steps::X_CHUNKS;
-    const Steps steps(consumers_);
-    const u32 lane = consumers_.lane(), left = columns_ - first;
+    const Steps steps(consumers_, columns_ - first);
+    const u32 lane = consumers_.lane();
     const auto x = tabulate<FOURS>([&](int four) {
       const u32 sequence = 4 * four + lane / 8;
+      const u8* const from = vectors_.at(sequence, first + steps.first_column);
       return tabulate<Steps::PAGES * PER_PAGE>([&](int i) {
-        const u32 column = steps.column(i / PER_PAGE, i % PER_PAGE / Steps::X_CHUNKS);
+        const int page = i / PER_PAGE, step = i % PER_PAGE / Steps::X_CHUNKS;
         Chunk chunk = {};
-        if (sequence >> team.batch_shift == 0 && column < left)
-          chunk = load_chunk(vectors_.at(sequence, first + column) + i % Steps::X_CHUNKS * sizeof(Chunk));
+        if (steps.has(page, step) && (FOURS > 1 || sequence >> team.batch_shift == 0))
+          chunk = load_chunk(from + steps.offset(page, step) * sizeof(Element) +
+                             i % Steps::X_CHUNKS * sizeof(Chunk));
         return matching_pairs<STORAGE>(chunk, lane / 4 % 2);
       });
     });
@@ -163,7 +170,7 @@ class Matvec {
           return group * SCALE_GROUP < columns_ ? scales_of(group)[row] : 0.f;
         });
       }
-      for_each_page(steps, left, [&](int page, const auto& weights) {
+      for_each_page(steps, [&](int page, const auto& weights) {
         unrolled<PER_PAGE>([&](int i) {
           const int step = i % Steps::COUNT, n = i / Steps::COUNT;
           const Values<u32, 4> pairs = widen_eight<Element, STORAGE>(weights[step], n);
@@ -183,17 +190,17 @@ class Matvec {
   template <int FOURS>
   CK_DEVICE void add_slice_by_fma(u32 first) const {
     using Steps = Steps<Storage::plain>;
-    const Steps steps(consumers_);
-    const u32 left = columns_ - first;
+    const Steps steps(consumers_, columns_ - first);
     for_each_tile<FOURS>(first, [&](Values<float, FOURS>& sums, u32) {
       Values<Values<float, 2>, 4 * FOURS> dots = {};
-      for_each_page(steps, left, [&](int page, const auto& weights) {
+      for_each_page(steps, [&](int page, const auto& weights) {
         unrolled<4 * FOURS>([&](int sequence) {
           if (FOURS == 1 && sequence >> team.batch_shift) return;
           unrolled<Steps::COUNT>([&](int step) {
             Chunk x = {};
-            if (const u32 column = steps.column(page, step); column < left)
-              x = load_chunk(vectors_.at(sequence, first + column));
+            if (steps.has(page, step))
+              x = load_chunk(vectors_.at(sequence, first + steps.first_column) +
+                             4 * steps.offset(page, step));
             unrolled<4>([&](int c) {
               dots[sequence][c % 2] += weights[step].template get<float>(c) * x.get<float>(c);
             });
@@ -225,20 +232,19 @@ class Matvec {
     }
   }
 
-  // Calls use(page, chunks) for the pages of one slice of a tile. `left` columns remain from the slice on,
-  // and past those the chunks are zeros.
+  // Calls use(page, chunks) for the pages of one slice of a tile. Past the last column the chunks are zeros.
   template <class Steps, class Use>
-  CK_DEVICE void for_each_page(const Steps& steps, u32 left, Use use) const {
+  CK_DEVICE void for_each_page(const Steps& steps, Use use) const {
     const Machine& machine = context_.machine;
     PageCursor& cursor = context_.cursor;
     unrolled<Steps::PAGES>([&](int page) {
-      if (page > 0 && left <= PAGE_ROW_BYTES / sizeof(Element)) return;
+      if (page > 0 && steps.columns_left <= Steps::offset(page, 0)) return;
       const u8* const from =
           machine.page(cursor.page) + consumers_.lane() / 4 * PAGE_PITCH + steps.first_byte;
       machine.control.full[cursor.page].wait(cursor.phase);
       use(page, tabulate<Steps::COUNT>([&](int step) {
             Chunk chunk = {};
-            if (steps.column(page, step) < left) chunk = load_chunk(from + 64 * step);
+            if (steps.has(page, step)) chunk = load_chunk(from + 64 * step);
             return chunk;
           }));
       sm90::finish_reads_for_tma();

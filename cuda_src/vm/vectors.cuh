@@ -15,18 +15,17 @@ struct Team {
   const u32 sequence = (u32(context.consumers.rank) << batch_shift) / CONSUMERS;
   const u32 rank = context.consumers.rank & (size - 1);
 
-  // Combines the team's values. All consumers meet in it, and each `round` of an instruction has its own
-  // words at the start of the scratch.
+  // Combines the team's values, where 0 changes nothing. All consumers meet in it. Reductions with no other
+  // barrier between them must have different rounds. There is room for two rounds of floats, or one of u64.
   template <class T, class Combine>
   CK_DEVICE T reduce(T value, int round, Combine combine) const {
-    T* const by_warp = reinterpret_cast<T*>(context.machine.scratch) + round * WARPS;
+    struct alignas(16) ByWarp : Values<T, WARPS> {};
+    ByWarp* const by_team = reinterpret_cast<ByWarp*>(context.machine.scratch) + round * MAX_BATCH;
     unrolled<5>([&](int i) { value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1 << i)); });
-    if (context.consumers.lane() == 0) by_warp[context.consumers.warp()] = value;
-    context.consumers.sync();  // Every warp has stored its value.
-    const auto values = tabulate<WARPS>([&](int warp) {
-      const T stored = by_warp[warp];
-      return (u32(warp) << batch_shift) / WARPS == sequence ? stored : T{};
-    });
+    if (const u32 team = context.consumers.lane(); team < MAX_BATCH)
+      by_team[team][context.consumers.warp()] = team == sequence ? value : 0;
+    context.consumers.sync();  // Every warp has given its value to its own team, and 0 to the others.
+    const ByWarp values = by_team[sequence];
     const auto four = [&](int i) {
       return combine(combine(values[i], values[i + 1]), combine(values[i + 2], values[i + 3]));
     };
@@ -45,36 +44,36 @@ class Vectors {
     if (norm_ != Norm::none && !are_there_) start_copy(0);
   }
 
-  CK_DEVICE const u8* at(u32 sequence, u32 column) const {
+  CK_DEVICE u8* at(u32 sequence, u32 column) const {
     return panel_ + sequence * pitch_ + (column - first_) * sizeof(Element);
   }
 
   CK_DEVICE u8* end_of_panel() const { return panel_ + (pitch_ << team_.batch_shift); }
 
-  // Call it before reading the slice that starts at `column`. It also completes the CTA's earlier cp.async
-  // copies.
-  CK_DEVICE void acquire(u32 column) {
-    if (column != stop_) return;
-    first_ = column, stop_ = min(column + panel_columns_, columns_);
+  // Waits for the first panel, and for the CTA's other cp.async copies.
+  CK_DEVICE void start() {
     if (norm_ == Norm::none || are_there_) {
-      if (column == 0 && !are_there_) start_copy(0);
+      if (!are_there_) start_copy(0);
       return await_copies();
     }
     // The first columns stay in registers between the passes. Short vectors take code with fewer of them.
-    u32 done = column;
-    if (column > 0) {
-      await_copies();
-    } else if (norm_ == Norm::layer) {
-      done = start_norm<AT_ONCE, true>();
-    } else if (columns_ <= 2 * step_) {
-      done = start_norm<2, false>();
-    } else if (columns_ <= 4 * step_) {
-      done = start_norm<4, false>();
+    if (norm_ == Norm::rms && columns_ <= 2 * step_) {
+      start_norm<2, false>();
+    } else if (norm_ == Norm::rms && columns_ <= 4 * step_) {
+      start_norm<4, false>();
     } else {
-      done = start_norm<MOST_HELD, false>();
+      normalise_from(norm_ == Norm::rms ? start_norm<MOST_HELD, false>() : start_norm<AT_ONCE, true>());
     }
-#pragma unroll 1
-    for (; done < stop_; done += AT_ONCE * step_) normalise<true>(load<AT_ONCE, true>(done), done);
+    consumers_.sync();  // The panel is complete.
+  }
+
+  // Call it before reading the slice that starts at `column`.
+  CK_DEVICE void acquire(u32 column) {
+    if (column != stop_) return;
+    first_ = column, stop_ = min(column + panel_columns_, columns_);
+    await_copies();
+    if (norm_ == Norm::none) return;
+    normalise_from(column);
     consumers_.sync();  // The panel is complete.
   }
 
@@ -87,7 +86,11 @@ class Vectors {
 
  private:
   // A thread normalises four columns at a time.
-  struct alignas(4 * sizeof(Element)) Four : Values<Element, 4> {};
+  struct alignas(4 * sizeof(Element)) Four {
+    u32 words[sizeof(Element)];
+
+    CK_DEVICE float operator[](int i) const { return widen(bit_cast<Values<Element, 4>>(*this)[i]); }
+  };
   struct Terms {
     Values<float, 4> x;
     Four shift;
@@ -105,12 +108,12 @@ class Vectors {
   u8* const panel_ = machine_.scratch + PANEL_OFFSET;
   const u8* const x_ = machine_.flat<u8>(product_.x) +
                        team_.sequence * columns_ * (norm_ == Norm::none ? u32(sizeof(Element)) : 4);
-  u32 first_ = 0, stop_ = 0;  // the columns of the panel
+  const u8* const copied_ = norm_ == Norm::none ? x_ : machine_.flat<u8>(product_.gain);
+  u32 first_ = 0, stop_ = min(columns_, panel_columns_);  // the columns of the panel
   float mean_ = 0, scale_ = 0;
 
   CK_DEVICE void start_copy(u32 first) const {
-    const u8* const from =
-        (norm_ == Norm::none ? x_ : machine_.flat<u8>(product_.gain)) + first * sizeof(Element);
+    const u8* const from = copied_ + first * sizeof(Element);
     u8* const to = panel_ + team_.sequence * pitch_;
     const u32 bytes = min(columns_ - first, panel_columns_) * sizeof(Element);
 #pragma unroll 2
@@ -129,12 +132,13 @@ class Vectors {
   // All loads are issued before any is used. Past the end they give zeros.
   template <int N, bool MAY_SHIFT>
   CK_DEVICE Values<Terms, N> load(u32 first) const {
+    const float* const x = reinterpret_cast<const float*>(x_) + column_of(first, 0);
+    const Four* const shift = machine_.flat<Four>(product_.shift);
     return tabulate<N>([&](int i) {
       const u32 column = column_of(first, i);
       Terms terms = {};
-      if (column < columns_) terms.x = unpack<float, float>(load_chunk(x_ + 4 * column));
-      if (MAY_SHIFT && norm_ == Norm::layer && column < columns_)
-        terms.shift = machine_.flat<Four>(product_.shift)[column / 4];
+      if (column < columns_) terms.x = unpack<float, float>(load_chunk(x + i * step_));
+      if (MAY_SHIFT && norm_ == Norm::layer && column < columns_) terms.shift = shift[column / 4];
       return terms;
     });
   }
@@ -148,8 +152,8 @@ class Vectors {
       Values<float, 4> sums = {};
       const auto add = [&]<int N>(const Values<Terms, N>& all, u32 first) {
         unrolled<N>([&](int i) {
-          if (!CENTRES || column_of(first, i) < columns_)
-            unrolled<4>([&](int c) { sums[c] += term(all[i].x[c]); });
+          const float weight = !CENTRES || column_of(first, i) < columns_;
+          unrolled<4>([&](int c) { sums[c] += weight * term(all[i].x[c]); });
         });
       };
       add(held, 0);
@@ -169,10 +173,15 @@ class Vectors {
     return HELD * step_;
   }
 
+  CK_DEVICE void normalise_from(u32 first) const {
+#pragma unroll 1
+    for (; first < stop_; first += AT_ONCE * step_) normalise<true>(load<AT_ONCE, true>(first), first);
+  }
+
   template <bool MAY_CENTRE, int N>
   CK_DEVICE void normalise(const Values<Terms, N>& terms, u32 first) const {
     const auto place = [&](int i) {
-      return reinterpret_cast<Four*>(panel_ + team_.sequence * pitch_) + (column_of(first, i) - first_) / 4;
+      return reinterpret_cast<Four*>(at(team_.sequence, column_of(first, 0))) + i * team_.size;
     };
     const auto gains = tabulate<N>([&](int i) {
       Four gain = {};
@@ -181,8 +190,8 @@ class Vectors {
     });
     unrolled<N>([&](int i) {
       const auto values = tabulate<4>([&](int c) {
-        if constexpr (!MAY_CENTRE) return terms[i].x[c] * scale_ * widen(gains[i][c]);
-        return fma((terms[i].x[c] - mean_) * scale_, widen(gains[i][c]), widen(terms[i].shift[c]));
+        if constexpr (!MAY_CENTRE) return terms[i].x[c] * scale_ * gains[i][c];
+        return fma((terms[i].x[c] - mean_) * scale_, gains[i][c], terms[i].shift[c]);
       });
       const Chunk packed = pack<Element>(values);
       const auto words = tabulate<sizeof(Four) / 4>([&](int w) { return packed.words[w]; });

@@ -29,7 +29,7 @@ _ATTENTION_WARPS = 4  # each warp's K/V stages take shared memory away from the 
 # How many pages of weights the loaders may have in flight while an instruction still waits for its inputs, and after
 # that. Around attention, latency sets the time, and the ring fills even at the slower pace.
 _BRISK, _SLOW, _PAGES_IN_FLIGHT = 2, 1, 3
-_PANEL_BYTES: int = CONSTANTS.LEAST_PANEL_BYTES  # or more, if attention needs that much scratch anyway
+_PANEL_BYTES: int = CONSTANTS.LEAST_PANEL_BYTES  # of scratch, for a product's vectors
 
 
 def unsupported_reason(call: Call) -> str | None:
@@ -116,8 +116,9 @@ class MegakernelEngine:
             self._end_ids = call.end_ids
         memory.fill(self._stop, 0)
 
-        # A batch is filled up to a power of two with repeats, which write the same values to the same places.
-        size, rows = 1 << (len(batch.tokens) - 1).bit_length(), np.arange(self.max_sequences) % len(batch.tokens)
+        # A batch is filled up to a power of two with repeats of its last row, which write the same values as that.
+        last_row = len(batch.tokens) - 1
+        size, rows = 1 << last_row.bit_length(), np.minimum(np.arange(self.max_sequences), last_row)
         batch = Batch(*(each[rows] for each in batch))
         with checks.checks(False):
             fed, x = placement.move(np.stack([batch.tokens, batch.positions]), self._device), self._x
@@ -196,7 +197,7 @@ class MegakernelEngine:
 
     def _panel_bytes(self) -> int:
         """Attention over wide heads takes twice the scratch, which the products may as well use."""
-        if self._device is None or self.cache.itemsize == 4 or not 64 < self._config.head_size <= 128:
-            return _PANEL_BYTES
-        has_room = runtime.gpu(self._device).shared_bytes >= HOPPER_SHARED_BYTES
-        return max(_PANEL_BYTES, 2 * CONSTANTS.LEAST_PANEL_BYTES * has_room)
+        narrow, wide = attention.HEAD_SIZES
+        is_wide = self.cache.itemsize == 2 and narrow < self._config.head_size <= wide
+        has_room = self._device is None or runtime.gpu(self._device).shared_bytes >= HOPPER_SHARED_BYTES
+        return 2 * _PANEL_BYTES if is_wide and has_room else _PANEL_BYTES

@@ -17,7 +17,7 @@ from cukern._vm.isa import CONSTANTS, Flag, Norm, Opcode, Operation, Storage
 
 _CONSUMERS: int = 32 * CONSTANTS.WARPS
 _TILE_ROWS: int = CONSTANTS.PAGE_ROWS
-_MOST_SCALE_BYTES = 8192  # in the scratch of one instruction, unless a single tile needs more
+_SCALE_BYTES = 8192  # of scratch. The scales also get what the vectors leave of the panel, and always room for a tile.
 
 
 class Matrix(NamedTuple):
@@ -55,7 +55,7 @@ class Pace(NamedTuple):
 
     early_pages: int  # in flight while it still waits for its inputs
     most_pages: int
-    panel_bytes: int  # of shared memory, for the vectors of the whole batch
+    panel_bytes: int  # of shared memory, for the vectors of the whole batch: a multiple of LEAST_PANEL_BYTES
 
 
 class Heads(NamedTuple):
@@ -95,22 +95,27 @@ def _scale_bytes(storage: Any, columns: int) -> int:
     return 4 * ceil_div(columns, CONSTANTS.SCALE_GROUP) if storage == Storage.int4 else 0
 
 
+def _panel_bytes(given: Input, pace: Pace) -> int:
+    """Less than the pace allows if the whole vectors fit."""
+    return min(int(given.x.size * given.element.itemsize), pace.panel_bytes)
+
+
 def most_scratch_bytes(columns: int, has_int4: bool) -> int:
     """With the smallest panel."""
-    scales = has_int4 * max(_MOST_SCALE_BYTES, _TILE_ROWS * _scale_bytes(Storage.int4, columns))
+    scales = has_int4 * max(_SCALE_BYTES, _TILE_ROWS * _scale_bytes(Storage.int4, columns))
     return int(CONSTANTS.PANEL_OFFSET + CONSTANTS.LEAST_PANEL_BYTES + scales)
 
 
-def _cut(sms: int, matrices: Sequence[_Pairs], x: Array) -> list[_Pieces]:
+def _cut(sms: int, matrices: Sequence[_Pairs], given: Input, pace: Pace) -> list[_Pieces]:
     """Gives each SM about as many tiles, of one matrix. A consumer finishes one pair of rows for one sequence."""
+    (batch, columns), scale_room = given.x.shape, _SCALE_BYTES + pace.panel_bytes - _panel_bytes(given, pace)
     tiles = [ceil_div(each.total, _TILE_ROWS) for each in matrices]
     share = ceil_div(sum(tiles), sms)
     while sum(ceil_div(count, share) for count in tiles) > max(sms, len(tiles)):
         share += 1
     result, first_sm = [], 0
     for pairs, count in zip(matrices, tiles, strict=True):
-        scale_bytes = _scale_bytes(pairs.even.storage, x.shape[1])
-        most_rows = min(2 * _CONSUMERS // len(x), _MOST_SCALE_BYTES // max(scale_bytes, 1))
+        most_rows = min(2 * _CONSUMERS // batch, scale_room // max(_scale_bytes(pairs.even.storage, columns), 1))
         piece = ceil_div(share, ceil_div(share, max(most_rows // _TILE_ROWS, 1)))
         firsts = np.flatnonzero(np.arange(count) % share % piece == 0)
         rows = firsts * _TILE_ROWS
@@ -123,15 +128,12 @@ def _encode(
     builder: Builder, opcode: Any, pairs: _Pairs, pieces: _Pieces, given: Input, pace: Pace, flags: int = 0, **body: Any
 ) -> Array:
     (batch, columns), storage = given.x.shape, pairs.even.storage
-    panel_slices = pace.panel_bytes // (batch * CONSTANTS.SLICE_BYTES)
-    row_bytes, panel_row_bytes = columns * given.element.itemsize, panel_slices * CONSTANTS.SLICE_BYTES
     scales = ceil_div(int(pieces.counts.max()), _TILE_ROWS) * _TILE_ROWS * _scale_bytes(storage, columns)
-    scratch = CONSTANTS.PANEL_OFFSET + batch * min(row_bytes, panel_row_bytes) + scales
-    scratch = max(builder.needs.scratch_bytes, scratch)
+    scratch = max(builder.needs.scratch_bytes, CONSTANTS.PANEL_OFFSET + _panel_bytes(given, pace) + scales)
     builder.needs = builder.needs._replace(element=given.element.name, scratch_bytes=scratch, streams_weights=True)
 
     # A slice of int4 fills only half a page, so twice as many pages may be in flight.
-    pages_per_page = 2 if storage == Storage.int4 else 1
+    page_factor = 2 if storage == Storage.int4 else 1
     product = {
         "even": builder.loads(values=pairs.even.values, scales=pairs.even.scales, bias=pairs.even.bias),
         "odd": builder.loads(values=pairs.odd.values, scales=pairs.odd.scales, bias=pairs.odd.bias),
@@ -144,19 +146,19 @@ def _encode(
         "storage": storage,
         "norm": given.norm,
         "batch_shift": batch.bit_length() - 1,
-        "panel_slices": panel_slices,
-        "early_pages": pace.early_pages * pages_per_page,
-        "most_pages": pace.most_pages * pages_per_page,
+        "panel_slices": pace.panel_bytes // (batch * CONSTANTS.SLICE_BYTES),
+        "early_pages": pace.early_pages * page_factor,
+        "most_pages": pace.most_pages * page_factor,
     }
     flags |= 0 if pairs.even.bias is None else Flag.biased
     instructions = isa.encode(opcode, len(pieces.firsts), flags, product=product, **body)
-    if row_bytes <= panel_row_bytes:
+    if given.x.size * given.element.itemsize <= pace.panel_bytes:
         instructions["header"]["flags"][1:][np.diff(pieces.sms) == 0] |= np.uint8(Flag.same_vectors)
     return instructions
 
 
 def _add(builder: Builder, opcode: Any, pairs: _Pairs, given: Input, pace: Pace, **body: Any) -> None:
-    (pieces,) = _cut(builder.sms, [pairs], given.x)
+    (pieces,) = _cut(builder.sms, [pairs], given, pace)
     builder.add([_encode(builder, opcode, pairs, pieces, given, pace, **body)], groups=pieces.sms)
 
 
@@ -170,7 +172,7 @@ def norm_project_rope(
 ) -> None:
     """`rotations` is (positions, size / 2, 2), with each cosine before its sine."""
     matrices = [_halves_of_heads(weight, out.shape[2]) for weight, (out, _) in zip(weights, outs, strict=True)]
-    cuts, parts = _cut(builder.sms, matrices, given.x), []
+    cuts, parts = _cut(builder.sms, matrices, given, pace), []
     for (out, flags), pairs, pieces in zip(outs, matrices, cuts, strict=True):
         body = builder.stores(out=out) | builder.flats(Operation.load, rotations=rotations)
         parts.append(_encode(builder, Opcode.norm_project_rope, pairs, pieces, given, pace, flags, **body))
@@ -214,7 +216,7 @@ def norm_gelu(builder: Builder, out: Array, given: Input, weight: Matrix, is_tan
 def norm_score(builder: Builder, given: Input, weight: Matrix, seen: Array, pace: Pace) -> Array:
     """Returns each sequence's candidates, which are 64-bit numbers, as pairs of int32."""
     pairs = _neighbours(weight)
-    (pieces,) = _cut(builder.sms, [pairs], given.x)
+    (pieces,) = _cut(builder.sms, [pairs], given, pace)
     count = len(pieces.firsts)
     candidates = builder.scratch((len(given.x), 2 * count), np.dtype(np.int32))
     body = builder.flats(Operation.store, candidates=candidates) | builder.flats(Operation.load, seen=seen)

@@ -46,7 +46,7 @@ def _times_rows(host: HostMemory, flags: Any, product: Any, rows: Any, pairs: Ar
         weights = (weights.view(float8_dtype("e4m3")) if storage == Storage.e4m3 else weights).astype(FLOAT32)
         if storage != Storage.plain:
             weights *= read(rows.scales, 1)
-    y = x @ weights.T
+    y = np.stack([weights @ row for row in x])  # one by one, so that equal rows give equal bits
     return y + read(rows.bias, 1).T.astype(FLOAT32) if Flag.biased in flags else y
 
 

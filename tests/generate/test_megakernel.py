@@ -1,8 +1,7 @@
-"""What only the megakernel engine has: its instructions at awkward sizes, its launches, and its kept programs."""
+"""What only the megakernel engine has: its batches, families and formats, awkward sizes, and its launches."""
 
-import gc
+import dataclasses
 import random
-import weakref
 
 import numpy as np
 import pytest
@@ -12,9 +11,9 @@ from hypothesis import strategies as st
 import cukern as ck
 from cukern._base import call_log
 from cukern._cuda import runtime
-from cukern._generate import megakernel
+from cukern._generate import api, engines, megakernel
 from cukern._vm.interpreter import Interpreter
-from tests.helpers.models import assert_follows, device_name, prompt, tiny
+from tests.helpers.models import assert_follows, device_name, prompt, rounding_limit, tiny, tiny_of, widened
 from tests.helpers.support import share
 from tests.vm.conftest import suitable_gpu  # noqa: F401
 
@@ -30,6 +29,96 @@ SIZES = {
 
 def generate(model, *args, **options):
     return model.generate(*args, engine="megakernel", eos_id=[], **options)
+
+
+def kept(model):
+    return engines._spares[model]["megakernel"].engine
+
+
+def assert_batch_follows(model, lengths, count):
+    """Judges each row's tokens, and the keys and values that it left in the cache, which show smaller errors."""
+    prompts = [prompt(model, 8, max(lengths))[row, :length] for row, length in enumerate(lengths)]
+    rows, exact = generate(model, prompts, count, temperature=1.0, seed=3), widened(model)
+    cache, limit = ck.asnumpy(kept(model).cache), rounding_limit(model)
+    for page, ids in enumerate(map(ck.asnumpy, rows)):
+        seed = (3 + page * api._ROW_SEED_INCREMENT) % 2**64
+        assert_follows(model, ids, count, reference=exact, temperature=1.0, seed=seed)
+
+        def attend(layer, q, k, v, page=page, **options):
+            for expected, stored in zip((k[0], v[0]), cache[layer, :, page], strict=True):
+                errors = np.linalg.norm(stored[:, : len(expected)].swapaxes(0, 1).astype(np.float64) - expected, axis=2)
+                assert (errors <= limit * np.linalg.norm(expected, axis=2)).all()
+            return ck.attention(q, k, v, causal=True, **options)
+
+        exact._hidden_states(exact.params, ids[None, :-1], np.arange(len(ids) - 1), attend)
+
+
+@pytest.mark.parametrize(("dtype", "lengths"), [("float32", [2, 9, 1]), ("bfloat16", [7, 1, 3, 18, 2])])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+def test_ragged_batches_of_each_family(place, family, dtype, lengths):
+    assert_batch_follows(tiny_of(family, dtype, device_name(place)), lengths, 3)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt2", {"activation_function": "gelu", "scale_attn_by_inverse_layer_idx": True, "n_positions": 6}),
+        ("qwen3", {"head_dim": 136, "num_attention_heads": 2, "num_hidden_layers": 1}),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 2}),
+        ("qwen2", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, "max_position_embeddings": 64}),
+    ],
+    ids=["exact gelu, up to the last position", "wide normed heads", "dynamic rope", "yarn"],
+)
+def test_the_switches_of_a_family(place, family, changes):
+    models = [
+        tiny_of(family, dtype, device, **changes)
+        for dtype, device in [("float32", device_name(place)), ("float64", "cpu")]
+    ]
+    for model, engine in zip(models, ("megakernel", "ops"), strict=True):
+        model.generate([1, 2, 3], 4, engine=engine, eos_id=[], temperature=1.0, seed=0)
+    ours, exact = (
+        ck.asnumpy(each.engine.cache)[:, :, 0, :, :6] for model in models for each in engines._spares[model].values()
+    )
+    np.testing.assert_allclose(ours, exact, rtol=0, atol=rounding_limit(models[0]) * np.abs(exact).max())
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "dtype", "lengths"),
+    [
+        ("qwen2", "int8", "bfloat16", [3]),
+        ("llama", "int4", "float16", [1, 4, 2, 2, 3, 1, 2, 5]),
+        ("gpt2", "int4", "bfloat16", [2, 4]),
+        ("qwen3", "e4m3", "float16", [2, 4]),
+    ],
+)
+def test_quantised_weights(place, family, format, dtype, lengths):
+    sizes = {"n_embd": 96} if family == "gpt2" else {"hidden_size": 64, "intermediate_size": 160}
+    assert_batch_follows(tiny_of(family, dtype, device_name(place), quantize=format, **sizes), lengths, 2)
+
+
+@pytest.mark.parametrize("wrong", [{"window": 6}, {"head_norms": None}, {"scale": 0.26}])
+def test_the_judge_of_batches_catches_a_wrong_layer(wrong):
+    model = tiny_of("qwen3" if "head_norms" in wrong else "mistral")
+    model._layout = model._layout._replace(layers=[layer._replace(**wrong) for layer in model._layout.layers])
+    with pytest.raises(AssertionError):
+        assert_batch_follows(model, [2, 9], 2)
+
+
+def test_each_sequence_has_its_own_penalty_and_end(place):
+    prompts, on_host = [[4, 4, 9], [7], [1, 2], [30, 31]], tiny(np.float64, num_hidden_layers=1, vocab_size=33)
+    options = {"repetition_penalty": 3.0, "eos_id": [0, 5, 11, 20]}
+    expected = [row.tolist() for row in on_host.generate(prompts, 8, **options)]
+    assert len({len(row) - len(ids) for row, ids in zip(expected, prompts, strict=True)}) > 2
+    assert expected != [row.tolist() for row in on_host.generate(prompts, 8, eos_id=options["eos_id"])]
+    model = tiny(device=device_name(place), num_hidden_layers=1, vocab_size=33)
+    assert [row.tolist() for row in model.generate(prompts, 8, engine="megakernel", **options)] == expected
+
+
+def test_a_batch_splits_its_keys_within_each_window(place, monkeypatch):
+    monkeypatch.setattr(megakernel, "_UNSPLIT_KEYS", 16)
+    model = tiny_of("qwen2", "bfloat16", device_name(place), num_key_value_heads=1, sliding_window=20)
+    assert_batch_follows(model, [37, 2], 2)
+    assert [splits > 1 for _, splits in kept(model)._machines] == [True]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -68,51 +157,46 @@ def test_many_tokens_take_one_launch_and_one_read_back(device, monkeypatch):
 
 
 def test_no_launch_goes_on_after_the_end_of_text(place, monkeypatch):
-    monkeypatch.setattr(megakernel, "_TOKENS_PER_LAUNCH", 2)
+    monkeypatch.setattr(megakernel, "_TOKENS_PER_LAUNCH", 9)
     model, options = tiny(device=device_name(place)), {"engine": "megakernel", "temperature": 5.0, "seed": 0}
     whole = ck.asnumpy(model.generate([5], 9, eos_id=[], **options)).tolist()
-    tokens = megakernel._spare_engines[model]._tokens
+    tokens = kept(model)._tokens
     ck.fill(tokens, -1)
     assert ck.asnumpy(model.generate([5], 9, eos_id=whole[3], **options)).tolist() == whole[:4]
-    assert ck.asnumpy(tokens)[:9].tolist() == whole[1:4] + [-1] * 6
+    assert ck.asnumpy(tokens)[0].tolist() == whole[1:4] + [-1] * 6
 
 
 @share(0.05)
 @given(seed=st.integers(0, 2**32))
 def test_any_interleaving_gives_the_same_tokens(seed):
-    model = tiny()
+    model = tiny_of("qwen3", num_key_value_heads=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(megakernel, "_UNSPLIT_KEYS", 20)
-        expected = generate(model, prompt(model, 19), 4, temperature=1.0, seed=0)
+        expected = generate(model, prompt(model, 3, 19), 4, temperature=1.0, seed=0)
         run, choose = Interpreter.run, random.Random(seed).choice
         patch.setattr(Interpreter, "run", lambda self, *args: run(self, *args, choose=choose))
-        assert generate(model, prompt(model, 19), 4, temperature=1.0, seed=0).tolist() == expected.tolist()
+        assert generate(model, prompt(model, 3, 19), 4, temperature=1.0, seed=0).tolist() == expected.tolist()
 
 
-def test_a_kept_program_follows_the_weights(place):
-    model, other = (tiny(device=device_name(place), seed=seed) for seed in (0, 1))
+def test_copies_of_weights_follow_them_between_calls(place):
+    model = tiny(device=device_name(place))
     first = ck.asnumpy(generate(model, [1, 2], 5)).tolist()
-    kept = megakernel._spare_engines[model]
-    for name, weight in other.params.items():
-        ck.copyto(model.params[name], weight)
-    assert ck.asnumpy(generate(model, [1, 2], 5)).tolist() == ck.asnumpy(generate(other, [1, 2], 5)).tolist() != first
-    assert megakernel._spare_engines[model] is kept
-
-    # Weights of their own, some of them transposed, are stacked afresh for each call.
-    for name, weight in tiny(device=device_name(place)).params.items():
-        model.params[name] = ck.ascontiguousarray(weight.T).T
+    assert kept(model).nbytes == kept(model).cache.nbytes
+    model.params = {name: ck.ascontiguousarray(weight.T).T for name, weight in model.params.items()}
     assert ck.asnumpy(generate(model, [1, 2], 5)).tolist() == first
+    engine = kept(model)
     ck.fill(model.params["model.layers.1.mlp.down_proj.weight"], 0)
-    assert_follows(model, generate(model, [1, 2], 5), 5)
+    assert_follows(model, ids := generate(model, [1, 2], 5), 5)
+    assert ck.asnumpy(ids).tolist() != first
+    assert kept(model) is engine
 
 
-def test_a_kept_program_goes_with_its_model():
-    model = tiny()
-    generate(model, [1], 1)
-    kept = weakref.ref(megakernel._spare_engines[model])
-    del model
-    gc.collect()
-    assert kept() is None
+def test_layers_in_different_formats(place):
+    model = tiny("bfloat16", device_name(place), hidden_size=64, intermediate_size=160)
+    for name, format in [("0.self_attn.k_proj", "int4"), ("1.mlp.down_proj", "int8")]:
+        name = f"model.layers.{name}.weight"
+        model.params[name] = ck.quantize(model.params[name], format)
+    assert_batch_follows(model, [2, 3], 2)
 
 
 def test_more_weights_than_tensor_ids():
@@ -136,17 +220,63 @@ def test_a_model_that_it_cannot_run_is_named_and_left_to_the_operators(place, dt
     assert_follows(model, model.generate([1], 2, eos_id=[]), 2)
 
 
-def test_vectors_too_long_for_shared_memory_are_refused(device):
-    model = tiny(device="cuda", num_hidden_layers=1, hidden_size=4, intermediate_size=2**16)
-    with pytest.raises(ValueError, match="bytes of shared memory"):
+@pytest.mark.parametrize("name", ["top_k", "top_p", "min_p"])
+def test_limits_that_need_the_whole_row_are_named(name):
+    model, limit = tiny(), {name: 5 if name == "top_k" else 0.5}
+    with pytest.raises(ValueError, match=f"whole row of logits, which {name} would need"):
+        generate(model, [1], 1, temperature=1.0, **limit)
+    assert generate(model, [1], 2, **limit).tolist() == generate(model, [1], 2).tolist()
+
+
+def with_zeros(weight):
+    return dataclasses.replace(q := ck.quantize(weight, "int8"), zeros=np.ones_like(q.scales))
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize", "words"),
+    [
+        ("down", lambda x: ck.quantize(x, "e5m2"), "is e5m2, and it takes int8, int4 and e4m3"),
+        ("down", lambda x: ck.quantize(x, "int8", block=(1, 16)), r"blocks of \(1, 80\), and they are \(1, 16\)"),
+        ("down", lambda x: ck.quantize(x, "int4", block=(2, 128)), r"blocks of \(1, 128\)"),
+        ("down", lambda x: ck.quantize(x, "int4"), "multiple of 32 columns, and there are 80"),
+        ("down", with_zeros, "with zero points"),
+        ("gate", lambda x: ck.quantize(x, "int8"), "up_proj.weight to have one format"),
+    ],
+)
+def test_a_weight_that_it_cannot_widen_is_named(name, quantize, words):
+    model, name = tiny("bfloat16"), f"model.layers.1.mlp.{name}_proj.weight"
+    model.params[name] = quantize(model.params[name])
+    with pytest.raises(ValueError, match=f"{name}.*{words}"):
         generate(model, [1], 1)
 
 
-def test_auto_takes_it_on_a_gpu_only(place):
-    model = tiny(device=device_name(place))
+def test_experts_are_refused():
+    with pytest.raises(ValueError, match="experts"):
+        generate(tiny_of("qwen3_moe"), [1], 1)
+
+
+@pytest.mark.parametrize(("batch", "options", "suits"), [(8, {}, True), (9, {}, False), (1, {"top_p": 0.5}, False)])
+def test_auto_takes_it_on_a_gpu_for_the_calls_that_suit_it(place, batch, options, suits):
+    model = tiny(device=device_name(place), num_hidden_layers=1)
     with call_log.recording() as calls:
-        model.generate([1], 2)
-    assert any(call.op == "vm" for call in calls) == (place.xp is not np)
+        model.generate(prompt(model, batch, 1), 1, temperature=1.0, **options)
+    assert any(call.op == "vm" for call in calls) == (suits and place.xp is not np)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("format", [None, "int8", "int4", "e4m3"])
+@pytest.mark.parametrize(("family", "head_dim"), [("llama", 64), ("qwen3", 128)])
+def test_batches_at_real_widths(cupy, family, head_dim, format):
+    sizes = {"hidden_size": 2560, "intermediate_size": 6144, "num_attention_heads": 16, "num_hidden_layers": 1}
+    model = tiny_of(family, "bfloat16", "cuda", quantize=format, head_dim=head_dim, vocab_size=9001, **sizes)
+    reference, ids = widened(model, np.float32, on_host=False), prompt(model, 8, 530)
+    for lengths in [9], [530, 3], [1, 40, 7], [5, 509, 1, 64, 200, 17, 2, 33]:
+        prompts = [row[:length] for row, length in zip(ids, lengths, strict=False)]
+        first, again = ([x.tolist() for x in generate(model, prompts, 12, temperature=1.0, seed=0)] for _ in range(2))
+        assert first == again
+        for row, text in enumerate(first):
+            seed = row * api._ROW_SEED_INCREMENT % 2**64
+            assert_follows(model, np.array(text), 12, reference=reference, temperature=1.0, seed=seed)
 
 
 @pytest.mark.hopper
