@@ -74,7 +74,7 @@ def seconds_per_step(engine: Any, call: Call, batch: Batch) -> float:
         start = time.perf_counter()
         steps = engine.decode(call, batch, NEW_TOKENS).shape[1]
         samples.append((time.perf_counter() - start) / steps)
-    return statistics.median(samples[1:])
+    return float(statistics.median(samples[1:]))
 
 
 def figures(seconds: float, weights: str, size: int, keys: int, rate: float) -> tuple[str, ...]:
@@ -119,6 +119,11 @@ def batches(rate: float, cases: Sequence[str], knobs: str) -> None:
     print_table(("Weights", "Batch", *FIGURES), *rows)
     print("\nus that each instruction adds to a step (and that an SM spends in it)")
     print_table(tuple(profiles[0]), *(tuple(each.values()) for each in profiles))
+
+
+def batches_with_each(rate: float, cases: Sequence[str], settings: Sequence[str]) -> None:
+    for knobs in settings:
+        batches(rate, cases, knobs)
 
 
 def contexts(rate: float) -> None:
@@ -185,8 +190,8 @@ def main() -> None:
     timer = DeviceTimer()
     rate = copy_rate(timer)
     print(f"{timer.gpu.name}; a device copy does {rate / 1e9:.0f} GB/s")
-    parts: dict[str, Callable[[], Any]] = {
-        "batches": lambda: [batches(rate, arguments.cases, knobs) for knobs in arguments.knobs],
+    parts: dict[str, Callable[[], None]] = {
+        "batches": lambda: batches_with_each(rate, arguments.cases, arguments.knobs),
         "contexts": lambda: contexts(rate),
         "memory": lambda: memory(timer),
         "latencies": lambda: latencies(timer),

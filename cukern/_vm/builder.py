@@ -16,6 +16,7 @@ from cukern._vm.isa import Level, Opcode, Operation
 from cukern._vm.operands import MAX_TENSORS, Tensor, View, locate, view_of
 
 _SCRATCH_ALIGNMENT, _MOST_SLAB_BYTES = 128, 2**26
+_FLAT_FIELDS = isa.STRUCTS["Flat"].names or ()
 
 
 class Step(NamedTuple):
@@ -89,7 +90,7 @@ class Builder:
     def flats(self, operation: Any, **arrays: Array | None) -> dict[str, Any]:
         """The fields of a Flat for each array, which must be contiguous."""
         whole = {name: self.operand(x.reshape(-1), operation) for name, x in arrays.items() if x is not None}
-        return {name: {field: x[field] for field in isa.STRUCTS["Flat"].names} for name, x in whole.items()}
+        return {name: {field: x[field] for field in _FLAT_FIELDS} for name, x in whole.items()}
 
     def operand(self, x: Array, operation: Any) -> Array:
         """A LoadStoreIndex for the step that is being made, which will wait as that operation on `x` requires."""
