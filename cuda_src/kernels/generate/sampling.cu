@@ -247,7 +247,8 @@ CK_DEVICE bool shortlist(const Row& row, float floor, const Team& team, Shared& 
     total += counts[cta];
   });
   if (total > blockDim.x) return false;
-  own = threadIdx.x < total ? shared.of(owner, team).list[at] : Candidate{-infinity(), 0};
+  own = {-infinity(), 0};
+  if (threadIdx.x < total) own = shared.of(owner, team).list[at];
   return true;
 }
 
