@@ -38,10 +38,10 @@ class GPT2Config(Config):
     positions: int
     tanh_gelu: bool
     _deviation: float = field(repr=False)  # the standard deviation of random weights
-    _activation: str
-    _is_scaled: bool  # whether scores are divided by sqrt(head_size)
-    _is_scaled_by_layer: bool  # and by the layer's number, from 1
-    _has_cross_attention: bool  # With no encoder to attend to, its weights are only kept.
+    _other_activation: str | None = field(default=None, repr=False)  # None for GELU, in the form that `tanh_gelu` gives
+    _is_scaled: bool = field(default=True, repr=False)  # whether scores are divided by sqrt(head_size)
+    _is_scaled_by_layer: bool = field(default=False, repr=False)  # and by the layer's number, from 1
+    _has_cross_attention: bool = field(default=False, repr=False)  # its weights are only kept, as there is no encoder
 
     _model_type, _architecture, _optional_prefix, _is_transposed = "gpt2", "GPT2LMHeadModel", "transformer.", True
 
@@ -49,9 +49,8 @@ class GPT2Config(Config):
         """That of attention's scores, or None for the usual one."""
         if self._is_scaled and not self._is_scaled_by_layer:
             return None
-        return (1 / math.sqrt(self.head_size) if self._is_scaled else 1) / (
-            layer + 1 if self._is_scaled_by_layer else 1
-        )
+        scale = 1 / math.sqrt(self.head_size) if self._is_scaled else 1.0
+        return scale / (layer + 1) if self._is_scaled_by_layer else scale
 
     def _explicit_entries(self) -> dict[str, Any]:
         return {} if self._is_scaled else {"scale_attn_weights": False}
@@ -109,7 +108,7 @@ def parse(entries: Entries, **common: Any) -> Config:
         positions=entries.size(keys["n_positions"]),
         tanh_gelu=activation == "gelu_new",
         _deviation=checks.number_in("initializer_range", entries.get("initializer_range", 0.02), 0, _LARGEST_DEVIATION),
-        _activation=activation,
+        _other_activation=None if activation in ("gelu", "gelu_new") else activation,
         _is_scaled=entries.flag("scale_attn_weights", "scale_attn_weights" not in entries.nulls),
         _is_scaled_by_layer=entries.flag("scale_attn_by_inverse_layer_idx"),
         _has_cross_attention=entries.flag("add_cross_attention"),
@@ -132,11 +131,11 @@ class GPT2(Model):
         return self.config.positions
 
     def _forward(self, params: Params, ids: Array, run: Pass) -> tuple[Array, Array]:
-        def norm(name: str) -> tuple[Array, Array]:
+        def module(name: str) -> tuple[Array, Array]:
             return params[f"transformer.{name}.weight"], params[f"transformer.{name}.bias"]
 
         def dense(name: str) -> tuple[Array, Array]:
-            weight, bias = norm(name)
+            weight, bias = module(name)
             return weight if isinstance(weight, Quantized) else weight.T, bias
 
         def block(layer: int, h: Array, x: Array) -> tuple[Array, Array]:
@@ -149,29 +148,29 @@ class GPT2(Model):
             else:
                 h = attention_qkv(qkv, causal=True, **options)
             h = run.dropped(linear(reshape(h, x.shape), *dense(f"{name}.attn.c_proj")), layer, passes.ATTENTION_RESULT)
-            h, x = add_layer_norm(h, x, *norm(f"{name}.ln_2"), eps=config.norm_eps)
+            h, x = add_layer_norm(h, x, *module(f"{name}.ln_2"), eps=config.norm_eps)
 
             h = self._mlp(h, dense(f"{name}.mlp.c_fc"), dense(f"{name}.mlp.c_proj"))
-            return add_layer_norm(run.dropped(h, layer, passes.MLP_RESULT), x, *norm(next_norm), eps=config.norm_eps)
+            return add_layer_norm(run.dropped(h, layer, passes.MLP_RESULT), x, *module(next_norm), eps=config.norm_eps)
 
         config, position_embeddings = self.config, params["transformer.wpe.weight"]
         if run.positions is not None:
             position_embeddings = embedding(run.positions, position_embeddings)
         elif ids.shape[1] < config.positions:
             position_embeddings = position_embeddings[: ids.shape[1]]
-        x = run.dropped(
-            add(embedding(ids, params["transformer.wte.weight"]), position_embeddings), 0, passes.EMBEDDINGS
-        )
-        h = layer_norm(x, *norm("h.0.ln_1"), eps=config.norm_eps)
+        x = add(embedding(ids, params["transformer.wte.weight"]), position_embeddings)
+        x = run.dropped(x, 0, passes.EMBEDDINGS)
+        h = layer_norm(x, *module("h.0.ln_1"), eps=config.norm_eps)
         for layer in range(config.layers):
             h, x = run.layer(partial(block, layer))(h, x)
         return h, None
 
     def _mlp(self, h: Array, up: tuple[Array, Array], down: tuple[Array, Array]) -> Array:
         config, is_quantized = self.config, isinstance(up[0], Quantized) or isinstance(down[0], Quantized)
-        if config._activation in ("gelu", "gelu_new") and not is_quantized:
+        if not (config._other_activation or is_quantized):
             return gelu_mlp(h, *up, *down, approximate=config.tanh_gelu)
-        return linear(activations.plain(config._activation)(linear(h, *up)), *down)
+        activation = config._other_activation or ("gelu_new" if config.tanh_gelu else "gelu")
+        return linear(activations.plain(activation)(linear(h, *up)), *down)
 
     @cached_property
     def _layout(self) -> Layout | None:  # type: ignore[override]
@@ -179,7 +178,7 @@ class GPT2(Model):
             return Module(f"transformer.{name}.weight", f"transformer.{name}.bias")
 
         config = self.config
-        if config._activation not in ("gelu", "gelu_new"):
+        if config._other_activation:
             return None
         layers = [
             Layer(

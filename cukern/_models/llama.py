@@ -5,14 +5,14 @@ Mistral and the Qwens are Llamas with a few switches set: biases, norms of Q's a
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from cukern._base import INT64, DType
-from cukern._dispatch import Array, Shape, checks
+from cukern._dispatch import Array, Shape, checks, placement
 from cukern._generate.layout import Layer, Layout, Module
 from cukern._generate.protocols import Params
 from cukern._models import activations, experts, passes, rotary, weights
@@ -39,17 +39,18 @@ _HEAD_NORMS = "self_attn.q_norm.weight", "self_attn.k_norm.weight"
 _ROUTER, _EXPERTS_GATE_UP, _EXPERTS_DOWN = "mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 _LARGEST_HEAD = 2**20  # far beyond any real model, whereas rope's table for a billion would fill the memory
 _FEW_TOKENS = 256  # Up to here one product for gate and up is faster, since `swiglu_mlp` seldom fuses them.
+_Rope = rotary.Rope  # the name in older pickles
 
 
 @dataclass(frozen=True)
 class LlamaConfig(Config):
     pad_id: int | None  # looking this token up passes no gradient to the embedding
     _rope: rotary.Rope
-    _activation: str
-    _biased: tuple[str, ...] = ()  # the modules that have a bias
-    _has_head_norms: bool = False
-    _windows: tuple[int | None, ...] = ()  # for each layer, how many keys a query sees, its own included
-    _experts: Experts | None = None
+    _activation: str = field(default="silu", repr=False)
+    _biased: tuple[str, ...] = field(default=(), repr=False)  # the modules that have a bias
+    _has_head_norms: bool = field(default=False, repr=False)
+    _windows: tuple[int | None, ...] = field(default=(), repr=False)  # each layer's, which counts the query's own key
+    _experts: Experts | None = field(default=None, repr=False)
 
     _model_type, _architecture, _optional_prefix = "llama", "LlamaForCausalLM", "model."
 
@@ -58,7 +59,7 @@ class LlamaConfig(Config):
 
         For a rope that changes with the length of the text, they are those of a short one.
         """
-        return np.array(self._rope.frequencies)
+        return self._rope.frequencies(self.head_size)
 
     @property
     def _scale(self) -> float | None:
@@ -186,10 +187,13 @@ class Llama(Model):
     config: LlamaConfig
 
     _dropout_keys: ClassVar = {passes.ATTENTION_WEIGHTS: ("attention_dropout", 0.0)}
+    _frequencies_by_length: rotary.FrequenciesByLength | None = None
 
     def __init__(self, config: Config, dtype: DType, device: int | None, quantize: str | None = None) -> None:
         super().__init__(config, dtype, device, quantize)
-        self._frequencies = rotary.Frequencies(self.config._rope, device)
+        self._frequencies = placement.move(self.config.rope_frequencies(), device)
+        if self.config._rope.context is not None:
+            self._frequencies_by_length = rotary.FrequenciesByLength(self.config._rope, config.head_size, device)
 
     @property
     def _has_auxiliary_loss(self) -> bool:
@@ -226,11 +230,11 @@ class Llama(Model):
         return h, None
 
     def _frequencies_for(self, ids: Array, run: Pass) -> Array:
-        if self.config._rope.context is None:
-            return self._frequencies.short
+        if (by_length := self._frequencies_by_length) is None:
+            return self._frequencies
         if run.positions is None:
-            return self._frequencies.at(memory.full((), ids.shape[1], INT64, self._device))
-        return self._frequencies.at(add(run.positions, 1) if run.lengths is None else run.lengths)
+            return by_length.at(memory.full((), ids.shape[1], INT64, self._device))
+        return by_length.at(add(run.positions, 1) if run.lengths is None else run.lengths)
 
     def _qkv(self, layer: "_LayerWeights", h: Array, turn: Any) -> list[Array]:
         def as_heads(x: Array) -> Array:
@@ -285,7 +289,8 @@ class Llama(Model):
             )
 
         layers = [layer(i) for i in range(config.layers)]
-        return Layout(EMBEDDING, layers, Module(FINAL_NORM), config._head, partial(rotary.rotations, config._rope))
+        rotations = partial(rotary.rotations, config._rope, config.head_size)
+        return Layout(EMBEDDING, layers, Module(FINAL_NORM), config._head, rotations)
 
 
 class _LayerWeights:

@@ -21,43 +21,58 @@ _CONTEXT, _ORIGINAL_CONTEXT = "max_position_embeddings", "original_max_position_
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # in radians per position, for each pair of a head
+    base: float
+    slowdown: float = 1.0  # the scaling factor, which divides the frequencies
+    # llama3 scales only low frequencies: fully below ramp[0] turns per token, and not at all above ramp[1].
+    ramp: tuple[float, float] | None = None
+    pair_slowdowns: tuple[float, ...] = ()  # for the types that have a factor for each pair of a head
     # YaRN and LongRoPE multiply queries and keys by this. The forward pass puts its square into attention's scale.
     gain: float = 1.0
     # In a sequence longer than `context`, dynamic scaling lowers the frequencies by a power of the length, at the rate
-    # `growth`, and LongRoPE takes `long_frequencies`.
-    context: int | None = None
+    # `growth`, and LongRoPE takes `long_slowdowns` for its pairs.
+    context: float | None = None
     growth: float | None = None
-    long_frequencies: tuple[float, ...] = ()
+    long_slowdowns: tuple[float, ...] = ()
 
     def __repr__(self) -> str:
-        return f"<rope of {len(self.frequencies)} pairs>"
+        """Part of a config's repr, and so kept short and unchanged between releases."""
+        rest = "" if self == Rope(self.base, self.slowdown, self.ramp) else ", ..."
+        return f"_Rope(base={self.base}, slowdown={self.slowdown}, ramp={self.ramp}{rest})"
+
+    def frequencies(self, head_size: int) -> Array:
+        """In radians per position, for each pair of a head, in a sequence that is no longer than `context`."""
+        unscaled = self.base ** (-np.arange(0, head_size, 2) / head_size)
+        kept = 0.0 if self.ramp is None else np.interp(unscaled / (2 * np.pi), self.ramp, (0.0, 1.0))
+        return unscaled * (kept + (1 - kept) / self.slowdown) / (self.pair_slowdowns or 1)
 
 
-class Frequencies:
-    """A rope's tables on a device."""
+class FrequenciesByLength:
+    """The tables, on a device, of a rope that has a `context`."""
 
-    def __init__(self, rope: Rope, device: int | None) -> None:
-        self._rope, self.short = rope, placement.move(np.array(rope.frequencies), device)
-        if rope.growth is not None:
-            self._exponents = placement.move(np.linspace(0, -1, len(rope.frequencies)), device)
-        elif rope.context is not None:
-            self._long = placement.move(np.array(rope.long_frequencies), device)
+    def __init__(self, rope: Rope, head_size: int, device: int | None) -> None:
+        self._rope, self._short = rope, placement.move(rope.frequencies(head_size), device)
+        if rope.growth is None:
+            long = replace(rope, pair_slowdowns=rope.long_slowdowns)
+            self._long = placement.move(long.frequencies(head_size), device)
+        else:
+            self._exponents = placement.move(np.linspace(0, -1, head_size // 2), device)
 
     def at(self, lengths: Array) -> Array:
-        """For a rope with a `context`: a row of frequencies for each of the sequences' `lengths`."""
+        """A row of frequencies for each of the sequences' `lengths`."""
         context, growth, lengths = self._rope.context, self._rope.growth, astype(lengths, FLOAT64)[..., None]
         assert context is not None
         if growth is None:
-            return where(greater(lengths, context), self._long, self.short)
+            return where(greater(lengths, context), self._long, self._short)
         stretch = add(multiply(maximum(add(lengths, -context), 0), growth / context), 1)
-        return multiply(self.short, power(stretch, self._exponents))
+        return multiply(self._short, power(stretch, self._exponents))
 
 
-def rotations(rope: Rope, count: int) -> tuple[Array, Array]:
+def rotations(rope: Rope, head_size: int, count: int) -> tuple[Array, Array]:
     """The cosines and sines for a token that is decoded at each of the first `count` positions, on the host."""
-    frequencies, positions = Frequencies(rope, None), np.arange(count)
-    angles = positions[:, None] * (frequencies.short if rope.context is None else frequencies.at(positions + 1))
+    positions, frequencies = np.arange(count), rope.frequencies(head_size)
+    if rope.context is not None:
+        frequencies = FrequenciesByLength(rope, head_size, None).at(positions + 1)
+    angles = positions[:, None] * frequencies
     return np.cos(angles), np.sin(angles)
 
 
@@ -75,40 +90,31 @@ def parse(config: Entries, head_size: int) -> Rope:
     # In transformers, the default type turns the whole head whatever this factor is, and the others fail on it.
     if kind not in ("default", "proportional"):
         entries.refuse_unsupported({"partial_rotary_factor": (1,)})
-    return _TYPES[kind](entries, entries.positive("rope_theta") ** (-np.arange(0, head_size, 2) / head_size))
+    return _TYPES[kind](entries, entries.positive("rope_theta"), head_size // 2)
 
 
-def _plain(frequencies: Array) -> Rope:
-    return Rope(tuple(frequencies.tolist()))
-
-
-def _blended(unscaled: Array, kept: Array, factor: float) -> Rope:
-    """`kept` goes from 0 for a frequency that is divided by `factor` to 1 for one that stays."""
-    return _plain(unscaled * (kept + (1 - kept) / factor))
-
-
-def _llama3(entries: Entries, unscaled: Array) -> Rope:
+def _llama3(entries: Entries, base: float, pairs: int) -> Rope:
     low, high = entries.positive("low_freq_factor"), entries.positive("high_freq_factor")
     if low > high:
         raise ValueError(f"low_freq_factor ({low}) must not exceed high_freq_factor ({high})")
-    context = entries.size(_ORIGINAL_CONTEXT)
-    kept = np.interp(unscaled / (2 * np.pi), (low / context, high / context), (0.0, 1.0))
-    return _blended(unscaled, kept, entries.positive("factor"))
+    context = entries.positive(_ORIGINAL_CONTEXT)
+    return Rope(base, entries.positive("factor"), (low / context, high / context))
 
 
-def _dynamic(entries: Entries, unscaled: Array) -> Rope:
-    return replace(_plain(unscaled), context=entries.size(_CONTEXT), growth=entries.positive("factor"))
+def _dynamic(entries: Entries, base: float, pairs: int) -> Rope:
+    return Rope(base, context=entries.size(_CONTEXT), growth=entries.positive("factor"))
 
 
-def _yarn(entries: Entries, unscaled: Array) -> Rope:
-    factor, pairs, base = _factor(entries), len(unscaled), entries.positive("rope_theta")
+def _yarn(entries: Entries, base: float, pairs: int) -> Rope:
+    """The pairs that turn fastest keep their frequencies, the slowest are slowed by the factor, and the rest blend."""
+    factor = _factor(entries)
     if base == 1:
         raise ValueError("rope_theta is 1; YaRN needs frequencies that differ")
 
     def pair_that_turns(key: str, default: float) -> float:
         """The index, with a fraction, of the pair that makes so many turns over the original context."""
         turns = entries.positive(key) if entries.get(key) else default
-        return pairs * math.log(entries.size(_ORIGINAL_CONTEXT) / (2 * math.pi * turns)) / math.log(base)
+        return pairs * math.log(entries.positive(_ORIGINAL_CONTEXT) / (2 * math.pi * turns)) / math.log(base)
 
     def gain_at(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
@@ -118,43 +124,43 @@ def _yarn(entries: Entries, unscaled: Array) -> Rope:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     kept = 1 - np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
-    gain = gain_at(1)
+    slowdowns, gain = 1 / (kept + (1 - kept) / factor), gain_at(1)
     if entries.get("mscale") and entries.get("mscale_all_dim"):
         gain = gain_at(entries.positive("mscale")) / gain_at(entries.positive("mscale_all_dim"))
-    return replace(_blended(unscaled, kept, factor), gain=_gain(entries, gain))
+    return Rope(base, pair_slowdowns=tuple(slowdowns.tolist()), gain=_gain(entries, gain))
 
 
-def _longrope(entries: Entries, unscaled: Array) -> Rope:
-    def slowed(key: str) -> tuple[float, ...]:
-        if not isinstance(factors := entries[key], list | tuple) or len(factors) != len(unscaled):
-            raise ValueError(f"{key} must be a list of {len(unscaled)} numbers, one for each pair of a head")
-        return tuple((unscaled / [Entries({key: each}).positive(key) for each in factors]).tolist())
+def _longrope(entries: Entries, base: float, pairs: int) -> Rope:
+    def slowdowns(key: str) -> tuple[float, ...]:
+        if not isinstance(factors := entries[key], list | tuple) or len(factors) != pairs:
+            raise ValueError(f"{key} must be a list of {pairs} numbers, one for each pair of a head")
+        return tuple(Entries({key: each}).positive(key) for each in factors)
 
-    context = entries.size(_ORIGINAL_CONTEXT)
+    short, long, context = slowdowns("short_factor"), slowdowns("long_factor"), entries.positive(_ORIGINAL_CONTEXT)
     gain = math.sqrt(1 + math.log(max(_factor(entries), 1)) / math.log(max(context, 2)))
-    return Rope(slowed("short_factor"), _gain(entries, gain), context, long_frequencies=slowed("long_factor"))
+    return Rope(base, pair_slowdowns=short, gain=_gain(entries, gain), context=context, long_slowdowns=long)
 
 
-def _proportional(entries: Entries, unscaled: Array) -> Rope:
+def _proportional(entries: Entries, base: float, pairs: int) -> Rope:
     """Only the first pairs turn."""
-    share = checks.number_in("partial_rotary_factor", entries["partial_rotary_factor"], 0, 1)
-    turns = np.arange(len(unscaled)) < int(share * len(unscaled))
-    return _plain(unscaled * turns / (entries.positive("factor") if "factor" in entries else 1))
+    turning = int(checks.number_in("partial_rotary_factor", entries["partial_rotary_factor"], 0, 1) * pairs)
+    factor = entries.positive("factor") if "factor" in entries else 1.0
+    return Rope(base, factor, pair_slowdowns=(1.0,) * turning + (math.inf,) * (pairs - turning))
 
 
 def _factor(entries: Entries) -> float:
     if "factor" in entries:
         return entries.positive("factor")
-    return entries.size(_CONTEXT) / entries.size(_ORIGINAL_CONTEXT)
+    return entries.size(_CONTEXT) / entries.positive(_ORIGINAL_CONTEXT)
 
 
 def _gain(entries: Entries, default: float) -> float:
     return entries.positive("attention_factor") if "attention_factor" in entries else default
 
 
-_TYPES: dict[str, Callable[[Entries, Array], Rope]] = {
-    "default": lambda entries, unscaled: _plain(unscaled),
-    "linear": lambda entries, unscaled: _blended(unscaled, 0.0, entries.positive("factor")),
+_TYPES: dict[str, Callable[[Entries, float, int], Rope]] = {
+    "default": lambda entries, base, pairs: Rope(base),
+    "linear": lambda entries, base, pairs: Rope(base, entries.positive("factor")),
     "dynamic": _dynamic,
     "yarn": _yarn,
     "longrope": _longrope,

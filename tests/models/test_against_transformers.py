@@ -66,6 +66,7 @@ SWITCHES = {
         "rope_scaling": YARN | {"beta_fast": 3, "beta_slow": 0.5, "truncate": False, "attention_factor": 1.3}
     },
     "yarn-mscale": {"rope_scaling": YARN | {"factor": None, "mscale": 2.0, "mscale_all_dim": 0.5}},
+    "yarn-float-context": {"rope_scaling": YARN | {"original_max_position_embeddings": 32.0}},
     "longrope": {"rope_scaling": LONGROPE, "original_max_position_embeddings": 42},
     "proportional": {"rope_scaling": {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.4}},
     "mistral-no-window": {"model_type": "mistral", "sliding_window": None, "head_dim": None, "attention_bias": True},

@@ -1,6 +1,7 @@
 """Configs, random weights, `params` and logits."""
 
 import dataclasses
+import pickle
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from benchmarks.model_shapes import LLAMA_3_2_1B
 from cukern._cuda import libraries, runtime
 from cukern._models import weights
 from cukern._models.families import parse
-from tests.helpers.models import FAMILIES, TINY, device_name, prompt, tiny, widened
+from tests.helpers.models import FAMILIES, TINY, TINY_GPT2, device_name, prompt, tiny, widened
 
 NORM = "model.norm.weight"
 MISTRAL, MOE = FAMILIES["mistral"], FAMILIES["qwen3_moe"]
@@ -23,6 +24,33 @@ def test_a_config_is_a_frozen_value():
     assert len({parse(TINY), parse(dict(TINY)), parse(TINY | {"rope_theta": 5})}) == 2
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.layers = 1
+
+
+def test_the_repr_of_a_config():
+    sizes = "layers=2, hidden=48, intermediate=80, heads=6, kv_heads=2, head_size=16, vocab=211, norm_eps=1e-05"
+    rest = "tied=False, eos_ids=(), pad_id=None, _rope=_Rope(base=100.0, slowdown=1.0, ramp=None)"
+    assert repr(parse(TINY)) == f"LlamaConfig({sizes}, {rest})"
+    assert repr(parse(TINY_GPT2)).endswith("eos_ids=(), positions=48, tanh_gelu=True)")
+
+
+@pytest.mark.parametrize(
+    ("changes", "kept"),
+    [
+        (TINY | {"rope_scaling": LLAMA_3_2_1B["rope_scaling"]}, "_rope"),
+        (TINY_GPT2, "_deviation"),
+        (TINY_GPT2 | {"activation_function": "gelu"}, "_deviation"),
+    ],
+)
+def test_an_older_pickle_lacks_the_newer_switches(changes, kept):
+    model = ck.models.from_config(changes, dtype="float32", device="cpu")
+    older = pickle.loads(pickle.dumps(model, 0).replace(b"_models.rotary\nRope", b"_models.llama\n_Rope"))
+    for name in {name for name in vars(older.config) if name[0] == "_"} - {"_source", "_generation", kept}:
+        del vars(older.config)[name]
+    if kept == "_rope":
+        for name in vars(older.config._rope).keys() - {"base", "slowdown", "ramp"}:
+            del vars(older.config._rope)[name]
+    assert older.config == model.config
+    np.testing.assert_array_equal(older([1, 2, 3]), model([1, 2, 3]))
 
 
 @pytest.mark.parametrize(
