@@ -13,6 +13,7 @@ _PARSERS: dict[str, Callable[..., Config]] = {
     "llama": llama.parse,
     "gpt2": gpt2.parse,
     "mistral": mistral.parse,
+    "ministral": mistral.parse,
     "qwen2": qwen.parse_qwen2,
     "qwen3": qwen.parse_qwen3,
     "qwen3_moe": qwen.parse_qwen3_moe,

@@ -71,6 +71,8 @@ SWITCHES = {
     "proportional": {"rope_scaling": {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.4}},
     "mistral-no-window": {"model_type": "mistral", "sliding_window": None, "head_dim": None, "attention_bias": True},
     "mistral-layer-types": FAMILIES["mistral"] | SLIDING_FIRST,
+    "ministral": {"model_type": "ministral", "sliding_window": 5},
+    "qwen2-older-layer-type": FAMILIES["qwen2"] | {"layer_types": ["sliding_attention", "attention"]},
     "qwen2-unused-window": {"model_type": "qwen2", "sliding_window": 5, "max_window_layers": 0, "rope_scaling": YARN},
     "qwen2-null-kv-heads": {"model_type": "qwen2", "num_key_value_heads": None, "head_dim": None, "hidden_size": 50},
     "qwen3-layer-types": {"model_type": "qwen3", "attention_bias": True} | WINDOW | SLIDING_FIRST,
@@ -197,6 +199,13 @@ def test_each_family_as_transformers_saves_it(place, tmp_path, monkeypatch, fami
     assert_same_model(ck.models.load(tmp_path, dtype=np.float32, device=device_name(place)), theirs, 9, 3)
 
 
+def test_a_mistral_with_layer_types_comes_back_from_transformers(tmp_path):
+    (ours := tiny_of("mistral", **SLIDING_FIRST)).save(tmp_path / "ours")
+    from_pretrained(tmp_path / "ours").save_pretrained(tmp_path)  # as a "ministral"
+    ids = prompt(ours, 12)
+    np.testing.assert_array_equal(ck.models.load(tmp_path, dtype=np.float32, device="cpu")(ids), ours(ids))
+
+
 def test_experts_are_saved_one_by_one_and_load_fused_too(tmp_path):
     safetensors, ours = pytest.importorskip("safetensors.numpy"), tiny(**MOE)
     ours.save(tmp_path)
@@ -229,7 +238,7 @@ def test_the_routers_auxiliary_loss(place, tmp_path, normalised):
     assert_gradients_agree(grads, theirs, 1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_moe"])
 def test_absent_keys_have_the_defaults_of_transformers(family):
     sizes = {"num_hidden_layers": 30, "hidden_size": 128, "intermediate_size": 8, "num_attention_heads": 64}
     source = sizes | {"vocab_size": 9, "use_sliding_window": True, "output_router_logits": True}
