@@ -27,7 +27,8 @@ def load(
         dtype: a float dtype, by default that of the checkpoint's embedding.
         device: "cpu" for NumPy arrays or "cuda" for the current GPU. None takes the GPU if there is one.
         quantize: "int8", "int4" or "e4m3" makes each of the layers' matrices a `ck.Quantized` as it is read. Such a
-            model generates from less memory, but cannot be saved, and those matrices have no gradients.
+            model generates from less memory, but cannot be saved, and those matrices have no gradients. Quantised
+            experts are slower than 16-bit ones, so quantise a mixture of experts only to make it fit.
 
     >>> import tempfile
     >>> config = dict(hidden_size=16, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2, vocab_size=50)

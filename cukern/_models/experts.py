@@ -1,13 +1,15 @@
 """A mixture-of-experts layer with a softmax router, and the loss that balances its load."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from cukern._base import INT64, compute_dtype, performance
+from cukern._base import compute_dtype, performance, trees
 from cukern._dispatch import Array, placement
-from cukern._models import weights
+from cukern._models.passes import indices_up_to
 from cukern._ops import memory
-from cukern._ops.elementwise.api import add, divide, maximum, multiply, subtract, where
+from cukern._ops.elementwise.api import add, divide, maximum, multiply, where
 from cukern._ops.experts.api import moe
 from cukern._ops.gemm.api import linear
 from cukern._ops.index.api import take
@@ -15,10 +17,10 @@ from cukern._ops.quantized.api import dequantize
 from cukern._ops.quantized.array import Quantized
 from cukern._ops.reduce import api as reductions
 from cukern._ops.rows.softmax import softmax
-from cukern._ops.scan import cumsum
 from cukern._ops.sort.api import top_k
 from cukern._ops.sort.bincount import bincount
 from cukern._ops.views import reshape
+from cukern._transforms.grad.checkpoint import checkpoint
 
 Routing = tuple[Array, Array]  # the router's logits, (B, S, experts), and its choices, (B, S, per_token)
 
@@ -34,34 +36,33 @@ class Experts:
 
 
 def mix(config: Experts, x: Array, router: Array, gate_up: Any, down: Any) -> tuple[Array, Routing]:
+    """The layer's result, and the routing that gave it."""
     logits = linear(x, router)
     if config.normalised:  # the softmax's denominator cancels, so only the chosen logits matter
         largest, chosen = top_k(logits, config.per_token)
         gates = softmax(largest)
     else:
         gates, chosen = top_k(_probabilities(logits), config.per_token)
-    return moe(x, *_widened(chosen, gates, gate_up, down, config.count, x.dtype)), (logits, chosen)
+    if not (isinstance(gate_up, Quantized) or isinstance(down, Quantized)):
+        return moe(x, chosen, gates, gate_up, down), (logits, chosen)
+    # Without the checkpoint, a gradient would keep the dequantised experts of every layer at once.
+    return checkpoint(_quantized_moe)(x, chosen, gates, gate_up, down), (logits, chosen)
 
 
-def _widened(chosen: Array, gates: Array, gate_up: Any, down: Any, count: int, dtype: Any) -> tuple[Array, ...]:
-    """The arguments for `moe`, which takes plain weights. For a few tokens, only their own experts are dequantised."""
-    is_large = isinstance(gate_up, Quantized) and gate_up.values.size >= performance.LARGE_ELEMENTS
-    if is_large and placement.location(chosen) is not None:
+def _quantized_moe(x: Array, chosen: Array, gates: Array, *matrices: Any) -> Array:
+    """`moe` takes only plain weights. If there are fewer choices than experts, only the chosen ones are dequantised."""
+    device, shape = placement.location(chosen), matrices[0].shape
+    if device is not None and math.prod(shape) >= performance.LARGE_ELEMENTS:
         performance.warn_of_cliff(
             "quantised experts",
-            "the experts are quantised, so each call dequantises them, which takes several times as long; if the "
-            "model fits in 16 bits, load it without quantize",
+            "the experts are quantised, which saves memory but is slower than 16 bits, since each call dequantises "
+            "them; if the model fits in 16 bits, load it without quantize",
         )
-    if isinstance(gate_up, Quantized) and isinstance(down, Quantized) and 0 < chosen.size < count:
-        flat = reshape(chosen, -1)
-        gate_up, down = (weights.map_parts(lambda part: take(part, flat, 0), each) for each in (gate_up, down))
-        ones = memory.full(flat.shape, 1, INT64, placement.location(flat))
-        chosen = reshape(subtract(cumsum(ones), 1), chosen.shape)
-    return (
-        chosen,
-        gates,
-        *(dequantize(each, dtype) if isinstance(each, Quantized) else each for each in (gate_up, down)),
-    )
+    if 0 < chosen.size < shape[0] and all(isinstance(each, Quantized) for each in matrices):
+        matrices = trees.map_values(partial(take, indices=reshape(chosen, -1), axis=0), matrices)
+        chosen = reshape(indices_up_to(chosen.size, device), chosen.shape)
+    plain = (dequantize(each, x.dtype) if isinstance(each, Quantized) else each for each in matrices)
+    return moe(x, chosen, gates, *plain)
 
 
 def balancing_loss(config: Experts, routings: list[Routing], is_counted: Array) -> Array:
@@ -73,7 +74,7 @@ def balancing_loss(config: Experts, routings: list[Routing], is_counted: Array) 
     loads = probabilities = 0
     for logits, chosen in routings:
         each = _probabilities(logits)
-        if is_counted is not None:
+        if is_counted is not None:  # padding goes to an extra bin, which is dropped
             each, chosen = where(is_counted[:, None], each, 0), where(is_counted[:, None], chosen, config.count)
         loads = add(loads, bincount(reshape(chosen, -1), length=config.count + 1)[:-1])
         probabilities = add(probabilities, reductions.sum(each, (0, 1)))

@@ -4,7 +4,7 @@ Mistral and the Qwens are Llamas with a few switches set: biases, norms of Q's a
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -67,6 +67,7 @@ class LlamaConfig(Config):
         return None if self._rope.gain == 1 else self._rope.gain**2 / math.sqrt(self.head_size)
 
     def _explicit_entries(self) -> dict[str, Any]:
+        """`save` drops nulls, and in the families other than Llama an absent key has another meaning than null."""
         if self._model_type == "llama":
             return {}
         entries = {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
@@ -158,10 +159,10 @@ def parse(entries: Entries, **common: Any) -> Config:
 
 def fields(entries: Entries, defaults: dict[str, Any], common: dict[str, Any]) -> dict[str, Any]:
     """The config's fields that all families like Llama read alike. `defaults` are a family's own, for absent keys."""
-    entries = Entries({key: value for key, value in defaults.items() if key not in entries.nulls} | entries)
-    entries.setdefault("max_position_embeddings", defaults["max_position_embeddings"])
     hidden, heads = entries.size("hidden_size"), entries.size("num_attention_heads")
-    entries = Entries({"num_key_value_heads": heads, "head_dim": hidden // heads} | entries)
+    # These two follow from the other sizes if they are null, even in a family that has a default for them.
+    derived = {"num_key_value_heads": heads, "head_dim": hidden // heads}
+    entries = Entries(derived | defaults | {key: derived[key] for key in entries.nulls & derived.keys()} | entries)
     kv_heads, head_size = entries.size("num_key_value_heads"), entries.size("head_dim", _LARGEST_HEAD)
     if heads % kv_heads:
         raise ValueError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
@@ -218,7 +219,7 @@ class Llama(Model):
                 h, routing = self._mlp(of_layer, h), None
             next_norm = _name(layer + 1, "input_layernorm.weight") if layer + 1 < config.layers else FINAL_NORM
             h, x = add_rms_norm(h, x, params[next_norm], eps=eps)
-            return h, x, routing if run.is_scored else None
+            return h, x, routing if run.wants_auxiliary_loss else None
 
         x = embedding(ids, params[EMBEDDING], padding_idx=config.pad_id)
         h, routings = rms_norm(x, params[_name(0, "input_layernorm.weight")], eps=eps), []
@@ -236,7 +237,7 @@ class Llama(Model):
             return by_length.at(memory.full((), ids.shape[1], INT64, self._device))
         return by_length.at(add(run.positions, 1) if run.lengths is None else run.lengths)
 
-    def _qkv(self, layer: "_LayerWeights", h: Array, turn: Any) -> list[Array]:
+    def _qkv(self, layer: "_LayerWeights", h: Array, turn: Callable[[Array], Array]) -> list[Array]:
         def as_heads(x: Array) -> Array:
             return reshape(x, (*x.shape[:-1], x.shape[-1] // config.head_size, config.head_size))
 

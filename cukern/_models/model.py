@@ -109,7 +109,7 @@ class Model(Generating, ABC):
         ids, targets = self._tokens("ids", ids), self._tokens("targets", targets)
         checks.has_shape("targets", targets, ids.shape, "that of ids")
         run = self._documents(ids, offsets)._replace(
-            is_scored=self._has_auxiliary_loss,
+            wants_auxiliary_loss=self._has_auxiliary_loss,
             deterministic=checks.flag("deterministic", deterministic),
             checkpoint=checks.flag("checkpoint", checkpoint),
             dropout=None if dropout_seed is None else self._dropout(dropout_seed),
@@ -215,7 +215,7 @@ class Model(Generating, ABC):
 
     @abstractmethod
     def _forward(self, params: Params, ids: Array, run: Pass) -> tuple[Array, Array]:
-        """The hidden states, and the auxiliary loss if `run.is_scored`, or else None."""
+        """The hidden states, and the auxiliary loss if `run.wants_auxiliary_loss`, or else None."""
 
     def _logits(self, params: Params, hidden_states: Array) -> Array:
         return linear(hidden_states, params[self.config._head])

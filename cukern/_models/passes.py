@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from cukern._base import INT64
 from cukern._dispatch import Array, checks, placement
 from cukern._generate.protocols import Attend
-from cukern._models.config import Config
+from cukern._models.config import Config, Entries
 from cukern._ops import memory, random
 from cukern._ops.attention.api import attention_varlen
 from cukern._ops.elementwise.api import less, multiply, subtract
@@ -22,16 +22,16 @@ ATTENTION_WEIGHTS, ATTENTION_RESULT, MLP_RESULT, EMBEDDINGS = _SITES = range(4)
 
 
 class Dropout(NamedTuple):
-    rates: dict[int, float]  # by site; only those above 0
+    rates: dict[int, float]  # by site
     seeds: Array  # (layers, sites)
 
     @classmethod
     def of(cls, config: Config, keys: dict[int, tuple[str, float]], seed: Any) -> "Dropout":
-        """`keys` has the config's key for each site's rate, and its default. Only dropout needs them to be valid."""
-        given = {key: value for key, value in config._source.items() if value is not None}
+        """`keys` has each site's key and default rate. Rates are checked here, so a bad one cannot stop a load."""
+        given = Entries.of("config", config._source)
         rates = {site: checks.number_in(key, given.get(key, default), 0, 1) for site, (key, default) in keys.items()}
         seeds = random.split(seed, config.layers * len(_SITES)).reshape(config.layers, len(_SITES))
-        return cls({site: rate for site, rate in rates.items() if rate}, seeds)
+        return cls(rates, seeds)
 
 
 class Pass(NamedTuple):
@@ -40,7 +40,7 @@ class Pass(NamedTuple):
     lengths: Array = None  # of each token's sequence, like `positions`; by default position + 1, or with no positions S
     is_counted: Array = None  # (S,): False for the padding after packed documents
     is_generating: bool = False
-    is_scored: bool = False  # whether the auxiliary loss is wanted
+    wants_auxiliary_loss: bool = False
     deterministic: bool = False
     checkpoint: bool = False
     dropout: Dropout | None = None
@@ -74,8 +74,13 @@ def packed(offsets: Array, tokens: int) -> Pass:
         return attention_varlen(q, k, v, offsets, offsets, causal=True, **options)
 
     offsets = memory.in_dtype(offsets, INT64)
-    indices = subtract(cumsum(memory.full((tokens,), 1, INT64, placement.location(offsets))), 1)
+    indices = indices_up_to(tokens, placement.location(offsets))
     following = cumsum(bincount(offsets, length=tokens + 1)[:tokens])  # the index of the first offset past each token
     is_counted = less(following, len(offsets))
     starts, ends = take(offsets, subtract(following, 1)), take(offsets, multiply(following, is_counted))
     return Pass(multiply(subtract(indices, starts), is_counted), attend, subtract(ends, starts), is_counted)
+
+
+def indices_up_to(count: int, device: int | None) -> Array:
+    """`arange`, made on the device so that a graph can record it."""
+    return subtract(cumsum(memory.full((count,), 1, INT64, device)), 1)

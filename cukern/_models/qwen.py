@@ -9,7 +9,6 @@ from cukern._models.experts import Experts
 
 _DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
 _EXPERT_DEFAULTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-_EXPERT_DEFAULTS |= {"decoder_sparse_step": 1}
 
 
 class Qwen2Config(llama.LlamaConfig):
@@ -59,7 +58,7 @@ def _experts(entries: Entries, layers: int) -> Experts | None:
     entries = Entries(_EXPERT_DEFAULTS | entries)
     count_key = "num_local_experts" if "num_local_experts" in entries else "num_experts"  # transformers 5 renames it
     dense = set(checks.integers("mlp_only_layers", entries.get("mlp_only_layers", ())))
-    step = entries.size("decoder_sparse_step")
+    step = entries.size("decoder_sparse_step") if "decoder_sparse_step" in entries else 1
     sparse = tuple(layer for layer in range(step - 1, layers, step) if layer not in dense)
     if not sparse or entries[count_key] == 0:
         return None

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from cukern._base import DType, Traced
+from cukern._base import DType, Traced, trees
 from cukern._dispatch import Array, Shape, checks, placement
 from cukern._generate.protocols import Params
 from cukern._models.config import Config, Index
@@ -27,8 +27,8 @@ Piece = tuple[str, Index, Array]  # a weight's name, a part of it, and that part
 
 _PIECE_ELEMENTS = 2**22
 _MOST_THREADS = 16
-# Quantised weights that have passed their checks, by id. They are frozen, and checking all takes milliseconds.
-_sound: WeakValueDictionary[int, Quantized] = WeakValueDictionary()
+# Quantised weights that have passed their checks, by id. They are frozen, so each is checked only once.
+_checked_before: WeakValueDictionary[int, Quantized] = WeakValueDictionary()
 
 
 def count(config: Config) -> int:
@@ -36,7 +36,7 @@ def count(config: Config) -> int:
 
 
 def formats(params: Any) -> list[str]:
-    """Those of the weights that are quantised."""
+    """The formats of the quantised weights. A repr must not fail, whatever `params` has been set to."""
     values = params.values() if isinstance(params, Mapping) else ()
     return sorted({x.format for x in values if isinstance(x, Quantized)})
 
@@ -66,7 +66,7 @@ def allocate(config: Config, dtype: DType, device: int | None, format: str | Non
         whole = _empty((len(stack), cuts[-1], *shapes[0][1:]), dtype, device, group_format)
         for layer, names in enumerate(stack):
             for name, (first, stop) in zip(names, pairwise(cuts), strict=True):
-                views[name] = map_parts(itemgetter((layer, slice(first, stop))), whole)
+                views[name] = trees.map_values(itemgetter((layer, slice(first, stop))), whole)
     return {
         name: views[name] if name in views else placement.empty(shape, dtype, device)
         for name, shape in config._shapes.items()
@@ -82,14 +82,6 @@ def _empty(shape: Shape, dtype: DType, device: int | None, format: str | None) -
 def _quantized_shape(config: Config, name: str) -> Shape:
     """`ck.linear` takes a quantised weight only as (out, in)."""
     return config._shapes[name][::-1] if config._is_transposed else config._shapes[name]
-
-
-def map_parts(f: Callable[[Array], Array], weight: Any) -> Any:
-    """Applies `f` to a plain weight, or to each array of a quantised one."""
-    if not isinstance(weight, Quantized):
-        return f(weight)
-    zeros = None if weight.zeros is None else f(weight.zeros)
-    return replace(weight, values=f(weight.values), scales=f(weight.scales), zeros=zeros)
 
 
 def joined(weights: Sequence[Any]) -> Any:
@@ -185,11 +177,11 @@ def checked(params: Any, config: Config, dtype: DType, device: int | None) -> Pa
 
 
 def _checked_quantized(label: str, q: Quantized, shape: Shape, device: int | None) -> Quantized:
-    if _sound.get(id(q)) is not q:
+    if _checked_before.get(id(q)) is not q:
         adopted = array.adopted(label, q)
         if adopted.values is q.values and adopted.scales is q.scales and adopted.zeros is q.zeros:
-            _sound[id(q)] = q
-        else:
+            _checked_before[id(q)] = q
+        else:  # its arrays are another library's, and so are adopted at every call
             q = adopted
     check_location(label, q.values, device)
     if q.shape != shape:

@@ -11,6 +11,7 @@ from cukern._dispatch import placement
 from cukern._models import weights
 from tests.helpers.models import (
     assert_follows,
+    assert_gradient_close,
     device_name,
     every_family,
     loss_and_grads,
@@ -124,6 +125,30 @@ def test_the_other_weights_have_gradients():
         np.testing.assert_allclose(grad, expected[name], rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize("tokens", [2, 5])  # which choose fewer experts than there are, and more
+def test_gradients_pass_through_quantised_experts(place, tokens, checkpoint):
+    model = tiny_of("qwen3_moe", np.float32, device_name(place), quantize="int8", num_hidden_layers=1)
+    plain = {name: x for name, x in model.params.items() if name not in quantized_names(model)}
+    ids, targets = prompt(model, 2, tokens)
+    grads = ck.grad(lambda plain: model.loss(model.params | plain, ids, targets, checkpoint=checkpoint))(plain)
+    expected = loss_and_grads(widened(model), ids, targets)[1]
+    for name, grad in grads.items():
+        assert_gradient_close(name, grad, expected[name], 1e-4)
+
+
+def test_a_gradient_holds_the_dequantised_experts_of_only_one_layer():
+    model = tiny_of("qwen3_moe", quantize="int8", num_hidden_layers=16, moe_intermediate_size=256)
+    first = {(name := "model.layers.0.input_layernorm.weight"): model.params[name]}
+    tracemalloc.start()
+    try:
+        ck.grad(lambda first: model.loss(model.params | first, [1, 2, 3], [2, 3, 4]))(first)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.5 * 4 * weights.count(model.config)
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "error", "words"),
     [
@@ -144,7 +169,7 @@ def test_a_quantised_weight_that_does_not_fit(name, shape, error, words):
         lambda params: {f"{K}.weight": params[f"{V}.weight"], f"{V}.weight": params[f"{K}.weight"]},
         lambda params: {f"{Q}.bias": -4 * params[f"{Q}.bias"]},
         lambda params: {f"{V}.weight": params["model.layers.0.self_attn.v_proj.weight"]},
-        lambda params: {f"{V}.weight": weights.map_parts(lambda x: x[:, ::-1], params[f"{V}.weight"])},
+        lambda params: {f"{V}.weight": ck.tree.map(lambda x: x[:, ::-1], params[f"{V}.weight"])},
         lambda params: {f"{UP}.weight": ck.quantize(np.eye(80, 48), "int4")},
     ],
     ids=["swapped", "bias", "another layer's", "a view", "another format"],
