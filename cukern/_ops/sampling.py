@@ -122,7 +122,7 @@ def draw_tokens(
     """The next token of each sequence, as (B,) int64: the argmax of `scores` among the tokens that the limits keep.
 
     Args:
-        logits: (B, V).
+        logits: (B, V). At temperature 0 and with no `seen`, float64 ones are compared without rounding.
         limits: `Limits.packed()`, beside the logits, so that a recorded graph serves any limits.
         seeds, positions: (B,) integers. A position is that of the token that was fed.
         seen: (slots, V) bool or uint8, the tokens that the repetition penalty applies to. The drawn ones are marked.
@@ -137,7 +137,10 @@ def draw_tokens(
         slots is None or seen.shape[1:] != (width,) or seen.itemsize != 1 or not seen.flags.c_contiguous
     ):
         raise ValueError(f"seen must come with slots, and be a contiguous table with lines of {width} bytes")
-    return _draw(placement.location(logits), logits, _Draw(limits, seeds, positions, seen, slots))
+    tokens = _draw(placement.location(logits), logits, _Draw(limits, seeds, positions, seen, slots))
+    if logits.dtype == FLOAT64 and seen is None:  # Scores are float32, in which the two largest logits may tie.
+        return elementwise.where(elementwise.equal(limits[0], 0), reductions.argmax(logits, -1), tokens)
+    return tokens
 
 
 def scores(logits: Array, temperature: float, seed: Any, position: Any, first_token: int = 0) -> Array:

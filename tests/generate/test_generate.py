@@ -93,6 +93,13 @@ def test_calls_give_the_ids_that_earlier_releases_gave(place, make):
     assert generate([[4], [200]], 6, temperature=1.5, seed=7, eos_id=10).tolist() == ended
 
 
+def test_a_greedy_float64_model_tells_apart_logits_that_tie_in_float32(place):
+    model = tiny(np.float64, device_name(place), num_hidden_layers=1, vocab_size=2)
+    head = ck.asnumpy(model.params["lm_head.weight"])[0] * np.sign(float(model([0])[0, 0]))
+    model.params["lm_head.weight"] = place.put(np.stack([head, head * (1 + 1e-12)]))
+    assert model.generate([0], 1, eos_id=[]).tolist() == [0, 1]
+
+
 def test_ragged_prompts_or_counts_give_a_list_of_arrays(place):
     model, on_host = tiny(device=device_name(place), num_hidden_layers=1), tiny(num_hidden_layers=1)
     ragged = [place.put(np.array([1, 2, 3], np.uint8)), (4,)], 2
