@@ -74,15 +74,15 @@ class MegakernelEngine:
         self._config, self._device, self._layout = model.config, model._device, model._layout
         self._weights, self._has_stale_copies = megakernel_weights.Weights(call.params, self._layout), True
         capacity = ceil_div(max(lengths), _UNSPLIT_KEYS) * _UNSPLIT_KEYS
-        self._rotations = None
-        if self._layout.rotations:
-            table = np.stack(self._layout.rotations(capacity), -1).astype(FLOAT32)
-            self._rotations = placement.move(table, self._device)
         self._x = self._empty(FLOAT32, rows, self._config.hidden)
         self._tokens, self._stop = self._empty(_INT32, rows, _TOKENS_PER_LAUNCH), self._empty(_INT32, 1)
         self.seen, self._is_end = self._empty(_UINT8, rows, self._config.vocab), self._empty(_INT8, self._config.vocab)
         self._end_ids: tuple[int, ...] | None = None  # those that `_is_end` marks
         self.cache = kv_cache.allocate(model, capacity, 1, min(len(lengths), rows))
+        self._rotations = None
+        if self._layout.rotations:  # after the cache, which refuses a capacity whose table would exhaust the host
+            table = np.stack(self._layout.rotations(capacity), -1).astype(FLOAT32)
+            self._rotations = placement.move(table, self._device)
         self._machines: dict[tuple[int, int], Machine] = {}  # by the batch size and the number of splits of the keys
 
     @property

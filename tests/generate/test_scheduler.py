@@ -14,7 +14,8 @@ import cukern as ck
 from cukern._dispatch import placement
 from cukern._generate import api, engines, kv_cache, ops_engine, prefill
 from cukern._generate.ops_engine import OpsEngine
-from tests.helpers.models import ENGINES, device_name, prompt, recomputed, tiny, tiny_gpt2
+from cukern._vm.machine import Machine
+from tests.helpers.models import ENGINES, device_name, prompt, recomputed, tiny, tiny_gpt2, tiny_of
 
 END_IDS = list(range(0, 211, 9))
 
@@ -49,13 +50,15 @@ def exact_model(family):
     """In float64, where no rounding breaks a tie."""
     if family == "gpt2":
         return tiny_gpt2(np.float64, n_layer=1)
+    if family == "experts":
+        return tiny_of("qwen3_moe", np.float64, num_hidden_layers=1)
     if family == "windowed":
         return tiny(np.float64, model_type="mistral", sliding_window=4)
     return tiny(np.float64, rope_scaling={"rope_type": "dynamic", "factor": 4.0}, max_position_embeddings=6)
 
 
 @given(
-    family=st.sampled_from(["gpt2", "windowed", "dynamic rope"]),
+    family=st.sampled_from(["gpt2", "experts", "windowed", "dynamic rope"]),
     requests=st.lists(
         st.tuples(st.lists(st.integers(0, 210), min_size=1, max_size=12), st.integers(0, 6)), min_size=1, max_size=5
     ),
@@ -107,6 +110,14 @@ def test_a_waiting_sequence_enters_as_soon_as_another_leaves(monkeypatch, batche
     assert batches == [2, 2, 1]
 
 
+def test_more_prompts_than_slots(batches):
+    model, options = exact_model("gpt2"), {"seed": 5, "temperature": 1.0, "repetition_penalty": 1.5, "eos_id": []}
+    prompts, counts = prompt(model, 260, 2), [1, 2] * 130
+    result = [row.tolist() for row in model.generate(prompts, counts, **options)]
+    assert batches == [256, 132, 2]
+    assert result == alone(model, prompts, counts, **options)
+
+
 def test_fewer_sequences_run_when_memory_is_short_and_one_that_cannot_fit_is_named(monkeypatch, batches):
     empty, prompts = placement.empty, [[1], [2], [3], [4], [5], [6]]
     expected = tiny().generate(prompts, 2).tolist()
@@ -123,6 +134,14 @@ def test_fewer_sequences_run_when_memory_is_short_and_one_that_cannot_fit_is_nam
         tiny().generate([[1], [2, 3]], [2, 500])
     with pytest.raises(MemoryError, match=r"^a prompt of 1 and 500 new tokens"):
         tiny().stream([1], 500)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_text_too_long_for_any_memory_is_refused_before_anything_of_its_size_is_made(engine):
+    model = tiny(head_dim=1024)
+    model._layout = model._layout._replace(rotations=lambda count: pytest.fail(f"a table of {count} rotations"))
+    with pytest.raises(MemoryError, match="a prompt of 1 and 2000000000 new tokens cannot run even alone"):
+        model.generate([1], 2 * 10**9, engine=engine)
 
 
 @pytest.fixture
@@ -153,9 +172,22 @@ def test_a_kept_engine_follows_the_weights_and_goes_with_them(place, caches, eng
     model.params = tiny(device=device_name(place), num_hidden_layers=1).params
     assert model.generate([1, 2], 3, engine=engine).tolist() == expected[0]
     assert [each() is None for each in caches] == [True, False]
+    _params = model.params  # which a user may well keep
     del model
-    gc.collect()
     assert caches[1]() is None
+
+
+def test_a_kept_engine_makes_way_for_one_of_the_other_kind(caches, monkeypatch):
+    model, allocate = tiny(), kv_cache.allocate
+
+    def one_at_a_time(*arguments):
+        if any(each() is not None for each in caches):
+            raise MemoryError
+        return allocate(*arguments)
+
+    monkeypatch.setattr(kv_cache, "allocate", one_at_a_time)
+    for engine in ENGINES * 2:
+        assert model.generate([1], 2, engine=engine).tolist() == recomputed(model, [1], 2)
 
 
 def test_an_engine_does_not_outlive_a_weight_or_keep_a_large_cache(place, caches, monkeypatch):
@@ -170,19 +202,20 @@ def test_an_engine_does_not_outlive_a_weight_or_keep_a_large_cache(place, caches
     assert caches[1]() is None
 
 
-def test_an_interrupt_frees_the_cache_and_leaves_the_model_usable(place, caches, monkeypatch):
+@pytest.mark.parametrize(("engine", "inside"), [("ops", (ops_engine, "draw_tokens")), ("megakernel", (Machine, "run"))])
+def test_an_interrupt_frees_the_cache_and_leaves_the_model_usable(place, caches, monkeypatch, engine, inside):
     model = tiny(device=device_name(place), num_hidden_layers=1)
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(ops_engine, "draw_tokens", interrupt)
+        patch.setattr(*inside, interrupt)
         with pytest.raises(KeyboardInterrupt) as caught:
-            model.generate([1, 2], 3, engine="ops")
+            model.generate([1, 2], 3, engine=engine)
     assert caught.tb
     assert caches[0]() is None
-    assert model.generate([1, 2], 3, engine="ops").tolist() == recomputed(tiny(num_hidden_layers=1), [1, 2], 3)
+    assert model.generate([1, 2], 3, engine=engine).tolist() == recomputed(tiny(num_hidden_layers=1), [1, 2], 3)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
