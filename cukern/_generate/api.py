@@ -137,7 +137,7 @@ def _checked(
         for row, (prompt, count) in enumerate(zip(batch.fed, batch.counts, strict=True))
     ]
     unfinished = [each for each in requests if each.count]
-    engine = engines.choose(engine, call, len(unfinished))
+    engine = engines.choose(engine, call, [len(each.prompt) for each in unfinished])
     if unfinished:
         settings.warn_of_unapplied(call, unfinished, [*given, *["attention_mask"] * (attention_mask is not None)])
     return _Job(call, batch, requests, engine)

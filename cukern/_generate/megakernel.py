@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cukern._base import FLOAT32, FLOAT64, INT64, UINT64
-from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, ceil_div, runtime
+from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, ceil_div, power_of_two, runtime
 from cukern._dispatch import Array, checks, placement
 from cukern._generate import kv_cache, megakernel_weights
 from cukern._generate.layout import Layer, Module
@@ -25,6 +25,8 @@ _INT8, _UINT8, _INT32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int32
 _TOKENS_PER_LAUNCH = 256  # keeps each launch too short to trigger a display's watchdog
 # Up to this many keys, one SM per KV head beats flash-decoding, which splits the keys over all SMs and then reduces.
 _UNSPLIT_KEYS = 512
+# Reading this many more bytes of keys and values in a layer takes about the time that the VM saves on its launches.
+_MOST_IDLE_BYTES = 32 * 2**20
 _ATTENTION_WARPS = 4  # each warp's K/V stages take shared memory away from the ring of weight pages
 # How many pages of weights the loaders may have in flight while an instruction still waits for its inputs, and after
 # that. Around attention, latency sets the time, and the ring fills even at the slower pace.
@@ -58,9 +60,17 @@ def unsupported_reason(call: Call) -> str | None:
     return cuda.unsupported_reason(runtime.gpu(model._device), scratch)
 
 
-def is_fastest(call: Call, sequences: int) -> bool:
+def is_fastest(call: Call, prompt_lengths: Sequence[int]) -> bool:
     """On the host the VM is interpreted. A second round of it takes longer than one larger batch of the operators."""
-    return call.model._device is not None and sequences <= CONSTANTS.MAX_BATCH and not unsupported_reason(call)
+    model, config = call.model, call.model.config
+    if model._device is None or len(prompt_lengths) > CONSTANTS.MAX_BATCH or unsupported_reason(call):
+        return False
+    # The SMs are shared equally among the rows of a program, so every row takes as long as the longest sequence.
+    assert model._layout is not None
+    longest, rows = max(prompt_lengths, default=0), power_of_two(len(prompt_lengths), CONSTANTS.MAX_BATCH)
+    window = max(layer.window or longest for layer in model._layout.layers)
+    idle_keys = rows * min(longest, window) - sum(min(length, window) for length in prompt_lengths)
+    return bool(idle_keys * 2 * config.kv_heads * config.head_size * model.dtype.itemsize <= _MOST_IDLE_BYTES)
 
 
 class MegakernelEngine:

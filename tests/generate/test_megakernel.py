@@ -12,6 +12,8 @@ import cukern as ck
 from cukern._base import call_log
 from cukern._cuda import runtime
 from cukern._generate import api, engines, megakernel
+from cukern._generate.protocols import Call
+from cukern._ops.sampling import Limits
 from cukern._vm.interpreter import Interpreter
 from tests.helpers.models import assert_follows, device_name, prompt, rounding_limit, tiny, tiny_of, widened
 from tests.helpers.support import share
@@ -261,6 +263,23 @@ def test_auto_takes_it_on_a_gpu_for_the_calls_that_suit_it(place, batch, options
     with call_log.recording() as calls:
         model.generate(prompt(model, batch, 1), 1, temperature=1.0, **options)
     assert any(call.op == "vm" for call in calls) == (suits and place.xp is not np)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window", "suits"),
+    [
+        ([100_000], None, True),
+        ([30_000] * 8, None, True),
+        ([900, 5, 70], None, True),
+        ([30_000] + [5] * 7, None, False),
+        ([30_000] * 5, None, False),
+        ([30_000] + [5] * 7, 1000, True),
+    ],
+)
+def test_auto_leaves_it_a_long_batch_only_if_that_fills_its_rows_evenly(device, lengths, window, suits):
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64, "num_hidden_layers": 1}
+    model = tiny_of("mistral", "bfloat16", "cuda", sliding_window=window, **sizes)
+    assert megakernel.is_fastest(Call(model, model.params, Limits(), ()), lengths) == suits
 
 
 @pytest.mark.hopper
