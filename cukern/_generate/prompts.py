@@ -35,7 +35,8 @@ class Prompts(NamedTuple):
 
 
 def checked(model: LanguageModel, ids: Any, max_new_tokens: Any, attention_mask: Any) -> Prompts:
-    if _is_ragged(ids := _with_rows_on_host(ids)):
+    ids = _with_rows_on_host("ids", ids)
+    if _is_ragged(ids):
         shape, arrays = None, {f"[{row}]": model._tokens(f"ids[{row}]", each) for row, each in enumerate(ids)}
         masks = [None] * len(ids) if attention_mask is None else attention_mask
         if not isinstance(masks, list | tuple) or len(masks) != len(ids):
@@ -53,7 +54,7 @@ def checked(model: LanguageModel, ids: Any, max_new_tokens: Any, attention_mask:
 
     most = _MOST_TOKENS - max(x.shape[-1] for x in arrays.values())
     if _has_rows(max_new_tokens) and (shape is None or len(shape) == 2):
-        shape, counts = None, list(checks.integers("max_new_tokens", _on_host(max_new_tokens)))
+        shape, counts = None, list(checks.integers("max_new_tokens", _on_host("max_new_tokens", max_new_tokens)))
         if len(counts) != len(fed):
             raise ValueError(f"max_new_tokens has {len(counts)} items; it must have {len(fed)}, one for each prompt")
         counts = [checks.integer_in(f"max_new_tokens[{row}]", count, 0, most) for row, count in enumerate(counts)]
@@ -66,7 +67,7 @@ def checked(model: LanguageModel, ids: Any, max_new_tokens: Any, attention_mask:
 
 
 def _checked_tokens(index: str, ids: Array, mask: Any, vocab: int) -> Array:
-    """Returns which of the ids are fed. The others may have any value."""
+    """Returns which of the ids are fed. The others may have any value. `index` is "" or "[row]", for messages."""
     is_fed = np.ones(ids.shape, bool) if mask is None else _checked_mask(index, mask, ids.shape)
     # This runs even with checks off, since the host indexes by ids.
     if culprit := value_checks.first_outside(f"ids{index}", np.where(is_fed, ids, 0), 0, vocab - 1):
@@ -80,7 +81,8 @@ def _checked_tokens(index: str, ids: Array, mask: Any, vocab: int) -> Array:
 
 
 def _checked_mask(index: str, mask: Any, shape: tuple[int, ...]) -> Array:
-    name, mask = f"attention_mask{index}", _on_host(_with_rows_on_host(mask))
+    name = f"attention_mask{index}"
+    mask = _on_host(name, _with_rows_on_host(name, mask))
     mask = mask if isinstance(mask, np.ndarray) else checks.from_python(name, mask)
     checks.has_shape(name, mask, shape, f"that of ids{index}")
     if (is_bad := (mask != 0) & (mask != 1)).any():
@@ -93,12 +95,16 @@ def _has_rows(x: Any) -> bool:
 
 
 def _is_ragged(x: Any) -> bool:
-    return isinstance(x, list | tuple) and all(map(_has_rows, x)) and len(set(map(len, x))) > 1
+    return _is_list_of_rows(x) and len({getattr(row, "shape", (len(row),)) for row in x}) > 1
 
 
-def _on_host(x: Any) -> Any:
-    return placement.asnumpy(x) if hasattr(x, "__dlpack__") else x
+def _is_list_of_rows(x: Any) -> bool:
+    return isinstance(x, list | tuple) and all(map(_has_rows, x))
 
 
-def _with_rows_on_host(x: Any) -> Any:
-    return [_on_host(row) for row in x] if isinstance(x, list | tuple) and all(map(_has_rows, x)) else x
+def _on_host(name: str, x: Any) -> Any:
+    return placement.asnumpy(placement.adopt(name, x)) if hasattr(x, "__dlpack__") else x
+
+
+def _with_rows_on_host(name: str, x: Any) -> Any:
+    return [_on_host(f"{name}[{i}]", row) for i, row in enumerate(x)] if _is_list_of_rows(x) else x
