@@ -22,7 +22,8 @@ _PAGE_SIZE = 64
 _LEAST_ENTRIES = 8  # a page table on a GPU is padded to a power of two, from this on
 # Looking for the end of text waits for the GPU, but looking less often wastes the steps that run after it.
 _STEPS_PER_READ_BACK, _STEPS_WITH_NO_END = 8, 64
-_FIELDS = 6  # the rows of a step's state, ahead of its page table
+# The rows of a step's state, ahead of its page table. Each has the value that it takes for the padding of a batch.
+_FIELDS = {"token": 0, "position": 0, "length": 1, "advance": 0, "seed": 0, "slot": -1}
 
 _States = dict[tuple[int, int], Array]  # by the shape of the page table; graphs hold their addresses
 
@@ -32,13 +33,12 @@ class OpsEngine:
 
     def __init__(self, call: Call, lengths: Sequence[int]) -> None:
         model, self._device = call.model, call.model._device
-        # The rows that pad a batch have one more page, and one more row of `seen`, to themselves.
-        seen = placement.empty((self.max_sequences + 1, model.config.vocab), np.dtype(np.uint8), self._device)
-        memory.fill(seen[-1], 0)
+        seen = placement.empty((self.max_sequences, model.config.vocab), np.dtype(np.uint8), self._device)
         least = ceil_div(max(lengths), _PAGE_SIZE)
         wanted = padded_size(max(self._pages(lengths), _LEAST_ENTRIES))  # so that it suits a chat that grows
+        # The rows that pad a batch have one more page to themselves.
         self._pool = kv_cache.allocate(model, _PAGE_SIZE, least + 1, wanted + 1)
-        self.cache, self.seen = self._pool[:, :, :-1], seen[:-1]
+        self.cache, self.seen = self._pool[:, :, :-1], seen
         self._limits, self._states = placement.move(call.limits.packed(), self._device), _States()
         step = partial(_step, layers=kv_cache.by_layer(self._pool), seen=seen, limits=self._limits, states=self._states)
         self._step = Graphs(step, self._device)
@@ -63,7 +63,8 @@ class OpsEngine:
             self._states[size, entries] = placement.empty(state.shape, INT64, device)
         memory.copyto(self._states[size, entries], placement.move(state, device))
         memory.copyto(self._limits, placement.move(call.limits.packed(), device))
-        steps = min(steps, _STEPS_WITH_NO_END if not call.end_ids else 1 if device is None else _STEPS_PER_READ_BACK)
+        steps_per_read_back = 1 if device is None else _STEPS_PER_READ_BACK
+        steps = min(steps, steps_per_read_back if call.end_ids else _STEPS_WITH_NO_END)
         drawn = [self._step(call, size, entries, call.limits.repetition_penalty != 1) for _ in range(steps)]
         ids = placement.asnumpy(drawn[0] if steps == 1 else shapes.concatenate(drawn))
         return ids.reshape(steps, size).T[: len(batch.tokens)]
@@ -71,7 +72,7 @@ class OpsEngine:
     def _padded(self, batch: Batch, size: int, entries: int) -> Array:
         """A step's state. The rows of padding stay at position 0 of their own page."""
         sequences, width = batch.page_table.shape
-        fields = np.repeat([[0], [0], [1], [0], [0], [self.max_sequences]], size, axis=1)
+        fields = np.tile(list(_FIELDS.values()), (size, 1)).T
         advances = np.ones(sequences, INT64)
         fields[:, :sequences] = batch.tokens, batch.positions, batch.positions + 1, advances, batch.seeds, batch.slots
         page_table = np.full((size, entries), kv_cache.page_count(self.cache), INT64)
@@ -91,8 +92,8 @@ def _step(
     states: _States,
 ) -> Array:
     """Feeds each row's token, draws the next, and leaves the state ready for that."""
-    state = states[size, entries]
-    fields, page_table = state[: _FIELDS * size].reshape(-1, size), state[_FIELDS * size :].reshape(size, -1)
+    state, table_start = states[size, entries], len(_FIELDS) * size
+    fields, page_table = state[:table_start].reshape(-1, size), state[table_start:].reshape(size, -1)
     tokens, positions, lengths, advances, seeds, slots = fields
 
     def attend(layer: int, q: Array, k: Array, v: Array, **options: Any) -> Array:
