@@ -124,13 +124,12 @@ def _checked(
     config, params = model.config, model._checked_params()
     batch = prompts.checked(model, ids, max_new_tokens, attention_mask)
     if limits["repetition_penalty"] is None:
-        limits = limits | {"repetition_penalty": settings.repetition_penalty(config)}
-    given = {name: value for name, value in limits.items() if value is not None}
+        limits["repetition_penalty"] = settings.repetition_penalty(config)
     seed = secrets.randbits(64) if seed is None else checked_seed(seed)
     end_ids = config.eos_ids if eos_id is None else checks.integers("eos_id", eos_id)
     if not all(0 <= each < config.vocab for each in end_ids):
         raise ValueError(f"eos_id is {eos_id}; it must hold only tokens of the model, from 0 to {config.vocab - 1}")
-    call = Call(model, params, checked_limits(temperature=temperature, **given), end_ids)
+    call = Call(model, params, checked_limits(temperature, **limits), end_ids)
 
     requests = [
         Request(prompt, count, (seed + row * _ROW_SEED_INCREMENT) % 2**64)
@@ -139,7 +138,8 @@ def _checked(
     unfinished = [each for each in requests if each.count]
     engine = engines.choose(engine, call, [len(each.prompt) for each in unfinished])
     if unfinished:
-        settings.warn_of_unapplied(call, unfinished, [*given, *["attention_mask"] * (attention_mask is not None)])
+        applied = [name for name, value in limits.items() if value is not None]
+        settings.warn_of_unapplied(call, unfinished, applied, has_mask=attention_mask is not None)
     return _Job(call, batch, requests, engine)
 
 

@@ -27,6 +27,7 @@ def allocate(model: LanguageModel, page_size: int, least: int, wanted: int) -> A
     pages = min(wanted, most // 2 if device is None else most)
     while pages > least:
         with suppress(MemoryError):
+            # It is held only while the cache is allocated, which proves that there is room for both.
             _headroom = placement.empty(shape(min(pages, _HEADROOM_BYTES // page_bytes)), model.dtype, device)
             return placement.empty(shape(pages), model.dtype, device)
         _headroom, pages = None, pages * 3 // 4

@@ -18,7 +18,8 @@ from cukern._ops.attention.decode.append import append_kv
 
 _CHUNK_TOKENS = 4096  # bounds the memory for activations
 _GRAPH_TOKENS = 512  # up to here the host takes longer to launch a chunk's kernels than the GPU to run them
-_PADDING = [[0], [0], [1], [0], [-1]]  # a token of no sequence, which append_kv skips for its offset
+# A token is a column of five fields. These are the values of one that pads a chunk, whose offset append_kv skips.
+_PADDING = {"id": 0, "position": 0, "prompt_length": 1, "page": 0, "offset": -1}
 
 
 class Prefill:
@@ -37,14 +38,16 @@ class Prefill:
         for first in range(0, len(ids), _CHUNK_TOKENS):
             chunk = slice(first, first + _CHUNK_TOKENS)
             lasts = np.flatnonzero(np.diff(rows[chunk], append=-1))  # of each prompt in this chunk
+            # Where each prompt's queries end, and its keys, which include those of earlier chunks.
             ends = np.stack([np.r_[0, lasts + 1], np.r_[0, np.cumsum(positions[first + lasts] + 1)]])
             self._run(call, tokens[:, chunk], ends, page_table[rows[first + lasts], : entries[chunk].max() + 1])
 
     def _run(self, call: Call, tokens: Array, ends: Array, page_table: Array) -> None:
+        """Feeds one chunk. On a GPU a short one is padded, and replayed as a graph."""
         count, feed = tokens.shape[1], self._feed
         if self._device is not None and count <= _GRAPH_TOKENS:
             more_rows, more_entries = (power_of_two(size, 2**31) - size for size in page_table.shape)
-            tokens = np.concatenate([tokens, np.repeat(_PADDING, padded_size(count) - count, axis=1)], axis=1)
+            tokens = np.hstack([tokens, np.tile(list(_PADDING.values()), (padded_size(count) - count, 1)).T])
             ends = np.pad(ends, [(0, 0), (0, more_rows)], mode="edge")  # which adds empty sequences
             page_table, feed = np.pad(page_table, [(0, more_rows), (0, more_entries)]), self._graphs
         arrays = tokens, ends, page_table
@@ -54,6 +57,7 @@ class Prefill:
 
 
 def _feed(call: Call, flat: Array, *shapes: Shape, layers: list[Pair]) -> None:
+    """`flat` holds a chunk's three arrays end to end."""
     parts = zip(accumulate(map(math.prod, shapes)), shapes, strict=True)
     tokens, ends, page_table = (flat[end - math.prod(shape) : end].reshape(shape) for end, shape in parts)
     (ids, positions, prompt_lengths, pages, offsets), (q_offsets, kv_offsets) = tokens, ends

@@ -41,7 +41,9 @@ class Scheduler:
 
     def __init__(self, call: Call, engine: Engine, requests: Iterable[Request]) -> None:
         self._call, self._engine = call, engine
-        self._prefill = _prefills.get(engine) or _prefills.setdefault(engine, Prefill(engine.cache))
+        if engine not in _prefills:
+            _prefills[engine] = Prefill(engine.cache)
+        self._prefill = _prefills[engine]
         self._waiting, self._running = deque(requests), list[Request]()
         self._free_pages = list(range(kv_cache.page_count(engine.cache)))
         self._free_slots = deque(range(engine.max_sequences))
@@ -76,10 +78,10 @@ class Scheduler:
         running, self._running = self._running, []
         ids = self._engine.decode(self._call, _batch(running), steps)
         is_end = np.isin(ids, self._call.end_ids)
-        ends = np.where(is_end.any(1), is_end.argmax(1) + 1, 0)
-        for request, row, end in zip(running, ids.tolist(), ends.tolist(), strict=True):
-            request.new_ids += row[:end] if end else row
-            if end or len(request.new_ids) == request.count:
+        counts = np.where(is_end.any(1), is_end.argmax(1) + 1, ids.shape[1])  # up to and including the first end
+        for request, row, count in zip(running, ids.tolist(), counts.tolist(), strict=True):
+            request.new_ids += row[:count]
+            if request.new_ids[-1] in self._call.end_ids or len(request.new_ids) == request.count:
                 self._free_pages += request.pages
                 self._free_slots.append(request.slot)
             else:

@@ -36,14 +36,14 @@ def repetition_penalty(config: Any) -> float | None:
     return penalty if isinstance(penalty, int | float) and not isinstance(penalty, bool) and penalty > 0 else None
 
 
-def warn_of_unapplied(call: Call, requests: Sequence[Request], given: Container[str]) -> None:
-    """`given` names the arguments that replace settings. Older checkpoints have settings in config.json."""
+def warn_of_unapplied(call: Call, requests: Sequence[Request], applied: Container[str], *, has_mask: bool) -> None:
+    """`applied` names the settings that the call applies or replaces. Older checkpoints have them in config.json."""
     config, end_ids, source = call.model.config, call.end_ids, call.model.config._source
     shortest, longest = min(len(each.prompt) for each in requests), max(each.length for each in requests)
     settings = {key: value for key, value in (source | (config._generation or {})).items() if value is not None}
     neutral = _ALWAYS | (_WHEN_SAMPLING if call.limits.temperature else _WHEN_GREEDY)
     neutral |= (_WITH_END_IDS if end_ids else {}) | (_AFTER_ONE_TOKEN if shortest == 1 else {})
-    keys = [key for key in neutral if key in settings and key not in given and settings[key] not in neutral[key]]
+    keys = [key for key in neutral if key in settings and key not in applied and settings[key] not in neutral[key]]
 
     if end_ids and isinstance(least := settings.get("min_length"), int) and least > shortest:
         keys.append("min_length")
@@ -53,7 +53,7 @@ def warn_of_unapplied(call: Call, requests: Sequence[Request], given: Container[
         windows = _WINDOWS if config._model_type in _FAMILIES_WITHOUT_WINDOWS else _WINDOWS[1:]
         keys += [key for key in windows if isinstance(settings.get(key), int) and settings[key] < longest]
     # Given no attention mask, transformers masks the pad token in a prompt, unless that is also an EOS token.
-    pad = None if "attention_mask" in given else settings.get("pad_token_id")
+    pad = None if has_mask else settings.get("pad_token_id")
     if isinstance(pad, int) and pad not in config.eos_ids + end_ids and any(pad in each.prompt for each in requests):
         keys.append("pad_token_id")
     if keys:

@@ -5,15 +5,13 @@
 //
 // 1. A first pass finds the largest logit. That settles a greedy draw, and gives min-p's cut.
 // 2. Top-k: the k-th largest of the threads' own maxima is at most the k-th largest logit, and few tokens
-// reach
-//    it. They go to a list with one token for each thread, on which the later steps run. If they do not fit,
-//    bisection finds the cut, and the later steps are passes over the row.
+//    reach it. They go to a list with one token for each thread, on which the later steps run. If they do not
+//    fit, bisection finds the cut, and the later steps are passes over the row.
 // 3. The best score at or above the cuts wins.
 // 4. Top-p is applied by rejection, as in FlashInfer (Ye et al., 2025). If the tokens above the winner hold p
-// of
-//    the mass, then it is not kept, and nor is any below it, so step 3 is repeated above it. The noise stays
-//    the same, and the first winner that is kept has the best score of all that are. That takes about 1 +
-//    ln(1 / p) rounds.
+//    of the mass, then it is not kept, and nor is any below it, so step 3 is repeated above it. The noise
+//    stays the same, and the first winner that is kept has the best score of all that are. That takes about
+//    1 + ln(1 / p) rounds.
 //
 // Masses are summed as integers, so a row's token does not depend on how many CTAs share it.
 #include "blocks/sampling.cuh"
@@ -197,8 +195,7 @@ CK_DEVICE Candidate find_likeliest(Row& row, Team& team, Shared& shared) {
   return {best.logit, best.token + offset};
 }
 
-// Given one value in each thread of the CTA, a finite cut that keeps the k largest and any that tie with
-// them.
+// Given one value in each thread of the CTA, a finite cut that keeps the k largest and their ties.
 CK_DEVICE float cut_among_threads(float x, u32 k) {
   const u32 key = ordered(x);
   u32 cut = 0;
@@ -221,8 +218,7 @@ CK_DEVICE float below_top_k(u32 k, const Team& team, Shared& shared) {
   return cut_among_threads(largest, k);
 }
 
-// Hands the tokens at or above `floor` to the threads of every CTA, one each. Returns false if there are too
-// many.
+// Hands the tokens at or above `floor` to the threads of every CTA, one each. False if they do not fit.
 CK_DEVICE bool shortlist(const Row& row, float floor, const Team& team, Shared& shared, Candidate& own) {
   bool is_full = false;
   row.each<4>(floor, [&](const auto& x, float, u32 first) {
@@ -330,8 +326,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2) sample(const __grid
              u32(team.size)};
   const u32 token = choose(row, params.centred, team, shared);
 
-  // No thread may still be reading `seen` when the token is marked, nor a CTA's shared memory when that
-  // exits.
+  // All reads of `seen` must end before the token is marked, and all of a CTA's list before that CTA exits.
   __syncthreads();
   team.leave();
   if (team.rank == 0) {
