@@ -136,7 +136,7 @@ def _checked(
         for row, (prompt, count) in enumerate(zip(batch.fed, batch.counts, strict=True))
     ]
     unfinished = [each for each in requests if each.count]
-    engine = engines.choose(engine, call, [len(each.prompt) for each in unfinished])
+    engine = engines.choose(engine, call, len(unfinished), [len(each.prompt) for each in unfinished])
     if unfinished:
         applied = [name for name, value in limits.items() if value is not None]
         settings.warn_of_unapplied(call, unfinished, applied, has_mask=attention_mask is not None)
