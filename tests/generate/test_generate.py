@@ -5,7 +5,17 @@ import pytest
 
 import cukern as ck
 from cukern._generate import prefill
-from tests.helpers.models import ENGINES, assert_follows, device_name, prompt, recomputed, tiny, tiny_gpt2
+from tests.helpers.models import (
+    ENGINES,
+    assert_follows,
+    device_name,
+    every_family,
+    prompt,
+    recomputed,
+    tiny,
+    tiny_gpt2,
+    tiny_of,
+)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -123,6 +133,19 @@ def test_padding_stays_in_the_result_and_changes_nothing():
     assert list(model.stream(ids[:1], 5, attention_mask=mask[:1], **options)) == expected[0][4:]
     ragged = model.generate([ids[0, 1:], ids[1]], 5, attention_mask=[mask[0, 1:], mask[1]], **options)
     assert [row.tolist() for row in ragged] == [expected[0][1:], expected[1]]
+
+
+@every_family
+def test_a_left_padded_batch_of_tensors_gives_the_ids_of_transformers(tmp_path, family):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5")
+    model = tiny_of(family)
+    model.save(tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    mask = (torch.arange(9) >= torch.tensor([[8], [0], [5]])).long()
+    ids = torch.tensor(prompt(model, 3, 9)) * mask
+    expected = theirs.generate(ids, attention_mask=mask, max_new_tokens=6, eos_token_id=None, pad_token_id=0).tolist()
+    assert model.generate(ids, 6, attention_mask=mask, eos_id=[]).tolist() == expected
+    assert model.generate(ids, 6, eos_id=[]).tolist() != expected
 
 
 @pytest.mark.parametrize("engine", ENGINES)
