@@ -19,11 +19,20 @@ CK_DEVICE void cp_async(void* shared, const void* global) {
 // Like cp_async, but if `exists` is false it reads nothing and writes zeros. It must not be given an
 // evict-first hint: NVRTC 13.0 then emits an instruction that faults whenever part of the shared address is
 // warp-uniform.
+template <int BYTES = 16>
 CK_DEVICE void cp_async_or_zero(void* shared, const void* global, bool exists) {
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
-                   u32(__cvta_generic_to_shared(shared))),
-               "l"(global), "r"(u32(exists))
-               : "memory");
+  const u32 to = __cvta_generic_to_shared(shared);
+#define CK_COPY(level)                                                 \
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async." level \
+               ".shared.global [%0], [%1], %3, p; }" ::"r"(to),        \
+               "l"(global), "r"(u32(exists)), "n"(BYTES)               \
+               : "memory")
+  if constexpr (BYTES < 16) {
+    CK_COPY("ca");
+  } else {
+    CK_COPY("cg");
+  }
+#undef CK_COPY
 }
 
 // Like cp_async, but it reads only the first `bytes` of the chunk, from 0 to 16, and writes zeros after them.

@@ -353,6 +353,7 @@ PIPELINED = {
     "weights-mma": partial(quantized_weight, 16, "e4m3", (128, 128)),
     "weights-split": partial(quantized_weight, 64, "int4", None, k=14336),
     "weights-tall": partial(quantized_weight, 500, "int4", (1, 32), n=14336),
+    "weights-odd": partial(quantized_weight, 300, "int4", None, n=20001, k=512),
     "weights-rows": partial(quantized_weight, 128, "int8", None, n=14336),
     "gemm-loss": differentiated(ck.linear_cross_entropy, (), (2048, 256), (9001, 256), (2048,), classes=9001),
     "rows-in-clusters": differentiated(ck.softmax, (100, 70001), (100, 70001)),

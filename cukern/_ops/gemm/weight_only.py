@@ -16,11 +16,11 @@ from cukern._ops.quantized.formats import FORMATS
 _FITTED_K = 4096
 # What an SM takes for a tile of int4 over _FITTED_K, by BLOCK_M and BLOCK_N.
 _MMA_TILE = {(16, 32): 3.5, (16, 64): 5.0, (32, 64): 8.7, (64, 128): 29.0}
-_HOPPER_TILE = {(64, 128): 18.5, (128, 128): 26.3, (192, 128): 33.0, (256, 128): 41.5}
+_HOPPER_TILE = {64: 16.5, 128: 25.3, 160: 28.6, 192: 32.4, 224: 36.9, 256: 42.0}  # by BLOCK_M alone
 # What each row of weights adds to that in another format, and with the shortest groups.
 _ROW_OF_FORMAT, _ROW_OF_SHORT_GROUPS = {"int4": 0, "int8": 0.02, "e4m3": 0.07, "e5m2": 0.07}, 0.025
 _MMA_TILE_START, _MMA_RESULT_ELEMENT, _HOPPER_TILE_START, _LAUNCH = 0.5, 2.5e-4, 1.7, 2.3
-_UNALIGNED_ROW = 0.025  # what hopper.cu takes to store a row of a tile if N is odd
+_UNALIGNED_ROW = 0.01  # what hopper.cu takes to store a row of a tile if N is odd
 # What an SM does in a microsecond. The multiply-adds are cuBLAS's, by mma.sync.
 _BYTES, _PARTIAL_BYTES, _MULTIPLY_ADDS, _HOPPER_CLOCKS = 27_000, 15_000, 1.7e6, 1560
 _MAX_SPLITS, _MAX_PARTIAL_ELEMENTS = 16, 2**24 - 1
@@ -59,12 +59,12 @@ def _widening_first(x: Array, weight: Quantized, bias: Array | None, reason: str
 
 
 def _cost(gpu: Gpu, m: int, weight: Quantized, tile: Tile, splits: int) -> float:
-    (n, k), sides, block_k = weight.shape, (tile.block_m, tile.block_n), tile.block_k(weight.format)
+    (n, k), block_k = weight.shape, tile.block_k(weight.format)
     if isinstance(tile, HopperTile):
-        cluster, main_loop = tile.cluster(m), _HOPPER_TILE[sides]
+        cluster, main_loop = tile.cluster(m), _HOPPER_TILE[tile.block_m]
         start = _HOPPER_TILE_START + n % 2 * tile.block_m * _UNALIGNED_ROW
     else:
-        cluster, main_loop = 1, _MMA_TILE[sides]
+        cluster, main_loop = 1, _MMA_TILE[tile.block_m, tile.block_n]
         start = _MMA_TILE_START + tile.block_m * tile.block_n * _MMA_RESULT_ELEMENT
     has_short_groups = kernels.group_k(weight, block_k) == kernels.SHORTEST_GROUP
     main_loop += tile.block_n * (_ROW_OF_FORMAT[weight.format] + has_short_groups * _ROW_OF_SHORT_GROUPS)

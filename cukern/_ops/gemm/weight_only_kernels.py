@@ -50,7 +50,7 @@ class HopperTile(NamedTuple):
 Tile = MmaTile | HopperTile
 _MMA_TILES = MmaTile(16, 64, 1, 4, 2, 2), MmaTile(32, 64, 2, 2, 4, 2), MmaTile(64, 128, 4, 2, 3, 1)
 _NARROW_TILE = MmaTile(16, 32, 1, 8, 4, 1)
-_HOPPER_TILES = tuple(map(HopperTile, (64, 128, 192, 256)))
+_HOPPER_TILES = tuple(map(HopperTile, (64, 128, 160, 192, 224, 256)))
 
 
 def _kernel(name: str, fields: str, samples: list[tuple[Any, ...]], **options: Any) -> Kernel:
@@ -77,7 +77,7 @@ HOPPER = _kernel(
     "block_m scaled",
     [
         ("float16", "int4", True, 32, 256, "weights"),
-        ("bfloat16", "int8", False, 128, 192, "result"),
+        ("bfloat16", "int8", False, 128, 160, "result"),
         ("bfloat16", "int4", False, 128, 64, "sums"),
     ],
     runs_on=hopper_only,
@@ -118,7 +118,7 @@ def hopper_tiles(gpu: Gpu, dtype: DType, weight: Quantized) -> list[HopperTile]:
 
 
 def scaled(weight: Quantized, tile: Tile) -> str:
-    """What the scales multiply. See Scaled in hopper.cu."""
+    """What the scales multiply. See Scaled in hopper/config.cuh."""
     if isinstance(tile, MmaTile):
         return "sums"
     if weight.block[1] >= weight.shape[1]:

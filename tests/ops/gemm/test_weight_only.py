@@ -148,6 +148,17 @@ def test_each_tile_goes_round_its_pipeline_and_sums_exactly(device, method, form
         same(multiply(device.put(x), placed, None, tile, 1), x.astype(F32) @ widened.T, BF16)
 
 
+@pytest.mark.hopper
+@each("format", ["int4", "int8"])
+def test_with_an_odd_n_a_cta_passes_many_results_through_its_stages(device, format):
+    weight = random_weight(0, format, (30_001, 384), (1, 128))
+    weight = dataclasses.replace(weight, scales=2.0 ** small(1, F32, weight.scales.shape).clip(-1, 1))
+    x, bias = small(2, BF16, (523, 384)), small(3, BF16, 30_001)
+    expected = x.astype(F32) @ ck.dequantize(weight, F32).T + bias.astype(F32)
+    for tile in Method("wgmma", device).tiles(x, weight):
+        same(multiply(*on(device, x, weight, bias), tile, 1), expected, BF16)
+
+
 @pytest.mark.device
 def test_a_thin_cta_takes_many_tiles(device):
     n = 700 if device.is_emulated else 40_001

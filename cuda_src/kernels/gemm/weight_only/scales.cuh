@@ -1,4 +1,4 @@
-// Brings the scales and zero points of a lane's weight rows to its registers, well ahead of their use.
+// Where a weight's scales and zero points are, and how mma.cu brings them to registers ahead of their use.
 #pragma once
 #include "core/divisor.cuh"
 #include "kernels/gemm/weight_only/widen.cuh"
@@ -44,41 +44,9 @@ struct Group {
   }
 };
 
-// The same if the widened weights are scaled instead, which rounds them. The scale is kept as the sum of two
-// Elements, so that its own rounding adds nothing to that.
-struct WeightScalingGroup {
-  u32 scale_parts;
-  // For float16, a power of two that is moved from the scale to the weights. The scale then overflows or
-  // underflows only where the scaled weights do.
-  u32 factor;
-  Zero zero;
-
-  // bfloat16 weights keep their factor of UNIT, since their scales may be close to the largest float.
-  static constexpr float RESULT_UNIT = IS_BFLOAT16 ? UNIT : 1;
-
-  static CK_DEVICE WeightScalingGroup of(float scale, float zero) {
-    const int exponent = IS_BFLOAT16 ? 0 : FORMAT == Format::e4m3 ? -8 : fabsf(scale) > 64 ? 9 : 0;
-    const float rest = scale * (RESULT_UNIT / UNIT) * __int_as_float(127 - exponent << 23);
-    const float high = widen(narrow<Element>(rest));
-    return {narrow_pair<Element>(high, rest - high), twice(Bits::power_of_two(exponent)), Zero::of(zero)};
-  }
-
-  CK_DEVICE WeightScalingGroup from_lane(int in_quad) const {
-    return {__shfl_sync(ALL_LANES, scale_parts, in_quad, 4),
-            IS_BFLOAT16 ? 0 : __shfl_sync(ALL_LANES, factor, in_quad, 4), zero.from_lane(in_quad)};
-  }
-
-  CK_DEVICE u32 scaled(u32 pair) const {
-    constexpr u32 MINUS_ZERO = twice(0x8000);  // Adding it makes an FMA a multiplication.
-    if constexpr (!IS_BFLOAT16) pair = ptx::fma_pair<false>(pair, factor, MINUS_ZERO);
-    const u32 low = ptx::fma_pair<IS_BFLOAT16>(pair, __byte_perm(scale_parts, 0, 0x3232), MINUS_ZERO);
-    return ptx::fma_pair<IS_BFLOAT16>(pair, __byte_perm(scale_parts, 0, 0x1010), low);
-  }
-};
-
 // The four lanes of a quad hold the same ROWS rows. Each of them loads for one of every four groups, and they
 // exchange the results. k_of(i) is where the i-th group that the warp multiplies starts.
-template <int ROWS, class KOf, class Group = Group>
+template <int ROWS, class KOf>
 class GroupReader {
  public:
   CK_DEVICE GroupReader(const Scales& from, const Values<int, ROWS>& rows, int lane, KOf k_of)
@@ -96,16 +64,6 @@ class GroupReader {
       start_loads(i + 4);
     }
     return tabulate<ROWS>([&](int r) { return current[r].from_lane(i % 4); });
-  }
-
-  // Has L2 fetch for the four groups from `first` on.
-  CK_DEVICE void prefetch(int first) const {
-    const int k = k_of(first + in_quad);
-    if (k >= from.k) return;
-    unrolled<ROWS>([&](int r) {
-      ptx::prefetch_l2(from.at(from.scales, blocks[r], k));
-      if constexpr (HAS_ZEROS) ptx::prefetch_l2(from.at(from.zeros, blocks[r], k));
-    });
   }
 
  private:

@@ -149,8 +149,7 @@ CK_DEVICE Values<XWords, STEPS> load_slice(const Params& params, int k, int lane
 CK_DEVICE void multiply(Sums& total, const Fetched& fetched, const Slice& x) {
   unrolled<GROUPS>([&](int g) {
     const float2 scales = fetched.scales[g][0], zeros = fetched.scales[g][HAS_ZEROS];
-    const auto zero =
-        tabulate<2>([&](int r) { return HAS_ZEROS ? Zero::of(r ? zeros.y : zeros.x) : Zero::implied(); });
+    const auto zero = tabulate<2>([&](int r) { return Zero::of(r ? zeros.y : zeros.x); });
     Sums sums = {};
     unrolled<GROUP_STEPS>([&](int in_group) {
       const int step = g * GROUP_STEPS + in_group;

@@ -29,6 +29,7 @@ struct Zero {
   u32 parts;
 
   static CK_DEVICE Zero of(float zero) {
+    if constexpr (!HAS_ZEROS) return implied();
     const float whole = fminf(fmaxf(rintf(zero), -CODE_OFFSET), LARGEST_CODE - CODE_OFFSET);
     return {narrow_pair<Element>(-UNIT * (whole + CODE_OFFSET), UNIT * (whole - zero))};
   }
