@@ -72,8 +72,12 @@ class AddBias {
   template <int WIDTH>
   CK_DEVICE void store_now(const Work& finished, int first, Accumulator<WIDTH>& acc) {
     work = finished;
+    // Storing pairs straight from `acc` would tie its registers to the banks of the partial sums that are
+    // added to them, which slows every promotion. A factor that the compiler cannot see leaves it free to
+    // choose.
     if (params.output == Output::partials)
-      return store_rows<float>(acc, 1, params.array, array_origin(), params.m, lane, work.n + first);
+      return store_rows<float>(acc, ptx::opaque_one(), params.array, array_origin(), params.m, lane,
+                               work.n + first);
     if (params.bias_pairs) {
       const auto bias = load_bias<WIDTH>(first);
       unrolled<WIDTH / 2>([&](int i) { acc[i] += half_of(bias[i / 4], i % 2); });

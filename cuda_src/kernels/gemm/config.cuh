@@ -76,6 +76,12 @@ struct Gating {
   int hidden;               // the columns of the hidden layer
 };
 
+// With few rows, the time is that of reading B once from memory.
+struct Streaming {
+  int evicts_first;       // whether B gives way in L2 to what later kernels will use again
+  int has_idle_consumer;  // whether the second warpgroup has no rows
+};
+
 struct Params {
   TensorMap a, b, out[MAX_SHARES];
   // See Output. GeluBackward stores the column sums of every 16 rows here, unless it is null. With groups
@@ -90,6 +96,7 @@ struct Params {
   // that are left out hold garbage, which reaches only results that are never stored.
   u32 stage_bytes;
   int a_is_mn_major, b_is_mn_major;
+  Streaming streaming;
   Groups groups;
   Fp8 fp8;
   Gating gating;

@@ -42,6 +42,8 @@ class Consumer {
   CK_DEVICE void run() {
     if constexpr (is_same<AnyWork, GroupedWorkTile>) {
       follow_producer();
+    } else if (params.streaming.has_idle_consumer && warp >= 4) {
+      return params.schedule.for_each([&](u32 index) { skip(params.schedule.k_tiles_of(index)); });
     } else {
       params.schedule.for_each([&](u32 index) { main_loop(params.schedule.k_tiles_of(index)); });
     }
@@ -79,7 +81,7 @@ class Consumer {
     }
   }
 
-  // A warpgroup with no rows in the group leaves the tensor cores to the other one.
+  // A warpgroup with no rows leaves the tensor cores to the other one.
   CK_DEVICE void skip(int k_tiles) {
 #pragma unroll 1
     for (int i = 0; i < k_tiles; ++i) {

@@ -6,7 +6,7 @@
 //     for each K tile k of the range: acc += A[m, k] B[k, n]
 //     D[m, n] = epilogue(acc)                              overlapped with the next tile's main loop
 //
-// The kernel is persistent, with one CTA on each SM, and uses warp specialisation: one producer thread fills
+// The kernel is persistent, with one CTA on each SM, and uses warp specialisation: a producer fills
 // a pipeline of shared-memory stages by TMA, and two consumer warpgroups each multiply 64 rows of the tile by
 // wgmma. With split-K or stream-K (see schedule.cuh) it writes float32 partials, which sum_splits.cu adds.
 //
@@ -16,7 +16,7 @@
 #include "kernels/gemm/consumer.cuh"
 #include "kernels/gemm/fp8_producer.cuh"
 #include "kernels/gemm/gelu.cuh"
-#include "kernels/gemm/producer.cuh"
+#include "kernels/gemm/grouped_producer.cuh"
 #include "kernels/gemm/promotion.cuh"
 #include "kernels/gemm/swiglu.cuh"
 
@@ -38,17 +38,19 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
 
   if (warp < 4) {
     shrink_registers<40>();
-    if constexpr (Config::IS_FP8) {
-      if (warp == 0) return produce_fp8<true, PRODUCER_WARPS == 1>(params, shared);
-      if (warp == 1 && PRODUCER_WARPS == 2) return produce_fp8<false, true>(params, shared);
-    } else {
-      if (warp == 0) return produce<CK_EPILOGUE>(params, shared);
-    }
     if (warp == 2 && elect_one()) {
       prefetch_map(params.a), prefetch_map(params.b);
       if (params.output == Output::tma) prefetch_map(params.out[0]);
     }
-    cluster_wait<Config::THREADS>();
+    if constexpr (Config::IS_FP8) {
+      produce_fp8(params, shared, warp);
+    } else if (warp > 0) {
+      cluster_wait<Config::THREADS>();
+    } else if constexpr (Config::IS_GROUPED) {
+      produce_groups<CK_EPILOGUE::IS_GATED>(params, shared);
+    } else {
+      produce<OperandLoader<true, true>>(params, shared);
+    }
   } else {
     grow_registers<232>();
     wait_to_start();

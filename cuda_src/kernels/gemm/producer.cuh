@@ -1,136 +1,87 @@
-// The producer warp. When the two CTAs of a cluster need the same tile of an operand, each loads half of it
+// A producer thread. When the two CTAs of a cluster need the same tile of an operand, each loads half of it
 // and multicasts that to both.
+//
+// A loader fills its part of the stages of one work tile. It has these members:
+//
+//   fetch(k_tile)                       Runs before the wait for a stage.
+//   load(k_tile, is_last, stage, done)  Fills the part, and returns the bytes that `done` must expect for it.
 #pragma once
-#include "kernels/gemm/groups.cuh"
+#include "kernels/gemm/config.cuh"
 
 namespace ck::gemm {
 
 using Position = Cursor<Config::STAGES>;
 
-// Calls load(i, done) for each K tile of a work tile, in one lane. It must load `bytes` bytes into stage
-// `next`.
-template <class AnyWork, class Load>
-CK_DEVICE void fill_stages(Shared& shared, Position& next, const AnyWork& work, int k_tiles, const u32& bytes,
-                           Load load) {
-  if (elect_one()) {
-#pragma unroll 1
-    for (int i = 0; i < k_tiles; ++i, next++) {
-      shared.pipeline.acquire(next);
-      if (i == k_tiles - 1 || (Config::IS_GROUPED && i == 0)) shared.work_tiles[next.stage()] = work;
-      MBarrier& done = shared.pipeline.expect(next, bytes);
-      load(i, done);
-    }
-  }
-  __syncwarp();
-}
-
 // The other CTA's consumers arrive on this CTA's barriers, so it must not exit before they have.
 CK_DEVICE void outlast_partner(Shared& shared, Position next) {
-  if (cluster_size() == 2 && elect_one()) shared.pipeline.drain(next);
+  if (cluster_size() == 2) shared.pipeline.drain(next);
 }
 
 template <class Tile>
 CK_DEVICE void load_operand(Tile& tile, const TensorMap& map, Origin from, int column, bool is_shared,
-                            MBarrier& done) {
-  if (is_shared) return load_tile_multicast(tile, map, from, done, Evict::NORMAL, column);
-  load_tile(tile, map, from, done, Evict::NORMAL, column);
+                            MBarrier& done, Evict policy = Evict::NORMAL) {
+  if (is_shared) return load_tile_multicast(tile, map, from, done, policy, column);
+  load_tile(tile, map, from, done, policy, column);
 }
 
-CK_DEVICE void load_k_tile(const Params& params, const WorkTile& work, int m, int n, int k, Stage& stage,
-                           MBarrier& done) {
-  const auto load = [&](auto& operand, const TensorMap& map, bool is_mn_major, int mn, bool is_shared) {
-    const Origin from{is_mn_major ? k : mn, work.inner, work.outer};
-    is_mn_major ? load_operand(operand.mn_major, map, from, mn, is_shared, done)
-                : load_operand(operand.k_major, map, from, k, is_shared, done);
-  };
-  load(stage.a, params.a, params.a_is_mn_major, m, false);
-  load(stage.b, params.b, params.b_is_mn_major, n, cluster_size() == 2);
-}
+// Whoever loads A accounts for the bytes of both operands, and passes the work tile on.
+template <bool LOADS_A, bool LOADS_B>
+struct OperandLoader {
+  const Params& params;
+  Shared& shared;
+  const WorkTile& work;
+  const Share& share = params.schedule.shares[Config::IS_FP8 ? 0 : work.share];
+  const int m = share.first_m + work.m, n = share.first_n + work.n;
+  const bool shares_a = Config::IS_FP8 && params.fp8.pairs_along_n,
+             shares_b = cluster_size() == 2 && !shares_a;
+  const Evict b_policy = params.streaming.evicts_first ? Evict::FIRST : Evict::NORMAL;
 
-// For groups along M. The boxes are half a tile high, since what is loaded and what is shared changes from
-// one work tile to the next.
-template <bool IS_GATED>
-CK_DEVICE void load_k_tile(const Params& params, const GroupsAlongM& groups, const GroupedWorkTile& work,
-                           int k, Stage& stage, MBarrier& done) {
-  constexpr int HALF_M = Config::BLOCK_M / 2;
-  load_tile(stage.a.k_major, params.a, {work.m, 0, 0}, done, Evict::NORMAL, k);
-  if (work.m + HALF_M < work.end_m)
-    load_tile(stage.a.k_major, params.a, {work.m + HALF_M, 0, 0}, done, Evict::NORMAL, k, HALF_M);
+  CK_DEVICE void fetch(int) const {}
 
-  const int group = work.group - 1;
-  const auto load_half = [&](auto& tile, int half, int row, int column) {
-    // A gated tile has the same rows of two matrices. Otherwise the second half follows the first.
-    const TensorMap& map = IS_GATED && half ? params.gating.up : params.b;
-    const int to_row = half * (tile.ROWS / 2);
-    const Origin from{IS_GATED ? row / 2 : row + to_row, group, 0};
-    if (groups.shares_b) return multicast_rows(tile, map, from, done, Evict::NORMAL, column, to_row);
-    load_tile(tile, map, from, done, Evict::NORMAL, column, to_row);
-  };
-  const bool is_mn_major = !IS_GATED && params.b_is_mn_major;
-  const int first = groups.shares_b ? cluster_rank() : 0, last = groups.shares_b ? first : 1;
-#pragma unroll 1
-  for (int half = first; half <= last; ++half) {
-    is_mn_major ? load_half(stage.b.mn_major, half, k, work.n) : load_half(stage.b.k_major, half, work.n, k);
+  CK_DEVICE u32 load(int k_tile, bool is_last, u32 at, MBarrier& done) const {
+    const int k = k_tile * Config::BLOCK_K;
+    const auto load = [&](auto& operand, const TensorMap& map, bool is_mn_major, int mn, bool is_shared,
+                          Evict policy) {
+      if (!Config::IS_FP8 && is_mn_major)
+        return load_operand(operand.mn_major, map, {k, work.inner, work.outer}, mn, is_shared, done, policy);
+      load_operand(operand.k_major, map, {mn, work.inner, work.outer}, k, is_shared, done, policy);
+    };
+    if (LOADS_A) load(shared.stages[at].a, params.a, params.a_is_mn_major, m, shares_a, Evict::NORMAL);
+    if (LOADS_B) load(shared.stages[at].b, params.b, params.b_is_mn_major, n, shares_b, b_policy);
+    if (LOADS_A && is_last) static_cast<WorkTile&>(shared.work_tiles[at]) = work;
+    return LOADS_A ? params.stage_bytes : 0;
   }
+};
+
+CK_DEVICE WorkTile work_tile_at(const Params& params, u32 index) {
+  return params.schedule.work_tile<Config>(index, Config::IS_FP8 && params.fp8.pairs_along_n);
 }
 
-// For groups along K, where both operands are MN-major. A group's last K tile must leave out the next group's
-// rows, which may hold NaN. So the maps have two axes that both step by one row: a window of BLOCK_K rows,
-// and where that window starts. Starting above the window, at a negative row, makes TMA put zeros in the
-// place of the rows that are left out.
-template <bool>
-CK_DEVICE void load_k_tile(const Params& params, const GroupsAlongK& groups, const GroupedWorkTile& work,
-                           int k, Stage& stage, MBarrier& done) {
-  const Origin from{min(groups.end_k - k - Config::BLOCK_K, 0), k, 0};
-  load_operand(stage.a.mn_major, params.a, from, work.m, false, done);
-  load_operand(stage.b.mn_major, params.b, from, work.n, cluster_size() == 2, done);
-}
-
-template <bool IS_GATED, class Schedule, class AnyWork>
-CK_DEVICE void produce_groups(const Params& params, Shared& shared, Position& next) {
-  constexpr int DRAW_AHEAD = 3;  // K tiles, which hide the counter's latency
-  wait_to_start();               // The previous kernel may write the offsets.
-  Schedule groups(params, threadIdx.x);
-  TileCounter counter(params, shared);
-  u32 index = params.schedule.first_index();
-  for (AnyWork work; groups.find(index, work); index = counter.next_index()) {
-    const bool is_half = Config::GROUPING == Grouping::along_m && work.m + Config::BLOCK_M / 2 >= work.end_m;
-    const u32 bytes = is_half ? params.groups.half_stage_bytes : params.stage_bytes;
-    fill_stages(shared, next, work, work.k_tiles, bytes, [&](int i, MBarrier& done) {
-      const int k = groups.first_k + i * Config::BLOCK_K;
-      load_k_tile<IS_GATED>(params, groups, work, k, shared.stages[next.stage()], done);
-      if (i == max(work.k_tiles - DRAW_AHEAD, 0)) counter.start_drawing();
-    });
-  }
-  counter.finish(index, groups.work_tiles());
-  // A stage with no K tiles tells the consumers to stop. They never release it, so the cursor stays on it.
-  if (elect_one()) {
-    shared.pipeline.acquire(next);
-    shared.work_tiles[next.stage()] = AnyWork{};
-    shared.pipeline.publish(next);
-  }
-}
-
-template <class Epilogue, class AnyWork = Work>
+// A whole warp calls this.
+template <class Loader>
 CK_DEVICE void produce(const Params& params, Shared& shared) {
-  Position next;  // Only the elected lane advances this, and the same lane is always elected.
-  if constexpr (is_same<AnyWork, GroupedWorkTile>) {
-    using Groups = Choose<Config::GROUPING == Grouping::along_m, GroupsAlongM, GroupsAlongK>;
-    produce_groups<Epilogue::IS_GATED, Groups, AnyWork>(params, shared, next);
-  } else {
-    const Schedule& schedule = params.schedule;
-    schedule.for_each([&](u32 index) {
-      const AnyWork work = schedule.work_tile<Config>(index);
-      const int m = schedule.shares[work.share].first_m + work.m;
-      const int n = schedule.shares[work.share].first_n + work.n;
-      const int first = schedule.first_k_tile(index, work.split), k_tiles = schedule.k_tiles_of(index);
-      // Waiting as late as this hides the arithmetic above.
-      if (index == schedule.first_index()) wait_to_start();
-      fill_stages(shared, next, work, k_tiles, params.stage_bytes, [&](int i, MBarrier& done) {
-        load_k_tile(params, work, m, n, (first + i) * Config::BLOCK_K, shared.stages[next.stage()], done);
-      });
-    });
-  }
+  const Schedule& schedule = params.schedule;
+  const WorkTile first_work = work_tile_at(params, schedule.first_index());
+  asm volatile("" ::"r"(first_work.m), "r"(first_work.n));  // so that the wait hides this arithmetic
+  wait_to_start();
+  // The other lanes exit. If they waited to rejoin this one, its waits would spin and take the consumers'
+  // issue slots.
+  if (!elect_one()) return;
+
+  Position next;
+  schedule.for_each([&](u32 index) {
+    const WorkTile work = index == schedule.first_index() ? first_work : work_tile_at(params, index);
+    const int first = schedule.first_k_tile(index, work.split), last = first + schedule.k_tiles_of(index) - 1;
+    Loader loader{params, shared, work};
+#pragma unroll 1
+    for (int k_tile = first; k_tile <= last; ++k_tile) {
+      loader.fetch(k_tile);
+      shared.pipeline.acquire(next);
+      const u32 bytes = loader.load(k_tile, k_tile == last, next.stage(), shared.pipeline.full[next.stage()]);
+      // This comes last, because it also publishes what the thread has stored. Bytes may arrive before it.
+      shared.pipeline.expect(next++, bytes);
+    }
+  });
   outlast_partner(shared, next);
 }
 

@@ -19,7 +19,7 @@ class Promoted {
  public:
   using Partial = Accumulator<PART_N>;
   static constexpr bool PEELS_FIRST = true, OUTLASTS_K_TILE = false;
-  static constexpr int UNROLL = 4;
+  static constexpr int UNROLL = 6;
 
   CK_DEVICE Promoted(const Params&, Shared& shared, int warp, int lane)
       : shared(shared),

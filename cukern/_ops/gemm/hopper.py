@@ -196,6 +196,7 @@ def _launch_dense(
 ) -> None:
     schedule = tiling.schedule(chosen, shares, outer=left.shape[0], inner=left.shape[2])
     *_, m, n = shares[0]  # Only the bias and the outputs that have one share read M and N.
+    is_plain = epilogue == "AddBias" and len(shares) == left.shape[0] == left.shape[2] == 1
     launch(
         variant(left.array.dtype.name, chosen.block_n, epilogue),
         schedule["work_tiles"],
@@ -208,8 +209,14 @@ def _launch_dense(
         stage_bytes=(left.loaded(BLOCK_M) + right.loaded(chosen.block_n)) * K_TILE_BYTES,
         a_is_mn_major=left.is_mn_major,
         b_is_mn_major=right.is_mn_major,
+        streaming=streaming(m) if is_plain else None,
         **fields,
     )
+
+
+def streaming(m: int) -> dict[str, bool]:
+    """See Streaming in gemm/config.cuh. It is for one matrix, and for epilogues that write nothing but its rows."""
+    return {"evicts_first": m <= BLOCK_M, "has_idle_consumer": m <= BLOCK_M // 2}
 
 
 def launch(
@@ -237,5 +244,5 @@ def launch(
         out=[_result_map(x) for x in out],
         array=None if array is None else _row_array(array),
         bias_pairs=bias,
-        **dict.fromkeys(("saved", "a_is_mn_major", "b_is_mn_major", "groups", "fp8", "gating")) | fields,
+        **dict.fromkeys(("saved", "a_is_mn_major", "b_is_mn_major", "streaming", "groups", "fp8", "gating")) | fields,
     )

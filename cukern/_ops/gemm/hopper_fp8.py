@@ -57,6 +57,7 @@ def _multiply(a: Quantized, b: Quantized, chosen: Tiling, element: str, **destin
         m=m,
         n=n,
         stage_bytes=(a_lines + b_lines) * K_TILE_BYTES,
+        streaming=hopper.streaming(m),
         fp8={
             "a": _operand_scales(a, by_lines=True),
             "b": _operand_scales(b, by_lines=variant.scaling != "by_blocks"),
