@@ -24,7 +24,18 @@ struct Numbers {
   DType dtype;
 
   CK_DEVICE double at(i64 batch, i64 token, i64 pair) const {
-    return load_as<double>(dtype, data + batch * strides[0] + token * strides[1] + pair * strides[2]);
+    return load_as<double>(dtype, address(batch, token, pair));
+  }
+
+  // Those of N pairs. With the usual dtype their loads are all in flight at once, since no branch parts them.
+  CK_DEVICE Values<double, N> from(i64 batch, i64 token, i64 pair) const {
+    if (dtype != DType::float64) return tabulate<N>([&](int i) { return at(batch, token, pair + i); });
+    return tabulate<N>(
+        [&](int i) { return *reinterpret_cast<const double*>(address(batch, token, pair + i)); });
+  }
+
+  CK_DEVICE const u8* address(i64 batch, i64 token, i64 pair) const {
+    return data + batch * strides[0] + token * strides[1] + pair * strides[2];
   }
 };
 
@@ -59,12 +70,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) rope(const __grid_constant
 
   // The angle is reduced to less than a turn in float64, because at position 100,000 a float32 angle would be
   // off by 0.004 radians.
+  const auto frequencies = params.frequencies.data
+                               ? params.frequencies.from(batch, token, pair)
+                               : tabulate<N>([&](int i) { return exp2(params.log2_ratio * (pair + i)); });
   const double position = params.positions.data ? params.positions.at(batch, token, 0) : token;
   Real sines[N], cosines[N];
   unrolled<N>([&](int i) {
-    const double frequency = params.frequencies.data ? params.frequencies.at(batch, token, pair + i)
-                                                     : exp2(params.log2_ratio * (pair + i));
-    const double turns = params.direction * position * frequency * TURNS_PER_RADIAN;
+    const double turns = params.direction * position * frequencies[i] * TURNS_PER_RADIAN;
     sincos_pi(Real(2 * (turns - rint(turns))), sines[i], cosines[i]);
   });
 

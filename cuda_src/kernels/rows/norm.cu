@@ -13,6 +13,8 @@
 using namespace ck;
 using namespace ck::rows;
 
+constexpr int FEW_CTAS = 1024, LINE_ELEMENTS = 128 / sizeof(Element);
+
 struct Params {
   Arrays arrays;
   Layout layout;
@@ -107,7 +109,14 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     norm_rows(const __grid_constant__ Params params) {
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  Row<CK_INPUTS> row(params.layout, params.arrays);
+  Row<CK_INPUTS> row(params.layout, params.arrays, /*waits=*/false);
+  // With few rows the time is a chain of latencies, and the parameters' would come last in it.
+  if (const int column = row.team.rank * LINE_ELEMENTS;
+      gridDim.x <= FEW_CTAS && column < params.layout.width) {
+    if (params.weight) ptx::prefetch_l1(params.weight + column);
+    if (params.bias) ptx::prefetch_l1(params.bias + column);
+  }
+  row.wait();
   CK_OP(params, row);
   row.team.leave();
 }
