@@ -81,7 +81,7 @@ def steps(model: Any, weights: str, batches: Sequence[int], rate: float, failure
     rows = []
     for batch in batches:
         ceiling = bytes_read(model, 1, batch * (PROMPT + STEPS / 2)) / rate
-        chosen = engines.choose("auto", greedy_call(model), batch)
+        chosen = engines.choose("auto", greedy_call(model), [PROMPT] * batch)
         for engine in engines_for(model, batch):
             with failures.caught(f"{engine} at batch {batch} with {weights} weights"):
                 step, fixed = step_and_fixed_seconds(model, random_ids(model, batch, PROMPT), engine)

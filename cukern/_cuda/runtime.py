@@ -184,6 +184,13 @@ def download(x: Any) -> Any:
         return x.get()
 
 
+def download_after(x: Any, event: Any) -> Any:
+    """Copies on a stream of its own, so that the work queued after the event runs on."""
+    with on_device(x.data.device_id), new_stream():
+        wait_for([event])
+        return x.get()
+
+
 def copy_from_peer(x: Any) -> Any:
     """A copy on the current GPU, made on its current stream, of a contiguous array on any GPU."""
     copy = empty(x.shape, x.dtype)

@@ -1,7 +1,8 @@
 """Where a call runs, as decided by its arrays."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -230,3 +231,10 @@ def asnumpy(x: Any) -> Array:
     """
     x = adopt("x", x)  # np.asarray refuses a traced array
     return runtime.download(x) if runtime.is_device_array(x) else np.asarray(x)
+
+
+def asnumpy_later(x: Array) -> Callable[[], Array]:
+    """A function that gives a contiguous `x` on the host. It waits only for the work that has been queued by now."""
+    if not runtime.is_device_array(x):
+        return lambda: x
+    return partial(runtime.download_after, x, runtime.mark(x.data.device_id))

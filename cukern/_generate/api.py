@@ -129,14 +129,14 @@ def _checked(
     end_ids = config.eos_ids if eos_id is None else checks.integers("eos_id", eos_id)
     if not all(0 <= each < config.vocab for each in end_ids):
         raise ValueError(f"eos_id is {eos_id}; it must hold only tokens of the model, from 0 to {config.vocab - 1}")
-    call = Call(model, params, checked_limits(temperature, **limits), end_ids)
+    call = Call(model, params, checked_limits(temperature, **limits), end_ids, sum(map(bool, batch.counts)))
 
     requests = [
         Request(prompt, count, (seed + row * _ROW_SEED_INCREMENT) % 2**64)
         for row, (prompt, count) in enumerate(zip(batch.fed, batch.counts, strict=True))
     ]
     unfinished = [each for each in requests if each.count]
-    engine = engines.choose(engine, call, len(unfinished), [len(each.prompt) for each in unfinished])
+    engine = engines.choose(engine, call, [len(each.prompt) for each in unfinished])
     if unfinished:
         applied = [name for name, value in limits.items() if value is not None]
         settings.warn_of_unapplied(call, unfinished, applied, has_mask=attention_mask is not None)

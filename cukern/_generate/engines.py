@@ -28,14 +28,14 @@ class _Spare(NamedTuple):
 _spares: weakref.WeakKeyDictionary[LanguageModel, dict[str, _Spare]] = weakref.WeakKeyDictionary()
 
 
-def choose(name: Any, call: Call, sequences: int, prompt_lengths: Sequence[int] = ()) -> str:
+def choose(name: Any, call: Call, prompt_lengths: Sequence[int]) -> str:
     if name not in ("auto", *ENGINES):
         raise ValueError(f"engine must be one of {['auto', *ENGINES]}, got {name!r}")
     if name == "megakernel" and (reason := megakernel.unsupported_reason(call)):
         raise ValueError(f'the engine "megakernel" cannot run this model: {reason}')
     if name != "auto":
         return str(name)
-    is_faster = megakernel.is_fastest(call, sequences) and megakernel.keeps_sms_busy(call, prompt_lengths)
+    is_faster = megakernel.is_fastest(call, len(prompt_lengths)) and megakernel.keeps_sms_busy(call, prompt_lengths)
     return "megakernel" if is_faster else "ops"
 
 

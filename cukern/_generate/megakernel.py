@@ -79,6 +79,7 @@ class MegakernelEngine:
     """Each sequence has one page of the cache, so its keys are contiguous."""
 
     max_sequences: int = CONSTANTS.MAX_BATCH
+    spare_steps = 0
 
     def __init__(self, call: Call, lengths: Sequence[int]) -> None:
         model, rows = call.model, self.max_sequences
@@ -161,6 +162,8 @@ class MegakernelEngine:
         raw_k = builder.scratch((size, 1, config.kv_heads, config.head_size), dtype)
         hidden = builder.scratch((size, config.intermediate), dtype)
         brisk, slow = (decoder.Pace(early, _PAGES_IN_FLIGHT, self._panel_bytes()) for early in (_BRISK, _SLOW))
+        # With more sequences or fewer bits, the waits are long enough for the slower pace everywhere in a layer.
+        pace = brisk if size == 1 and weights.matrix(layout.layers[0].down).storage == Storage.plain else slow
 
         def normed(norm: Module) -> decoder.Input:
             return decoder.Input(x, weights.plain(norm.weight), weights.plain(norm.bias), config.norm_eps)
@@ -173,7 +176,7 @@ class MegakernelEngine:
             first = (decoder.Heads(raw_q, 0), decoder.Heads(raw_k, 0)) if layer.head_norms else (to_q, to_k)
             outs = *first, decoder.Heads(values, Flag.at_position)
             decoder.norm_project_rope(
-                builder, normed(layer.attention_norm), (w_q, w_k, w_v), outs, self._rotations, brisk
+                builder, normed(layer.attention_norm), (w_q, w_k, w_v), outs, self._rotations, pace
             )
             if layer.head_norms:
                 gains = [weights.plain(name) for name in layer.head_norms]
@@ -192,7 +195,7 @@ class MegakernelEngine:
                 decoder.norm_swiglu(builder, hidden, given, weights.matrix(layer.gate), up, slow)
             else:
                 decoder.norm_gelu(builder, hidden, given, up, layout.activation == "tanh_gelu", slow)
-            decoder.project_add(builder, x, weights.matrix(layer.down), hidden, brisk)
+            decoder.project_add(builder, x, weights.matrix(layer.down), hidden, pace)
         head = weights.matrix(Module(layout.head))
         candidates = decoder.norm_score(builder, normed(layout.final_norm), head, seen, brisk)
         tables = weights.plain(layout.embedding), weights.plain(layout.position_embedding)

@@ -1,13 +1,14 @@
 """The engine that decodes with the operators. On a GPU, a step for the whole batch is one CUDA graph."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cukern._base import INT64
-from cukern._cuda import ceil_div, power_of_two
+from cukern._cuda import ceil_div, power_of_two, runtime
 from cukern._dispatch import Array, placement
 from cukern._generate import kv_cache
 from cukern._generate.graphs import Graphs, padded_size
@@ -19,9 +20,12 @@ from cukern._ops.elementwise.api import add
 from cukern._ops.sampling import draw_tokens
 
 _PAGE_SIZE = 64
+_FEW_KEYS = 256  # of a sequence, up to which splitting them saves less than it costs
 _LEAST_ENTRIES = 8  # a page table on a GPU is padded to a power of two, from this on
-# Looking for the end of text waits for the GPU, but looking less often wastes the steps that run after it.
-_STEPS_PER_READ_BACK, _STEPS_WITH_NO_END = 8, 64
+# Looking for the end of text costs a copy, but looking less often wastes the steps that run after it.
+_STEPS_PER_READ_BACK, _MOST_STEPS, _SPARE_STEPS = 4, 64, 16
+_ENDED_SHARE = 1 / 8  # of a batch, which may run on after its end of text before the scheduler is told
+_FEW_ROWS = 64  # up to here a step takes about as long with any number, so a shrinking batch needs no new graph
 # The rows of a step's state, ahead of its page table. Each has the value that it takes for the padding of a batch.
 _FIELDS = {"token": 0, "position": 0, "length": 1, "advance": 0, "seed": 0, "slot": -1}
 
@@ -33,6 +37,8 @@ class OpsEngine:
 
     def __init__(self, call: Call, lengths: Sequence[int]) -> None:
         model, self._device = call.model, call.model._device
+        # With checks off, a GPU's kernels skip what lies past a sequence's pages, whereas NumPy's would raise.
+        self.spare_steps = 0 if self._device is None else _SPARE_STEPS
         seen = placement.empty((self.max_sequences, model.config.vocab), np.dtype(np.uint8), self._device)
         least = ceil_div(max(lengths), _PAGE_SIZE)
         wanted = padded_size(max(self._pages(lengths), _LEAST_ENTRIES))  # so that it suits a chat that grows
@@ -57,17 +63,32 @@ class OpsEngine:
     def decode(self, call: Call, batch: Batch, steps: int) -> Array:
         device, (size, entries) = self._device, batch.page_table.shape
         if device is not None:
-            size, entries = padded_size(size), power_of_two(max(entries, _LEAST_ENTRIES), 2**31)
+            size = padded_size(max(size, min(call.sequences, _FEW_ROWS)))
+            entries = power_of_two(max(entries, _LEAST_ENTRIES), 2**31)
         state = self._padded(batch, size, entries)
         if (size, entries) not in self._states:
             self._states[size, entries] = placement.empty(state.shape, INT64, device)
         memory.copyto(self._states[size, entries], placement.move(state, device))
         memory.copyto(self._limits, placement.move(call.limits.packed(), device))
-        steps_per_read_back = 1 if device is None else _STEPS_PER_READ_BACK
-        steps = min(steps, steps_per_read_back if call.end_ids else _STEPS_WITH_NO_END)
-        drawn = [self._step(call, size, entries, call.limits.repetition_penalty != 1) for _ in range(steps)]
-        ids = placement.asnumpy(drawn[0] if steps == 1 else shapes.concatenate(drawn))
-        return ids.reshape(steps, size).T[: len(batch.tokens)]
+        options = call.limits.repetition_penalty != 1, 1 if self._is_even(batch.positions + 1) else None
+        steps = min(steps, _MOST_STEPS)
+        interval = steps if not call.end_ids else 1 if device is None else _STEPS_PER_READ_BACK
+        queued, ids = deque[Callable[[], Array]](), list[Array]()
+        for first in range(0, steps, interval):
+            drawn = [self._step(call, size, entries, *options) for _ in range(min(interval, steps - first))]
+            queued.append(placement.asnumpy_later(shapes.concatenate(drawn).reshape(-1, size)))
+            if len(queued) > (device is not None):  # a GPU runs these steps while the host looks at those before
+                ids.append(queued.popleft()())
+                if np.isin(np.vstack(ids), call.end_ids).any(0)[: len(batch.tokens)].mean() >= _ENDED_SHARE:
+                    break
+        return np.vstack([*ids, *(read() for read in queued)]).T[: len(batch.tokens)]
+
+    def _is_even(self, lengths: Array) -> bool:
+        """Whether attention needs no splits, and so no second kernel: no KV head is more than one SM's share."""
+        if self._device is None:
+            return False
+        share = int(lengths.sum()) * self.cache.shape[3] // runtime.gpu(self._device).multiprocessors
+        return int(lengths.max()) <= max(share, _FEW_KEYS)
 
     def _padded(self, batch: Batch, size: int, entries: int) -> Array:
         """A step's state. The rows of padding stay at position 0 of their own page."""
@@ -85,6 +106,7 @@ def _step(
     size: int,
     entries: int,
     has_penalty: bool,
+    splits: int | None,
     *,
     layers: list[Pair],
     seen: Array,
@@ -98,7 +120,7 @@ def _step(
 
     def attend(layer: int, q: Array, k: Array, v: Array, **options: Any) -> Array:
         append_kv(*layers[layer], k, v, positions[:, None], page_table=page_table)
-        return attention_decode(q, *layers[layer], lengths, page_table=page_table, **options)
+        return attention_decode(q, *layers[layer], lengths, page_table=page_table, splits=splits, **options)
 
     x = call.model._hidden_states(call.params, tokens[:, None], positions[:, None], attend)
     penalised = (seen, slots) if has_penalty else ()

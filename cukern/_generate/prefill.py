@@ -16,7 +16,7 @@ from cukern._generate.protocols import Call, Pair
 from cukern._ops.attention.api import attention_varlen
 from cukern._ops.attention.decode.append import append_kv
 
-_CHUNK_TOKENS = 4096  # bounds the memory for activations
+_CHUNK_TOKENS = 8192  # bounds the memory for activations
 _GRAPH_TOKENS = 512  # up to here the host takes longer to launch a chunk's kernels than the GPU to run them
 # A token is a column of five fields. These are the values of one that pads a chunk, whose offset append_kv skips.
 _PADDING = {"id": 0, "position": 0, "prompt_length": 1, "page": 0, "offset": -1}

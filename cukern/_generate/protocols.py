@@ -48,6 +48,7 @@ class Call(NamedTuple):
     params: Params  # checked
     limits: Limits
     end_ids: tuple[int, ...]
+    sequences: int = 1  # that have ids to add
 
 
 class Batch(NamedTuple):
@@ -69,6 +70,7 @@ class Engine(Protocol):
 
     cache: Array  # from `kv_cache.allocate`, with a page size of the engine's choice
     max_sequences: int  # of the class
+    spare_steps: int  # that a sequence may run on past its last id and its pages, with ids that mean nothing
     # (max_sequences, vocab) uint8. Under a repetition penalty, the scheduler marks a prompt's tokens in the row of its
     # slot, and the engine marks those that it draws.
     seen: Array
@@ -90,7 +92,8 @@ class Engine(Protocol):
         """
 
     def decode(self, call: Call, batch: Batch, steps: int) -> Array:
-        """Feeds each sequence its token, and then each id that it draws. Every sequence has room for `steps`.
+        """Feeds each sequence its token, and then each id that it draws. Every sequence has room for `steps`,
+        less `spare_steps`.
 
         Returns the ids as (B, n) int64 on the host, where n is from 1 to `steps`: the engine decides how often to read
         back. What a row holds after one of the call's `end_ids` is ignored.

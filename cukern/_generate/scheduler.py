@@ -52,7 +52,9 @@ class Scheduler:
         """Fills in the requests' `new_ids`, and yields after each round of at most `most_steps`."""
         while self._waiting or self._running:
             self._admit()
-            self._decode(min(most_steps, *(each.count - len(each.new_ids) for each in self._running)))
+            # A round costs the host as much as a step costs the GPU, so it need not stop for each sequence that ends.
+            left = [each.count - len(each.new_ids) for each in self._running]
+            self._decode(min(most_steps, max(left), min(left) + self._engine.spare_steps))
             yield
 
     def _admit(self) -> None:
@@ -67,7 +69,8 @@ class Scheduler:
                 self._mark_prompt(request)
         if entering:
             self._prefill(self._call, [each.prompt for each in entering], _page_table(entering))
-            self._running += entering
+            # Attention starts on the rows in order, and ends soonest if the longest come first.
+            self._running = sorted(self._running + entering, key=lambda each: -len(each.prompt) - len(each.new_ids))
 
     def _mark_prompt(self, request: Request) -> None:
         seen = np.zeros(self._call.model.config.vocab, np.uint8)
@@ -80,7 +83,7 @@ class Scheduler:
         is_end = np.isin(ids, self._call.end_ids)
         counts = np.where(is_end.any(1), is_end.argmax(1) + 1, ids.shape[1])  # up to and including the first end
         for request, row, count in zip(running, ids.tolist(), counts.tolist(), strict=True):
-            request.new_ids += row[:count]
+            request.new_ids += row[: min(count, request.count - len(request.new_ids))]
             if request.new_ids[-1] in self._call.end_ids or len(request.new_ids) == request.count:
                 self._free_pages += request.pages
                 self._free_slots.append(request.slot)

@@ -279,7 +279,7 @@ def test_auto_takes_it_on_a_gpu_for_the_calls_that_suit_it(place, batch, options
 def test_auto_leaves_it_a_long_batch_only_if_that_fills_its_rows_evenly(device, lengths, window, suits):
     sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64, "num_hidden_layers": 1}
     model = tiny_of("mistral", "bfloat16", "cuda", sliding_window=window, **sizes)
-    chosen = engines.choose("auto", Call(model, model.params, Limits(), ()), len(lengths), lengths)
+    chosen = engines.choose("auto", Call(model, model.params, Limits(), ()), lengths)
     assert chosen == ("megakernel" if suits else "ops")
 
 

@@ -91,6 +91,23 @@ def test_sequences_come_and_go_on_every_engine(place, monkeypatch, engine):
     assert [row.tolist() for row in result] == expected
 
 
+@pytest.mark.device
+@pytest.mark.parametrize("family", ["gpt2", "experts"])
+def test_a_row_that_runs_past_its_pages_and_positions_leaves_the_others_alone(device, monkeypatch, batches, family):
+    def make(**place):
+        if family == "gpt2":
+            return tiny_gpt2(n_layer=1, n_positions=12, **place)
+        return tiny_of("qwen3_moe", num_hidden_layers=1, **place)
+
+    prompts, counts, options = [list(range(12)), [5], [7, 8]], [1, 7, 3], {"repetition_penalty": 1.5, "seed": 0}
+    expected = alone(make(), prompts, counts, eos_id=[], **options)
+    tighten(monkeypatch, page_size=2, spare_pages=9, chunk=7, sequences=3)
+    batches.clear()
+    result = make(device="cuda").generate(prompts, counts, engine="ops", eos_id=[], **options)
+    assert [row.tolist() for row in result] == expected
+    assert batches == [3]
+
+
 @pytest.fixture
 def batches(monkeypatch):
     """The number of sequences in each round of the engine "ops"."""
