@@ -343,6 +343,7 @@ PIPELINED = {
     "decode-latent-mma": lambda xp: without_wgmma()(latent_decoding(xp)),
     "gemm": differentiated(ck.linear, (3000, 2048), (3000, 520), (2048, 520), (2048,)),
     "gemm-split": differentiated(ck.matmul, (200, 250), (200, 8192), (8192, 250)),
+    "gemm-few-rows": differentiated(ck.linear, (40, 20000), (40, 1032), (20000, 1032), (20000,)),
     "gemm-thin": differentiated(ck.linear, (21, 1001), (21, 2056), (1001, 2056), (1001,)),
     "gemm-gelu": differentiated(ck.gelu_mlp, *MLP),
     "gemm-tanh-gelu": differentiated(partial(ck.gelu_mlp, approximate=True), *MLP),
