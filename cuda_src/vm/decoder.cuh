@@ -80,7 +80,7 @@ class ProductOp {
   const Machine& machine_ = context_.machine;
   const Opcode opcode_ = context_.instruction.header.opcode;
   const Product& product_ = as<Product>();
-  const Team team_ = {context_, product_.batch_shift};
+  const Team team_ = {context_, CK_IS_BATCHED ? product_.batch_shift : 0u};
   Matvec<Element> matvec_ = {team_, product_};
   void* out_ = nullptr;
   // What the thread's two results need is loaded ahead of the product: the rotation, or the old residual.
@@ -167,7 +167,7 @@ struct NextTokenOp {
   CK_DEVICE void run() const {
     const NextToken& body = context.instruction.as<NextToken>();
     const Machine& machine = context.machine;
-    const Team team = {context, body.batch_shift};
+    const Team team = {context, CK_IS_BATCHED ? body.batch_shift : 0u};
     const u64* const candidates = machine.flat<u64>(body.candidates) + team.sequence * body.count;
     u64 key = 0;
     // The loads of a round are in flight together.

@@ -56,7 +56,7 @@ class Loader {
   }
 
   CK_DEVICE bool stream(const Product& product, QueuePosition current) {
-    const u32 shift = narrowing<Element>(product.storage);
+    const u32 shift = narrowing<Element>(storage_of(product));
     const u32 row_bytes = product.columns * sizeof(Element) >> shift, slice_bytes = SLICE_BYTES >> shift;
     const View half = machine_.view(parity_ ? product.odd.values : product.even.values);
     const u32 run = product.run, first_in_run = product.first_pair % run;

@@ -64,7 +64,7 @@ class Matvec {
   const Product& product_;
   const Context& context_ = team.context;
   const Consumers& consumers_ = context_.consumers;
-  const Storage storage_ = is_half<Element> ? product_.storage : Storage::plain;
+  const Storage storage_ = storage_of(product_);
   const u32 rows_ = product_.count, columns_ = product_.columns;
   Vectors<Element> vectors_;
   Values<float, 2> scales_ = {1, 1};

@@ -6,6 +6,10 @@
 
 namespace ck::vm {
 
+CK_DEVICE Storage storage_of(const Product& product) {
+  return CK_IS_QUANTIZED ? product.storage : Storage::plain;
+}
+
 // A weight has this many times fewer bits than an Element, as a power of two.
 template <class Element>
 CK_DEVICE constexpr u32 narrowing(Storage storage) {

@@ -10,6 +10,7 @@
 //
 // CK_ELEMENT is the type of a model's 16-bit or 32-bit weights, and of attention on the tensor cores.
 // CK_HEAD_SIZE is the largest head size of that attention, or 0 if there is none.
+// CK_IS_BATCHED and CK_IS_QUANTIZED are 0 if no product needs that code, whose branches would delay each one.
 #include "blocks/attention_partial_fma.cuh"
 #include "blocks/attention_partial_mma.cuh"
 #include "sm80/cp_async.cuh"

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, cast
 
 from cukern._base import call_log
-from cukern._cuda import compiler, libraries, params, plan_builder, runtime, sources, support, tensor_map
+from cukern._cuda import compiler, declarations, libraries, params, plan_builder, runtime, sources, support, tensor_map
 from cukern._cuda.layout import ceil_div
 from cukern._cuda.libraries import checked
 
@@ -44,6 +44,15 @@ class Grid(NamedTuple):
     def covering(cls, count: int, threads: int, *, pdl: bool = False) -> "Grid":
         """Enough CTAs of `threads` threads to have `count` threads in all."""
         return cls(ceil_div(count, threads), threads, pdl=pdl)
+
+    def with_pdl_if_small(self) -> "Grid":
+        """For a kernel that calls pdl_if_small_grid, of core/pdl.cuh."""
+        return self._replace(pdl=self.blocks <= _small_grid_ctas())
+
+
+@cache
+def _small_grid_ctas() -> int:
+    return cast(int, declarations.read_all("core/pdl.cuh")["SMALL_GRID_CTAS"])
 
 
 def hopper_only(variant: Variant, arch: int) -> bool:

@@ -71,7 +71,7 @@ class OpsEngine:
         memory.copyto(self._states[size, entries], placement.move(state, device))
         memory.copyto(self._limits, placement.move(call.limits.packed(), device))
         options = call.limits.repetition_penalty != 1, 1 if self._is_even(batch.positions + 1) else None
-        steps = min(steps, _MOST_STEPS)
+        steps, rows = min(steps, _MOST_STEPS), len(batch.tokens)
         interval = steps if not call.end_ids else 1 if device is None else _STEPS_PER_READ_BACK
         queued, ids = deque[Callable[[], Array]](), list[Array]()
         for first in range(0, steps, interval):
@@ -79,9 +79,9 @@ class OpsEngine:
             queued.append(placement.asnumpy_later(shapes.concatenate(drawn).reshape(-1, size)))
             if len(queued) > (device is not None):  # a GPU runs these steps while the host looks at those before
                 ids.append(queued.popleft()())
-                if np.isin(np.vstack(ids), call.end_ids).any(0)[: len(batch.tokens)].mean() >= _ENDED_SHARE:
+                if np.isin(np.vstack(ids)[:, :rows], call.end_ids).any(0).mean() >= _ENDED_SHARE:
                     break
-        return np.vstack([*ids, *(read() for read in queued)]).T[: len(batch.tokens)]
+        return np.vstack([*ids, *(read() for read in queued)]).T[:rows]
 
     def _is_even(self, lengths: Array) -> bool:
         """Whether attention needs no splits, and so no second kernel: no KV head is more than one SM's share."""

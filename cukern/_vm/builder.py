@@ -35,6 +35,8 @@ class Needs(NamedTuple):
     attention_warps: int = 0
     scratch_bytes: int = 0  # the most that any instruction but attention uses
     streams_weights: bool = False
+    is_batched: bool = False
+    is_quantized: bool = False
 
 
 class Builder:

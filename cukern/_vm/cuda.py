@@ -26,13 +26,17 @@ _TENSOR = isa.STRUCTS["Tensor"]
 class Variant(NamedTuple):
     element: str
     head_size: int
+    is_batched: bool = False
+    is_quantized: bool = False
 
 
 _FLOAT32 = Variant("float32", 0)  # it has no attention on the tensor cores
+_SAMPLES = _FLOAT32._replace(is_batched=True), Variant("bfloat16", 64, True, True), Variant("float16", 128, False, True)
 KERNEL = Kernel(
     "megakernel",
     "vm/vm.cu",
-    [_FLOAT32, *(Variant(element, size) for element in HALF_NAMES for size in HEAD_SIZES)],
+    [_FLOAT32, *(Variant(element, size) for element in HALF_NAMES for size in HEAD_SIZES), *_SAMPLES],
+    open_ended=True,
     dynamic_shared_bytes=HOPPER_SHARED_BYTES,
     runs_on=lambda variant, arch: arch >= 90,
 )
@@ -91,6 +95,7 @@ def _planned_launch(executable: Executable, gpu: Gpu) -> Callable[..., None]:
     """The cache of plans keeps this launch alive, so it must not close over the executable and its arrays."""
     needs, tensors, counters = executable.needs, len(executable.tensors), executable.counters
     variant = Variant(needs.element, max(needs.head_size, min(HEAD_SIZES))) if needs.element in HALF_NAMES else _FLOAT32
+    variant = variant._replace(is_batched=needs.is_batched, is_quantized=needs.is_quantized)
     shared, can_deadlock = _shared_memory(needs, tensors, gpu), executable.can_deadlock
     grid = Grid(executable.sms, _THREADS, shared_bytes=shared.size, cooperative=True)
     tensors_offset = executable.instructions.nbytes

@@ -130,7 +130,13 @@ def _encode(
     (batch, columns), storage = given.x.shape, pairs.even.storage
     scales = ceil_div(int(pieces.counts.max()), _TILE_ROWS) * _TILE_ROWS * _scale_bytes(storage, columns)
     scratch = max(builder.needs.scratch_bytes, CONSTANTS.PANEL_OFFSET + _panel_bytes(given, pace) + scales)
-    builder.needs = builder.needs._replace(element=given.element.name, scratch_bytes=scratch, streams_weights=True)
+    builder.needs = builder.needs._replace(
+        element=given.element.name,
+        scratch_bytes=scratch,
+        streams_weights=True,
+        is_batched=builder.needs.is_batched or batch > 1,
+        is_quantized=builder.needs.is_quantized or storage != Storage.plain,
+    )
 
     # A slice of int4 fills only half a page, so twice as many pages may be in flight.
     page_factor = 2 if storage == Storage.int4 else 1

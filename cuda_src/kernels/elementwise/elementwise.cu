@@ -5,6 +5,7 @@
 // loads UNROLL vectors of every input, applies the functor and stores the results. If an input is transposed,
 // each CTA instead takes a 2-D tile and transposes that input through shared memory.
 #include "core/arithmetic.cuh"
+#include "core/pdl.cuh"
 #include "kernels/elementwise/tile.cuh"
 
 using namespace ck;
@@ -176,8 +177,7 @@ CK_DEVICE Values<LoadedVector, UNROLL> load_tile(const Params& params) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) map_elements(const __grid_constant__ Params params) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  pdl_if_small_grid();
   const auto vectors = TILED ? load_tile(params) : load_rows(params);
   unrolled<UNROLL>([&](int u) {
     if (vectors[u].span.empty()) return;

@@ -3,6 +3,7 @@
 // Threads copy units of CK_BYTES bytes. Where neighbouring elements share their index, as in a row of an
 // embedding, a unit holds several of them.
 #include "core/chunk.cuh"
+#include "core/pdl.cuh"
 #include "kernels/index/lookup.cuh"
 
 using namespace ck;
@@ -20,8 +21,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Params params) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  pdl_if_small_grid();
   const i64 first = i64(blockIdx.x) * (UNROLL * THREADS) + threadIdx.x;
   const auto chunks = tabulate<UNROLL>([&](int u) {
     const auto offsets = params.axes.offsets(first + u * THREADS);

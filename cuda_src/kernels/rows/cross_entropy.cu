@@ -9,6 +9,7 @@
 //
 // The logits may be one rank's shard of the classes. The forward pass then writes only a Summary of each row,
 // which merge_losses.cu combines with those of the other ranks.
+#include "core/pdl.cuh"
 #include "kernels/rows/losses.cuh"
 #include "kernels/rows/row.cuh"
 
@@ -117,8 +118,7 @@ CK_DEVICE void in_place(const Params& params, Row<1>& row) {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     cross_entropy_rows(const __grid_constant__ Params params) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  pdl_if_small_grid();
   Row<CK_INPUTS> row(params.layout, params.arrays, /*waits=*/false);  // only in_place is staged
   CK_OP(params, row);
   row.team.leave();

@@ -7,13 +7,14 @@
 //
 // Ba, Kiros and Hinton, "Layer Normalization", arXiv:1607.06450.
 // Zhang and Sennrich, "Root Mean Square Layer Normalization", arXiv:1910.07467.
+#include "core/pdl.cuh"
 #include "kernels/rows/moments.cuh"
 #include "kernels/rows/row.cuh"
 
 using namespace ck;
 using namespace ck::rows;
 
-constexpr int FEW_CTAS = 1024, LINE_ELEMENTS = 128 / sizeof(Element);
+constexpr int LINE_ELEMENTS = 128 / sizeof(Element);
 
 struct Params {
   Arrays arrays;
@@ -107,12 +108,10 @@ CK_DEVICE void add_backward(const Params& params, Row<2>& row) { backward<true>(
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     norm_rows(const __grid_constant__ Params params) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  pdl_if_small_grid();
   Row<CK_INPUTS> row(params.layout, params.arrays, /*waits=*/false);
   // With few rows the time is a chain of latencies, and the parameters' would come last in it.
-  if (const int column = row.team.rank * LINE_ELEMENTS;
-      gridDim.x <= FEW_CTAS && column < params.layout.width) {
+  if (const int column = row.team.rank * LINE_ELEMENTS; is_small_grid() && column < params.layout.width) {
     if (params.weight) ptx::prefetch_l1(params.weight + column);
     if (params.bias) ptx::prefetch_l1(params.bias + column);
   }

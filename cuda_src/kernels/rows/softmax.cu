@@ -4,6 +4,7 @@
 //   log_softmax:  y = x - m - log(l)       dx = dy - exp(x - m) * sum(dy) / l
 //
 // The maximum, the sum and the result each take one pass over the row, which is in shared memory if it fits.
+#include "core/pdl.cuh"
 #include "kernels/rows/row.cuh"
 
 using namespace ck;
@@ -72,8 +73,7 @@ CK_DEVICE void log_softmax_grad(Row<2>& row) {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     softmax_rows(const __grid_constant__ Params params) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  pdl_if_small_grid();
   Row<CK_INPUTS> row(params.layout, params.arrays);
   CK_OP(row);
   row.team.leave();

@@ -246,4 +246,4 @@ def _walk(variant: Variant, shape: Shape, operands: Sequence[Described], op: int
         "operands": described,
         "axes": outer,
     }
-    return variant, Grid(blocks, _TILE_THREADS if column else _THREADS, pdl=True), params
+    return variant, Grid(blocks, _TILE_THREADS if column else _THREADS).with_pdl_if_small(), params

@@ -65,7 +65,7 @@ def gather(x: Array, indices: Array, lookup: Lookup) -> Array:
     units = result.nbytes // unit
     call_log.note(f"each thread moves {unit} bytes at a time")
     GATHER.launch(
-        Grid(ceil_div(units, _THREADS * _GATHER_UNROLL), _THREADS, pdl=True),
+        Grid(ceil_div(units, _THREADS * _GATHER_UNROLL), _THREADS).with_pdl_if_small(),
         unit,
         result=result,
         source=x,

@@ -137,4 +137,8 @@ def _choose(
     shared_bytes = TEAM_SCRATCH_BYTES + staged_bytes
     if blocks > 1 and blocks > kernel.largest_cluster(variant, gpu, threads=threads, shared_bytes=shared_bytes):
         return _choose(kernel, op, inputs, others, blocks // 2)
-    return variant, lanes, Grid(ceil_div(rows * lanes * blocks, threads), threads, blocks, shared_bytes, pdl=True)
+    return (
+        variant,
+        lanes,
+        Grid(ceil_div(rows * lanes * blocks, threads), threads, blocks, shared_bytes).with_pdl_if_small(),
+    )
