@@ -5,13 +5,11 @@
 
 namespace ck {
 
-constexpr int SMALL_GRID_CTAS = 4096;  // Python reads this, and asks for PDL only up to here.
-
-CK_DEVICE bool is_small_grid() { return gridDim.x <= SMALL_GRID_CTAS; }
+constexpr int SMALL_GRID_CTAS = 1024;  // Python reads this, and asks for PDL only up to here.
 
 // Call this before the first access to global memory.
 CK_DEVICE void pdl_if_small_grid() {
-  if (is_small_grid()) ptx::pdl_wait(), ptx::pdl_launch_dependents();
+  if (gridDim.x <= SMALL_GRID_CTAS) ptx::pdl_wait(), ptx::pdl_launch_dependents();
 }
 
 }  // namespace ck

@@ -14,7 +14,7 @@
 using namespace ck;
 using namespace ck::rows;
 
-constexpr int LINE_ELEMENTS = 128 / sizeof(Element);
+constexpr int FEW_ROWS = 128, LINE_ELEMENTS = 128 / sizeof(Element);
 
 struct Params {
   Arrays arrays;
@@ -110,8 +110,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     norm_rows(const __grid_constant__ Params params) {
   pdl_if_small_grid();
   Row<CK_INPUTS> row(params.layout, params.arrays, /*waits=*/false);
-  // With few rows the time is a chain of latencies, and the parameters' would come last in it.
-  if (const int column = row.team.rank * LINE_ELEMENTS; is_small_grid() && column < params.layout.width) {
+  // With few rows the time is a chain of latencies, and the parameters' would come last in it. With many,
+  // prefetches of the same lines would queue in L2.
+  if (const int column = row.team.rank * LINE_ELEMENTS;
+      params.layout.rows <= FEW_ROWS && column < params.layout.width) {
     if (params.weight) ptx::prefetch_l1(params.weight + column);
     if (params.bias) ptx::prefetch_l1(params.bias + column);
   }

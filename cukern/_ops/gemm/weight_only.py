@@ -16,7 +16,7 @@ from cukern._ops.quantized.formats import FORMATS
 _FITTED_K = 4096
 # What an SM takes for a tile of int4 over _FITTED_K, by BLOCK_M and BLOCK_N.
 _MMA_TILE = {(16, 32): 3.5, (16, 64): 5.0, (32, 64): 8.7, (64, 128): 29.0}
-_HOPPER_TILE = {64: 16.5, 128: 25.3, 160: 28.6, 192: 32.4, 224: 36.9, 256: 42.0}  # by BLOCK_M alone
+_HOPPER_TILE = {64: 18.5, 128: 25.3, 160: 28.6, 192: 32.4, 224: 36.9, 256: 42.0}  # by BLOCK_M alone
 # What each row of weights adds to that in another format, and with the shortest groups.
 _ROW_OF_FORMAT, _ROW_OF_SHORT_GROUPS = {"int4": 0, "int8": 0.02, "e4m3": 0.07, "e5m2": 0.07}, 0.025
 _MMA_TILE_START, _MMA_RESULT_ELEMENT, _HOPPER_TILE_START, _LAUNCH = 0.5, 2.5e-4, 1.7, 2.3
