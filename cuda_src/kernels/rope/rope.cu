@@ -54,7 +54,7 @@ struct Params {
 CK_DEVICE void sincos_pi(float angle, float& sine, float& cosine) { sincospif(angle, &sine, &cosine); }
 CK_DEVICE void sincos_pi(double angle, double& sine, double& cosine) { sincospi(angle, &sine, &cosine); }
 
-extern "C" __global__ void __launch_bounds__(THREADS) rope(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(THREADS, 6) rope(const __grid_constant__ Params params) {
   i64 batch = i64(blockIdx.x) * THREADS + threadIdx.x;
   const auto split_off = [&](const WideDivisor& size) {
     const i64 whole = batch;
