@@ -226,12 +226,14 @@ def test_a_captured_step_appends_and_decodes(place, is_paged, formats):
 
 @pytest.mark.gpu
 def test_slots_past_4_gib(device):
-    values, scales = (
-        device.xp.zeros((2**15 + 8, 128, 8, 128), np.int8),
-        device.xp.zeros((2**15 + 8, 128, 8, 1), np.float32),
-    )
-    cache, table = ck.Quantized.from_parts(values, scales, "int8", block=(1, 128)), np.array([[2**15 + 7]])
-    q, k, _ = floats((1, 1, 8, 128), 100, kv_heads=8)
-    ck.append_kv(cache, cache, device.put(k), device.put(k), np.arange(100), page_table=table)
-    results = ck.attention_decode(device.put(q), cache, cache, 100, page_table=table, return_lse=True)
-    check(results, q, *quantized(MMA[0], k, k))
+    def cache():
+        values = device.xp.zeros((2**15 + 8, 128, 8, 128), np.int8)
+        return ck.Quantized.from_parts(
+            values, device.xp.zeros((*values.shape[:3], 1), np.float32), "int8", block=(1, 128)
+        )
+
+    caches, table = (cache(), cache()), np.array([[2**15 + 7]])
+    q, k, v = floats((1, 1, 8, 128), 100, kv_heads=8)
+    ck.append_kv(*caches, device.put(k), device.put(v), np.arange(100), page_table=table)
+    results = ck.attention_decode(device.put(q), *caches, 100, page_table=table, return_lse=True)
+    check(results, q, *quantized(MMA[0], k, v))
