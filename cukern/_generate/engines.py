@@ -35,8 +35,7 @@ def choose(name: Any, call: Call, prompt_lengths: Sequence[int]) -> str:
         raise ValueError(f'the engine "megakernel" cannot run this model: {reason}')
     if name != "auto":
         return str(name)
-    is_faster = megakernel.is_fastest(call, len(prompt_lengths)) and megakernel.keeps_sms_busy(call, prompt_lengths)
-    return "megakernel" if is_faster else "ops"
+    return "megakernel" if megakernel.is_fastest(call, prompt_lengths) else "ops"
 
 
 def take(name: str, call: Call, lengths: Sequence[int]) -> Engine:

@@ -7,7 +7,7 @@ from cukern._dispatch import Array
 
 
 class Module(NamedTuple):
-    """A projection, or a norm, whose weight is its gain."""
+    """A projection or a norm. A norm's weight is its gain; it is LayerNorm if it has a bias, and otherwise RMSNorm."""
 
     weight: str
     bias: str | None = None
@@ -37,6 +37,5 @@ class Layout(NamedTuple):
     # of YaRN's in them. Both are (n, head_size / 2), on the host. None if the model has no rope.
     rotations: Callable[[int], tuple[Array, Array]] | None = None
     position_embedding: str | None = None
-    norm: Literal["rms", "layer"] = "rms"
     activation: Literal["swiglu", "gelu", "tanh_gelu"] = "swiglu"
     is_transposed: bool = False  # whether the layers' matrices are stored as (in, out)

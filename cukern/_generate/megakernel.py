@@ -60,12 +60,14 @@ def unsupported_reason(call: Call) -> str | None:
     return cuda.unsupported_reason(runtime.gpu(model._device), scratch)
 
 
-def is_fastest(call: Call, sequences: int) -> bool:
-    """On the host the VM is interpreted. A second round of it takes longer than one larger batch of the operators."""
-    return call.model._device is not None and sequences <= CONSTANTS.MAX_BATCH and not unsupported_reason(call)
+def is_fastest(call: Call, prompt_lengths: Sequence[int]) -> bool:
+    # On the host the VM is only interpreted. Two of its batches take longer than one larger batch of the operators.
+    if call.model._device is None or len(prompt_lengths) > CONSTANTS.MAX_BATCH:
+        return False
+    return not unsupported_reason(call) and _keeps_sms_busy(call, prompt_lengths)
 
 
-def keeps_sms_busy(call: Call, prompt_lengths: Sequence[int]) -> bool:
+def _keeps_sms_busy(call: Call, prompt_lengths: Sequence[int]) -> bool:
     """Each row of a program gets an equal share of the SMs, so every row takes as long as the longest sequence."""
     model, config = call.model, call.model.config
     assert model._layout is not None

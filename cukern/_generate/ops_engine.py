@@ -20,11 +20,11 @@ from cukern._ops.elementwise.api import add
 from cukern._ops.sampling import draw_tokens
 
 _PAGE_SIZE = 64
-_FEW_KEYS = 256  # of a sequence, up to which splitting them saves less than it costs
+_FEW_KEYS = 256  # splitting a sequence this short over several SMs costs more than it saves
 _LEAST_ENTRIES = 8  # a page table on a GPU is padded to a power of two, from this on
 # Looking for the end of text costs a copy, but looking less often wastes the steps that run after it.
 _STEPS_PER_READ_BACK, _MOST_STEPS, _SPARE_STEPS = 4, 64, 16
-_ENDED_SHARE = 1 / 8  # of a batch, which may run on after its end of text before the scheduler is told
+_ENDED_SHARE = 1 / 8  # `decode` returns early once this share of the batch has reached its end of text
 _FEW_ROWS = 64  # up to here a step takes about as long with any number, so a shrinking batch needs no new graph
 # The rows of a step's state, ahead of its page table. Each has the value that it takes for the padding of a batch.
 _FIELDS = {"token": 0, "position": 0, "length": 1, "advance": 0, "seed": 0, "slot": -1}
@@ -70,21 +70,23 @@ class OpsEngine:
             self._states[size, entries] = placement.empty(state.shape, INT64, device)
         memory.copyto(self._states[size, entries], placement.move(state, device))
         memory.copyto(self._limits, placement.move(call.limits.packed(), device))
-        options = call.limits.repetition_penalty != 1, 1 if self._is_even(batch.positions + 1) else None
+        has_penalty = call.limits.repetition_penalty != 1
+        splits = 1 if self._needs_no_splits(batch.positions + 1) else None
         steps, rows = min(steps, _MOST_STEPS), len(batch.tokens)
         interval = steps if not call.end_ids else 1 if device is None else _STEPS_PER_READ_BACK
+        in_flight = 0 if device is None else 1  # a GPU runs the next steps while the host reads the ids of the last
         queued, ids = deque[Callable[[], Array]](), list[Array]()
         for first in range(0, steps, interval):
-            drawn = [self._step(call, size, entries, *options) for _ in range(min(interval, steps - first))]
+            drawn = [self._step(call, size, entries, has_penalty, splits) for _ in range(min(interval, steps - first))]
             queued.append(placement.asnumpy_later(shapes.concatenate(drawn).reshape(-1, size)))
-            if len(queued) > (device is not None):  # a GPU runs these steps while the host looks at those before
+            if len(queued) > in_flight:
                 ids.append(queued.popleft()())
                 if np.isin(np.vstack(ids)[:, :rows], call.end_ids).any(0).mean() >= _ENDED_SHARE:
                     break
         return np.vstack([*ids, *(read() for read in queued)]).T[:rows]
 
-    def _is_even(self, lengths: Array) -> bool:
-        """Whether attention needs no splits, and so no second kernel: no KV head is more than one SM's share."""
+    def _needs_no_splits(self, lengths: Array) -> bool:
+        """Whether no KV head has more keys than one SM's share. Attention then needs no kernel to combine splits."""
         if self._device is None:
             return False
         share = int(lengths.sum()) * self.cache.shape[3] // runtime.gpu(self._device).multiprocessors

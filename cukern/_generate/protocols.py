@@ -92,8 +92,9 @@ class Engine(Protocol):
         """
 
     def decode(self, call: Call, batch: Batch, steps: int) -> Array:
-        """Feeds each sequence its token, and then each id that it draws. Every sequence has room for `steps`,
-        less `spare_steps`.
+        """Feeds each sequence its token, and then each id that it draws.
+
+        A sequence may run out of pages during the last `spare_steps` steps. The ids of those steps are then ignored.
 
         Returns the ids as (B, n) int64 on the host, where n is from 1 to `steps`: the engine decides how often to read
         back. What a row holds after one of the call's `end_ids` is ignored.

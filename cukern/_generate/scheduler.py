@@ -52,7 +52,7 @@ class Scheduler:
         """Fills in the requests' `new_ids`, and yields after each round of at most `most_steps`."""
         while self._waiting or self._running:
             self._admit()
-            # A round costs the host as much as a step costs the GPU, so it need not stop for each sequence that ends.
+            # Rebuilding the batch takes as long as a step, so decoding runs a few steps past the first to finish.
             left = [each.count - len(each.new_ids) for each in self._running]
             self._decode(min(most_steps, max(left), min(left) + self._engine.spare_steps))
             yield

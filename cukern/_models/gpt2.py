@@ -199,7 +199,6 @@ class GPT2(Model):
             final_norm=module("ln_f"),
             head=config._head,
             position_embedding="transformer.wpe.weight",
-            norm="layer",
             activation="tanh_gelu" if config.tanh_gelu else "gelu",
             is_transposed=True,
         )
