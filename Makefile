@@ -10,11 +10,12 @@ comma := ,
 DEMO := .venv/demo$(CUDA:%=-%)
 TEST := .venv/test$(CUDA:%=-%)
 LINT := .venv/lint
+DOCS := .venv/docs
 # The pinned NVRTC is CUDA 13's, which a CUDA 12 driver cannot use.
 COMPILER := $(if $(filter cuda12,$(CUDA)),nvidia-cuda-nvdisasm,-r requirements-test.txt)
 CUDA_SOURCES := $(shell find cuda_src tests/emulator -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format docs
 
 demo: $(DEMO)/ready
 	@$(DEMO)/bin/python -m cukern demo
@@ -34,9 +35,14 @@ format: $(LINT)/ready
 	$(LINT)/bin/ruff check --fix .
 	$(LINT)/bin/clang-format -i $(CUDA_SOURCES)
 
+docs: $(DOCS)/ready
+	$(DOCS)/bin/mkdocs build
+
 $(DEMO)/ready: PACKAGES = -e '.$(CUDA:%=[%])'
 $(TEST)/ready: PACKAGES = -e '.[test,dist,models$(CUDA:%=$(comma)%)]' $(COMPILER)
-$(LINT)/ready: PACKAGES = -e '.[test]' -r requirements-lint.txt
+$(LINT)/ready: PACKAGES = -e '.[test]' -r requirements-lint.txt -r requirements-docs.txt
+$(DOCS)/ready: PACKAGES = -e . -r requirements-docs.txt
+$(LINT)/ready $(DOCS)/ready: requirements-docs.txt
 
 .venv/%/ready: setup.cfg requirements-test.txt requirements-lint.txt
 	$(PYTHON) -m venv $(@D)
