@@ -37,7 +37,7 @@ def scaled_dot_product_attention(
         key: (..., Hkv, S, E).
         value: (..., Hkv, S, Ev).
         attn_mask: broadcasts to (..., H, L, S). Bools, True to attend, or floats to add to the scores.
-        dropout_p: the share of the weights to drop, rounded to a multiple of 1/256. Each call draws a seed from
+        dropout_p: the share of the probabilities to drop, rounded to a multiple of 1/256. Each call draws a seed from
             torch's generator for query's device.
         is_causal: query i sees keys 0 to i. Unlike in `ck.attention`, that is aligned to the top left.
         scale: 1 / sqrt(E) by default.

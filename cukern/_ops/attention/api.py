@@ -53,13 +53,13 @@ def attention(
         bias: floats of any dtype that broadcast likewise, added after scale and softcap. -inf hides a key.
         score_mod: a function f(score, b, h, i, j) that replaces each score, after scale, softcap and bias.
         sinks: (H,): one more logit in each row's softmax, which has no value.
-        dropout: the share of the weights to drop, rounded to a multiple of 1/256. The others are scaled up to match.
+        dropout: the share of the probabilities to drop, rounded to a multiple of 1/256. The others are scaled up.
         seed: for dropout, an int or a 0-d integer array.
-        kv_lengths: (B,) integers, or one for all: the keys in use. What lies past them has no effect.
+        kv_lengths: (B,) integers of any dtype, or one for all: the keys in use. What lies past them has no effect.
         page_table: (B, entries) integers. k and v are then (pages, page size, Hkv, D or Dv), and key j of sequence b
             lies in page page_table[b, j // page size].
-        precision: "int8" quantises q and k to int8, and the weights and v to e4m3. That is faster on Hopper, and errs
-            by a few percent. The gradient is that of the call without it.
+        precision: "int8" quantises q and k to int8, and the probabilities and v to e4m3. That is faster on Hopper, and
+            errs by a few percent. The gradient is that of the call without it.
         deterministic: make the gradients the same bits on every run. The results always are.
         return_lse: also return each row's log-sum-exp of the scores.
 
@@ -108,9 +108,10 @@ def attention_qkv(
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
-    """`attention` on q, k and v that lie side by side, as one projection gives them. The options are the same.
+    """`attention` on q, k and v that lie side by side, as one projection gives them.
 
-    They are read in place, and the backward pass writes their gradients straight into one array.
+    They are read in place, and the backward pass writes their gradients straight into one array. The options are
+    those of `attention`, except `page_table` and `precision`.
 
     Args:
         qkv: (B, S, H + 2 Hkv, D): q's heads, then k's, then v's. The batch axis may be left out.
@@ -153,9 +154,10 @@ def attention_varlen(
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
-    """`attention` on each of B sequences that lie end to end, with no padding. The other options are the same.
+    """`attention` on each of B sequences that lie end to end, with no padding.
 
     Sequences may be empty. Tokens past the last offset have no effect, and get output 0, LSE -inf and gradient 0.
+    The other options are those of `attention`, except `bias` and `kv_lengths`.
 
     Args:
         q: (query tokens, H, D).
