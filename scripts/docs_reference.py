@@ -58,9 +58,10 @@ def _walk(item: griffe.Object) -> Iterator[griffe.Object]:
 def _tidy(item: griffe.Object) -> None:
     if item.docstring:
         item.docstring.value = EXAMPLE.sub(r"```pycon\n\g<0>\n```", item.docstring.value)
-    # Griffe would list members such as __repr__, and the fields that the class's own docstring describes.
-    if item.parent and item.parent.is_class and (item.name.startswith("_") or not item.docstring):
-        item.public = False
+    if item.is_class:
+        for member in list(item.members.values()):
+            if isinstance(member, griffe.Object) and _is_noise(member):
+                item.del_member(member.name)
     # Arrays are annotated as Any, because CuPy is optional, so the annotations would tell a reader little.
     if isinstance(item, griffe.Function):
         item.returns = None
@@ -68,3 +69,10 @@ def _tidy(item: griffe.Object) -> None:
             parameter.annotation = None
     elif isinstance(item, griffe.Attribute):
         item.annotation = None
+
+
+def _is_noise(member: griffe.Object) -> bool:
+    """Griffe would list a class's __repr__ and the like, and the fields that the class's own docstring describes."""
+    if member.name == "__init__" or (member.name == "__call__" and member.docstring):
+        return False
+    return member.name.startswith("_") or (member.is_attribute and not member.docstring)
