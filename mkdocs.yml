@@ -14,6 +14,8 @@ nav:
   - Overview: index.md  # README.md, which scripts/docs_links.py brings in
   - Getting started:
       - Installing: install.md
+      - A ten-minute tutorial: tutorial.md
+      - Coming from PyTorch or JAX: from_pytorch_or_jax.md
       - Conventions: conventions.md
   - Operators and gradients:
       - Operators: operators.md
@@ -38,7 +40,8 @@ nav:
   - Several GPUs:
       - Collectives: distributed.md
       - Tensor parallelism: tensor_parallel.md
-  - Performance: performance.md
+  - Speed:
+      - Performance: performance.md
   - API reference:
       - reference/cukern.md
       - reference/dist.md
@@ -52,6 +55,7 @@ nav:
   - Internals:
       - Architecture: architecture.md
       - The attention kernels: attention_kernels.md
+      - Hopper's attention pipeline: hopper_pipeline.md
       - The GEMM kernels: gemm_kernels.md
       - Adding an operator: adding_an_operator.md
       - Development: development.md
