@@ -15,7 +15,7 @@ DOCS := .venv/docs
 COMPILER := $(if $(filter cuda12,$(CUDA)),nvidia-cuda-nvdisasm,-r requirements-test.txt)
 CUDA_SOURCES := $(shell find cuda_src tests/emulator -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint format docs
+.PHONY: demo test lint format docs multi-gpu
 
 demo: $(DEMO)/ready
 	@$(DEMO)/bin/python -m cukern demo
@@ -23,6 +23,15 @@ demo: $(DEMO)/ready
 # The workers fill the cores, so threads within NumPy or torch would only spin against each other.
 test: $(TEST)/ready
 	OMP_NUM_THREADS=1 $(TEST)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+# For a machine with several GPUs: checks every collective across all of them, and then times them.
+GPUS ?= $(shell nvidia-smi --list-gpus | wc -l)
+MPIRUN ?= mpirun -n $(GPUS)
+multi-gpu: $(TEST)/ready
+	$(TEST)/bin/python -m pytest --require-gpu --require-mpi tests/dist
+	$(MPIRUN) $(TEST)/bin/python -m benchmarks.collectives --mpi
+	$(MPIRUN) $(TEST)/bin/python -m benchmarks.reduce_scatter --mpi
+	$(MPIRUN) $(TEST)/bin/python -m benchmarks.data_parallel
 
 lint: $(LINT)/ready
 	$(LINT)/bin/ruff check .
@@ -39,7 +48,7 @@ docs: $(DOCS)/ready
 	$(DOCS)/bin/mkdocs build
 
 $(DEMO)/ready: PACKAGES = -e '.$(CUDA:%=[%])'
-$(TEST)/ready: PACKAGES = -e '.[test,dist,models$(CUDA:%=$(comma)%)]' $(COMPILER)
+$(TEST)/ready: PACKAGES = -e '.[test,dist,models$(CUDA:%=$(comma)%)$(CUDA:cuda%=$(comma)nccl%)]' $(COMPILER)
 $(LINT)/ready: PACKAGES = -e '.[test]' -r requirements-lint.txt -r requirements-docs.txt
 $(DOCS)/ready: PACKAGES = -e . -r requirements-docs.txt
 $(LINT)/ready $(DOCS)/ready: requirements-docs.txt

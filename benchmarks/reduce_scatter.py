@@ -18,6 +18,7 @@ import numpy as np
 
 import cukern as ck
 from benchmarks.agreement import assert_agree
+from benchmarks.ranks import join
 from benchmarks.turns import PAUSE_PER_BUSY_SECOND, ROUNDS
 from cukern._cuda import runtime
 from cukern._cuda.timing import DeviceTimer
@@ -97,7 +98,7 @@ def seconds_on_one_gpu(group: Group, timer: DeviceTimer, call: Call) -> float:
 
 
 def seconds_on_own_gpus(group: Group, timer: DeviceTimer, call: Call) -> float:
-    """Hosts start the GPUs, and wait for NCCL, so some tens of microseconds of theirs are in this figure."""
+    """The ranks start some tens of microseconds apart, and that is in this figure."""
     group._exchange("the start", None)
     return float(max(group._exchange("the time", timer.seconds(call))))
 
@@ -141,7 +142,7 @@ def main() -> None:
     parser.add_argument("--axis", type=int, choices=(0, 1), default=0)
     options = parser.parse_args()
     if options.mpi:
-        measure(ck.dist.init(), options)
+        measure(join()[0], options)
     else:
         for ranks in options.ranks:
             ck.dist.run_local(partial(measure, options=options), ranks)

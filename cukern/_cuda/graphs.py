@@ -1,11 +1,14 @@
 """Records CUDA graphs, and keeps alive the memory that they work in."""
 
+import threading
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
+from cukern._base import trees
 from cukern._cuda import graph_addresses, libraries, plan_builder, rollback, runtime
 from cukern._cuda.graph_pool import Pool
 from cukern._cuda.libraries import checked
@@ -13,16 +16,25 @@ from cukern._cuda.libraries import checked
 _T = TypeVar("_T")
 _recording: ContextVar["Graph | None"] = ContextVar("recording", default=None)
 recording = _recording.get  # the graph that this thread is recording, if any
+# A recording holds the arrays that its function can reach, which may be temporaries of another thread's recording.
+one_recording = threading.RLock()
+# Set in threads whose graphs wait for one another, and so cannot take turns at a function's recordings. It holds the
+# thread's own, by captured function.
+own_recordings: ContextVar[weakref.WeakKeyDictionary[Any, Any] | None] = ContextVar("own_recordings", default=None)
 
 
 class Graph:
-    """Recorded once and launched many times, with its device current. Whatever is in `kept` outlives every launch."""
+    """Recorded once and launched many times, with its device current. Whatever is in `kept` outlives every launch.
+
+    It is one CUDA graph, unless `outside` has cut it into pieces with a step of the host between each two.
+    """
 
     def __init__(self, device: int, pool: Pool) -> None:
         cuda = libraries.cupy().cuda
         self.device, self.pool = device, pool
         self.kept: list[Any] = [pool]
         self.before_launch: list[Callable[[], Any]] = []  # the host's share of the work, in order
+        self.around_launch: list[Callable[[], AbstractContextManager[None]]] = []  # entered even before that
         self.used: dict[int, Any] = {}  # the arrays from outside that operators have reported, by id
         self.adopted: dict[type, list[Any]] = {}  # those of them that came by DLPack, by their producer's type
         # The address range of each piece of its own memory, after the count of nodes recorded before it was taken.
@@ -31,41 +43,72 @@ class Graph:
         self._stream = runtime.new_stream()
         self._opaque: set[int] = set()
         self._last_use: list[Any] = []
+        self._pieces: list[tuple[Any, Any]] = []  # while recording: the status of each ended capture, and its graph
+        self._earlier_nodes = 0  # in those pieces
+        self._host_steps: list[Callable[[], Any]] = []
+        self._steps: list[Callable[[], Any]] = []  # the pieces' launches and the host's steps, in order
 
     def record(self, body: Callable[[], None]) -> list[graph_addresses.Node]:
         """What `body` puts on the current stream goes into the graph, and does not run."""
-        cu, ended = libraries.driver(), list[Any]()  # the status of the capture and its graph
+        cu, pieces = libraries.driver(), self._pieces
 
         def capture() -> None:
             _recording.set(self)
             self._stream.use()
-            # The relaxed mode lets kernels be loaded and memory be allocated, and leaves other threads alone.
-            checked(cu.cuStreamBeginCapture(self._stream.ptr, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            self._begin_piece()
             body()
 
         def end() -> None:
             runtime.make_current(self.device)
             self.callers_stream.use()
-            if not ended:
-                ended.extend(cu.cuStreamEndCapture(self._stream.ptr))
+            if len(pieces) <= len(self._host_steps):
+                pieces.append(cu.cuStreamEndCapture(self._stream.ptr))
 
+        def require_whole(cause: Exception | None) -> None:
+            if status := next((status for status, _ in pieces if status), None):
+                raise _broken(status) from cause
+
+        executables: list[Any] = []
+        weakref.finalize(self, _release, cu, executables, self._last_use, self.kept).atexit = False
         try:
             try:
                 rollback.run(capture, self._allocate, end)
             except Exception as error:
-                if ended and ended[0]:
-                    raise _broken(ended[0]) from error
+                require_whole(error)
                 raise
-            if ended[0]:
-                raise _broken(ended[0])
-            nodes = graph_addresses.read(ended[1], skip=self._opaque)
-            self._executable = checked(cu.cuGraphInstantiate(ended[1], 0))
+            require_whole(None)
+            nodes: list[graph_addresses.Node] = []
+            for n, (_, piece) in enumerate(pieces):
+                if found := graph_addresses.read(piece, skip={each - len(nodes) for each in self._opaque}):
+                    nodes += found
+                    executables.append(checked(cu.cuGraphInstantiate(piece, 0)))
+                    self._steps.append(partial(_launch, cu, executables[-1]))
+                self._steps += self._host_steps[n : n + 1]
         finally:
-            if ended and not ended[0]:
-                cu.cuGraphDestroy(ended[1])
-        weakref.finalize(self, _release, cu, self._executable, self._last_use, self.kept).atexit = False
+            while pieces:
+                status, piece = pieces.pop()
+                if not status:
+                    cu.cuGraphDestroy(piece)
         self.pool.is_reused = True
         return nodes
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._steps or self.around_launch)
+
+    def _begin_piece(self) -> None:
+        cu = libraries.driver()
+        # The relaxed mode lets kernels be loaded and memory be allocated, and leaves other threads alone.
+        checked(cu.cuStreamBeginCapture(self._stream.ptr, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+
+    def _cut(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.use(trees.values(args))
+        args = trees.map_values(lambda x: self.unowned(x) if self.holds(x) else x, args)
+        # In this order, an interrupt at any line leaves `record` a capture to end only if one has begun.
+        self._earlier_nodes = self._node_count()
+        self._host_steps.append(partial(function, *args))
+        self._pieces.append(libraries.driver().cuStreamEndCapture(self._stream.ptr))
+        self._begin_piece()
 
     def _allocate(self, size: int) -> Any:
         if libraries.cupy().cuda.runtime.getDevice() != self.device or not runtime.is_capturing(self.device):
@@ -81,6 +124,15 @@ class Graph:
         finally:
             inside.use()
 
+    def aside(self, function: Callable[[], _T]) -> _T:
+        """The same for operators, which also allocate, and must not know of the recording."""
+
+        def unrecorded() -> _T:
+            _recording.set(None)
+            return self.on_callers_stream(function)
+
+        return rollback.run(unrecorded, self._callers_allocator)
+
     def lasting_memory(self, size: int) -> Any:
         """While recording: memory that is no temporary's, and so may be written before a launch."""
         # CuPy reuses a block only on the stream that it came from.
@@ -90,7 +142,18 @@ class Graph:
 
     def _node_count(self) -> int:
         cu = libraries.driver()
-        return int(checked(cu.cuGraphGetNodes(checked(cu.cuStreamGetCaptureInfo(self._stream.ptr))[2], 0))[1])
+        piece = checked(cu.cuStreamGetCaptureInfo(self._stream.ptr))[2]
+        return self._earlier_nodes + int(checked(cu.cuGraphGetNodes(piece, 0))[1])
+
+    def holds(self, x: Any) -> bool:
+        """While recording: whether `x` is an array among the graph's temporaries."""
+        return bool(runtime.is_device_array(x) and x.size and x.data.mem.ptr in self.pool.in_use())
+
+    def unowned(self, x: Any) -> Any:
+        """A temporary's memory as an array that does not keep its block from being used again."""
+        start = x.data.mem.ptr
+        memory = runtime.foreign_memory(None, self.device, start, x.data.mem.size)
+        return runtime.array_over(memory + (x.data.ptr - start), x.shape, x.dtype, x.strides)
 
     def use(self, values: Iterable[Any]) -> None:
         """While recording: notes the CuPy arrays among `values`, which an operator is about to read or write."""
@@ -100,14 +163,40 @@ class Graph:
                 self.used[id(x)] = x
 
     def launch(self) -> None:
-        for prepare in self.before_launch:
-            prepare()
-        checked(libraries.driver().cuGraphLaunch(self._executable, runtime.current_stream()))
+        with ExitStack() as stack:
+            for context in self.around_launch:
+                stack.enter_context(context())
+            for step in (*self.before_launch, *self._steps):
+                step()
 
     def mark_use(self) -> Any:
         """An event after the work queued so far, which the graph's memory will not be freed before."""
         self._last_use[:] = [runtime.mark(self.device)]
         return self._last_use[0]
+
+
+def outside(function: Callable[..., Any], *args: Any) -> None:
+    """Calls a function that no CUDA graph can hold. A recording ends its piece here, and each launch makes the call.
+
+    The function must take every array that it uses through `args`, which may be trees.
+    """
+    if graph := recording():
+        graph._cut(function, args)
+    else:
+        function(*args)
+
+
+@contextmanager
+def letting_others_record() -> Iterator[None]:
+    """For a wait, perhaps inside a recording, for threads that may have to record first."""
+    if not recording():
+        yield
+        return
+    one_recording.release()
+    try:
+        yield
+    finally:
+        one_recording.acquire()
 
 
 def call_opaque(function: Callable[..., _T], *args: Any) -> _T:
@@ -129,12 +218,17 @@ def _broken(status: Any) -> RuntimeError:
     )
 
 
-def _release(cu: Any, executable: Any, last_use: list[Any], kept: list[Any]) -> None:
+def _launch(cu: Any, executable: Any) -> None:
+    checked(cu.cuGraphLaunch(executable, runtime.current_stream()))
+
+
+def _release(cu: Any, executables: list[Any], last_use: list[Any], kept: list[Any]) -> None:
     # The memory goes back to the stream that allocated it, which need not be the one that ran the graph.
     for event in last_use:
         with suppress(RuntimeError):  # a fault of the GPU is for the next call to report
             event.synchronize()
-    cu.cuGraphExecDestroy(executable)
+    for executable in executables:
+        cu.cuGraphExecDestroy(executable)
     kept.clear()
 
 

@@ -3,7 +3,6 @@
 import ctypes
 import importlib
 import sys
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -25,9 +24,9 @@ def driver_version() -> tuple[int, int] | None:
     return version.value // 1000, version.value % 1000 // 10
 
 
-def _missing(what: str, cause: Exception) -> CudaUnavailableError:
+def _missing(what: str, cause: Exception, extra: str = "") -> CudaUnavailableError:
     version = driver_version()
-    extra = "cuda12" if version and version[0] < 13 else "cuda13"
+    extra = extra or ("cuda12" if version and version[0] < 13 else "cuda13")
     return CudaUnavailableError(
         f"{what} is not installed or does not load ({str(cause).strip().splitlines()[0]}). "
         f"Install cukern with its {extra} extra; in a checkout: pip install '.[{extra}]'"
@@ -100,12 +99,13 @@ def cublas() -> Any:
 
 @cache
 def nccl() -> Any:
-    major = cupy().cuda.driver.get_build_version() // 1000
-    with suppress(RuntimeError, OSError):  # CuPy may still find a copy that pathfinder does not
-        _import("cuda.pathfinder", "cuda-pathfinder").load_nvidia_dynamic_lib("nccl")
-    module = importlib.import_module("cupy.cuda.nccl")
-    if not module.available:
-        raise CudaUnavailableError(f"NCCL is not installed or does not load. Try pip install nvidia-nccl-cu{major}")
+    """NVIDIA's own binding, because CuPy's cannot make a non-blocking communicator."""
+    try:
+        module = importlib.import_module("nccl.bindings.nccl")
+        module.get_version()  # the first call loads the library
+    except (ImportError, RuntimeError, OSError) as error:
+        extra = f"nccl{cupy().cuda.driver.get_build_version() // 1000}"
+        raise _missing("NCCL, or its binding nccl4py,", error, extra) from error
     return module
 
 

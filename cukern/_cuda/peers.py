@@ -71,8 +71,31 @@ def open_exported(handle: bytes, size: int, device: int) -> Any:
     return runtime.foreign_memory(mapping, device, mapping.address, size)
 
 
-def host_word() -> Any:
-    """A NumPy array of one uint64, 0 at first, which kernels can write at the same address."""
-    word = np.frombuffer(libraries.cupy().cuda.alloc_pinned_memory(8), np.uint64, 1)
-    word[0] = 0
-    return word
+def host_words(count: int) -> Any:
+    """A NumPy array of uint64, 0 at first, which a GPU can read and write at the same address."""
+    words = np.frombuffer(libraries.cupy().cuda.alloc_pinned_memory(8 * count), np.uint64, count)
+    words[:] = 0
+    return words
+
+
+class TransferCounter:
+    """Counts the transfers that a GPU has finished.
+
+    The streams write to host memory, so reading the count needs no call of CUDA. An event's query could block for as
+    long as another thread is inside the driver, waiting for the very transfer that hangs.
+    """
+
+    _SLOTS = 4096  # one for each transfer in turn, since those on different streams may finish out of order
+
+    def __init__(self) -> None:
+        self._slots, self._write = host_words(self._SLOTS), libraries.driver().cuStreamWriteValue64
+        self._address, self._finished = self._slots.ctypes.data, 0
+
+    def note(self, number: int) -> None:
+        """The transfer of this number, from 1, is finished when the current stream's work so far is."""
+        libraries.checked(self._write(runtime.portable_stream(), self._address + number % self._SLOTS * 8, number, 0))
+
+    def finished(self) -> int:
+        while self._slots[(self._finished + 1) % self._SLOTS] > self._finished:
+            self._finished += 1
+        return self._finished

@@ -119,6 +119,12 @@ def current_stream() -> int:
     return libraries.cupy().cuda.get_current_stream().ptr  # type: ignore[no-any-return]
 
 
+def portable_stream() -> int:
+    """A handle that keeps the order of the current stream in any library and any thread."""
+    stream = current_stream()
+    return stream if stream > PER_THREAD_STREAM else LEGACY_STREAM
+
+
 def new_stream() -> Any:
     """A stream of the current GPU that does not wait for the default one."""
     return libraries.cupy().cuda.Stream(non_blocking=True)

@@ -3,29 +3,48 @@
 Every rank of the group must make the same calls in the same order. Results are new arrays in C order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from cukern._base import DType, Traced, untraced
+import numpy as np
+
+from cukern._base import Traced, Tree, untraced
 from cukern._cuda import runtime
-from cukern._dispatch import Array, Shape, checks, placement
-from cukern._dist.group import Group, checked, require_same
-from cukern._dist.transport import Transport, shares, split
-from cukern._ops import views
-from cukern._ops.join import join
+from cukern._dispatch import Array, checks
+from cukern._dist.group import ON_HOST, Group, checked
+from cukern._dist.ledger import require_same
+from cukern._dist.transport import Transport, shares
+from cukern._dist.tree_arguments import TreeArgument, coalesced, facts_of, from_outline
 
 _Collective = Callable[[Transport, Array], Array]
 
 
-def broadcast(x: Any, group: Group, *, root: int = 0) -> Array:
-    """The root's `x`, on every rank. The others may pass None.
+def broadcast(x: Tree, group: Group, *, root: int = 0) -> Tree:
+    """The root's `x`, an array or a tree of them, on every rank. The others may pass None.
 
-    >>> ck.dist.run_local(lambda group: ck.dist.broadcast([1, 2] if group.rank == 0 else None, group), 2)
-    [array([1, 2]), array([1, 2])]
+    A list or tuple of which NumPy can make one array counts as that array.
+
+    >>> ck.dist.run_local(lambda group: ck.dist.broadcast({"w": [1, 2]} if group.rank == 0 else None, group), 2)
+    [{'w': array([1, 2])}, {'w': array([1, 2])}]
     """
-    device, x, shape, dtype, root, _ = _from_root("broadcast", x, group, root)
+    with checked(group)._validating("broadcast"):
+        root, tree, facts, own = _root(root, group), None, {}, None
+        if _has_x(x, group, root):
+            tree = TreeArgument(_stacked(x))
+            arrays = [checks.constant("x", each) for each in tree.arrays]
+            facts = {"place": group._claim(tree.device), **tree.facts}
+            own = (facts["place"], tree.outline()) if group.rank == root else ()
+    owns = group._agree(
+        "broadcast", {"root": root, **facts}, own, needs_others=not tree, verify=partial(_sendable, root)
+    )
+    device = tree.device if tree else _device_like_root(owns[root][0], group)
     with group._in_step("broadcast", device):
-        return group._transport(device).broadcast(x, shape, dtype, root)
+        transfer = partial(group._transport(device).broadcast, root=root)
+        if tree:
+            return tree.rebuilt(coalesced(arrays, transfer))
+        return from_outline(owns[root][1], lambda slots: coalesced(slots, transfer))
 
 
 def scatter(x: Any, group: Group, *, root: int = 0, axis: int = 0) -> Array:
@@ -34,9 +53,20 @@ def scatter(x: Any, group: Group, *, root: int = 0, axis: int = 0) -> Array:
     >>> ck.dist.run_local(lambda group: ck.dist.scatter(np.arange(5) if group.rank == 0 else None, group), 2)
     [array([0, 1, 2]), array([3, 4])]
     """
-    device, x, shape, dtype, root, axis = _from_root("scatter", x, group, root, axis)
+    with checked(group)._validating("scatter"):
+        root, axis, device, facts = _root(root, group), checks.integer("axis", axis), None, {}
+        if _has_x(x, group, root):
+            device, x = checks.alone("x", x)
+            facts = _facts(x := checks.constant("x", x), group, device)
+            checks.axis("axis", axis, x.ndim)
+    verify = partial(_same_axis, root)
+    owns = group._agree("scatter", {"root": root, **facts}, (facts, axis), needs_others=not facts, verify=verify)
+    if not facts:
+        facts = owns[root][0]
+        device = _device_like_root(facts["place"], group)
+    shape, axis = facts["shape"], axis % len(facts["shape"])
     with group._in_step("scatter", device):
-        return group._transport(device).scatter(x, shape, dtype, root, axis, shares(shape[axis], group.size))
+        return group._transport(device).scatter(x, shape, facts["dtype"], root, axis, shares(shape[axis], group.size))
 
 
 def gather(x: Any, group: Group, *, root: int = 0, axis: int = 0) -> Array:
@@ -48,41 +78,50 @@ def gather(x: Any, group: Group, *, root: int = 0, axis: int = 0) -> Array:
     with checked(group)._validating("gather"):
         device, x, axis, facts = _along(x, group, axis, any_length=True)
         root, x = _root(root, group), checks.constant("x", x)
-    sizes = group._agree("gather", {"root": root, **facts}, x.shape[axis])
+    sizes = group._agree("gather", {"root": root, **facts}, x.shape[axis], needs_others=group.rank == root)
     with group._in_step("gather", device):
         return group._transport(device).gather(x, [root], axis, sizes)
 
 
-def reduce(x: Any, group: Group, *, root: int = 0) -> Array:
-    """The sum of the ranks' arrays, on the root; None on the others. A list of arrays gives a list.
+def reduce(x: Tree, group: Group, *, root: int = 0) -> Tree:
+    """The sum of the ranks' arrays, or trees of them, on the root; None on the others.
 
     >>> ck.dist.run_local(lambda group: ck.dist.reduce(np.ones(2), group, root=1), 2)
     [None, array([2., 2.])]
     """
     with checked(group)._validating("reduce"):
-        device, terms, facts = _terms(x, group)
-        root, terms = _root(root, group), [checks.constant("x", term) for term in terms]
-    group._agree("reduce", {"root": root, **facts})
-    with group._in_step("reduce", device):
-        sums = _coalesced(terms, device, lambda flat: group._transport(device).reduce(flat, root))
-    return None if group.rank != root else sums if _is_list(x) else sums[0]
+        tree, root = TreeArgument(_listed(x)), _root(root, group)
+        terms = [checks.constant("x", term) for term in tree.arrays]
+        facts = {"root": root, "place": group._claim(tree.device), **tree.facts}
+    group._agree("reduce", facts)
+    with group._in_step("reduce", tree.device):
+        sums = coalesced(terms, lambda term, *_: group._transport(tree.device).reduce(term, root))
+    return tree.rebuilt(sums) if group.rank == root else None
 
 
-def all_reduce(x: Any, group: Group) -> Array:
-    """The sum of the ranks' arrays, on every rank. A list of arrays gives a list, with one transfer for each dtype.
+def all_reduce(x: Tree, group: Group) -> Tree:
+    """The sum of the ranks' arrays, or trees of them, on every rank. A tree takes one transfer for each dtype.
 
     The gradient passes through unchanged, which is right when every rank computes the same loss from the sum.
 
-    >>> ck.dist.run_local(lambda group: ck.dist.all_reduce([np.ones(2), np.array(group.rank)], group), 3)[0]
-    [array([3., 3.]), array(3)]
+    >>> ck.dist.run_local(lambda group: ck.dist.all_reduce({"w": np.ones(2), "n": group.rank}, group), 3)[0]
+    {'w': array([3., 3.]), 'n': array(3)}
     """
+    if runtime.is_device_array(x) or type(x) is np.ndarray:  # the common case, which must cost the host little
+        with checked(group)._validating("all_reduce"):
+            device, x = checks.alone("x", x)
+            facts = {"place": group._claim(device), **facts_of({"x": x})}
+        group._agree("all_reduce", facts)
+        with group._in_step("all_reduce", device):
+            return group._transport(device).all_reduce(x)
     with checked(group)._validating("all_reduce"):
-        device, terms, facts = _terms(x, group)
+        tree = TreeArgument(_listed(x))
+        facts = {"place": group._claim(tree.device), **tree.facts}
     group._agree("all_reduce", facts)
-    with group._in_step("all_reduce", device):
-        sums = _coalesced(list(map(untraced, terms)), device, group._transport(device).all_reduce)
-    sums = [_linked(term, total, lambda dy: dy) for term, total in zip(terms, sums, strict=True)]
-    return sums if _is_list(x) else sums[0]
+    with group._in_step("all_reduce", tree.device):
+        transport = group._transport(tree.device)
+        sums = coalesced(list(map(untraced, tree.arrays)), lambda term, *_: transport.all_reduce(term))
+    return tree.rebuilt([_linked(term, total, lambda dy: dy) for term, total in zip(tree.arrays, sums, strict=True)])
 
 
 def replicate(x: Any, group: Group) -> Array:
@@ -110,7 +149,7 @@ def all_gather(x: Any, group: Group, *, axis: int = 0) -> Array:
     """
     with checked(group)._validating("all_gather"):
         device, x, axis, facts = _along(x, group, axis, any_length=True)
-    sizes = group._agree("all_gather", facts, x.shape[axis])
+    sizes = group._agree("all_gather", facts, x.shape[axis], needs_others=True)
     with group._in_step("all_gather", device):
         whole = group._transport(device).all_gather(untraced(x), axis, sizes)
     pullback = collective_pullback("all_gather", group, device, lambda via, dy: via.reduce_scatter(dy, axis, sizes))
@@ -152,64 +191,59 @@ def _along(x: Any, group: Group, axis: Any, *, any_length: bool) -> tuple[int | 
     return device, x, axis, facts
 
 
-def _from_root(op: str, x: Any, group: Group, root: Any, axis: Any = 0) -> tuple[Any, Array, Shape, DType, int, int]:
-    """Validates a call that the root alone supplies. Returns the device, `x`, its shape and dtype, root and axis."""
-    with checked(group)._validating(op):
-        root, axis, device, facts = _root(root, group), checks.integer("axis", axis), None, {}
-        if x is not None:
-            device, x = checks.alone("x", x)
-            facts = _facts(checks.constant("x", x), group, device)
-        elif group.rank == root:
-            raise TypeError(f"x is None on rank {root}, the root; it must be an array there")
-    stated, axes = zip(*group._agree(op, {"root": root, **facts}, (facts, axis)), strict=True)
-    shape, dtype = stated[root]["shape"], stated[root]["dtype"]
-    if op == "scatter":  # only now does every rank know the number of axes; all check the same, so all raise alike
-        require_same(op, "axis", {rank: checks.axis("axis", each, len(shape)) for rank, each in enumerate(axes)})
-        axis %= len(shape)
-    if x is None and stated[root]["place"] != group._claim(None):
-        with group._in_step(op, None):
-            device = runtime.current_gpu().index if group._device is None else group._device
-            group._claim(device)
-    return device, x, shape, dtype, root, axis
+def _has_x(x: Any, group: Group, root: int) -> bool:
+    if x is None and group.rank == root:
+        raise TypeError(f"x is None on rank {root}, the root; it must be an array there")
+    return x is not None
 
 
-def _is_list(x: Any) -> bool:
-    """Whether `x` is a list of arrays. A list of numbers is one array, as everywhere."""
-    if not isinstance(x, list | tuple):
-        return False
-    return not x or any(placement.is_array(item) or hasattr(item, "__dlpack__") for item in x)
+def _device_like_root(place: str, group: Group) -> int | None:
+    """For a rank that has passed no array."""
+    if place == ON_HOST:
+        return None
+    with group._breaking():
+        device = runtime.current_gpu().index if group._device is None else group._device
+        group._claim(device)
+    return device
 
 
-def _terms(x: Any, group: Group) -> tuple[int | None, list[Array], dict[str, Any]]:
-    device, terms = checks.arrays({f"x[{i}]": item for i, item in enumerate(x)} if _is_list(x) else {"x": x})
-    facts: dict[str, Any] = {"number of arrays": len(terms), "place": group._claim(device)}
-    for name, term in terms.items():
-        suffix = "" if name == "x" else f" of {name}"
-        facts |= {f"dtype{suffix}": term.dtype, f"shape{suffix}": term.shape}
-    return device, list(terms.values()), {**facts, "form of x": "one array" if "x" in terms else "a list"}
+def _sendable(root: int, owns: list[Any]) -> None:
+    if None in owns and owns[root][1] is None:
+        raise TypeError(
+            f"x is None on rank {owns.index(None)}, but the root's tree cannot be pickled; pass one like it"
+        )
 
 
-def _coalesced(terms: Sequence[Array], device: int | None, total_of: Callable[[Array], Array]) -> list[Array]:
-    """Applies `total_of` to each term, by one call for each dtype. The results of one dtype are views of one array."""
-    results: list[Array] = [None] * len(terms)
-    for dtype in dict.fromkeys(term.dtype for term in terms):
-        positions, alike = zip(*((i, term) for i, term in enumerate(terms) if term.dtype == dtype), strict=True)
-        if len(alike) == 1:
-            results[positions[0]] = total_of(alike[0])
-        elif (total := total_of(join(device, 0, *(views.reshape(term, -1) for term in alike)))) is not None:
-            for position, part in zip(positions, split(total, 0, [term.size for term in alike]), strict=True):
-                results[position] = part.reshape(terms[position].shape)
-    return results
+def _same_axis(root: int, owns: list[Any]) -> None:
+    """Only with the root's shape can a rank that has passed no array check its axis."""
+    ndim = len(owns[root][0]["shape"])
+    require_same("scatter", "axis", {rank: checks.axis("axis", axis, ndim) for rank, (_, axis) in enumerate(owns)})
+
+
+# Programs rely on these two rules, which are older than the collectives' trees.
+def _listed(x: Any) -> Any:
+    """The sum of a plain tuple of arrays is a list."""
+    return list(x) if type(x) is tuple else x
+
+
+def _stacked(x: Any) -> Any:
+    if type(x) in (list, tuple):
+        with suppress(TypeError, ValueError):
+            return checks.from_python("x", x)
+    return x
 
 
 def collective_pullback(op: str, group: Group, device: int | None, collective: _Collective) -> Callable[[Array], Array]:
-    # The name numbers the forward call, which keeps ranks from adding up the gradients of two different calls.
-    name = f"the gradient of {op} (exchange {group._exchanges})"
+    forward = group._count_calls()
 
     def pullback(dy: Array) -> Array:
+        # The name says which forward call is meant, which keeps ranks from adding up the gradients of different ones.
+        # It counts backwards, so that it still holds in a graph's later runs.
+        name = f"the gradient of {op} ({group._count_calls() + 1 - forward} calls ago)"
+        with group._breaking():
+            facts = {"place": group._claim(device), "dtype": dy.dtype}
+        group._agree(name, facts)
         with group._in_step(name, device):
-            group._claim(device)
-            group._exchange(name, None)
             return collective(group._transport(device), dy)
 
     return pullback

@@ -1,17 +1,20 @@
 """ck.dist.vocab_parallel_cross_entropy."""
 
 import zlib
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cukern._base import call_log
-from cukern._dispatch import Array, Primitive, checks, placement
+from cukern._base import INT64, call_log
+from cukern._dispatch import Array, Primitive, Shape, checks, placement
 from cukern._dist.group import Group, checked
-from cukern._ops import views
+from cukern._ops import memory, views
+from cukern._ops.elementwise import engine
 from cukern._ops.rows import cross_entropy as rows
 
 _NAME = "vocab_parallel_cross_entropy"
+_INT64_MAX = 2**63 - 1
 
 
 def vocab_parallel_cross_entropy(
@@ -51,23 +54,35 @@ def vocab_parallel_cross_entropy(
             "label_smoothing": options.smoothing,
             "reduction": options.reduction,
         }
-        host_targets = placement.asnumpy(targets) if checks.can_read_back(device) else None
-        if host_targets is not None:
-            facts["targets"] = f"checksum {zlib.crc32(host_targets.astype(np.int64).tobytes()):08x}"
-    widths, checking = zip(*group._agree(_NAME, facts, (logits.shape[-1], host_targets is not None)), strict=True)
-    if vocab_size is not None and not 0 <= vocab_size <= sum(widths):
-        raise ValueError(f"vocab_size is {vocab_size}; it must be from 0 to {sum(widths)}, the columns of all ranks")
-    options = options._replace(
-        classes=sum(widths) if vocab_size is None else vocab_size, first_class=sum(widths[: group.rank])
-    )
-    if any(checking):  # only now are the classes known; a rank with checks off hears of a bad target from the others
-        with group._validating(_NAME):
-            if host_targets is not None:
-                rows.valid_targets(host_targets, None, options)
-        group._agree(_NAME, {})
+        seen = None
+        if checks.can_read_back(device):
+            values = placement.asnumpy(targets)
+            seen = values.dtype, values.tobytes()
+            facts["targets"] = f"checksum {zlib.crc32(values.astype(np.int64).tobytes()):08x}"
+    group._agree(_NAME, facts, (logits.shape[-1], seen), verify=partial(_verify, vocab_size, targets.shape, options))
     with group._in_step(_NAME, device), checks.checks(False):
+        options = options._replace(classes=_INT64_MAX if vocab_size is None else min(max(vocab_size, 0), _INT64_MAX))
         targets = views.reshape(rows.valid_targets(targets, device, options), -1)
-        return _forward(device, logits, targets, options, group)[0]
+        return _forward(device, logits, targets, _placed(options, logits.shape[-1], group, device), group)[0]
+
+
+def _verify(vocab_size: int | None, shape: Shape, options: rows.Options, owns: list[tuple[int, Any]]) -> None:
+    """Only with all ranks' widths are the classes known. A rank with checks off gets the targets from the others."""
+    columns = sum(width for width, _ in owns)
+    if vocab_size is not None and not 0 <= vocab_size <= columns:
+        raise ValueError(f"vocab_size is {vocab_size}; it must be from 0 to {columns}, the columns of all ranks")
+    if seen := next((seen for _, seen in owns if seen), None):
+        targets = np.frombuffer(seen[1], seen[0]).reshape(shape)
+        with checks.checks(True):
+            rows.valid_targets(targets, None, options._replace(classes=columns if vocab_size is None else vocab_size))
+
+
+def _placed(options: rows.Options, width: int, group: Group, device: int | None) -> rows.Options:
+    """Adds where this rank's shard lies among the classes. The GPUs work that out, so no host waits for another."""
+    starts = memory.full((group.size + 1,), width, INT64, device)
+    engine.write(starts[: group.rank + 1], 0)
+    starts = group._transport(device).all_reduce(starts)
+    return options._replace(first_column=starts[group.rank, ...], all_columns=starts[group.size, ...])
 
 
 def _losses(logits: Array, targets: Array, options: rows.Options, group: Group) -> tuple[Array, ...]:

@@ -1,45 +1,33 @@
-"""What all groups share: how ranks keep in step, and what happens when they do not.
+"""One rank's handle on a group, and the frame of every operation on it.
 
-An operation of a group has three parts:
+An operation has three parts:
 
     with checked(group)._validating("op"):       # an error here is raised on every rank
         device, x = checks.alone("x", x)
         place = group._claim(device)
-    sizes = group._agree("op", {"place": place, "dtype": x.dtype}, own=len(x))
+    group._agree("op", {"place": place, "dtype": x.dtype, "shape": x.shape})
     with group._in_step("op", device):           # an error here breaks the group
-        pointers = group._exchange("op", x.data.ptr)
-        whole = group._transport(device).all_gather(x, 0, sizes)
+        total = group._transport(device).all_reduce(x)
+
+With checks on, the second part waits for the other hosts, and the third ends with a wait for the transfer. With checks
+off neither waits. Under ck.capture the calls are only noted, and each launch of the graph states them.
 """
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from cukern._base import call_log
-from cukern._cuda import runtime
+from cukern._cuda import graphs, runtime
 from cukern._dispatch import checks
+from cukern._dist.ledger import BAD_INPUT, Call, Entry, GroupError, Refusal, Statement, Verify
+from cukern._dist.link import Link
 from cukern._dist.transport import Transport
 
-_BAD_INPUT = (ValueError, TypeError, IndexError)
-
-
-class GroupError(RuntimeError):
-    """A rank was lost, came too late or fell out of step. The group refuses all further calls.
-
-    >>> ck.dist.run_local(lambda group: group.rank or ck.dist.all_reduce(1, group), 2)
-    Traceback (most recent call last):
-    cukern.dist.GroupError: rank 1 has returned, and the others still need it
-    """
-
-    __module__ = "cukern.dist"
-
-
-class _Refusal(NamedTuple):
-    """What a rank sends in place of its facts when its arguments are bad."""
-
-    kind: type[Exception]
-    message: str
+ON_HOST, ON_GPU = "the host", "a GPU"
 
 
 class Group(ABC):
@@ -51,124 +39,218 @@ class Group(ABC):
 
     _is_local: bool  # whether all ranks are threads of this process
 
-    def __init__(self, rank: int, size: int, timeout: float, device: int | None) -> None:
-        self._rank, self._size, self._timeout = rank, size, timeout
+    def __init__(self, link: Link, device: int | None) -> None:
+        self._link = link
         self._device = device  # None until the first call with device arrays, if the rank was given no GPU
-        self._failure: str | None = None
-        self._exchanges = 0
         self._workspace: Any = None  # the fused GEMM's, from its first call until the group ends
+        self._bucket_orders: dict[Any, list[int]] = {}  # data_parallel's, for each tree of parameters
+        self._recorded = weakref.WeakKeyDictionary[graphs.Graph, list[Call]]()
 
     @property
     def rank(self) -> int:
-        return self._rank
+        return self._link.rank
 
     @property
     def size(self) -> int:
-        return self._size
+        return self._link.size
 
     def __repr__(self) -> str:
-        return f"<rank {self.rank} of {self.size}{', broken' if self._failure else ''}>"
+        return f"<rank {self.rank} of {self.size}{', broken' if self._link.failure else ''}>"
 
-    @abstractmethod
-    def _gather_values(self, value: Any) -> list[Any]: ...
+    def synchronize(self) -> None:
+        """Waits for this rank's calls so far, and raises `GroupError` if one failed. Their results can then be trusted.
 
-    @abstractmethod
-    def _announce(self, reason: str) -> None:
-        """Tells the other ranks that this one will take no further part."""
+        It is needed only after calls under `ck.checks(False)` or `ck.capture`. It is no barrier, so one rank may call
+        it alone, as before it saves a checkpoint.
+
+        >>> def rank(group):
+        ...     with ck.checks(False):
+        ...         total = ck.dist.all_reduce(np.ones(2), group)
+        ...     group.synchronize()
+        ...     return total
+        >>> ck.dist.run_local(rank, 2)
+        [array([2., 2.]), array([2., 2.])]
+        """
+        if graphs.recording():
+            raise RuntimeError("synchronize inside ck.capture would wait only once, while recording; call it outside")
+        self._link.require_unbroken()
+        self._link.await_all()
+        if self._device is not None:
+            with self._in_step(None, self._device):
+                runtime.mark(self._device).synchronize()
+                if self._workspace:
+                    self._workspace.check(wait=True)
 
     @abstractmethod
     def _transport(self, device: int | None) -> Transport:
-        """The collectives on plain arrays, with no checks. For use inside `_in_step`, once the ranks agree."""
+        """The collectives on plain arrays, with no checks. For use inside `_in_step`."""
 
     def _exchange(self, op: str, value: Any) -> list[Any]:
-        """Every rank's small value, by reference between threads and pickled between processes.
+        """Every rank's small value. It waits for the other ranks' hosts, even while a graph is being recorded."""
+        if not (graph := graphs.recording()):
+            return self._link.exchange(op, value)
+        with self._breaking(), graphs.letting_others_record():
+            self._link.ledger.state_early(self._calls_in(graph))
+            return self._link.exchange(op, value)
 
-        It waits for the other ranks' hosts, up to the timeout, and not for any GPU.
-        """
-        if self._failure:
-            raise GroupError(f"the group is broken: {self._failure}")
-        self._exchanges += 1
-        try:
-            ops, values = zip(*self._gather_values((op, value)), strict=True)
-        except BaseException as error:
-            self._break_for(error)
-            raise
-        if difference := _difference(dict(enumerate(ops))):
-            raise self._break(f"the ranks disagree on the operation: {difference}")
-        return list(values)
-
-    @contextmanager
-    def _validating(self, op: str) -> Iterator[None]:
+    def _validating(self, op: str) -> "_Validating":
         """An error inside the block reaches the other ranks, in the `_agree` that must follow it."""
-        try:
-            yield
-        except GroupError:
-            raise
-        except Exception as error:
-            kind = next((kind for kind in _BAD_INPUT if isinstance(error, kind)), None)
-            if kind is None:
-                self._break_for(error)
-            else:
-                self._exchange(op, _Refusal(kind, str(error)))
-            raise
+        return _Validating(self, op)
 
-    def _agree(self, op: str, facts: Mapping[str, Any], own: Any = None) -> list[Any]:
-        """Every rank's `own`, in one exchange. All raise unless each fact is equal on the ranks that state it.
+    def _agree(
+        self, op: str, facts: Mapping[str, Any], own: Any = None, *, needs_others: bool = False, verify: Verify = None
+    ) -> list[Any]:
+        """States a call. Returns every rank's `own` if it waited for them, which `needs_others` makes it do.
 
-        The ranks are still in step after such an error, so the group stays usable.
+        The call is bad unless each fact is equal on the ranks that state it, and `verify` passes. If no rank has gone
+        ahead, all raise, and the group stays usable.
         """
-        statements = self._exchange(op, (facts, own))
-        for rank, statement in enumerate(statements):
-            if isinstance(statement, _Refusal):
-                raise statement.kind(f"rank {rank} gave {op} a bad argument: {statement.message}")
-        if any(theirs != facts for theirs, _ in statements):
-            for name in dict.fromkeys(name for theirs, _ in statements for name in theirs):
-                require_same(op, name, {rank: each[name] for rank, (each, _) in enumerate(statements) if name in each})
-        return [theirs for _, theirs in statements]
+        link = self._link
+        if link.failure:
+            link.require_unbroken()
+        can_go_ahead = not needs_others and facts.get("place") == ON_GPU
+        if graph := graphs.recording():
+            statement = Statement(op, facts, own, facts.get("place") != ON_HOST)
+            self._calls_in(graph).append((statement, verify))
+            return [] if can_go_ahead else self._agree_early(self._calls_in(graph))
+        goes_ahead = can_go_ahead and not self._must_wait()
+        try:
+            entry = link.ledger.state(Statement(op, facts, own, goes_ahead), verify)
+            if not goes_ahead:
+                link.await_calls(entry.number)
+            elif own is not None:  # another rank may be waiting for it
+                link.poll()
+        except BaseException as error:
+            self._link.fail_for(error, is_raised=True)
+            raise
+        return [] if goes_ahead else _owns(entry)
+
+    def _agree_early(self, calls: list[Call]) -> list[Any]:
+        """While recording: waits for the others' part in the last of the calls, which the graph will then assume."""
+        ledger, last = self._link.ledger, len(calls) - 1
+        with self._breaking(), graphs.letting_others_record():
+            ledger.state_early(calls)
+            self._link.await_calls((entry := ledger.early[last]).number)
+        if not entry.error and any(each.facts.get("place") == ON_GPU for each in entry.statements or ()):
+            calls[last] = calls[last][0]._replace(assumed=_owns(entry)), entry.verify
+        else:  # like all of the function's Python, a call on host arrays happens now, and never again
+            del calls[last], ledger.early[last]
+        return _owns(entry)
+
+    def _must_wait(self) -> bool:
+        return checks.are_on() or not self._link.is_watched
+
+    def _calls_in(self, graph: graphs.Graph) -> list[Call]:
+        if graph not in self._recorded:
+            self._recorded[graph] = []
+            graph.around_launch.append(partial(self._replaying, self._recorded[graph]))
+        return self._recorded[graph]
 
     @contextmanager
-    def _in_step(self, op: str, device: int | None) -> Iterator[None]:
-        """Makes `device` current. An error inside the block breaks the group, since the other ranks go on."""
-        is_outermost = call_log.listener() is not None and not call_log.current_call()
-        try:
-            with (
-                call_log.call(op, device) if is_outermost else nullcontext(),
-                nullcontext() if device is None else runtime.on_device(device),
-            ):
-                yield
-        except BaseException as error:
-            self._break_for(error)
-            raise
+    def _replaying(self, calls: Sequence[Call]) -> Iterator[None]:
+        link = self._link
+        link.require_unbroken()
+        with self._breaking():
+            for call in calls:
+                link.ledger.state(*call)
+            link.poll()  # a rank that is still recording may be waiting for these
+            yield
+            if not link.is_watched:
+                link.await_all()
+
+    def _count_calls(self) -> int:
+        """The calls that have run, or have been recorded in the current graph."""
+        ledger, graph = self._link.ledger, graphs.recording()
+        return ledger.stated - len(ledger.early) + (len(self._calls_in(graph)) if graph else 0)
+
+    def _in_step(self, op: str | None, device: int | None) -> "_InStep":
+        """Makes `device` current. An error inside the block breaks the group, since the other ranks go on.
+
+        `ck.explain` shows the block as one call, if `op` names it.
+        """
+        return _InStep(self, op, device)
 
     def _claim(self, device: int | None) -> str:
         """Checks that this rank can work on `device` now. Returns the place, as a fact for `_agree`."""
         if device is None:
-            return "the host"
+            return ON_HOST
         if self._device is None:
             self._device = device
         if device != self._device:
             raise ValueError(f"the arrays are on GPU {device}; they must be on GPU {self._device}, this rank's")
-        if runtime.is_capturing(device):
-            raise ValueError("a CUDA graph is being captured, which cannot hold the ranks' exchanges on the host")
-        return "a GPU"
+        if not graphs.recording() and runtime.is_capturing(device):
+            raise ValueError("a CUDA graph is being captured, which cannot hold a collective; use ck.capture")
+        return ON_GPU
 
-    def _break(self, reason: str) -> GroupError:
-        """Makes every rank refuse further calls, and returns the error to raise."""
-        if not self._failure:
-            self._failure = reason
-            self._announce(reason)
-        return GroupError(reason)
-
-    def _break_for(self, error: BaseException) -> None:
-        is_known = isinstance(error, GroupError)  # its message already names the rank at fault
-        self._break(str(error) if is_known else f"rank {self.rank} raised {type(error).__name__}: {error}")
+    @contextmanager
+    def _breaking(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._link.fail_for(error, is_raised=True)
+            raise
 
     def _end(self) -> None:
         """Call it once all ranks have finished their work on the host and on the GPU, or the group is broken."""
-        self._failure = self._failure or "it has ended"
+        self._link.failure, self._link.was_failure_raised = self._link.failure or "it has ended", True
         if self._workspace:
             self._workspace.close()
             self._workspace = None
+
+
+# These two are classes, because generators would add a fifth to the Python of a small call.
+class _Validating:
+    __slots__ = ("_group", "_op")
+
+    def __init__(self, group: Group, op: str) -> None:
+        self._group, self._op = group, op
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        # The other ranks know nothing of a recording that fails.
+        if not isinstance(error, Exception) or isinstance(error, GroupError) or graphs.recording():
+            return
+        group, link = self._group, self._group._link
+        if kind := next((kind for kind in BAD_INPUT if isinstance(error, kind)), None):
+            link.require_unbroken()
+            with group._breaking():
+                entry = link.ledger.state(Statement(self._op, {}, Refusal(kind, str(error)), False), None)
+                link.await_calls(entry.number)
+        else:
+            group._link.fail_for(error, is_raised=True)
+
+
+class _InStep:
+    __slots__ = ("_contexts", "_group")
+
+    def __init__(self, group: Group, op: str | None, device: int | None) -> None:
+        self._group = group
+        self._contexts: list[Any] = [] if device is None else [runtime.on_device(device)]
+        if op and call_log.listener() is not None and not call_log.current_call():
+            self._contexts.append(call_log.call(op, device))
+
+    def __enter__(self) -> None:
+        for context in self._contexts:
+            context.__enter__()
+
+    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        group = self._group
+        for context in self._contexts:
+            context.__exit__(None, None, None)
+        if graphs.recording():
+            return
+        if error:
+            group._link.fail_for(error, is_raised=True)
+        elif group._must_wait() and not group._link.is_settled():
+            group._link.await_all()
+
+
+def _owns(entry: Entry) -> list[Any]:
+    if entry.error:
+        raise entry.error
+    return [statement.own for statement in entry.statements or ()]
 
 
 def checked(group: Any) -> Group:
@@ -189,20 +271,3 @@ def checked_gpu(name: str, device: Any) -> int:
     if not 0 <= index < count:
         raise ValueError(f"{name} is {index}; it must be from 0 to {count - 1}, a GPU of this machine")
     return index
-
-
-def require_same(op: str, name: str, by_rank: Mapping[int, Any]) -> None:
-    if difference := _difference(by_rank):
-        raise ValueError(f"the ranks of {op} disagree on the {name}: {difference}")
-
-
-def _difference(by_rank: Mapping[int, Any]) -> str | None:
-    (first, expected), *others = by_rank.items()
-    for rank, value in others:
-        if value != expected:
-            return f"rank {first} has {expected}, and rank {rank} has {value}"
-    return None
-
-
-def lateness(ranks: Sequence[int], timeout: float) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))} did not answer within {timeout:g} s"

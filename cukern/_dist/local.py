@@ -2,17 +2,21 @@
 
 import contextvars
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from cukern._base import DType
-from cukern._cuda import libraries, runtime
+from cukern._cuda import graphs, libraries, runtime
 from cukern._dispatch import Array, checks, placement
-from cukern._dist.group import Group, GroupError, checked_gpu, checked_timeout, lateness
-from cukern._dist.transport import Incoming, Outgoing, Reader, Transport
+from cukern._dist.group import Group, checked_gpu, checked_timeout
+from cukern._dist.ledger import GroupError
+from cukern._dist.link import Link, Notice
+from cukern._dist.transport import Incoming, Outgoing, Reader, Transport, deliver_by_copies
 from cukern._ops import memory
+from cukern._ops.elementwise import engine
 
 T = TypeVar("T")
 
@@ -37,27 +41,27 @@ def run_local(
     if (size := checks.integer("size", size)) < 1:
         raise ValueError(f"size must be at least 1, got {size}")
     timeout = checked_timeout(timeout)
-    world = _World(_devices(devices, size), timeout)
+    mailboxes, outcomes, gpus = _Mailboxes(size), _Outcomes(), _devices(devices, size)
+    groups = [LocalGroup(_ThreadLink(mailboxes, rank, timeout), gpus) for rank in range(size)]
     try:
-        for group in world.groups:
-            arguments = group._run, fn, nullcontext() if group._device is None else _stream(group._device, group.rank)
+        for group in groups:
+            stream = nullcontext() if group._device is None else _stream(group._device, group.rank)
             # A daemon, so that a rank that never returns cannot keep the interpreter from exiting.
-            name = f"cukern rank {group.rank}"
+            arguments, name = (outcomes.run, fn, group, stream), f"cukern rank {group.rank}"
             threading.Thread(target=contextvars.copy_context().run, args=arguments, name=name, daemon=True).start()
-        with world.finished:
-            world.finished.wait_for(lambda: world.errors or len(world.results) == size)
-            all_ended = world.finished.wait_for(lambda: len(world.results) == size, timeout)
+        with outcomes.changed:
+            outcomes.changed.wait_for(lambda: outcomes.errors or len(outcomes.results) == size)
+            all_ended = outcomes.changed.wait_for(lambda: len(outcomes.results) == size, timeout)
     except BaseException as error:
-        world.fail(f"run_local was interrupted by {type(error).__name__}")
+        for group in groups:
+            group._link.fail(f"run_local was interrupted by {type(error).__name__}")
         raise
-    results, errors = world.results, world.errors
     if all_ended:  # otherwise a rank may still be using any workspace
-        for group in world.groups:
+        for group in groups:
             group._end()
-        world.results, world.errors, world.round = {}, [], {}  # the world is in a reference cycle, so it is freed late
-    if errors:
+    if errors := outcomes.errors:
         raise next((error for error in errors if not isinstance(error, GroupError)), errors[0])
-    return [results[rank] for rank in range(size)]
+    return [outcomes.results.pop(rank) for rank in range(size)]
 
 
 def _devices(devices: Any, size: int) -> Sequence[int | None]:
@@ -93,84 +97,101 @@ def _stream(device: int, rank: int) -> AbstractContextManager[None]:
     return entered()
 
 
-class _World:
-    """What the threads share. One lock guards it all."""
-
-    def __init__(self, devices: Sequence[int | None], timeout: float) -> None:
-        lock = threading.RLock()
-        self.changed, self.finished = threading.Condition(lock), threading.Condition(lock)
-        self.round: dict[int, Any] = {}  # the values of the exchange that is filling up
-        self.failure: str | None = None
+class _Outcomes:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
         self.results: dict[int, Any] = {}  # of the ranks that have ended; None for one that raised
         self.errors: list[BaseException] = []
-        self.groups = [LocalGroup(self, rank, len(devices), timeout, device) for rank, device in enumerate(devices)]
 
-    def fail(self, reason: str) -> None:
+    def run(self, fn: Callable[[Group], Any], group: Group, stream: AbstractContextManager[None]) -> None:
+        graphs.own_recordings.set(weakref.WeakKeyDictionary())
+        result = None
+        try:
+            # The inner one tells the others at once, because leaving the stream waits for the GPU.
+            with group._breaking(), stream, group._breaking():
+                result = fn(group)
+        except BaseException as error:
+            self.errors.append(error)
+        group._link.leave("returned")
         with self.changed:
-            self.failure = self.failure or reason
-            self.changed.notify_all()
+            self.results[group.rank] = result
+            self.changed.notify()
+
+
+class _Mailboxes:
+    """One lock guards them all, so a message reaches all ranks at once."""
+
+    def __init__(self, size: int) -> None:
+        self.lock = threading.Lock()
+        self.inboxes: list[list[tuple[int, Any]]] = [[] for _ in range(size)]
+        # A sleeping rank is woken only once all that it awaits have written, since each waking takes Python's lock.
+        self.awaited: list[set[int]] = [set() for _ in range(size)]
+        self.bells = [threading.Condition(self.lock) for _ in range(size)]
+
+
+class _ThreadLink(Link):
+    """Threads never go ahead of one another.
+
+    They share a CUDA context, in which a stream must not wait for work that has yet to be queued: the thread that is
+    to queue it may first load a kernel, and that waits for all streams.
+    """
+
+    def __init__(self, mailboxes: _Mailboxes, rank: int, timeout: float) -> None:
+        super().__init__(rank, len(mailboxes.inboxes), timeout)
+        self._boxes = mailboxes
+
+    def _send(self, message: Any) -> None:
+        boxes = self._boxes
+        with boxes.lock:
+            for peer in self.peers:
+                boxes.inboxes[peer].append((self.rank, message))
+                boxes.awaited[peer].discard(self.rank)
+                if isinstance(message, Notice) or not boxes.awaited[peer]:
+                    boxes.bells[peer].notify()
+
+    def _receive(self) -> list[tuple[int, Any]]:
+        with self._boxes.lock:
+            messages, self._boxes.inboxes[self.rank] = self._boxes.inboxes[self.rank], []
+        return messages
+
+    def _idle(self, late: Sequence[int], waited: float) -> None:
+        with self._boxes.lock:
+            if not self._boxes.inboxes[self.rank]:
+                self._boxes.awaited[self.rank] = set(late)
+                self._boxes.bells[self.rank].wait(self.timeout - waited)
 
 
 class LocalGroup(Group):
     _is_local = True
 
-    def __init__(self, world: _World, rank: int, size: int, timeout: float, device: int | None) -> None:
-        super().__init__(rank, size, timeout, device)
-        self._world = world
-
-    def _run(self, fn: Callable[[Group], Any], stream: AbstractContextManager[None]) -> None:
-        world, result = self._world, None
-        try:
-            with stream:
-                try:
-                    result = fn(self)
-                except BaseException as error:
-                    self._break_for(error)  # at once, because leaving the stream waits for the GPU
-                    raise
-        except BaseException as error:
-            self._break_for(error)
-            world.errors.append(error)
-        with world.changed:
-            world.results[self.rank] = result
-            world.changed.notify_all()
-            world.finished.notify()
-
-    def _gather_values(self, value: Any) -> list[Any]:
-        world = self._world
-        with world.changed:
-            if world.failure:
-                raise GroupError(world.failure)
-            values = world.round
-            values[self.rank] = value
-            if len(values) == self.size:
-                world.round = {}
-                world.changed.notify_all()
-            world.changed.wait_for(lambda: len(values) == self.size or world.failure or world.results, self._timeout)
-            if len(values) == self.size:
-                return [values[rank] for rank in range(self.size)]
-            if world.failure:
-                raise GroupError(world.failure)
-            # Under the lock, so that a late rank cannot complete an exchange that this one has given up.
-            if world.results:
-                raise self._break(f"rank {min(world.results)} has returned, and the others still need it")
-            raise self._break(lateness([rank for rank in range(self.size) if rank not in values], self._timeout))
-
-    def _announce(self, reason: str) -> None:
-        self._world.fail(reason)
+    def __init__(self, link: Link, devices: Sequence[int | None]) -> None:
+        super().__init__(link, devices[link.rank])
+        self._devices = devices  # of all ranks; None where that was left to the first call
 
     def _transport(self, device: int | None) -> Transport:
         return Transport(self.rank, self.size, device, partial(self._deliver, device))
 
-    def _deliver(self, device: int | None, outgoing: Outgoing, incoming: Incoming, _: DType, read: Reader) -> Array:
-        """Ranks read one another's arrays in place. Events order their streams, so no host waits for a GPU."""
-        if device is not None and any(self._world.groups[rank]._device != device for rank in outgoing):
+    def _deliver(self, device: int | None, outgoing: Outgoing, incoming: Incoming, dtype: DType, read: Reader) -> Array:
+        """Ranks read one another's arrays in place, unless a graph needs them at addresses of its own."""
+        if device is not None and graphs.recording():
+            return deliver_by_copies(self.rank, device, partial(self._swap, device), outgoing, incoming, dtype, read)
+        with self._offering(device, outgoing, list(incoming)) as parts:
+            return read(*parts) if parts else None
+
+    def _swap(self, device: int, sends: dict[int, Array], receives: dict[int, Array]) -> None:
+        with self._offering(device, sends, list(receives)) as parts:
+            for target, x in zip(receives.values(), parts, strict=True):
+                engine.write(target, x)
+
+    @contextmanager
+    def _offering(self, device: int | None, outgoing: Outgoing, sources: Sequence[int]) -> Iterator[list[Array]]:
+        """Yields what `sources` offer this rank. Events order the streams, so no host waits for a GPU."""
+        if device is not None and any(self._devices[rank] != device for rank in outgoing):
             outgoing = {rank: memory.contiguous(x) for rank, x in outgoing.items()}
-        offers = self._meet(device, outgoing, after=list(incoming))
-        parts = [offers[rank][self.rank] for rank in incoming]
-        parts = [x if placement.location(x) == device else runtime.copy_from_peer(x) for x in parts]
-        result = read(*parts) if parts else None
+        offers = self._meet(device, outgoing, after=sources)
+        parts = [offers[rank][self.rank] for rank in sources]
+        yield [x if placement.location(x) == device else runtime.copy_from_peer(x) for x in parts]
         self._meet(device, None, after=list(outgoing))  # an array may be changed or freed only after its readers end
-        return result
 
     def _meet(self, device: int | None, value: Any, after: Sequence[int]) -> Sequence[Any]:
         """Returns every rank's value. This rank's stream then waits for what the ranks in `after` have queued."""

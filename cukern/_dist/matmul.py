@@ -9,12 +9,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cukern._base import HALF_NAMES, DType, Pullback, call_log
-from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, runtime
+from cukern._cuda import CHUNK_BYTES, ceil_div, graphs, runtime
 from cukern._dispatch import Array, Primitive, Shape, checks, placement, planned
 from cukern._dist import api
 from cukern._dist.group import Group, checked
+from cukern._dist.sums import sum_into
 from cukern._dist.transport import resized, shares
 from cukern._dist.workspace import MAX_RANKS, Workspace
+from cukern._ops import views
+from cukern._ops.elementwise import engine
 from cukern._ops.gemm import api as gemm
 from cukern._ops.gemm import hopper, primitive
 
@@ -22,8 +25,6 @@ _NAME = "matmul_reduce_scatter"
 _ITEM_BYTES = 2
 _PER_CHUNK = CHUNK_BYTES // _ITEM_BYTES
 _SLOT_ALIGNMENT = 128  # a cache line
-_THREADS = 256
-SUM = Kernel("sum_slots", "kernels/dist/sum_slots.cu", element=HALF_NAMES)
 
 
 def matmul_reduce_scatter(a: Any, b: Any, group: Group, *, axis: int = 0) -> Array:
@@ -46,36 +47,29 @@ def matmul_reduce_scatter(a: Any, b: Any, group: Group, *, axis: int = 0) -> Arr
             "shape of the product": (a.shape[0], b.shape[1]),
             "axis": axis,
         }
-        if device is not None:
-            _workspace(group, device).check(wait=False)
-        own_reason = _unsupported_reason(device, a, b, group)
-    reason = next(filter(None, group._agree(_NAME, facts, own_reason)), None)
+    group._agree(_NAME, facts)
     with group._in_step(_NAME, device):
-        return _primitive(device, a, b, group, axis, reason)
+        return _primitive(device, a, b, group, axis)
 
 
 def _workspace(group: Group, device: int) -> Workspace:
-    workspace: Workspace = group._workspace or Workspace(group, device)
-    group._workspace = workspace
+    if not group._workspace:
+        reason = hopper.unsupported_in_any_dtype(runtime.gpu(device), 1, 1, 1)
+        group._workspace = Workspace(group, device, reason and f"on rank {group.rank}, {reason}")
+    workspace: Workspace = group._workspace
     return workspace
 
 
-def _unsupported_reason(device: int | None, a: Array, b: Array, group: Group) -> str | None:
-    """Why this rank cannot fuse the call."""
-    (m, k), n = a.shape, b.shape[1]
-    if device is None:
-        return "its arrays are on the host"
+def _unsupported_reason(dtype: DType, shape: Shape, group: Group) -> str | None:
+    """Why the call cannot be fused. It follows from what the ranks agree on, so none need ask the others."""
     if not 2 <= group.size <= MAX_RANKS:
         return f"fusing takes 2 to {MAX_RANKS} ranks"
-    if a.dtype.name not in HALF_NAMES:
-        return f"the dtype is {a.dtype}, and fusing takes float16 or bfloat16"
-    if 0 in (m, n, k):
-        return f"rank {group.rank} has an empty operand"
-    reason = hopper.unsupported_reason(runtime.gpu(device), a.dtype, m, n, k)
-    return reason and f"on rank {group.rank}, {reason}"
+    if dtype.name not in HALF_NAMES:
+        return f"the dtype is {dtype}, and fusing takes float16 or bfloat16"
+    return "the product is empty" if 0 in shape else None
 
 
-def _unfused(a: Array, b: Array, group: Group, axis: int, reason: str) -> Array:
+def _unfused(a: Array, b: Array, group: Group, axis: int, reason: str = "its arrays are on the host") -> Array:
     call_log.note(f"a GEMM, then reduce_scatter: {reason}")
     term = gemm.matmul(a, b)
     if group.size == 1:
@@ -95,6 +89,10 @@ class _Slots(NamedTuple):
     def of(self, source: int, workspace: Workspace, dtype: DType) -> Array:
         return workspace.view(self.owner, source * self.bytes_each, self.shape, dtype, (self.row_bytes, _ITEM_BYTES))
 
+    def of_all(self, sources: int, workspace: Workspace, dtype: DType) -> Array:
+        strides = self.bytes_each, self.row_bytes, _ITEM_BYTES
+        return workspace.view(self.owner, 0, (sources, *self.shape), dtype, strides)
+
 
 def _lay_out(shape: Shape, axis: int, sizes: list[int]) -> list[_Slots]:
     owners = []
@@ -108,52 +106,62 @@ def _lay_out(shape: Shape, axis: int, sizes: list[int]) -> list[_Slots]:
 
 
 @planned
-def _add_up(own: _Slots, first_slot: Array, sources: int, result: Array) -> None:
-    """Sets `result` to the sum of this rank's slots, of which the share takes the last rows and columns."""
-    (rows, columns), row_chunks = result.shape, own.row_bytes // CHUNK_BYTES
-    SUM.launch(
-        Grid.covering(rows * row_chunks, _THREADS),
-        result.dtype.name,
-        slots=first_slot[own.shape[0] - rows :],
-        result=result,
-        slot_chunks=own.bytes_each // CHUNK_BYTES,
-        rows=rows,
-        columns=columns,
-        row_chunks=row_chunks,
-        skipped_columns=own.shape[1] - columns,
-        sources=sources,
-    )
+def _add_up(slots: Array, result: Array) -> None:
+    """The share takes the last rows and columns of each slot."""
+    sum_into(result, list(slots[:, -result.shape[0] :, -result.shape[1] :]))
 
 
-def _cuda(a: Array, b: Array, group: Group, axis: int, reason: str | None) -> Array:
-    device, rank, shape = a.data.device_id, group.rank, (len(a), b.shape[1])
-    sizes = shares(shape[axis], group.size)
-    workspace, owners = _workspace(group, device), _lay_out(shape, axis, sizes)
-    if reason := reason or workspace.reserve(group.size * max(each.bytes_each for each in owners)):
+def _write_terms(a: Array, b: Array, axis: int, destinations: list[tuple[int, Array]]) -> None:
+    """K may differ between the ranks. One whose K the Hopper GEMM does not take still fills its slots."""
+    (m, k), n = a.shape, b.shape[1]
+    if k and not hopper.unsupported_reason(runtime.current_gpu(), a.dtype, m, n, k):
+        hopper.gemm_shares(a, b, axis, destinations)
+        return
+    term = gemm.matmul(a, b)
+    for start, slot in destinations:
+        engine.write(slot, term[views.along(axis, start, start + slot.shape[axis])])
+
+
+def _cuda(a: Array, b: Array, group: Group, axis: int) -> Array:
+    device, shape = a.data.device_id, (len(a), b.shape[1])
+    if reason := _unsupported_reason(a.dtype, shape, group):
+        return _unfused(a, b, group, axis, reason)
+    sizes, workspace = shares(shape[axis], group.size), _workspace(group, device)
+    owners = _lay_out(shape, axis, sizes)
+    needed = group.size * max(each.bytes_each for each in owners)
+    if reason := workspace.refusal(needed):
         return _unfused(a, b, group, axis, reason)
 
-    call_log.note("fused: the GEMM stores each tile in its owner's memory")
-    # Ranks start at different owners, so that no link takes all the traffic. A rank's own share comes last.
-    in_order = owners[rank + 1 :] + owners[: rank + 1]
-    destinations = [(each.start, each.of(rank, workspace, a.dtype)) for each in in_order if each.bytes_each]
-    own, result = owners[rank], runtime.empty(resized(shape, axis, sizes[rank]), a.dtype)
+    def fused(a: Array, b: Array, result: Array) -> None:
+        workspace.check(wait=False)
+        if reason := workspace.reserve(needed):
+            engine.write(result, _unfused(a, b, group, axis, reason))
+            return
+        call_log.note("fused: the GEMM stores each tile in its owner's memory")
+        # Ranks start at different owners, so that no link takes all the traffic. A rank's own share comes last.
+        in_order = owners[group.rank + 1 :] + owners[: group.rank + 1]
+        destinations = [(each.start, each.of(group.rank, workspace, a.dtype)) for each in in_order if each.bytes_each]
 
-    def add_up() -> None:
-        if result.size:
-            _add_up(own, own.of(0, workspace, a.dtype), group.size, result)
+        def add_up() -> None:
+            if result.size:
+                _add_up(owners[group.rank].of_all(group.size, workspace, a.dtype), result)
 
-    workspace.exchange(_NAME, partial(hopper.gemm_shares, a, b, axis, destinations), add_up, result)
+        workspace.exchange(_NAME, partial(_write_terms, a, b, axis, destinations), add_up, result)
+
+    result = runtime.empty(resized(shape, axis, sizes[group.rank]), a.dtype)
+    # A graph cannot hold the call, since its number is an argument of the kernels, and the workspace may move.
+    graphs.outside(fused, a, b, result)
     if checks.can_read_back(device):
         workspace.check(wait=True)
     return result
 
 
-def _gradient(wanted: list[bool], result: Array, a: Array, b: Array, group: Group, axis: int, _: Any) -> Pullback:
+def _gradient(wanted: list[bool], result: Array, a: Array, b: Array, group: Group, axis: int) -> Pullback:
     sizes, device = shares((len(a), b.shape[1])[axis], group.size), placement.location(a)
     gathered = api.collective_pullback(_NAME, group, device, lambda via, dy: via.all_gather(dy, axis, sizes))
     kept = a if wanted[1] else None, b if wanted[0] else None
     of_gemm = partial(primitive.backward, device, *kept, False, primitive.form_of(a, b, False))
-    return lambda dy: (*of_gemm(gathered(dy))[:2], None, None, None)
+    return lambda dy: (*of_gemm(gathered(dy))[:2], None, None)
 
 
 _primitive = Primitive(_NAME, _unfused, _cuda, _gradient, planned=False)

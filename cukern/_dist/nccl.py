@@ -1,112 +1,63 @@
 """Device arrays between processes, by NCCL on the current stream.
 
-A call returns once its result is complete: an aborted collective leaves garbage, which no caller may see.
+NCCL's kernels never go into a graph of ck.capture. NCCL would need every rank to record, and to replay, at the same
+calls, which ranks with batches of different shapes do not. An abort would also wait until the graph had been freed.
 """
 
 import math
-import queue
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cukern._base import DType, call_log, device_name
-from cukern._cuda import libraries, runtime
+from cukern._cuda import graphs, runtime
 from cukern._dispatch import Array, Shape
-from cukern._dist.group import Group, GroupError
-from cukern._dist.transport import Deliver, Transport, resized
+from cukern._dist.communicator import Communicator
+from cukern._dist.mpi_link import MpiLink
+from cukern._dist.transport import Transport, deliver_by_copies, resized
 from cukern._ops import memory
+from cukern._ops.elementwise import engine
 from cukern._ops.join import join
 
 # The values of ncclDataType_t and ncclRedOp_t. NCCL cannot sum bool or 16-bit integers.
 _NAMES = "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16"
 _TYPES: dict[str | None, int] = {name: code for code, name in enumerate(_NAMES)}
-_BYTE, _SUM = _TYPES["uint8"], 0
-_POLL_SECONDS, _CLOSE_SECONDS = 0.005, 10.0
+_BYTE, _SUM, _AVERAGE = _TYPES["uint8"], 0, 4
 
 
 class Nccl(Transport):
-    """Any call of NCCL may block for ever if a rank is lost, so a thread makes them while the caller keeps watch."""
+    """NCCL is loaded and started by the first transfer."""
 
-    def __init__(self, group: Group, device: int, deliver: Deliver, wait: Callable[..., None]) -> None:
-        super().__init__(group.rank, group.size, device, deliver)
-        self._library, self._wait, self._gpu = libraries.nccl(), wait, device
-        self._comm: Any = None
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="cukern NCCL", daemon=True).start()
-        key = group._exchange("starting NCCL", None if self.rank else self._library.get_unique_id())[0]
+    def __init__(self, link: MpiLink, device: int) -> None:
+        super().__init__(link.rank, link.size, device, partial(deliver_by_copies, link.rank, device, self._swap))
+        self._link = link
+        self._communicator: Communicator | None = None
 
-        def connect(_: int) -> None:
-            self._comm = self._library.NcclCommunicator(group.size, key, self.rank)
-
-        self._run(connect)
-
-    def _serve(self) -> None:
-        while True:
-            self._jobs.get()()
-
-    def _run(self, enqueue: Callable[[int], None]) -> None:
-        """Calls `enqueue` with the current stream, and waits until the GPU has done that work."""
-        stream, done, errors = runtime.current_stream(), threading.Event(), []
-        if stream == runtime.PER_THREAD_STREAM:  # this handle would mean another stream in the other thread
-            stream = runtime.LEGACY_STREAM
-
-        def job() -> None:
-            try:
-                with runtime.on_device(self._gpu):
-                    enqueue(stream)
-                    runtime.synchronize_stream(stream)
-            except Exception as error:
-                errors.append(error)
-            done.set()
-
-        def awaited() -> list[int]:
-            is_done = done.wait(_POLL_SECONDS)
-            try:
-                if errors:
-                    raise errors[0]
-                if self._comm:
-                    self._comm.check_async_error()
-            except self._library.NcclError as error:
-                raise GroupError(f"NCCL failed on rank {self.rank} ({error}); NCCL_DEBUG=WARN shows why") from error
-            return [] if is_done else [rank for rank in self.ranks if rank != self.rank] or [self.rank]
-
+    def _connected(self) -> Communicator:
+        if not self._communicator:
+            self._communicator = Communicator(self._link)
+            self._communicator.connect()
         call_log.note("the ranks are processes, so NCCL moves the arrays")
-        self._jobs.put(job)
-        self._wait(awaited, enqueue)
+        return self._communicator
 
-    def close(self, *, abort: bool) -> None:
-        """Aborting stops the kernels that wait for a lost rank, which frees their stream."""
-        comm, self._comm = self._comm, None
+    def close(self, abort: bool) -> None:
+        if self._communicator:
+            self._communicator.close(abort)
 
-        def job() -> None:
-            with runtime.on_device(self._gpu):
-                (comm.abort if abort else comm.destroy)()
+    def _swap(self, sends: dict[int, Array], receives: dict[int, Array]) -> None:
+        nccl = (communicator := self._connected()).nccl
 
-        if comm:
+        def calls(handle: Any, stream: int) -> None:
+            nccl.group_start()
             try:
-                thread = threading.Thread(target=job, name="cukern NCCL closing", daemon=True)
-                thread.start()
-            except RuntimeError:  # Python 3.12 starts no thread at exit, when the serving one is idle
-                done = threading.Event()
-                self._jobs.put(job)
-                self._jobs.put(done.set)
-                done.wait(_CLOSE_SECONDS)
-            else:
-                thread.join(_CLOSE_SECONDS)
+                for peer in self.ranks:
+                    for call, x in ((nccl.send, sends.get(peer)), (nccl.recv, receives.get(peer))):
+                        if x is not None and x.size:
+                            call(x.data.ptr, x.nbytes, _BYTE, peer, handle, stream)
+            finally:
+                nccl.group_end()
 
-    def send_and_receive(self, sends: dict[int, Array], receives: dict[int, Array]) -> None:
-        """Both hold contiguous arrays, by the rank of a peer."""
-
-        def enqueue(stream: int) -> None:
-            self._library.groupStart()
-            for peer in self.ranks:
-                if peer in sends and (x := sends[peer]).size:
-                    self._comm.send(x.data.ptr, x.nbytes, _BYTE, peer, stream)
-                if peer in receives and (x := receives[peer]).size:
-                    self._comm.recv(x.data.ptr, x.nbytes, _BYTE, peer, stream)
-            self._library.groupEnd()
-
-        self._run(enqueue)
+        communicator.enqueue(calls, sends, receives)
 
     def broadcast(self, x: Array, shape: Shape, dtype: DType, root: int) -> Array:
         out = runtime.empty(shape, dtype)
@@ -115,7 +66,7 @@ class Nccl(Transport):
     def all_gather(self, x: Array, axis: int, sizes: Sequence[int]) -> Array:
         if len(set(sizes)) > 1:
             return super().all_gather(x, axis, sizes)
-        stacked = self._call("allGather", x, runtime.empty((len(sizes), *x.shape), x.dtype), x.nbytes, _BYTE)
+        stacked = self._call("all_gather", x, runtime.empty((len(sizes), *x.shape), x.dtype), x.nbytes, _BYTE)
         if math.prod(x.shape[:axis]) == 1:
             return stacked.reshape(resized(x.shape, axis, sum(sizes)))
         return join(self.device, axis, *stacked)
@@ -130,17 +81,27 @@ class Nccl(Transport):
     def all_reduce(self, x: Array) -> Array:
         if (code := _TYPES.get(device_name(x.dtype))) is None:
             return super().all_reduce(x)
-        return self._call("allReduce", x, runtime.empty(x.shape, x.dtype), x.size, code, _SUM)
+        return self._call("all_reduce", x, runtime.empty(x.shape, x.dtype), x.size, code, _SUM)
+
+    def average(self, x: Array) -> None:
+        # NCCL multiplies each term by 1 / size in the terms' dtype. In bfloat16, 1 / 3 would bias the mean by 0.2%.
+        is_biased = x.itemsize == 2 and len(self.ranks).bit_count() > 1
+        if is_biased:
+            engine.apply("divide", x, float(len(self.ranks)), out=x)
+        self._call("all_reduce", x, x, x.size, _TYPES[device_name(x.dtype)], _SUM if is_biased else _AVERAGE)
 
     def reduce_scatter(self, x: Array, axis: int, sizes: Sequence[int]) -> Array:
         if (code := _TYPES.get(device_name(x.dtype))) is None or len(set(sizes)) > 1 or not x.size:
             return super().reduce_scatter(x, axis, sizes)
         out = runtime.empty(resized(x.shape, axis, sizes[0]), x.dtype)
         by_rank = memory.contiguous(x).reshape(math.prod(x.shape[:axis]), len(sizes), -1).transpose(1, 0, 2)
-        return self._call("reduceScatter", by_rank, out, out.size, code, _SUM)
+        return self._call("reduce_scatter", by_rank, out, out.size, code, _SUM)
 
     def _call(self, name: str, x: Array, out: Array, count: int, *options: int) -> Array:
         if count:
-            x = memory.contiguous(x)
-            self._run(lambda stream: getattr(self._comm, name)(x.data.ptr, out.data.ptr, count, *options, stream))
+            graphs.outside(self._enqueue, name, memory.contiguous(x), out, count, *options)
         return out
+
+    def _enqueue(self, name: str, x: Array, out: Array, *options: int) -> None:
+        communicator = self._connected()
+        communicator.enqueue(partial(getattr(communicator.nccl, name), x.data.ptr, out.data.ptr, *options), x, out)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from cukern._base import DType
-from cukern._cuda import CHUNK_BYTES
-from cukern._dispatch import Array, Shape
+from cukern._cuda import CHUNK_BYTES, graphs
+from cukern._dispatch import Array, Shape, placement
 from cukern._dist.sums import sum_in_order
 from cukern._ops import memory, views
+from cukern._ops.elementwise import engine
 from cukern._ops.join import join
 
 SPLIT_FROM_BYTES = 2**18  # below this, an all-reduce's second round costs more than it saves
@@ -20,6 +21,8 @@ Reader = Callable[..., Array]
 # the arrays from the ranks in `incoming`, or None if there are none. The parts are valid only inside `read`.
 # Every rank must call it, even with nothing to send or receive.
 Deliver = Callable[[Outgoing, Incoming, DType, Reader], Array]
+# `swap(sends, receives)` sends the former, and fills the latter. Both hold contiguous arrays, by the rank of a peer.
+Swap = Callable[[dict[int, Array], dict[int, Array]], None]
 
 
 class Transport:
@@ -50,16 +53,41 @@ class Transport:
         return self._sum(dict(enumerate(split(x, axis, sizes))), x.dtype)
 
     def all_reduce(self, x: Array) -> Array:
+        return self._all_reduce(x, 1)
+
+    def average(self, x: Array) -> None:
+        """Replaces contiguous floats by their mean over the ranks."""
+        engine.write(x, self._all_reduce(x, len(self.ranks)))
+
+    def _all_reduce(self, x: Array, divisor: int) -> Array:
         if len(self.ranks) <= 2 or x.nbytes < SPLIT_FROM_BYTES:
-            return self._sum(dict.fromkeys(self.ranks, x), x.dtype)
+            return self._sum(dict.fromkeys(self.ranks, x), x.dtype, divisor)
         unit = CHUNK_BYTES // x.itemsize  # aligned shares get the faster kernels
         sizes = [unit * chunks for chunks in shares(x.size // unit, len(self.ranks))]
         sizes[-1] += x.size % unit
-        return self.all_gather(self.reduce_scatter(views.reshape(x, -1), 0, sizes), 0, sizes).reshape(x.shape)
+        own = self._sum(dict(enumerate(split(views.reshape(x, -1), 0, sizes))), x.dtype, divisor)
+        return self.all_gather(own, 0, sizes).reshape(x.shape)
 
-    def _sum(self, terms: Outgoing, dtype: DType) -> Array:
+    def _sum(self, terms: Outgoing, dtype: DType, divisor: int = 1) -> Array:
         incoming = dict.fromkeys(self.ranks, terms[self.rank].shape) if self.rank in terms else {}
-        return self.deliver(terms, incoming, dtype, sum_in_order)
+        return self.deliver(terms, incoming, dtype, partial(sum_in_order, divisor=divisor))
+
+
+def deliver_by_copies(
+    rank: int, device: int | None, swap: Swap, outgoing: Outgoing, incoming: Incoming, dtype: DType, read: Reader
+) -> Array:
+    """A `Deliver` for ranks that cannot read one another's arrays in place."""
+    # Host arrays are copied, because after a timeout the caller may change one that a late rank has yet to fetch.
+    distinct = {id(x): x for peer, x in outgoing.items() if peer != rank}
+    packed = {key: x.copy(order="C") if device is None else memory.contiguous(x) for key, x in distinct.items()}
+    sends = {peer: packed[id(x)] for peer, x in outgoing.items() if peer != rank}
+    receives = {peer: placement.empty(shape, dtype, device) for peer, shape in incoming.items() if peer != rank}
+    if device is None:
+        swap(sends, receives)
+    else:
+        graphs.outside(swap, sends, receives)
+    parts = [outgoing[rank] if peer == rank else receives[peer] for peer in incoming]
+    return read(*parts) if parts else None
 
 
 def shares(length: int, count: int) -> list[int]:

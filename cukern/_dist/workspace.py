@@ -5,6 +5,7 @@ kernels/dist/flags.cu has the protocol of the flags that guard it.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from cukern._base import DType
 from cukern._cuda import Grid, Kernel, ceil_div, peers, runtime
 from cukern._dispatch import Array, planned_with_late_numbers
 from cukern._dist.group import Group
+from cukern._dist.ledger import GroupError
 
 MAX_RANKS = 32
 FLAGS_BYTES = 1024
@@ -29,14 +31,21 @@ def _launch(step: str, result: Array, **fields: Any) -> None:
 class Workspace:
     """One rank's part. `reserve` and `exchange` are collective, and need the rank's GPU to be current."""
 
-    def __init__(self, group: Group, device: int) -> None:
-        self._group, self._device, self._timeout = group, device, group._timeout
+    def __init__(self, group: Group, device: int, unsupported_reason: str | None) -> None:
+        """`unsupported_reason` is why this rank's GPU can have no workspace, which then holds for all ranks."""
+        self._group, self._device, self._timeout = group, device, group._link.timeout
+        self._unsupported_reason = unsupported_reason
         self._memories: list[Any] = []  # of all ranks, as this GPU addresses them
         self.capacity = 0  # the bytes of each, after its flags
         self._refused_from, self._refusal = math.inf, ""
         self._epoch = 0
         self._last_use: Any = None
         self._lost: Any = None
+        group._link.gpu_checks.append(partial(self.check, wait=False))
+
+    def refusal(self, size: int) -> str | None:
+        """Why `reserve` is already known to fail."""
+        return self._refusal if size >= self._refused_from else None
 
     def reserve(self, size: int) -> str | None:
         """Makes room for `size` bytes on every rank, or says on every rank why it cannot."""
@@ -45,7 +54,7 @@ class Workspace:
         if size < self._refused_from:
             if not (refusal := self._grow(ceil_div(FLAGS_BYTES + size, peers.PAGE_BYTES) * peers.PAGE_BYTES)):
                 return None
-            self._refused_from, self._refusal = size, refusal
+            self._refused_from, self._refusal = min(size, self._refused_from), refusal
         return self._refusal
 
     def view(self, owner: int, offset: int, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Array:
@@ -61,21 +70,29 @@ class Workspace:
         self._step("await_free", result, self._epoch)
         write()
         self._step("publish", result, self._epoch)
-        # The hosts meet here so that every rank has queued `publish` before any queues the wait for it. Otherwise,
-        # streams that share a hardware queue could deadlock, and so could loading a kernel, which waits for the GPU.
-        marks = group._exchange(op, (self._device, runtime.mark(self._device) if group._is_local else None))
-        self._leave_gpu_to([mark for device, mark in marks if mark is not None and device == self._device])
+        if group._is_local:
+            # Threads meet here so that every rank has queued `publish` before any queues the wait for it. Otherwise
+            # streams that share a hardware queue could deadlock, and so could loading a kernel, which waits for all.
+            marks = group._exchange(op, (self._device, runtime.mark(self._device)))
+            self._leave_gpu_to([mark for device, mark in marks if device == self._device])
         self._step("await_ready", result, self._epoch)
         read()
         self._step("release", result, self._epoch)
         self._last_use = runtime.mark(self._device)
+        group._link.note_transfer()
 
     def check(self, *, wait: bool) -> None:
-        """Breaks the group if a wait has timed out on any rank's GPU. `wait` first lets the queued calls finish."""
+        """Raises if a wait has timed out on any rank's GPU. `wait` first lets the queued calls finish."""
         if wait and self._last_use is not None:
             self._last_use.synchronize()
         if self._lost is not None and (lost := int(self._lost[0])):
-            raise self._group._break(f"the GPU of rank {lost - 1} did not answer within {self._timeout:g} s")
+            reason = f"the GPU of rank {lost - 1} did not answer within {self._timeout:g} s"
+            raise GroupError(self._group._link.failure or reason)
+
+    def give_up(self) -> None:
+        """Ends the waits on this rank's GPU, as their timeout would. It is for a group that is broken."""
+        if self._lost is not None:
+            self._lost[0] = 1 + self._group.rank
 
     def close(self) -> None:
         if self._memories:  # in a broken group, a GEMM may still be writing to them
@@ -102,12 +119,12 @@ class Workspace:
     def _grow(self, size: int) -> str | None:
         group = self._group
         self.check(wait=True)
-        old = self._memories[group.rank : group.rank + 1]
-        self.close()
-        hosts = group._exchange(_GROWING, peers.host())
+        old, self._memories, self.capacity = self._memories[group.rank : group.rank + 1], [], 0
+        hosts, reasons = zip(*group._exchange(_GROWING, (peers.host(), self._unsupported_reason)), strict=True)
         old.clear()  # Only after that exchange has every rank finished with this memory and unmapped it.
-        if len(set(hosts)) > 1:
-            return "the ranks are on several hosts"
+        if refusal := "the ranks are on several hosts" if len(set(hosts)) > 1 else next(filter(None, reasons), None):
+            self._refused_from = 0
+            return refusal
 
         own, refusal = self._attempt("allocate its workspace", lambda: self._allocate(size))
         if refusal:
@@ -136,7 +153,7 @@ class Workspace:
 
     def _allocate(self, size: int) -> tuple[Any, Any]:
         """The memory, with its flags at 0, and what the other ranks need to reach it."""
-        self._lost = peers.host_word()
+        self._lost = peers.host_words(1)
         memory = peers.allocate(size)
         runtime.array_over(memory, (FLAGS_BYTES,), np.dtype(np.uint8), (1,)).fill(0)
         runtime.mark(self._device).synchronize()

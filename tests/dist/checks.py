@@ -1,6 +1,8 @@
 """What must hold for any group. Each function is one rank's part, and knows what the other ranks hold."""
 
+import dataclasses
 import functools
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -64,6 +66,43 @@ def lists(group, put):
     same(dist.all_reduce([1, 2], group), np.array([1, 2]) * group.size)
 
 
+@dataclasses.dataclass
+class Pair:
+    first: object
+    second: object
+
+
+def trees(group, put):
+    """The ranks' dicts have their keys in different orders, and each result has its own rank's."""
+
+    def tree(rank, put=np.asarray):
+        pair = Pair(put(small(rank, BF16, (3,))), (put(small(rank, F32, (2, 3))).T, None))
+        items = [("pair", pair), ("w", put(small(9 + rank, BF16, (5,)))), ("count", rank), ("list", [rank, 1])]
+        return dict(reversed(items) if rank % 2 else items)
+
+    def check(result, *terms):
+        assert isinstance(result["pair"], Pair)
+        assert result["pair"].second[1] is None
+        for pick in (
+            lambda x: x["pair"].first,
+            lambda x: x["pair"].second[0],
+            *map(itemgetter, ["w", "count", "list"]),
+        ):
+            same(pick(result), sum_of([np.asarray(pick(each)) for each in terms]))
+            assert type(pick(result)) is type(own["w"])
+            assert placement.address(pick(result)) % 16 == 0
+
+    own, last, everyones = tree(group.rank, put), group.size - 1, list(map(tree, range(group.size)))
+    check(total := dist.all_reduce(own, group), *everyones)
+    assert list(total) == list(own)
+    if (rooted := dist.reduce(own, group, root=last)) is not None:
+        check(rooted, *everyones)
+    assert (rooted is None) == (group.rank != last)
+    check(dist.broadcast(own, group, root=last), everyones[last])
+    check(dist.broadcast(own if group.rank == last else None, group, root=last), everyones[last])
+    assert dist.all_reduce({}, group) == dist.broadcast({}, group) == {}
+
+
 def tensor_parallel_mlp(group, put):
     """Columns then rows of the weights are shared out, and in the second half the tokens too."""
     x, up, down, dy = (normal(i, F64, shape) for i, shape in enumerate([(7, 5), (5, 11), (11, 5), (7, 5)]))
@@ -118,6 +157,8 @@ def bad_calls(group, put):
         (dist.all_reduce, {"x": [x, x]}, {"x": [x]}, ValueError, "disagree on the number of arrays"),
         (dist.all_reduce, {}, {"x": [x]}, ValueError, "disagree on the form of x"),
         (dist.reduce, {"x": [x, x]}, {"x": [x, turned]}, ValueError, r"disagree on the shape of x\[1\]"),
+        (dist.all_reduce, {"x": {"a": x}}, {"x": {"b": x}}, ValueError, r"name of array 0: rank 0 has x\['a'\]"),
+        (dist.all_reduce, {}, {"x": None}, TypeError, "x must be an array"),
         (dist.reduce, {}, {"root": 1}, ValueError, "disagree on the root"),
         (dist.replicate, {}, {"x": wider}, ValueError, "disagree on the shape"),
         (dist.all_gather, {}, {"x": wider}, ValueError, rf"shape: rank 0 has \(any, 4\), and rank {last} has \(any, 5"),

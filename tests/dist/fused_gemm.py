@@ -35,11 +35,9 @@ def _plain_shares(a, b, axis, shares):
 def make_fusing(device, monkeypatch):
     """The device, on which calls are now fused. Off Hopper another GEMM fills the slots; all else is the real thing."""
     if runtime.current_gpu().capability != (9, 0):
-        monkeypatch.setattr(
-            matmul, "hopper", SimpleNamespace(unsupported_reason=lambda *_: None, gemm_shares=_plain_shares)
-        )
+        takes_all = dict.fromkeys(["unsupported_reason", "unsupported_in_any_dtype"], lambda *_: None)
+        monkeypatch.setattr(matmul, "hopper", SimpleNamespace(**takes_all, gemm_shares=_plain_shares))
     if device.is_emulated:
         monkeypatch.setattr(peers, "PAGE_BYTES", 16)  # puts the guard right behind the last slot
         monkeypatch.setattr(peers, "allocate", lambda size: runtime.empty((size,), np.uint8).data)
-        monkeypatch.setattr(peers, "host_word", lambda: np.zeros(1, np.uint64))
     return device

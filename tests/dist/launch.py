@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from cukern._cuda import libraries, runtime
+
 ROOT = Path(__file__).parents[2]
 # Open MPI 4 and 5 otherwise refuse root and more ranks than cores. MPICH ignores these.
 OPEN_MPI = {
@@ -23,12 +25,13 @@ OPEN_MPI = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
-_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 # NCCL refuses two ranks on one GPU unless it takes them for two machines.
+_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_HOSTID": "rank"}
 _START = """
 import importlib, os, sys
 rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"]
-os.environ["NCCL_HOSTID"] = f"rank{rank}"
+if "NCCL_HOSTID" in os.environ:
+    os.environ["NCCL_HOSTID"] += rank
 folder, module, name, *arguments = sys.argv[1:]
 sys.stdout = open(f"{folder}/{rank}", "w", buffering=1)
 getattr(importlib.import_module(module), name)(*arguments)
@@ -47,13 +50,26 @@ def lack():
     return None if shutil.which("mpirun") else "mpirun is missing; install Open MPI or MPICH"
 
 
+def gpus():
+    try:
+        return len(runtime.gpus())
+    except libraries.CudaUnavailableError:
+        return 0
+
+
+def all_gpus():
+    """A size of group that takes in every GPU of the machine."""
+    return max(gpus(), 2)
+
+
 def mpirun(function, size, *arguments, timeout=60, check=True):
-    """Calls a module's `function` with string arguments in `size` processes, which may share a GPU.
+    """Calls a module's `function` with string arguments in `size` processes, which have a GPU each if there are enough.
 
     A job that outlasts `timeout` fails the test, as does one that ends with an error unless `check` is off.
     """
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**OPEN_MPI, **os.environ, **_LOOPBACK, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+    network = _LOOPBACK if gpus() < size else {}
+    environment = {**OPEN_MPI, **os.environ, **network, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "errors"), "w+") as errors:
         program = [sys.executable, "-c", _START, folder, function.__module__, function.__name__, *map(str, arguments)]
         command = ["mpirun", "-n", str(size), *program]

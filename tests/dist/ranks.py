@@ -1,4 +1,4 @@
-"""What the processes of test_mpi.py run. `place` is "numpy", "emulator" or "gpu"."""
+"""What the processes of the tests run. `place` is "numpy", "emulator" or "gpu"."""
 
 import os
 import signal
@@ -10,12 +10,17 @@ import numpy as np
 
 from cukern import dist
 from cukern._cuda import libraries
-from cukern._dist import mpi, nccl, transport
+from cukern._dist import communicator, mpi_link, transport
 
 _emulator = []  # stays active until the process exits
 
 
-def _start(place):
+def place_of(path):
+    """For the fixture `place` or `device`."""
+    return "numpy" if path.xp is np else "emulator" if path.is_emulated else "gpu"
+
+
+def start(place, timeout=40):
     """The group, and a function that puts a host array in its place."""
     if place == "numpy":
         sys.modules["cupy"] = None  # importing it would take longer than the test
@@ -24,7 +29,7 @@ def _start(place):
 
         _emulator.append(emulator.activate())
         _emulator[0].__enter__()
-    group = dist.init(timeout=40)
+    group = dist.init(timeout=timeout)
     return group, np.asarray if place == "numpy" else libraries.cupy().asarray
 
 
@@ -32,10 +37,10 @@ def everything(place):
     from tests.dist import checks
     from tests.helpers.support import BF16, DTYPES, F32, normal, small
 
-    group, put = _start(place)
+    group, put = start(place)
     if place == "gpu":
         libraries.cupy().cuda.Stream(non_blocking=True).use()
-    mpi.MESSAGE_BYTES, transport.SPLIT_FROM_BYTES = 2**16, 2**10
+    mpi_link.MESSAGE_BYTES, transport.SPLIT_FROM_BYTES = 2**16, 2**10
     # NCCL chooses the order of its sums, so its terms are ones whose sums are exact.
     values = normal if place == "numpy" else small
     layouts = [((), None), ((8, 4), 0), ((3, 8, 2), 1), ((5, 3), -1), ((1, 7), 0), ((0, 4), 1), ((2, 0), 1)]
@@ -48,6 +53,7 @@ def everything(place):
         checks.collectives(group, put(x.T.copy()).T if i % 2 else put(x), terms, i % group.size, axis)
     for check in (
         checks.lists,
+        checks.trees,
         checks.tensor_parallel_mlp,
         checks.gemm_shares,
         checks.sharded_loss,
@@ -61,11 +67,11 @@ def everything(place):
 
 def fault(place, kind, moment):
     """The last rank goes wrong, "before" an all-reduce or "inside" it, once the ranks have agreed on it."""
-    group, put = _start(place)
+    group, put = start(place)
     x = put(np.ones(2**16, np.float32))
     dist.all_reduce(x, group)
     if kind in ("is late", "is stuck", "dies"):
-        group._timeout = 0.5  # only now, since starting can take longer
+        group._link.timeout = 0.5  # only now, since starting can take longer
 
     def go_wrong():
         if kind == "raises":
@@ -79,7 +85,7 @@ def fault(place, kind, moment):
     if group.rank == group.size - 1 and moment == "before":
         go_wrong()
     elif group.rank == group.size - 1:
-        owner, name = (mpi.MpiGroup, "_deliver") if place == "numpy" else (nccl.Nccl, "_run")
+        owner, name = (mpi_link, "_pieces") if place == "numpy" else (communicator.Communicator, "enqueue")
         original = getattr(owner, name)
         setattr(owner, name, lambda *arguments: go_wrong() or original(*arguments))
     for _ in range(2):
@@ -89,4 +95,4 @@ def fault(place, kind, moment):
             print(error)
     print("the stream runs:", x.tolist() == [1] * x.size, flush=True)
     if kind == "is late":
-        group._timeout = 40
+        group._link.timeout = 40

@@ -1,5 +1,6 @@
 """Ranks that are threads: results against NumPy, gradients, and streams."""
 
+import collections
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from cukern import dist
 from cukern._base import call_log
 from cukern._dispatch import checks as argument_checks
 from cukern._dist import transport
-from tests.dist import checks
+from tests.dist import captured, checks, launch
 from tests.helpers.support import BF16, F16, F32, arrays, axes, dtypes, each, normal, put, same, shapes, share, small
 
 SIZES = [1, 2, 3, 4, 8]
@@ -33,7 +34,7 @@ def test_collectives_match_numpy_bit_for_bit(place, size, data, dtype, shape, in
 
 
 @each("size", [1, 3, 8])
-@each("check", [checks.lists, checks.tensor_parallel_mlp])
+@each("check", [checks.lists, checks.trees, checks.tensor_parallel_mlp])
 def test_lists_and_gradients(place, check, size):
     dist.run_local(lambda group: check(group, place.put), size)
 
@@ -46,10 +47,10 @@ def test_sums_of_16_bit_floats_round_once(place, dtype, large):
 
 
 @each("dtype", [BF16, F16, F32])
-def test_aligned_terms_are_summed_in_one_launch(device, dtype):
+def test_terms_that_are_aligned_alike_are_summed_in_one_launch(device, dtype):
     terms = [normal(rank, dtype, (5, 3, 272)) for rank in range(7)]
     placed = [device.put(x[::-1].copy())[::-1] if rank % 2 else device.put(x) for rank, x in enumerate(terms)]
-    for key in (np.s_[:], np.s_[1], np.s_[:, 1:], np.s_[2, :, 8:]):
+    for key in (np.s_[:], np.s_[1], np.s_[:, 1:], np.s_[2, :, 8:], np.s_[2, :, 3:-2], np.s_[0, 0, 5:7]):
         with call_log.recording() as calls, call_log.call("sum", 0):
             total = transport.sum_in_order(*(x[key] for x in placed))
         assert [launch.kernel for launch in calls[0].launches] == ["sum_terms"]
@@ -61,6 +62,28 @@ def test_a_list_takes_one_transfer_for_each_dtype():
     with mock.patch.object(transport, "sum_in_order", side_effect=transport.sum_in_order) as spy:
         dist.run_local(lambda group: dist.reduce(terms, group), 2)
     assert spy.call_count == 2
+
+
+def test_a_tree_that_cannot_be_pickled_needs_one_like_it_on_every_rank():
+    Local = collections.namedtuple("Local", "w")
+
+    def rank(group):
+        tree = Local(np.full(2, group.rank + 1))
+        with pytest.raises(TypeError, match="x is None on rank 1, but the root's tree cannot be pickled"):
+            dist.broadcast(None if group.rank else tree, group)
+        return dist.broadcast(tree, group).w.tolist()
+
+    assert dist.run_local(rank, 2) == [[1, 1]] * 2
+
+
+def test_lists_and_tuples_keep_the_results_of_the_first_release():
+    def rank(group):
+        same(dist.broadcast([np.ones(2), np.zeros(2)], group), [[1.0, 1.0], [0.0, 0.0]], np.float64)
+        total = dist.all_reduce((np.ones(1), [1, 2]), group)
+        assert type(total) is list
+        same(total[1], np.array([2, 4]))
+
+    dist.run_local(rank, 2)
 
 
 def test_gradients_pass_through_a_list_that_is_partly_constant(place):
@@ -220,14 +243,14 @@ def test_the_copy_between_gpus_on_one_gpu(cupy):
 
 
 @pytest.mark.gpu
-def test_a_capture_is_refused(cupy):
-    x = cupy.ones(4, F32)
+def test_threads_with_a_gpu_each(cupy):
+    if (size := launch.gpus()) < 2:
+        pytest.skip("it needs several GPUs")
+    terms = [small(rank, BF16, (1031, 1027)) for rank in range(size)]
 
     def rank(group):
-        stream = cupy.cuda.get_current_stream()
-        stream.begin_capture()
-        with pytest.raises(ValueError, match="a CUDA graph is being captured"):
-            dist.all_reduce(x, group)
-        stream.end_capture()
+        checks.collectives(group, cupy.asarray(terms[group.rank]), terms, 1, 0)
+        for check in (checks.trees, checks.tensor_parallel_mlp, checks.sharded_loss, *captured.CHECKS):
+            check(group, cupy.asarray)
 
-    dist.run_local(rank, 1)
+    dist.run_local(rank, size, range(size))

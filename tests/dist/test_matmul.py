@@ -57,6 +57,11 @@ def test_fused_with_empty_shares_many_ranks_and_many_tiles(fusing, size, m, n, a
     assert "fused" in check(fusing, operands(0, BF16, m, n, [200] * size), axis)[0]
 
 
+@each("axis", [0, 1])
+def test_a_rank_with_an_empty_operand_still_fills_its_slots(fusing, axis):
+    assert all("fused" in report for report in check(fusing, operands(0, BF16, 19, 21, [8, 0, 8]), axis))
+
+
 def test_a_wrong_region_and_one_ranks_lost_term_show_after_rounding():
     pairs = operands(0, BF16, 100, 90, [200] * 11)
     short = [*pairs[:-1], (without_last(pairs[-1][0]), pairs[-1][1])]
@@ -98,7 +103,6 @@ def test_gradients(request, place, path, axis):
     ("dtype", "ks", "reason"),
     [
         (F32, [8, 8], "the dtype is float32"),
-        (BF16, [8, 0, 8], "rank 1 has an empty operand"),
         (BF16, [8], "2 to 32 ranks"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Ranks that are processes: MPI for host arrays, and NCCL between two ranks that share a GPU, or its stand-in."""
+"""Ranks that are processes: MPI for host arrays, and NCCL, or its stand-in, for device arrays."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 from cukern import dist
 from cukern._dist import mpi
 from tests.dist import ranks
-from tests.dist.launch import OPEN_MPI, ROOT, mpirun
+from tests.dist.launch import OPEN_MPI, ROOT, all_gpus, mpirun
 
 LIMIT = 30  # seconds; less than the groups' timeout, so a test fails if ranks wait for that
 
@@ -23,8 +23,8 @@ def test_host_arrays(size):
 
 @pytest.mark.mpi
 def test_device_arrays(device):
-    job = mpirun(ranks.everything, 2, "emulator" if device.is_emulated else "gpu")
-    assert job.printed == [f"<rank {i} of 2>\nreleased\n" for i in range(2)]
+    job = mpirun(ranks.everything, size := all_gpus(), ranks.place_of(device), timeout=120)
+    assert job.printed == [f"<rank {i} of {size}>\nreleased\n" for i in range(size)]
 
 
 def assert_survived(printed, reason):
@@ -57,8 +57,7 @@ def test_faults_on_the_host(kind, moment, reason, job_fails):
     [("is stuck", "rank 1 did not answer"), pytest.param("raises", "rank 1 raised KeyError", marks=pytest.mark.gpu)],
 )
 def test_faults_inside_nccl_abort_it(device, kind, reason):
-    place = "emulator" if device.is_emulated else "gpu"
-    job = mpirun(ranks.fault, 2, place, kind, "inside", timeout=LIMIT, check=False)
+    job = mpirun(ranks.fault, 2, ranks.place_of(device), kind, "inside", timeout=LIMIT, check=False)
     assert job.status
     assert_survived(job.printed[0], reason)
 

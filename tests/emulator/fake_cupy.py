@@ -52,6 +52,7 @@ def _memset(address, value, size, stream):
 
 cuda = SimpleNamespace(
     alloc=lambda size: fake_memory.get_allocator()(size),
+    alloc_pinned_memory=bytearray,
     Event=lambda **_: SimpleNamespace(record=lambda: None, synchronize=lambda: None),
     PinnedMemory=fake_memory.PinnedMemory,
     runtime=SimpleNamespace(

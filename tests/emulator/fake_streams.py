@@ -127,6 +127,11 @@ class Driver:
 
     cuGraphExecDestroy = cuGraphDestroy
 
+    def cuStreamWriteValue64(self, stream, address, value, flags):
+        assert stream not in _captures
+        ctypes.c_uint64.from_address(address).value = value
+        return (_SUCCESS,)
+
     def cuMemcpyDtoDAsync(self, target, source, size, stream):
         def copy(_):
             native.borrow(target, size, "a copy's target")[:] = native.borrow(source, size, "a copy's source")

@@ -6,7 +6,7 @@
 //   the GEMM      writes this rank's slot at every owner
 //   publish       sets ready[rank] = e at every owner
 //   await_ready   waits until ready[r] >= e for every source r
-//   sum_slots     adds this rank's slots into its result
+//   sum_terms     adds this rank's slots into its result
 //   release       sets released[rank] = e at every source
 //
 // Each step in this file is a launch of one warp, with a lane for each rank. Epochs only rise, so no flag is
@@ -30,8 +30,8 @@ struct Params {
   Flags* flags[MAX_RANKS];
   int rank, size;
   u64 epoch, timeout_nanoseconds;
+  u64* lost_on_host;  // a copy of `lost` for the host, which also sets it when it learns of a lost rank first
   // Only `release` uses the rest.
-  u64* lost_on_host;
   u16* result;
   i64 result_size;
 };
@@ -42,7 +42,11 @@ CK_DEVICE void await(const Params& params, const u64* flags, u64 epoch) {
   if (peer >= params.size) return;
   const u64 start = ptx::nanoseconds();
   while (ptx::acquire(flags + peer) < epoch && !ptx::acquire(&params.flags[params.rank]->lost)) {
-    if (i64(ptx::nanoseconds() - start) > i64(params.timeout_nanoseconds)) {
+    const i64 waited = ptx::nanoseconds() - start;
+    // Host memory is slow to read, so a short wait leaves it alone.
+    constexpr i64 SHORT_NANOSECONDS = 1'000'000;
+    if (waited > i64(params.timeout_nanoseconds) ||
+        (waited > SHORT_NANOSECONDS && ptx::acquire(params.lost_on_host))) {
       for (int rank = 0; rank < params.size; ++rank) ptx::release(&params.flags[rank]->lost, 1 + peer);
     }
   }

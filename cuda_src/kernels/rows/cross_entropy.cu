@@ -21,7 +21,6 @@ struct Params {
   Arrays arrays;
   Layout layout;
   Problem problem;
-  i64 first_class;     // the class of column 0; the forward pass gets no columns past the last class
   Summary* summaries;  // where a shard's forward pass writes, and null otherwise
   const Real* scales;  // the gradients of the rows' losses
   i64 scale_stride;    // in elements
@@ -29,7 +28,7 @@ struct Params {
 
 // Reduces the row. Every thread of the team must call this, and gets the result.
 CK_DEVICE Totals totals_of(const Problem& problem, Row<1>& row, const Target& target) {
-  const Real smoothing = problem.smoothing, share = 1 / Real(problem.classes);
+  const Real smoothing = problem.smoothing, share = 1 / Real(problem.classes());
   Totals totals;
   if (target.valid) {
     row.read([&](auto, const auto& x) {
@@ -52,8 +51,8 @@ CK_DEVICE Real scale_of(const Params& params, const Row<1>& row) {
 CK_DEVICE auto gradient_pass(const Params& params, const Target& target, Real scale, Real top, Real sum) {
   const Problem& problem = params.problem;
   const Real smoothing = problem.smoothing, factor = scale / sum;
-  const Real spread = scale * smoothing / Real(problem.classes), peak = scale * (1 - smoothing);
-  const u64 target_column = u64(target.index) - params.first_class;
+  const Real spread = scale * smoothing / Real(problem.classes()), peak = scale * (1 - smoothing);
+  const u64 target_column = u64(target.index) - problem.first_class();
   return [=](i64 column, const auto& x) {
     auto gradient = map(x, [&](int i) { return fma(Math<Element>::exp(x[i] - top), factor, -spread); });
     if (const u64 position = target_column - column; position < x.size) {
@@ -70,7 +69,7 @@ CK_DEVICE auto zeros_pass() {
 CK_DEVICE void forward(const Params& params, Row<1>& row) {
   const Problem& problem = params.problem;
   const Target target(problem, row.team.index);
-  const u64 position = u64(target.index) - params.first_class;
+  const u64 position = u64(target.index) - problem.first_class();
   const Real chosen = target.valid && position < params.layout.width ? row.at(position) : 0;
   const Totals totals = totals_of(problem, row, target);
   if (!row.is_leader()) return;
@@ -89,7 +88,7 @@ CK_DEVICE void backward(const Params& params, Row<1>& row) {
   const auto pass =
       gradient_pass(params, target, scale_of(params, row), mine[2 * problem.rows], mine[3 * problem.rows]);
   if (target.ignored) return row.write(zeros_pass());
-  const i64 first_padding = problem.classes - params.first_class;
+  const i64 first_padding = problem.classes() - problem.first_class();
   row.write([&](i64 column, const auto& x) {
     auto gradient = pass(column, x);
     if (column + x.size > first_padding) {
@@ -119,7 +118,11 @@ CK_DEVICE void in_place(const Params& params, Row<1>& row) {
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     cross_entropy_rows(const __grid_constant__ Params params) {
   pdl_if_small_grid();
-  Row<CK_INPUTS> row(params.layout, params.arrays, /*waits=*/false);  // only in_place is staged
+  // A shard's forward pass leaves out its padding.
+  const i64 classes_left = params.problem.classes() - params.problem.first_class();
+  const i64 width =
+      params.summaries ? max(min(params.layout.width, classes_left), i64(0)) : params.layout.width;
+  Row<CK_INPUTS> row(params.layout, width, params.arrays, /*waits=*/false);  // only in_place is staged
   CK_OP(params, row);
   row.team.leave();
 }

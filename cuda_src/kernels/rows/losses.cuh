@@ -10,8 +10,14 @@ struct Problem {
   // The forward pass writes this (4, rows) array: each row's loss; 1 if the row counts towards the mean and
   // 0 if it is ignored; its largest logit m; and sum(exp(x - m)).
   Wide<CK_ELEMENT>* statistics;
-  i64 rows, classes, ignore_index;
+  i64 rows, most_classes, ignore_index;
   double smoothing;
+  // These are null unless the logits are a shard. They lie on the GPU so that no host need wait for another.
+  const i64* first_column;  // the class of this shard's column 0
+  const i64* all_columns;   // of all shards together; those from `most_classes` on are padding
+
+  CK_DEVICE i64 first_class() const { return first_column ? *first_column : 0; }
+  CK_DEVICE i64 classes() const { return all_columns ? min(*all_columns, most_classes) : most_classes; }
 };
 
 struct Target {
@@ -22,7 +28,7 @@ struct Target {
       : index(row < problem.rows ? problem.targets[row] : 0),
         ignored(row >= problem.rows ||
                 (index == problem.ignore_index && (index >= 0 || problem.targets.is_signed))),
-        valid(!ignored && 0 <= index && index < problem.classes) {}
+        valid(!ignored && 0 <= index && index < problem.classes()) {}
 };
 
 // Running totals over a subset of a row's classes.

@@ -59,12 +59,16 @@ class Row {
   // An op that wants to overlap other loads with the staging passes `waits` as false. It must then call
   // wait() before its first pass.
   CK_DEVICE Row(const Layout& layout, const Arrays& arrays, bool waits = true)
+      : Row(layout, layout.width, arrays, waits) {}
+
+  // Takes only the row's first `columns`.
+  CK_DEVICE Row(const Layout& layout, i64 columns, const Arrays& arrays, bool waits)
       : team(layout.team, ptx::dynamic_shared()), exists(team.index < layout.rows) {
     const auto offsets = layout.axes.offsets(team.index);
     unrolled<INPUTS>(
         [&](int k) { inputs_[k] = reinterpret_cast<const Element*>(arrays.inputs[k] + offsets[k]); });
     result_ = arrays.result + team.index * layout.width;
-    const Index width = exists ? layout.width : 0;
+    const Index width = exists ? columns : 0;
     head_ = min(width,
                 Index(-misalignment(arrays.result ? result_ : inputs_[0]) % sizeof(Chunk) / sizeof(Element)));
     vectors_ = (width - head_) / N;

@@ -30,8 +30,10 @@ class Options(NamedTuple):
     ignore_index: int
     smoothing: float
     reduction: str
-    classes: int
-    first_class: int = 0  # the class of the logits' first column; columns past the last class are padding
+    classes: int  # for a shard, the most that there may be; later columns are padding
+    # For a shard, two int64 arrays of shape () beside it: the class of its first column, and the columns of all shards.
+    first_column: Array = None
+    all_columns: Array = None
 
 
 @planned
@@ -116,21 +118,25 @@ def gradient(
     return lambda dy: (_backward(placement.location(dy), dy, count, logits, targets, statistics, options), *others)
 
 
-def _without_padding(logits: Array, options: Options) -> Array:
-    return logits[..., : max(options.classes - options.first_class, 0)]
+def _span(options: Options) -> tuple[int, int]:
+    """On the host: the class of the logits' first column, and the number of classes."""
+    if options.all_columns is None:
+        return 0, options.classes
+    return int(options.first_column), min(int(options.all_columns), options.classes)
 
 
-def _one_hot(logits: Array, targets: Array, options: Options) -> tuple[Array, Array]:
+def _one_hot(logits: Array, targets: Array, first_class: int) -> tuple[Array, Array]:
     """Returns the logits as a matrix in the compute dtype, and a mask of each row's target."""
     x = logits.astype(compute_dtype(logits.dtype), copy=False).reshape(len(targets), logits.shape[-1])
-    return x, options.first_class + np.arange(x.shape[1]) == targets[:, None]
+    return x, first_class + np.arange(x.shape[1]) == targets[:, None]
 
 
 def _numpy_summaries(logits: Array, targets: Array, options: Options) -> Array:
-    x, is_target = _one_hot(_without_padding(logits, options), targets, options)
+    first_class, classes = _span(options)
+    x, is_target = _one_hot(logits[..., : max(classes - first_class, 0)], targets, first_class)
     top = x.max(-1, keepdims=True, initial=np.finfo(x.dtype).min)  # finite, so that a shard of -inf sums to 0
-    seen = np.full_like(top, x.shape[1] / max(options.classes, 1))
-    gap = row_sum((top - x) / options.classes) if options.smoothing else np.zeros_like(top)
+    seen = np.full_like(top, x.shape[1] / max(classes, 1))
+    gap = row_sum((top - x) / classes) if options.smoothing else np.zeros_like(top)
     return np.concatenate([top, row_sum(np.exp(x - top)), seen, gap, row_sum(np.where(is_target, x, 0))], -1)
 
 
@@ -138,7 +144,7 @@ def _numpy_merge(summaries: Array, targets: Array, options: Options) -> Array:
     tops, sums, seen, gaps, chosen = np.moveaxis(summaries, -1, 0)
     top, counts = tops.max(0), targets != options.ignore_index
     total = (sums * np.exp(tops - top)).sum(0)
-    total = np.where((targets >= 0) & (targets < options.classes) & (total != 0), total, np.nan)
+    total = np.where((targets >= 0) & (targets < _span(options)[1]) & (total != 0), total, np.nan)
     loss = np.log(total)
     if options.smoothing < 1:
         loss += (1 - options.smoothing) * (top - chosen.sum(0))
@@ -148,10 +154,11 @@ def _numpy_merge(summaries: Array, targets: Array, options: Options) -> Array:
 
 
 def _numpy_backward(logits: Array, targets: Array, statistics: Array, scales: Array, options: Options) -> Array:
-    (x, is_target), (_, counts, top, total) = _one_hot(logits, targets, options), statistics[..., None]
-    gradient = np.exp(x - top) / total - options.smoothing / max(options.classes, 1)
+    first_class, classes = _span(options)
+    (x, is_target), (_, counts, top, total) = _one_hot(logits, targets, first_class), statistics[..., None]
+    gradient = np.exp(x - top) / total - options.smoothing / max(classes, 1)
     gradient[is_target] -= 1 - options.smoothing
-    matters = (counts != 0) & (options.first_class + np.arange(x.shape[1]) < options.classes)
+    matters = (counts != 0) & (first_class + np.arange(x.shape[1]) < classes)
     return np.where(matters, gradient * scales[:, None], 0).astype(logits.dtype).reshape(logits.shape)
 
 
@@ -169,8 +176,8 @@ def _numpy_total(statistics: Array, is_mean: bool) -> tuple[Array, Array | None]
 
 def _problem(targets: Array, statistics: Array | None, options: Options) -> dict[str, Any]:
     """The struct Problem of kernels/rows/losses.cuh."""
-    numbers = {name: getattr(options, name) for name in ("classes", "ignore_index", "smoothing")}
-    return {"targets": targets, "statistics": statistics, "rows": len(targets), **numbers}
+    same = {name: getattr(options, name) for name in ("ignore_index", "smoothing", "first_column", "all_columns")}
+    return {"targets": targets, "statistics": statistics, "rows": len(targets), "most_classes": options.classes, **same}
 
 
 def _launch(
@@ -182,7 +189,6 @@ def _launch(
         [logits],
         writes=op == "backward",
         problem=_problem(targets, statistics, options),
-        first_class=options.first_class,
         summaries=summaries,
         scales=scales,
         scale_stride=0 if scales is None or len(scales) == 1 else scales.strides[0] // scales.itemsize,
@@ -191,7 +197,7 @@ def _launch(
 
 def _cuda_summaries(logits: Array, targets: Array, options: Options) -> Array:
     summaries = runtime.empty((len(targets), _SUMMARY_SIZE), compute_dtype(logits.dtype))
-    _launch("forward", _without_padding(logits, options), targets, None, None, options, summaries)
+    _launch("forward", logits, targets, None, None, options, summaries)
     return summaries
 
 

@@ -20,8 +20,6 @@ _R = TypeVar("_R")
 
 MAX_GRAPHS = 32  # for each function and GPU
 LARGE_BYTES = 64 * 2**20  # an argument of this size is taken to stay where it is, until it is seen to move
-# A recording holds the arrays that its function can reach, which may be temporaries of another thread's recording.
-_one_recording = threading.RLock()
 
 _KEEPS_ARRAYS = (
     "f keeps an array that it made, so ck.capture records it anew at every call; "
@@ -57,7 +55,7 @@ def capture(f: Callable[_P, _R]) -> Callable[_P, _R]:
     """
     if not callable(f):
         raise TypeError(f"f must be a function, got a {type(f).__name__}")
-    caches: dict[int, _Cache] = {}
+    shared = _Caches()
 
     @functools.wraps(f, updated=())
     def captured(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -66,6 +64,8 @@ def capture(f: Callable[_P, _R]) -> Callable[_P, _R]:
         if device is None:
             return f(*args, **kwargs)
         arguments.check_is_hashable()
+        own = graphs.own_recordings.get()
+        caches = (shared if own is None else own.setdefault(shared, _Caches())).by_device
         cache = caches.get(device) or caches.setdefault(device, _Cache(f, device))
         with cache.lock, runtime.on_device(device):
             if arguments.arrays or arguments.signature not in cache.on_host:
@@ -94,6 +94,13 @@ def _current_device() -> int | None:
         return runtime.current_gpu().index if runtime.array_type() else None
     except libraries.CudaUnavailableError:
         return None
+
+
+class _Caches:
+    """A function's recordings. Unlike a dict, it can be a weak key, under which a thread keeps its own."""
+
+    def __init__(self) -> None:
+        self.by_device: dict[int, _Cache] = {}
 
 
 class _Cache:
@@ -132,7 +139,7 @@ class _Cache:
         fixed = self._fixed(arguments)
         pool, self._pool = self._pool or Pool(), None  # after a failure, its traceback may hold blocks
         while True:
-            with _one_recording:
+            with graphs.one_recording:
                 replay = Replay(self._f, arguments, fixed, graphs.Graph(self._device, pool))
             if not (shared := replay.shared(arguments.arrays)):
                 break
@@ -151,7 +158,7 @@ class _Cache:
         if serves_once:
             if self._served_once:
                 warnings.warn(_KEEPS_ARRAYS if replay.keeps_arrays else _UNKNOWN_MEMORY, RuntimeWarning, stacklevel=4)
-        elif replay.is_empty and not arguments.arrays:
+        elif replay.graph.is_empty and not arguments.arrays:
             if len(self.on_host) >= MAX_GRAPHS:
                 self.on_host.clear()
             if not replay.graph.before_launch:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cukern._base import Tree, trees
 from cukern._cuda import dlpack, graphs, runtime
-from cukern._dispatch import Array, placement
+from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._transforms.capture import staging
 from cukern._transforms.capture.arguments import Arguments
@@ -39,7 +39,7 @@ class Replay:
         closure = Closure(f, arguments.trees)
         graph.use(arrays[i] for i in fixed)
         nodes = graph.record(lambda: self._trace(f, arguments))
-        self.is_empty, self.draws = not nodes, closure.has_drawn(nodes)
+        self.draws = closure.has_drawn(nodes)
         self._reached, self.uses_unknown_memory = closure.keep_arrays(graph, nodes)
         # A dataclass's other arrays, such as a list of past losses, may change without a new recording.
         returned = Ranges(extent(x) for x in trees.values(self._result) if runtime.is_device_array(x))
@@ -66,7 +66,7 @@ class Replay:
                 given[i] = dlpack.read_only(x) if i in self._read_only else x
                 if x.size:
                     owners[x.data.mem.ptr] = i
-        self._stand_ins = {i: self._unowned(given[i]) for i in self._staged if given[i].size}
+        self._stand_ins = {i: self.graph.unowned(given[i]) for i in self._staged if given[i].size}
         result = arguments.call(f, given)
 
         made, blocks = defaultdict(list), self.graph.pool.in_use() - set(owners)
@@ -87,10 +87,6 @@ class Replay:
             return _Result(False, numbers[block], Layout.of(x, self._spans[numbers[block]][0])) if block in made else x
 
         self._result = trees.map_values(describe, result)
-
-    def _unowned(self, x: Array) -> Array:
-        low, high = placement.allocation(x)
-        return Layout.of(x, low).over(runtime.foreign_memory(None, self.graph.device, low, high - low))
 
     def moved(self, arrays: Sequence[Array]) -> set[int]:
         """The arguments that are no longer where the graph expects them."""

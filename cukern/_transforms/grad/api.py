@@ -46,29 +46,43 @@ def value_and_grad(
     >>> ck.value_and_grad(lambda p, x: ck.sum(p["w"] * x))({"w": np.ones(2)}, np.array([3.0, 4.0]))
     (array(7.), {'w': array([3., 4.])})
     """
-    chosen, has_aux = checks.integers("argnums", argnums), checks.flag("has_aux", has_aux)
-    gives_tuple = np.ndim(argnums)
+    objective = Objective(f, argnums, has_aux)
 
     @functools.wraps(f)
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
-        positions = [i % len(args) for i in chosen if -len(args) <= i < len(args)]
-        if len(set(positions)) < len(chosen):
+        recording, value, seeds = objective.run(args, kwargs)
+        return value, objective.as_result(recording.pull(seeds, consuming(recording.nodes)))
+
+    return both
+
+
+class Objective:
+    """A function that gives a float of shape (), and the choice of arguments to differentiate it by."""
+
+    def __init__(self, f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool) -> None:
+        self._chosen, self._has_aux = checks.integers("argnums", argnums), checks.flag("has_aux", has_aux)
+        self._f, self._argnums, self._gives_tuple = f, argnums, bool(np.ndim(argnums))
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Recording", Any, list[tuple[Node, Array]]]:
+        """The forward pass. Returns its recording, the function's result, and what the backward pass starts from."""
+        positions = [i % len(args) for i in self._chosen if -len(args) <= i < len(args)]
+        if len(set(positions)) < len(self._chosen):
             raise ValueError(
-                f"argnums is {argnums}; it must name different ones of the {len(args)} positional arguments"
+                f"argnums is {self._argnums}; it must name different ones of the {len(args)} positional arguments"
             )
-        recording = _Recording(f, args, kwargs, positions)
+        recording = Recording(self._f, args, kwargs, positions)
         result = recording.result
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"with has_aux, f must return a pair of a result and aux, got {_described(result)}")
         value = recording.untraced(result)
-        loss = result[0] if has_aux else result
+        loss = result[0] if self._has_aux else result
         if not isinstance(loss, float) and not (getattr(loss, "shape", None) == () and float_name(loss.dtype)):
             raise TypeError(f"f must return a float of shape (), got {_described(loss)}; reduce it, or use ck.vjp")
         seeds = [(loss.node, memory.full((), 1, loss.dtype, placement.location(loss)))] if recording.owns(loss) else []
-        gradients = recording.pull(seeds, _consuming(recording.nodes))
-        return value, gradients if gives_tuple else gradients[0]
+        return recording, value, seeds
 
-    return both
+    def as_result(self, gradients: tuple[Tree, ...]) -> Tree:
+        return gradients if self._gives_tuple else gradients[0]
 
 
 def vjp(f: Callable[..., Any], *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, ...]]]:
@@ -80,7 +94,7 @@ def vjp(f: Callable[..., Any], *args: Tree) -> tuple[Tree, Callable[[Tree], tupl
     >>> pullback(np.ones(2))
     (array([10., 10.]), array(3.))
     """
-    recording = _Recording(f, args, {}, range(len(args)))
+    recording = Recording(f, args, {}, range(len(args)))
     value, paths = recording.untraced(recording.result), trees.paths(recording.result)
     outputs = dict(zip(paths.values(), trees.values(recording.result), strict=True))
     for path, x in outputs.items():
@@ -111,7 +125,7 @@ def stop_gradient(x: Tree) -> Tree:
     return trees.map_values(lambda leaf: symbolic.call(untraced, (leaf,), {}), x)
 
 
-class _Recording:
+class Recording:
     """One call of a function, with the arguments at some positions traced."""
 
     def __init__(
@@ -120,7 +134,8 @@ class _Recording:
         self.tape = Tape()
         self.nodes, self._args = self.tape.nodes, args
         traced = {i: trees.map_checked(self._trace, args[i], f"args[{i}]") for i in positions}
-        self._inputs, self._args = tuple(traced.values()), ()
+        self.inputs, self._args = tuple(traced.values()), ()
+        self.names = tuple(f"args[{i}]" for i in traced)  # of the inputs
         token = current_tape.set(self.tape)
         try:
             self.result = f(*(traced.get(i, x) for i, x in enumerate(args)), **kwargs)
@@ -158,14 +173,14 @@ class _Recording:
 
     def pull(self, seeds: Sequence[tuple[Node, Array]], nodes: Iterator[Node]) -> tuple[Tree, ...]:
         self.tape.agreements = []
-        arrays = backward.pull(nodes, seeds, trees.values(self._inputs))
+        arrays = backward.pull(nodes, seeds, trees.values(self.inputs))
         digests.enforce(self.tape.agreements, arrays)
         gradients = iter(arrays)
-        result: tuple[Tree, ...] = trees.map_values(lambda _: next(gradients), self._inputs)
+        result: tuple[Tree, ...] = trees.map_values(lambda _: next(gradients), self.inputs)
         return result
 
 
-def _consuming(nodes: list[Node]) -> Iterator[Node]:
+def consuming(nodes: list[Node]) -> Iterator[Node]:
     """The nodes from last to first. Each then lets go of what it saved, so memory falls on the way back."""
     while nodes:
         node = nodes.pop()

@@ -16,19 +16,18 @@ from cukern._ops.reduce.primitive import sum_to
 
 def pull(nodes: Iterable[Node], seeds: Sequence[tuple[Node, Array]], inputs: Sequence[Traced]) -> list[Array]:
     """The gradient of each input. `nodes` runs from the latest to the earliest."""
-    sums = Sums()
-    for node, seed in seeds:
-        sums.add(node, seed)
-    for node in nodes:
-        if node.pullback and node in sums.totals:
-            _pull_through(node, sums)
-    gradients = [
-        sums.take(x.node) if x.node in sums.totals else memory.full(x.shape, 0, x.dtype, placement.location(x))
-        for x in inputs
-    ]
+    sums = Sums(seeds)
+    walk(nodes, sums)
+    gradients = list(map(sums.gradient_of, inputs))
     # Users write to gradients, so each must have memory of its own.
     shared = {later - len(seeds) for _, later in placement.overlaps([*(seed for _, seed in seeds), *gradients])}
     return [x if i not in shared and _is_dense(x) else memory.copy(x) for i, x in enumerate(gradients)]
+
+
+def walk(nodes: Iterable[Node], sums: "Sums") -> None:
+    for node in nodes:
+        if node.pullback and node in sums.totals:
+            _pull_through(node, sums)
 
 
 def _pull_through(node: Node, sums: "Sums") -> None:
@@ -58,11 +57,17 @@ class _Run(NamedTuple):
 class Sums:
     """Each node's gradient so far. A total may share memory with another; only an owned one is added to in place."""
 
-    def __init__(self) -> None:
+    def __init__(self, seeds: Iterable[tuple[Node, Array]]) -> None:
         self.totals: dict[Node, Array] = {}
         self._owned: set[Node] = set()
         # For a total made of adjacent slices so far, the range that they cover. The rest is uninitialised.
         self._written: dict[Node, _Run] = {}
+        for node, seed in seeds:
+            self.add(node, seed)
+
+    def gradient_of(self, x: Traced) -> Array:
+        """For an input all of whose uses have been walked. It may share memory with another's."""
+        return self.take(x.node) if x.node in self.totals else memory.full(x.shape, 0, x.dtype, placement.location(x))
 
     def add(self, node: Node, term: Any) -> None:
         if isinstance(term, Summed):

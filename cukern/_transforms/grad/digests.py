@@ -36,11 +36,16 @@ def agreement(first: Array, second: Array) -> Array:
     return reductions.min(engine.apply("equal", first, second))
 
 
-def enforce(agreements: Sequence[Array], gradients: Sequence[Array]) -> None:
-    """Raises if one is false. As with other bad values on a GPU that cannot be read back, the result is then NaN."""
+def enforce(agreements: Sequence[Array], gradients: Sequence[Array]) -> list[Array]:
+    """Raises if one is false. As with other bad values on a GPU that cannot be read back, the result is then NaN.
+
+    Returns agreements that stand for these in a later call, one for each device.
+    """
+    combined = []
     for device in set(map(placement.location, agreements)):
         flags = [flag for flag in agreements if placement.location(flag) == device]
         all_agree = functools.reduce(functools.partial(engine.apply, "logical_and"), flags)
+        combined.append(all_agree)
         if device is None or checks.can_read_back(device):
             if not placement.asnumpy(all_agree):
                 raise RuntimeError(DIFFERENT_RUNS.format("gave other values in its second run"))
@@ -48,3 +53,4 @@ def enforce(agreements: Sequence[Array], gradients: Sequence[Array]) -> None:
         for x in gradients:
             if placement.location(x) == device:
                 engine.apply("where", all_agree, x, np.nan, out=x)
+    return combined
