@@ -72,7 +72,7 @@ def kernel_intervals(call: Callable[[], Any], group: Group) -> tuple[list[Interv
     """In milliseconds: those of the step's own kernels, and those of NCCL's."""
     import torch
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profiler:
         group._exchange("the start", None)
         call()
         group.synchronize()

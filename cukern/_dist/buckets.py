@@ -38,7 +38,7 @@ class Averager:
 
     def __exit__(self, *_: object) -> None:
         if self._device is not None:
-            graphs.outside(_join, self._device, self._buckets)
+            graphs.outside(_join, self._device)
 
     def start(self, bucket: Array) -> None:
         """Replaces contiguous floats by their mean."""
@@ -62,7 +62,7 @@ def _fork(group: Group, device: int, bucket: Array) -> None:
         group._transport(device).average(bucket)
 
 
-def _join(device: int, _buckets: list[Array]) -> None:
+def _join(device: int) -> None:
     with _second_stream(device, runtime.current_stream()):
         averaged = runtime.mark(device)
     runtime.wait_for([averaged])

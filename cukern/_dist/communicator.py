@@ -5,6 +5,7 @@ abort never meets a thread inside NCCL.
 """
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from cukern._dist.link import Progress
 from cukern._dist.mpi_link import MpiLink, give_way, unfinished
 
 _SUCCESS, _IN_PROGRESS = 0, 7  # of ncclResult_t
-_QUICK_POLLS = 200  # enough for a launch; what takes longer is waiting for another rank
+_LAUNCH_SECONDS = 0.002  # a call that takes longer is waiting for another rank
 
 
 class Communicator:
@@ -45,9 +46,8 @@ class Communicator:
             try:
                 calls(self._handle, runtime.portable_stream())
                 # A thread of NCCL's launches the kernel, and nothing else may go on the stream until it has.
-                for _ in range(_QUICK_POLLS):
-                    if (status := nccl.comm_get_async_error(self._handle)) != _IN_PROGRESS:
-                        break
+                end = time.monotonic() + _LAUNCH_SECONDS
+                while (status := nccl.comm_get_async_error(self._handle)) == _IN_PROGRESS and time.monotonic() < end:
                     give_way()  # mpirun may have bound both threads to one core
             except nccl.NCCLError as error:
                 raise self._failure(error) from error
@@ -57,12 +57,11 @@ class Communicator:
             except BaseException:
                 unfinished.append(arrays)
                 raise
-        self._link.note_transfer()
 
     def _await_success(self) -> None:
         """NCCL connects two ranks at the first call that needs it, and that takes both."""
         link = self._link
-        goal = Progress(calls=link.ledger.stated - len(link.ledger.early), transfers=link.queued_transfers + 1)
+        goal = Progress(calls=link.ledger.stated - len(link.ledger.early), transfers=link.queued_transfers)
         link.wait(goal, lambda: (link.ledger.missing() or link.peers or [link.rank]) if self._is_busy() else ())
 
     def _is_busy(self) -> bool:

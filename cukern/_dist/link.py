@@ -18,9 +18,12 @@ class Progress(NamedTuple):
     transfers: int = 0  # between the GPUs of processes
 
 
-class _Report(NamedTuple):
+class _Statements(NamedTuple):
     statements: list[Statement]
-    finished_transfers: int
+
+
+class _Finished(NamedTuple):
+    transfers: int
 
 
 class _Value(NamedTuple):
@@ -86,28 +89,34 @@ class Link(ABC):
     def _count_finished_transfers(self) -> int:
         return 0
 
-    def note_transfer(self) -> None:  # noqa: B027
-        """Call it after queuing work on the current stream that waits for other ranks' GPUs."""
+    def transfer(self, enqueue: Callable[..., None], *args: Any) -> None:
+        """`enqueue(*args)` puts work on the current stream that waits for other ranks' GPUs."""
+        enqueue(*args)
 
     def poll(self) -> None:
         """Sends what is new, and takes in and compares what has arrived."""
         with self._lock:
             if self.failure:
                 raise GroupError(self.failure)
-            self._send_report()
+            self._send_statements()
             for peer, message in self._receive():
-                if isinstance(message, _Report):
+                if isinstance(message, _Statements):
                     self.ledger.receive(peer, message.statements)
-                    self._finished_transfers[peer] = message.finished_transfers
+                elif isinstance(message, _Finished):
+                    self._finished_transfers[peer] = message.transfers
                 elif isinstance(message, _Value):
                     self._values[peer].append(message)
                 else:
                     self._notices.append(message)
             try:
-                self.ledger.compare()
+                self.ledger.compare()  # first, since a disagreement says more than the failed transfer that it causes
+                finished = self._count_finished_transfers()
             except GroupError as error:
                 self.fail(str(error))  # under the lock, so that no other thread compares the calls after this one
                 raise
+            if finished > self._finished_transfers[self.rank]:
+                self._finished_transfers[self.rank] = finished
+                self._send(_Finished(finished))
 
     def wait(self, goal: Progress, awaited: Callable[[], Sequence[int]]) -> None:
         """Polls until no rank is awaited. Any error breaks the group."""
@@ -144,7 +153,7 @@ class Link(ABC):
         self.require_unbroken()
         try:
             with self._lock:
-                self._send_report()  # first, so that the others compare the calls before they use the value
+                self._send_statements()  # first, so that the others compare the calls before they use the value
                 self._send(_Value(op, value))
             self.step(lambda: [peer for peer, values in self._values.items() if not values])
             messages = [self._values[peer].popleft() for peer in self.peers]
@@ -155,11 +164,9 @@ class Link(ABC):
             raise
         return [message.value for message in messages]
 
-    def _send_report(self) -> None:
-        statements, finished = self.ledger.take_unsent(), self._count_finished_transfers()
-        if statements or finished > self._finished_transfers[self.rank]:
-            self._finished_transfers[self.rank] = finished
-            self._send(_Report(statements, finished))
+    def _send_statements(self) -> None:
+        if statements := self.ledger.take_unsent():
+            self._send(_Statements(statements))
 
     def await_calls(self, count: int) -> None:
         """Waits until the first `count` calls have been compared."""
@@ -207,5 +214,5 @@ class Link(ABC):
         with self._lock:
             if not self.failure:
                 reason = f"rank {self.rank} has {how}, and the others still need it"
-                self._send_report()
+                self._send_statements()
                 self._send(Notice(self._goal()._replace(steps=self._steps), reason))

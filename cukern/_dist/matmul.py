@@ -146,7 +146,8 @@ def _cuda(a: Array, b: Array, group: Group, axis: int) -> Array:
             if result.size:
                 _add_up(owners[group.rank].of_all(group.size, workspace, a.dtype), result)
 
-        workspace.exchange(_NAME, partial(_write_terms, a, b, axis, destinations), add_up, result)
+        write = partial(_write_terms, a, b, axis, destinations)
+        group._link.transfer(workspace.exchange, _NAME, write, add_up, result)
 
     result = runtime.empty(resized(shape, axis, sizes[group.rank]), a.dtype)
     # A graph cannot hold the call, since its number is an argument of the kernels, and the workspace may move.

@@ -80,10 +80,11 @@ class MpiLink(Link):
             unfinished.append((requests, sends, receives))
             raise
 
-    def note_transfer(self) -> None:
+    def transfer(self, enqueue: Callable[..., None], *args: Any) -> None:
         self._counter = self._counter or peers.TransferCounter()
-        self._counter.note(self.queued_transfers + 1)
-        self.queued_transfers += 1
+        self.queued_transfers += 1  # first, so that the watchdog also ends a launch that blocks
+        enqueue(*args)
+        self._counter.note(self.queued_transfers)
 
     def _count_finished_transfers(self) -> int:
         count = self._counter.finished() if self._counter else 0

@@ -1,7 +1,7 @@
 """Device arrays between processes, by NCCL on the current stream.
 
 NCCL's kernels never go into a graph of ck.capture. NCCL would need every rank to record, and to replay, at the same
-calls, which ranks with batches of different shapes do not. An abort would also wait until the graph had been freed.
+calls, which ranks with batches of different shapes do not. An abort would also wait until the user had freed the graph.
 """
 
 import math
@@ -14,6 +14,7 @@ from cukern._cuda import graphs, runtime
 from cukern._dispatch import Array, Shape
 from cukern._dist.communicator import Communicator
 from cukern._dist.mpi_link import MpiLink
+from cukern._dist.small_transfers import SmallTransfers
 from cukern._dist.transport import Transport, deliver_by_copies, resized
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
@@ -29,9 +30,11 @@ class Nccl(Transport):
     """NCCL is loaded and started by the first transfer."""
 
     def __init__(self, link: MpiLink, device: int) -> None:
-        super().__init__(link.rank, link.size, device, partial(deliver_by_copies, link.rank, device, self._swap))
+        swap = partial(link.transfer, self._swap)
+        super().__init__(link.rank, link.size, device, partial(deliver_by_copies, link.rank, device, swap))
         self._link = link
         self._communicator: Communicator | None = None
+        self._small = SmallTransfers()
 
     def _connected(self) -> Communicator:
         if not self._communicator:
@@ -41,6 +44,7 @@ class Nccl(Transport):
         return self._communicator
 
     def close(self, abort: bool) -> None:
+        self._small.close()
         if self._communicator:
             self._communicator.close(abort)
 
@@ -99,9 +103,16 @@ class Nccl(Transport):
 
     def _call(self, name: str, x: Array, out: Array, count: int, *options: int) -> Array:
         if count:
-            graphs.outside(self._enqueue, name, memory.contiguous(x), out, count, *options)
+            graphs.outside(self._link.transfer, self._enqueue, name, memory.contiguous(x), out, count, *options)
         return out
 
     def _enqueue(self, name: str, x: Array, out: Array, *options: int) -> None:
-        communicator = self._connected()
-        communicator.enqueue(partial(getattr(communicator.nccl, name), x.data.ptr, out.data.ptr, *options), x, out)
+        communicator, key = self._connected(), (name, *options)
+
+        def enqueue(source: int, target: int) -> None:
+            communicator.enqueue(partial(getattr(communicator.nccl, name), source, target, *options), x, out)
+
+        if self._small.takes(key, x, out):
+            self._small.run(key, enqueue, x, out)
+        else:
+            enqueue(x.data.ptr, out.data.ptr)

@@ -79,7 +79,6 @@ class Workspace:
         read()
         self._step("release", result, self._epoch)
         self._last_use = runtime.mark(self._device)
-        group._link.note_transfer()
 
     def check(self, *, wait: bool) -> None:
         """Raises if a wait has timed out on any rank's GPU. `wait` first lets the queued calls finish."""

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import cukern as ck
 from cukern import dist
-from cukern._cuda import runtime
+from cukern._cuda import graphs, runtime
 from cukern._dist import buckets
 from tests.dist import checks, ranks
 from tests.dist.launch import mpirun
@@ -119,9 +119,9 @@ def test_buckets_leave_while_the_backward_pass_goes_on():
     assert events == [1, "layer b", 2, "layer a", 2, "layer c", 2, 2]
 
 
-def overlapping(group, put):
+def overlapping():
     """The first bucket's average is over while the GPU is still held up in the rest of the backward pass."""
-    marks, fork = {}, buckets._fork
+    (group, put), marks, fork = ranks.start("gpu"), {}, buckets._fork
 
     def marking_fork(group, device, bucket):
         fork(group, device, bucket)
@@ -129,11 +129,11 @@ def overlapping(group, put):
             marks[bucket.size] = runtime.mark(device)
 
     def slow_backward(_, dy):
-        hold_up_stream(0.5)
-        ck._cuda.graphs.outside(lambda: marks.update(backward=runtime.mark(group._device)))
+        hold_up_stream(0.3)
+        graphs.outside(lambda: marks.update(backward=runtime.mark(group._device)))
         return (dy,)
 
-    slow = ck.custom_vjp(lambda x: ck.add(x, 0))
+    buckets._fork, slow = marking_fork, ck.custom_vjp(lambda x: ck.add(x, 0))
     slow.defvjp(lambda x: (ck.add(x, 0), None), slow_backward)
     params = [put(np.ones(4, F32)), put(np.ones(8, F32))]
     both = dist.data_parallel(lambda p: ck.sum(slow(p[0])) * ck.sum(p[1]), group, bucket_bytes=1)
@@ -141,25 +141,16 @@ def overlapping(group, put):
         for call in (both, ck.capture(both)):
             call(params)  # loads the kernels, which would wait for the GPU
             group.synchronize()
-            buckets._fork = marking_fork if group.rank == 0 else buckets._fork
-            marks.clear()
-            (call if call is both else ck.capture(both))(params)
-            if group.rank == 0:
-                marks[8].synchronize()
-                assert not marks["backward"].done
-                buckets._fork = fork
-            group.synchronize()
-
-
-def process_with_overlap():
-    overlapping(*ranks.start("gpu"))
-    print("done")
+            _, gradients = call(params)
+            marks[8].synchronize()
+            print("still computing:", not marks["backward"].done)
+            same(gradients[0], np.full(4, 8), F32)
 
 
 @pytest.mark.gpu
 @pytest.mark.mpi
 def test_a_bucket_is_reduced_while_later_gradients_compute():
-    assert mpirun(process_with_overlap, 2).printed == ["done\n"] * 2
+    assert mpirun(overlapping, 2).printed == ["still computing: True\n" * 2] * 2
 
 
 def test_float16_gradients_do_not_overflow_in_the_sum(place):

@@ -1,16 +1,21 @@
 """Ranks that are processes: MPI for host arrays, and NCCL, or its stand-in, for device arrays."""
 
+import inspect
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from cukern import dist
-from cukern._dist import mpi
+from cukern._cuda import libraries
+from cukern._dist import communicator, mpi, nccl
 from tests.dist import ranks
 from tests.dist.launch import OPEN_MPI, ROOT, all_gpus, mpirun
+from tests.emulator import fake_nccl
 
 LIMIT = 30  # seconds; less than the groups' timeout, so a test fails if ranks wait for that
 
@@ -73,6 +78,28 @@ def test_a_rank_that_dies(place, monkeypatch):
     else:
         assert job.status
         assert "sums" not in job.printed[0]
+
+
+def test_the_stand_in_for_nccl_takes_the_arguments_that_the_real_binding_does():
+    real = pytest.importorskip("nccl.bindings.nccl")
+    source = "".join(Path(module.__file__).read_text(encoding="utf-8") for module in (communicator, nccl))
+    names = set(re.findall(r"nccl\.(\w+)", source)) | set(re.findall(r'_call\("(\w+)"', source))
+    assert {"comm_abort", "all_reduce", "send", "Config"} <= names
+    for name in names:
+        ours, theirs = getattr(fake_nccl, name), getattr(real, name)
+        if name.islower():
+            required = [each for each in inspect.signature(ours).parameters.values() if each.default is each.empty]
+            assert len(required) == len(inspect.signature(theirs).parameters), name
+    codes = real.DataType.Bfloat16, real.RedOp.Avg, real.Result.InProgress
+    assert codes == (nccl._TYPES["bfloat16"], nccl._AVERAGE, communicator._IN_PROGRESS)
+
+
+def test_without_nccl_the_error_names_the_extra(monkeypatch):
+    driver = SimpleNamespace(get_build_version=lambda: 13000)
+    monkeypatch.setattr(libraries, "cupy", lambda: SimpleNamespace(cuda=SimpleNamespace(driver=driver)))
+    monkeypatch.setitem(sys.modules, "nccl.bindings.nccl", None)
+    with pytest.raises(libraries.CudaUnavailableError, match=r"nccl4py.*pip install '.\[nccl13\]'"):
+        libraries.nccl.__wrapped__()
 
 
 def test_without_mpi4py_init_says_what_to_install(monkeypatch):

@@ -1,18 +1,24 @@
 """Processes whose calls go ahead of one another, over NCCL or its stand-in."""
 
+import atexit
 import os
 import signal
 import subprocess
+import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 
 import cukern as ck
 from cukern import dist
+from cukern._cuda import libraries
+from cukern._dist import mpi, small_transfers
 from tests.dist import ranks
 from tests.dist.launch import mpirun
+from tests.dist.test_workspace import hold_up_stream
 from tests.helpers.support import BF16, F32, bits, each, same, small
 
 pytestmark = pytest.mark.mpi
@@ -70,6 +76,37 @@ def going_ahead(place):
 
 def test_calls_return_before_the_other_rank_has_made_them(device):
     assert mpirun(going_ahead, 2, ranks.place_of(device), timeout=100).printed == ["done\n"] * 2
+
+
+def recurring(place):
+    """Small calls are captured once they recur, and large ones never. Streams take turns at the graphs' buffers."""
+    group, put = ranks.start(place)
+    small_transfers.MAX_BYTES, streams = 2**10, [libraries.cupy().cuda.Stream(non_blocking=True) for _ in range(2)]
+    sizes, results = [(4, 2), (2, 4), (300, 2)], []
+    terms = [[small((step, rank), F32, sizes[step % 3]) for rank in range(2)] for step in range(15)]
+    placed = [put(each[group.rank]) for each in terms]
+    group.synchronize()
+    with ck.checks(False):
+        for step, x in enumerate(placed):
+            with streams[step % 2]:
+                if place == "gpu" and step % 2:
+                    hold_up_stream(0.002)
+                calls = dist.all_reduce, dist.broadcast, dist.reduce_scatter, partial(dist.reduce, root=1)
+                results.append([call(x, group) for call in calls])
+    group.synchronize()
+    for (first, second), (total, copy, share, rooted) in zip(terms, results, strict=True):
+        same(total, first + second)
+        same(copy, first)
+        same(share, np.split(first + second, 2)[group.rank])
+        assert rooted is None if group.rank == 0 else bits(rooted) == bits(first + second)
+    print(len(group._nccl._small._executables))
+    mpi._exit(sys.modules["mpi4py.MPI"])
+    atexit.unregister(mpi._exit)
+    print("ended:", not group._link._watchdog.is_alive())
+
+
+def test_calls_that_recur(device):
+    assert mpirun(recurring, 2, ranks.place_of(device), timeout=LIMIT).printed == ["4\nended: True\n"] * 2
 
 
 def mixed(place):
@@ -172,7 +209,8 @@ def training_until_a_fault(place, kind, captured):
     print(caught.value)
     print("trusted:", steps, flush=True)
     same(ck.add(params[0], 1), np.full(64, 2), F32)
-    print("the stream runs", flush=True)
+    group._link._watchdog.join(10)
+    print("the stream runs, and NCCL has ended:", not group._link._watchdog.is_alive(), flush=True)
 
 
 @each(("kind", "captured"), [("dies", False), ("dies", True), ("is stuck", True), ("raises", False)])
@@ -186,7 +224,7 @@ def test_a_rank_that_is_lost_in_the_middle_of_a_step(device, monkeypatch, kind, 
     error, *rest = job.printed[0].splitlines()
     expected = "rank 1 raised KeyError" if kind == "raises" else "rank 1 did not answer within 1 s"
     assert expected in error or "NCCL failed" in error, job.errors
-    assert rest == ["trusted: [64.0, 64.0]", "the stream runs"]
+    assert rest == ["trusted: [64.0, 64.0]", "the stream runs, and NCCL has ended: True"]
 
 
 def with_another_mpi_setup(place, setup):
