@@ -25,8 +25,7 @@ from cukern._cuda import libraries, runtime
 
 CALLS = dist.replicate, dist.broadcast, dist.all_gather, dist.reduce_scatter, dist.all_reduce
 BURST, ROUNDS = 16, 9
-LARGE_BYTES = 5 * 2**20  # too large to be replayed as a graph
-LARGE, TORCH = "all_reduce of 5 MiB", "torch.distributed.all_reduce"
+TORCH = "torch.distributed.all_reduce"
 Call = Callable[[], Any]
 
 
@@ -59,10 +58,7 @@ def host_times(xp: Any, group: dist.Group, torch_call: Callable[[Any], Call] | N
     calls: dict[str, Call] = {call.__name__: partial(call, x, group) for call in CALLS}
     checked = median_seconds(group, calls, burst=BURST, until_done=False)
     with ck.checks(False):
-        peer: dict[str, Call] = {}
-        if torch_call:
-            large = xp.zeros(LARGE_BYTES // 4, np.float32)
-            peer = {LARGE: partial(dist.all_reduce, large, group), TORCH: torch_call(xp.zeros_like(x))}
+        peer = {TORCH: torch_call(xp.zeros_like(x))} if torch_call else {}
         unchecked = median_seconds(group, calls | peer, burst=BURST, until_done=False)
     report(group, header(f"{group.size} ranks, {xp.__name__}", "Checks on, us", "Checks off, us"))
     for name, seconds in unchecked.items():

@@ -25,7 +25,7 @@ def host() -> str:
 
 
 def allocate(size: int) -> Any:
-    """Memory on the current GPU from outside any pool, which IPC can share and any stream may use."""
+    """Memory on the current GPU from outside any pool, which is what IPC can share."""
     cupy = libraries.cupy()
     try:
         return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)

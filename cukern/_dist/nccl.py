@@ -1,7 +1,8 @@
 """Device arrays between processes, by NCCL on the current stream.
 
-NCCL's kernels never go into a graph of ck.capture. NCCL would need every rank to record, and to replay, at the same
-calls, which ranks with batches of different shapes do not. An abort would also wait until the user had freed the graph.
+NCCL's kernels never go into a CUDA graph. NCCL would need every rank to record, and to replay, at the same calls, which
+ranks with batches of different shapes do not. An abort would wait until the graph had been freed. And over a network
+such a graph has host nodes, so its launch blocks once about seven are in flight.
 """
 
 import math
@@ -14,7 +15,6 @@ from cukern._cuda import graphs, runtime
 from cukern._dispatch import Array, Shape
 from cukern._dist.communicator import Communicator
 from cukern._dist.mpi_link import MpiLink
-from cukern._dist.small_transfers import SmallTransfers
 from cukern._dist.transport import Transport, deliver_by_copies, resized
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
@@ -34,7 +34,6 @@ class Nccl(Transport):
         super().__init__(link.rank, link.size, device, partial(deliver_by_copies, link.rank, device, swap))
         self._link = link
         self._communicator: Communicator | None = None
-        self._small = SmallTransfers()
 
     def _connected(self) -> Communicator:
         if not self._communicator:
@@ -44,7 +43,6 @@ class Nccl(Transport):
         return self._communicator
 
     def close(self, abort: bool) -> None:
-        self._small.close()
         if self._communicator:
             self._communicator.close(abort)
 
@@ -107,12 +105,5 @@ class Nccl(Transport):
         return out
 
     def _enqueue(self, name: str, x: Array, out: Array, *options: int) -> None:
-        communicator, key = self._connected(), (name, *options)
-
-        def enqueue(source: int, target: int) -> None:
-            communicator.enqueue(partial(getattr(communicator.nccl, name), source, target, *options), x, out)
-
-        if self._small.takes(key, x, out):
-            self._small.run(key, enqueue, x, out)
-        else:
-            enqueue(x.data.ptr, out.data.ptr)
+        communicator = self._connected()
+        communicator.enqueue(partial(getattr(communicator.nccl, name), x.data.ptr, out.data.ptr, *options), x, out)

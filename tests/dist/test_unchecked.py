@@ -15,7 +15,7 @@ import pytest
 import cukern as ck
 from cukern import dist
 from cukern._cuda import libraries
-from cukern._dist import mpi, small_transfers
+from cukern._dist import mpi
 from tests.dist import ranks
 from tests.dist.launch import mpirun
 from tests.dist.test_workspace import hold_up_stream
@@ -78,12 +78,11 @@ def test_calls_return_before_the_other_rank_has_made_them(device):
     assert mpirun(going_ahead, 2, ranks.place_of(device), timeout=100).printed == ["done\n"] * 2
 
 
-def recurring(place):
-    """Small calls are captured once they recur, and large ones never. Streams take turns at the graphs' buffers."""
+def on_two_streams(place):
+    """Many calls are in flight at once, and those of a stream that is held up finish late."""
     group, put = ranks.start(place)
-    small_transfers.MAX_BYTES, streams = 2**10, [libraries.cupy().cuda.Stream(non_blocking=True) for _ in range(2)]
-    sizes, results = [(4, 2), (2, 4), (300, 2)], []
-    terms = [[small((step, rank), F32, sizes[step % 3]) for rank in range(2)] for step in range(15)]
+    streams, results = [libraries.cupy().cuda.Stream(non_blocking=True) for _ in range(2)], []
+    terms = [[small((step, rank), F32, (4, 2)) for rank in range(2)] for step in range(10)]
     placed = [put(each[group.rank]) for each in terms]
     group.synchronize()
     with ck.checks(False):
@@ -99,14 +98,13 @@ def recurring(place):
         same(copy, first)
         same(share, np.split(first + second, 2)[group.rank])
         assert rooted is None if group.rank == 0 else bits(rooted) == bits(first + second)
-    print(len(group._nccl._small._executables))
-    mpi._exit(sys.modules["mpi4py.MPI"])
     atexit.unregister(mpi._exit)
-    print("ended:", not group._link._watchdog.is_alive())
+    mpi._exit(sys.modules["mpi4py.MPI"])
+    print("NCCL has ended:", not group._link._watchdog.is_alive())
 
 
-def test_calls_that_recur(device):
-    assert mpirun(recurring, 2, ranks.place_of(device), timeout=LIMIT).printed == ["4\nended: True\n"] * 2
+def test_synchronize_waits_for_calls_on_any_stream_and_the_exit_ends_nccl(device):
+    assert mpirun(on_two_streams, 2, ranks.place_of(device), timeout=LIMIT).printed == ["NCCL has ended: True\n"] * 2
 
 
 def mixed(place):

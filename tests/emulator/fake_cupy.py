@@ -54,7 +54,6 @@ cuda = SimpleNamespace(
     alloc=lambda size: fake_memory.get_allocator()(size),
     alloc_pinned_memory=bytearray,
     Event=lambda **_: SimpleNamespace(record=lambda: None, synchronize=lambda: None),
-    Memory=lambda size: native.allocate(size).view(fake_memory.Memory),
     PinnedMemory=fake_memory.PinnedMemory,
     runtime=SimpleNamespace(
         getDevice=fake_memory.get_device,

@@ -5,8 +5,6 @@ a lost rank until it is aborted.
 """
 
 import threading
-import time
-import weakref
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -14,14 +12,13 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from tests.emulator import fake_streams, native
+from tests.emulator import native
 
 _DTYPES = [*map(np.dtype, ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ml_dtypes.bfloat16])]
 _SUCCESS, _REMOTE_ERROR, _IN_PROGRESS, _SUM, _AVERAGE, _TAG = 0, 6, 7, 0, 4, 7
 _inside = threading.Lock()
 _grouped = []  # holds an item between group_start and group_end
 _abandoned = []  # MPI may still write to their buffers
-ended = []  # how each communicator has ended
 
 
 class NCCLError(Exception):
@@ -51,8 +48,7 @@ def comm_init_rank_config(size, key, rank, config):
     from mpi4py import MPI
 
     assert (key, config.blocking) == (get_unique_id(), 0)
-    state = {"requests": [], "then": None, "is_open": True, "graph_nodes": weakref.WeakSet()}
-    return SimpleNamespace(size=size, rank=rank, world=MPI.COMM_WORLD, **state)
+    return SimpleNamespace(size=size, rank=rank, world=MPI.COMM_WORLD, requests=[], then=None, is_open=True)
 
 
 @contextmanager
@@ -65,35 +61,30 @@ def _entered(comm):
         _inside.release()
 
 
-def _end(how, comm):
+def comm_abort(comm):
     with _entered(comm):
         comm.is_open = False
-    _abandoned.extend(comm.requests)
-    while comm.graph_nodes:  # as NCCL does
-        time.sleep(0.001)
-    ended.append(how)
+        _abandoned.extend(comm.requests)
 
 
-comm_abort, comm_destroy = partial(_end, "aborted"), partial(_end, "destroyed")
+def comm_destroy(comm):
+    assert not comm.requests, "a call is still in progress"
+    comm_abort(comm)
 
 
 def comm_get_async_error(comm):
-    with _entered(comm):
-        return _progress(comm)
-
-
-def _progress(call):
     from mpi4py import MPI
 
-    try:
-        if not MPI.Request.Testall(call.requests):
-            return _IN_PROGRESS
-    except MPI.Exception:  # the ranks' counts differ
-        return _REMOTE_ERROR
-    if call.then:
-        call.then()
-    call.requests, call.then = [], None
-    return _SUCCESS
+    with _entered(comm):
+        try:
+            if not MPI.Request.Testall(comm.requests):
+                return _IN_PROGRESS
+        except MPI.Exception:  # the ranks' counts differ
+            return _REMOTE_ERROR
+        if comm.then:
+            comm.then()
+        comm.requests, comm.then = [], None
+        return _SUCCESS
 
 
 def group_start():
@@ -108,34 +99,20 @@ def _bytes(address, count, code):
     return native.borrow(address, count * _DTYPES[code].itemsize, "a buffer of NCCL")
 
 
-def _start(comm, stream, sends, receives, then=None):
+def _start(comm, sends, receives, then=None):
     """`sends` and `receives` hold arrays by rank."""
-
-    def post(call):
-        call.requests += [comm.world.Irecv(x, rank, _TAG) for rank, x in receives.items()]
-        call.requests += [comm.world.Isend(x.copy(), rank, _TAG) for rank, x in sends.items()]
-        call.then = then
-
-    def kernel(_):
-        post(call := SimpleNamespace(requests=[]))
-        while comm.is_open and _progress(call) == _IN_PROGRESS:
-            time.sleep(1e-4)
-        _abandoned.extend(call.requests)
-
     with _entered(comm):
         assert _grouped or not comm.requests, "the call before is still in progress"
-        if fake_streams.Stream(ptr=stream).is_capturing():
-            comm.graph_nodes.add(kernel)
-            fake_streams.submit(stream, kernel, b"")
-        else:
-            post(comm)
+        comm.requests += [comm.world.Irecv(x, rank, _TAG) for rank, x in receives.items()]
+        comm.requests += [comm.world.Isend(x.copy(), rank, _TAG) for rank, x in sends.items()]
+        comm.then = then
 
 
-def _gather(comm, stream, own, receivers, use):
+def _gather(comm, own, receivers, use):
     """The ranks in `receivers` call `use` with every rank's bytes, stacked."""
     parts, receives = np.empty((comm.size, own.size), np.uint8), comm.rank in receivers
     incoming = dict(enumerate(parts)) if receives else {}
-    _start(comm, stream, dict.fromkeys(receivers, own), incoming, partial(use, parts) if receives else None)
+    _start(comm, dict.fromkeys(receivers, own), incoming, partial(use, parts) if receives else None)
 
 
 def _reduced(parts, code, op):
@@ -146,28 +123,28 @@ def _reduced(parts, code, op):
 
 
 def send(address, count, code, peer, comm, stream):
-    _start(comm, stream, {peer: _bytes(address, count, code)}, {})
+    _start(comm, {peer: _bytes(address, count, code)}, {})
 
 
 def recv(address, count, code, peer, comm, stream):
-    _start(comm, stream, {}, {peer: _bytes(address, count, code)})
+    _start(comm, {}, {peer: _bytes(address, count, code)})
 
 
 def broadcast(source, target, count, code, root, comm, stream):
     sends = dict.fromkeys(range(comm.size), _bytes(source, count, code)) if comm.rank == root else {}
-    _start(comm, stream, sends, {root: _bytes(target, count, code)})
+    _start(comm, sends, {root: _bytes(target, count, code)})
 
 
 def all_gather(source, target, count, code, comm, stream):
     out = _bytes(target, count * comm.size, code)
-    _gather(comm, stream, _bytes(source, count, code), range(comm.size), lambda parts: np.copyto(out, parts.ravel()))
+    _gather(comm, _bytes(source, count, code), range(comm.size), lambda parts: np.copyto(out, parts.ravel()))
 
 
 def reduce(source, target, count, code, op, root, comm, stream, receivers=None):
     def use(parts):
         _bytes(target, count, code)[:] = _reduced(parts, code, op)
 
-    _gather(comm, stream, _bytes(source, count, code), receivers or [root], use)
+    _gather(comm, _bytes(source, count, code), receivers or [root], use)
 
 
 def all_reduce(source, target, count, code, op, comm, stream):
@@ -178,4 +155,4 @@ def reduce_scatter(source, target, count, code, op, comm, stream):
     def use(parts):
         _bytes(target, count, code)[:] = _reduced(parts, code, op).reshape(comm.size, -1)[comm.rank]
 
-    _gather(comm, stream, _bytes(source, count * comm.size, code), range(comm.size), use)
+    _gather(comm, _bytes(source, count * comm.size, code), range(comm.size), use)
