@@ -94,7 +94,7 @@ class Graph:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._steps or self.around_launch)
+        return not self._steps
 
     def _begin_piece(self) -> None:
         cu = libraries.driver()
@@ -103,7 +103,14 @@ class Graph:
 
     def _cut(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.use(trees.values(args))
-        args = trees.map_values(lambda x: self.unowned(x) if self.holds(x) else x, args)
+
+        def detached(x: Any) -> Any:
+            """The step must hold no temporary, not even by an empty view."""
+            if runtime.is_device_array(x) and not x.size:
+                return runtime.empty(x.shape, x.dtype)
+            return self.unowned(x) if self.holds(x) else x
+
+        args = trees.map_values(detached, args)
         # In this order, an interrupt at any line leaves `record` a capture to end only if one has begun.
         self._earlier_nodes = self._node_count()
         self._host_steps.append(partial(function, *args))

@@ -12,11 +12,11 @@ import numpy as np
 
 from cukern._base import Traced, Tree, untraced
 from cukern._cuda import runtime
-from cukern._dispatch import Array, checks
+from cukern._dispatch import Array, checks, placement
 from cukern._dist.group import ON_HOST, Group, checked
 from cukern._dist.ledger import require_same
 from cukern._dist.transport import Transport, shares
-from cukern._dist.tree_arguments import TreeArgument, coalesced, facts_of, from_outline
+from cukern._dist.tree_arguments import Stacked, TreeArgument, coalesced, facts_of, from_outline
 
 _Collective = Callable[[Transport, Array], Array]
 
@@ -24,7 +24,7 @@ _Collective = Callable[[Transport, Array], Array]
 def broadcast(x: Tree, group: Group, *, root: int = 0) -> Tree:
     """The root's `x`, an array or a tree of them, on every rank. The others may pass None.
 
-    A list or tuple of which NumPy can make one array counts as that array.
+    A list or tuple of NumPy arrays of one shape counts as one array.
 
     >>> ck.dist.run_local(lambda group: ck.dist.broadcast({"w": [1, 2]} if group.rank == 0 else None, group), 2)
     [{'w': array([1, 2])}, {'w': array([1, 2])}]
@@ -136,6 +136,8 @@ def replicate(x: Any, group: Group) -> Array:
         device, x = checks.alone("x", x)
         facts = _facts(x, group, device)
     group._agree("replicate", facts)
+    with group._in_step(None, device):  # With checks on, this waits for the calls before it, as every call does.
+        pass
     return _linked(x, untraced(x), collective_pullback("replicate", group, device, lambda via, dy: via.all_reduce(dy)))
 
 
@@ -222,14 +224,20 @@ def _same_axis(root: int, owns: list[Any]) -> None:
 
 # Programs rely on these two rules, which are older than the collectives' trees.
 def _listed(x: Any) -> Any:
-    """The sum of a plain tuple of arrays is a list."""
-    return list(x) if type(x) is tuple else x
+    """A tuple of arrays gives a list, and each item is stacked if it can be."""
+    if isinstance(x, list | tuple) and (
+        not x or any(placement.is_array(each) or hasattr(each, "__dlpack__") for each in x)
+    ):
+        return list(map(_stacked, x))
+    return _stacked(x)
 
 
 def _stacked(x: Any) -> Any:
-    if type(x) in (list, tuple):
+    """Lists and tuples count as one array if NumPy can make one of them."""
+    if isinstance(x, list | tuple):
         with suppress(TypeError, ValueError):
-            return checks.from_python("x", x)
+            checks.from_python("x", x)
+            return Stacked(x)
     return x
 
 

@@ -4,9 +4,12 @@ It is non-blocking, so no call of NCCL waits for another rank. Every call is mad
 abort never meets a thread inside NCCL.
 """
 
+import ctypes
+import os
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from cukern._cuda import libraries, runtime
@@ -16,6 +19,24 @@ from cukern._dist.mpi_link import MpiLink, give_way, unfinished
 
 _SUCCESS, _IN_PROGRESS = 0, 7  # of ncclResult_t
 _LAUNCH_SECONDS = 0.002  # a call that takes longer is waiting for another rank
+
+
+class _OnThisCore:
+    """A thread that starts inside the block shares this one's core. Waking another would double the time of a call."""
+
+    __slots__ = ("_allowed",)
+
+    def __enter__(self) -> None:
+        self._allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, (_libc().sched_getcpu(),))
+
+    def __exit__(self, *_: object) -> None:
+        os.sched_setaffinity(0, self._allowed)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 class Communicator:
@@ -41,14 +62,14 @@ class Communicator:
     def enqueue(self, calls: Callable[[Any, int], None], *arrays: Any) -> None:
         """`calls(handle, stream)` makes calls of NCCL on `arrays`. This returns once their kernel is on the stream."""
         nccl = self.nccl
-        with self._lock:
+        with self._lock, _OnThisCore():
             self._link.require_unbroken()
             try:
                 calls(self._handle, runtime.portable_stream())
                 # A thread of NCCL's launches the kernel, and nothing else may go on the stream until it has.
                 end = time.monotonic() + _LAUNCH_SECONDS
                 while (status := nccl.comm_get_async_error(self._handle)) == _IN_PROGRESS and time.monotonic() < end:
-                    give_way()  # mpirun may have bound both threads to one core
+                    give_way()
             except nccl.NCCLError as error:
                 raise self._failure(error) from error
         if status != _SUCCESS:

@@ -89,9 +89,10 @@ class Group(ABC):
         """Every rank's small value. It waits for the other ranks' hosts, even while a graph is being recorded."""
         if not (graph := graphs.recording()):
             return self._link.exchange(op, value)
-        with self._breaking(), graphs.letting_others_record():
-            self._link.ledger.state_early(self._calls_in(graph))
-            return self._link.exchange(op, value)
+        with self._breaking():
+            self._state_early(self._calls_in(graph))
+            with graphs.letting_others_record():
+                return self._link.exchange(op, value)
 
     def _validating(self, op: str) -> "_Validating":
         """An error inside the block reaches the other ranks, in the `_agree` that must follow it."""
@@ -105,35 +106,62 @@ class Group(ABC):
         The call is bad unless each fact is equal on the ranks that state it, and `verify` passes. If no rank has gone
         ahead, all raise, and the group stays usable.
         """
-        link = self._link
+        link, place, graph = self._link, facts.get("place"), graphs.recording()
         if link.failure:
             link.require_unbroken()
-        can_go_ahead = not needs_others and facts.get("place") == ON_GPU
-        if graph := graphs.recording():
-            statement = Statement(op, facts, own, facts.get("place") != ON_HOST)
-            self._calls_in(graph).append((statement, verify))
+        can_go_ahead = not needs_others and place == ON_GPU
+        if place == ON_HOST:  # It runs only while recording, so it must not meet another rank's next plain call.
+            facts = {**facts, "use of ck.capture": "a recording" if graph else "a plain call"}
+        if graph:
+            self._calls_in(graph).append((Statement(op, facts, own, place != ON_HOST), verify))
             return [] if can_go_ahead else self._agree_early(self._calls_in(graph))
         goes_ahead = can_go_ahead and not self._must_wait()
         try:
-            entry = link.ledger.state(Statement(op, facts, own, goes_ahead), verify)
+            entry = self._state(Statement(op, facts, own, goes_ahead), verify)
             if not goes_ahead:
                 link.await_calls(entry.number)
             elif own is not None:  # another rank may be waiting for it
                 link.poll()
         except BaseException as error:
-            self._link.fail_for(error, is_raised=True)
+            link.fail_for(error, is_raised=True)
             raise
         return [] if goes_ahead else _owns(entry)
+
+    def _state(self, statement: Statement, verify: Verify) -> Entry:
+        """For a call that runs now."""
+        ledger = self._link.ledger
+        if not ledger.early:
+            return ledger.add(statement, verify)
+        self._state_early([(statement, verify)])
+        return ledger.early.pop(0)
+
+    def _state_early(self, calls: Sequence[Call]) -> None:
+        """For the calls that will run next. A function may be recorded twice, and they are still stated once."""
+        ledger = self._link.ledger
+        if not ledger.fits_early(calls):
+            self._withdraw(Statement("the end of a recording of ck.capture that did not run", {}, None, False))
+        ledger.early += [ledger.add(*call) for call in calls[len(ledger.early) :]]
+
+    def _withdraw(self, statement: Statement) -> None:
+        """Says that no call will run, nor those that were stated early. If another rank's do run, the group breaks."""
+        link = self._link
+        link.require_unbroken()
+        with self._breaking(), graphs.letting_others_record():
+            link.await_calls(link.ledger.add(statement, None).number)
+        link.ledger.early.clear()
 
     def _agree_early(self, calls: list[Call]) -> list[Any]:
         """While recording: waits for the others' part in the last of the calls, which the graph will then assume."""
         ledger, last = self._link.ledger, len(calls) - 1
-        with self._breaking(), graphs.letting_others_record():
-            ledger.state_early(calls)
-            self._link.await_calls((entry := ledger.early[last]).number)
-        if not entry.error and any(each.facts.get("place") == ON_GPU for each in entry.statements or ()):
+        with self._breaking():
+            self._state_early(calls)
+            with graphs.letting_others_record():
+                self._link.await_calls((entry := ledger.early[last]).number)
+        if entry.error:  # A rank that has refused the call has withdrawn those before it.
+            del calls[last], ledger.early[:]
+        elif any(each.facts.get("place") == ON_GPU for each in entry.statements or ()):
             calls[last] = calls[last][0]._replace(assumed=_owns(entry)), entry.verify
-        else:  # like all of the function's Python, a call on host arrays happens now, and never again
+        else:  # Like all of the function's Python, a call on host arrays happens now, and never again.
             del calls[last], ledger.early[last]
         return _owns(entry)
 
@@ -151,8 +179,8 @@ class Group(ABC):
         link = self._link
         link.require_unbroken()
         with self._breaking():
-            for call in calls:
-                link.ledger.state(*call)
+            self._state_early(calls)
+            del link.ledger.early[: len(calls)]
             link.poll()  # a rank that is still recording may be waiting for these
             yield
             if not link.is_watched:
@@ -198,7 +226,7 @@ class Group(ABC):
             self._workspace = None
 
 
-# These two are classes, because generators would add a fifth to the Python of a small call.
+# These two are classes, because a generator costs the host more, and every call pays for both.
 class _Validating:
     __slots__ = ("_group", "_op")
 
@@ -209,17 +237,12 @@ class _Validating:
         pass
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
-        # The other ranks know nothing of a recording that fails.
-        if not isinstance(error, Exception) or isinstance(error, GroupError) or graphs.recording():
+        if not isinstance(error, Exception) or isinstance(error, GroupError):
             return
-        group, link = self._group, self._group._link
         if kind := next((kind for kind in BAD_INPUT if isinstance(error, kind)), None):
-            link.require_unbroken()
-            with group._breaking():
-                entry = link.ledger.state(Statement(self._op, {}, Refusal(kind, str(error)), False), None)
-                link.await_calls(entry.number)
+            self._group._withdraw(Statement(self._op, {}, Refusal(kind, str(error)), False))
         else:
-            group._link.fail_for(error, is_raised=True)
+            self._group._link.fail_for(error, is_raised=True)
 
 
 class _InStep:

@@ -65,28 +65,15 @@ class Ledger:
         self._rank, self._open, self._unsent = rank, deque[Entry](), deque[Statement]()
         self._received = {peer: deque[Statement]() for peer in range(size) if peer != rank}
 
-    def state(self, statement: Statement, verify: Verify) -> Entry:
-        """For a call that runs now."""
-        if not self.early:
-            return self._add(statement, verify)
-        self.state_early([(statement, verify)])
-        return self.early.pop(0)
-
-    def state_early(self, calls: Sequence[Call]) -> None:
-        """For the calls that will run next. A function may be recorded twice, and they are still stated once."""
-        for entry, (statement, _) in zip(self.early, calls, strict=False):
-            if entry.statement[:3] != statement[:3]:
-                raise GroupError(
-                    f"rank {self._rank} told the others of a call of {entry.statement.op} while ck.capture recorded "
-                    f"it, but that recording failed, and the next call is another ({statement.op})"
-                )
-        self.early += [self._add(*call) for call in calls[len(self.early) :]]
-
-    def _add(self, statement: Statement, verify: Verify) -> Entry:
+    def add(self, statement: Statement, verify: Verify) -> Entry:
         self._open.append(entry := Entry(statement, verify, self.stated + 1))
         self._unsent.append(statement)
         self.stated += 1
         return entry
+
+    def fits_early(self, calls: Sequence[Call]) -> bool:
+        """Whether these next calls are the ones that were stated early, as far as both go."""
+        return all(entry.statement[:3] == call[0][:3] for entry, call in zip(self.early, calls, strict=False))
 
     def take_unsent(self) -> list[Statement]:
         return [self._unsent.popleft() for _ in range(len(self._unsent))]
@@ -117,10 +104,12 @@ class Ledger:
 
 def _judge(statements: Sequence[Statement], verify: Verify) -> None:
     (op, facts, *_), owns = statements[0], [statement.own for statement in statements]
-    require_one_operation([statement.op for statement in statements])
+    ops = [statement.op for statement in statements]
     for rank, own in enumerate(owns):
         if isinstance(own, Refusal):
-            raise own.kind(f"rank {rank} gave {op} a bad argument: {own.message}")
+            kind = own.kind if len(set(ops)) == 1 else GroupError
+            raise kind(f"rank {rank} gave {ops[rank]} a bad argument: {own.message}")
+    require_one_operation(ops)
     if any(statement.facts != facts for statement in statements):
         for name in dict.fromkeys(name for statement in statements for name in statement.facts):
             require_same(op, name, {rank: x.facts[name] for rank, x in enumerate(statements) if name in x.facts})

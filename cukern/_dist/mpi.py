@@ -36,8 +36,8 @@ def init(*, timeout: float = 300.0, device: int | None = None) -> Group:
         raise GroupError(f"not all ranks called ck.dist.init within {timeout:g} s")
     if not _groups:
         atexit.register(_exit, mpi)
-        # A program may call MPI_Finalize itself, which first deletes these attributes. No thread may use MPI after it.
-        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: _settle_all()), None)
+        # MPI_Finalize begins by deleting this communicator's attributes.
+        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: _before_finalize(mpi)), None)
     group = MpiGroup(MpiLink(mpi, comm, timeout))
     _groups.append(group)
     with group._validating("init"):
@@ -94,20 +94,29 @@ class MpiGroup(Group):
         """Lets the calls that have gone ahead finish, since the other ranks need them too."""
         link = self._link
         if not link.failure and not link.is_settled():
-            was_raised = link.was_failure_raised
             with suppress(GroupError):
                 link.await_all()
-            link.was_failure_raised = was_raised
-        link.is_watched = False
+            link.was_failure_raised = False  # The program has not seen it.
+        link.stop_polling()
 
     def _end(self) -> None:
         self._link.close()
         super()._end()
 
 
-def _settle_all() -> None:
+def _settle_all() -> str | None:
+    """Returns a failure that no call has raised. Unless that ends the job, the job would seem to have gone well."""
     for group in _groups:
         group._settle()
+    links = [group._link for group in _groups]
+    return next((link.failure for link in links if link.failure and not link.was_failure_raised), None)
+
+
+def _before_finalize(mpi: Any) -> None:
+    """For a program that calls MPI_Finalize itself, after which no thread may use MPI."""
+    if unheard := _settle_all():
+        _say_why_the_job_ends(unheard)
+        mpi.COMM_WORLD.Abort(1)
 
 
 def _exit(mpi: Any) -> None:
@@ -118,22 +127,25 @@ def _exit(mpi: Any) -> None:
         if (error := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
             for group in _groups:
                 group._link.fail_for(error, is_raised=True)
-        _settle_all()
+        unheard = _settle_all()
         links = [group._link for group in _groups]
         exits = [request for link in links for request in link.announce_exit()]
         broken = next((link for link in links if link.failure), None)
         # While nothing has failed, another rank may have much left to do alone.
         if not holds_within(broken.timeout if broken else math.inf, lambda: mpi.Request.Testall(exits)):
             raise GroupError(broken and broken.failure)
-        # Without this, a program whose last unchecked calls failed would seem to have ended well.
-        unheard = [link.failure for link in links if link.failure and not link.was_failure_raised]
         for group in _groups:
             group._end()
         if unheard:
-            raise GroupError(unheard[0])
+            raise GroupError(unheard)
     except BaseException as error:
-        print(f"cukern: rank {_groups[0].rank} ends the job: {error}", file=sys.stderr)
+        _say_why_the_job_ends(str(error))
         _abort_at_exit()
+
+
+def _say_why_the_job_ends(reason: str) -> None:
+    sys.stdout.flush()
+    print(f"cukern: rank {_groups[0].rank} ends the job: {reason}", file=sys.stderr, flush=True)
 
 
 def _abort_at_exit() -> None:

@@ -118,6 +118,11 @@ class MpiLink(Link):
                     self.fail_for(error, is_raised=False)
         close(bool(self.failure))
 
+    def stop_polling(self) -> None:
+        """Once this returns, the watchdog makes no more calls of MPI."""
+        with self._lock:
+            self.is_watched = False
+
     def announce_exit(self) -> list[Any]:
         """Tells the other ranks that this process is exiting. Returns requests that end once they are too."""
         self.leave("exited")

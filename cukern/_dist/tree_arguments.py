@@ -10,8 +10,8 @@ from cukern._dispatch import Array, Shape, checks, placement
 from cukern._dist import packing
 
 
-class _Numbers:
-    """A list of plain numbers, which is one array and no tree."""
+class Stacked:
+    """A list, such as one of plain numbers, that is one array and no tree."""
 
     def __init__(self, values: Any) -> None:
         self.values = values
@@ -28,10 +28,10 @@ class TreeArgument:
     """`arrays` are in the order of their paths, since the ranks' dicts may have their keys in different orders."""
 
     def __init__(self, x: Any) -> None:
-        self._tree = _Numbers(x) if x is None else _marked(x)  # None alone is a mistake, and no empty tree
+        self._tree = Stacked(x) if x is None else _marked(x)  # None alone is a mistake, and no empty tree
         leaves = trees.leaves(self._tree, "x")
         self._paths = list(leaves)
-        named = {path: x.values if isinstance(x, _Numbers) else x for path, x in sorted(leaves.items())}
+        named = {path: x.values if isinstance(x, Stacked) else x for path, x in sorted(leaves.items())}
         self.device, named = checks.arrays(named)
         self.arrays = list(named.values())
         self.facts = facts_of(named)
@@ -91,7 +91,7 @@ def _marked(x: Any) -> Tree:
     if not isinstance(x, list | tuple):
         return x
     if x and not _holds_branches(x):
-        return _Numbers(x)
+        return Stacked(x)
     items = list(map(_marked, x))
     return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
 

@@ -69,7 +69,9 @@ def a_rank_may_record_alone(group, put):
 
 def a_function_that_is_recorded_twice_makes_its_calls_once(group, put):
     whole = put(np.arange(4, dtype=F32) + group.rank)
-    replay, runs = counted(lambda part: dist.all_gather(ck.add(part, whole[:2]), group))
+    replay, runs = counted(
+        lambda part: dist.all_gather(ck.add(part, whole[: int(dist.all_reduce(2, group)) // group.size]), group)
+    )
     for _ in range(2):
         same(replay(whole[2:]), np.concatenate([[2 + 2 * rank, 4 + 2 * rank] for rank in range(group.size)]), F32)
     assert len(runs) == 2
@@ -85,10 +87,13 @@ def a_failed_recording_leaves_the_group_usable(group, put):
     for collective in (dist.all_reduce, dist.all_gather):
         with pytest.raises(ZeroDivisionError):
             ck.capture(f)(x, collective)
+    with pytest.raises(ZeroDivisionError):  # with other shapes than the others have been told of
+        ck.capture(f)(x[:1], dist.all_gather)
+    same(dist.all_reduce(x, group), np.full(2, group.size), F32)
     failing.clear()
     same(ck.capture(f)(x, dist.all_gather), np.ones(2 * group.size), F32)
     with pytest.raises(ValueError, match="axis is 3"):
-        ck.capture(lambda x: dist.all_gather(x, group, axis=3))(x)
+        ck.capture(lambda x: dist.all_gather(dist.all_gather(x, group), group, axis=3))(x)
     with pytest.raises(RuntimeError, match="synchronize inside"):
         ck.capture(lambda x: group.synchronize())(x)
     same(dist.all_reduce(x, group), np.full(2, group.size), F32)
@@ -104,7 +109,27 @@ def host_arrays_travel_while_recording(group, put):
         same(replay(put(np.full(2, step, F32))), np.full(2, 3 * step * group.size), F32)
 
 
+def a_function_of_host_arrays_is_called_every_time(group, put):
+    put(np.ones(1))
+    w = np.ones(1)
+    step = ck.capture(lambda: np.copyto(w, dist.all_reduce(w, group)))
+    for _ in range(3):
+        step()
+    assert w == group.size**3
+
+
+def shares_may_be_empty(group, put):
+    replay, runs = counted(lambda x: [dist.reduce_scatter(x, group), dist.scatter(ck.add(x, 1), group)])
+    for _ in range(2):
+        total, share = replay(put(np.ones((1, 4), F32)))
+        same(total, np.full((int(group.rank == 0), 4), group.size), F32)
+        same(share, np.full((int(group.rank == 0), 4), 2), F32)
+    assert len(runs) == 1
+
+
 CHECKS = [
+    a_function_of_host_arrays_is_called_every_time,
+    shares_may_be_empty,
     replays_equal_plain_calls,
     a_rank_may_record_alone,
     a_function_that_is_recorded_twice_makes_its_calls_once,

@@ -1,5 +1,7 @@
 """Collectives under ck.capture, between threads and between processes."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -57,15 +59,46 @@ def test_graphs_that_disagree_break_the_group_before_an_array_is_read(device):
     dist.run_local(rank, 2)
 
 
-def test_another_call_after_a_failed_recording_that_the_others_have_seen(device):
+def test_a_recording_that_fails_on_one_rank_after_the_others_have_heard_of_it(device):
     def rank(group):
-        x = device.put(np.ones(2, F32))
-        with pytest.raises(ZeroDivisionError):
-            ck.capture(lambda x: [dist.all_gather(x, group), 1 / 0])(x)
-        with pytest.raises(dist.GroupError, match="that recording failed"):
+        def calls(x):
+            with suppress(ZeroDivisionError):
+                ck.capture(lambda x: [dist.all_gather(x, group), group.rank and 1 / 0])(x)
             dist.all_reduce(x, group)
 
+        with pytest.raises(dist.GroupError, match="did not answer"):
+            calls(device.put(np.ones(2, F32)))
+
+    dist.run_local(rank, 2, timeout=1)
+
+
+def test_a_bad_argument_in_one_ranks_recording_does_not_put_the_ranks_out_of_step(device):
+    def rank(group):
+        step = ck.capture(dist.data_parallel(lambda w, x: ck.sum(w * x), group))
+        w = device.put(np.ones(2, F32))
+        step(w, w)
+        with pytest.raises(dist.GroupError, match="rank 1 gave data_parallel a bad argument"):
+            step(w, device.put(np.ones(2 + group.rank, F32)))
+
     dist.run_local(rank, 2)
+
+
+def test_a_host_call_in_a_recording_does_not_meet_a_plain_one(device):
+    def rank(group):
+        call = ck.capture(lambda x: ck.add(x, float(dist.all_reduce(1.0, group))))
+        with pytest.raises(ValueError, match="rank 0 has a plain call, and rank 1 has a recording"):
+            call(device.put(np.ones(2))) if group.rank else dist.all_reduce(100.0, group)
+
+    dist.run_local(rank, 2)
+
+
+def test_one_rank_may_run_a_step_that_the_other_records(device):
+    def rank(group):
+        both = dist.data_parallel(lambda w: ck.sum(w * (group.rank + 1)), group)
+        return (ck.capture(both) if group.rank else both)(device.put(np.ones(2, F32)))[1]
+
+    for gradient in dist.run_local(rank, 2):
+        same(gradient, [1.5, 1.5], F32)
 
 
 def test_a_broken_group_stops_a_graph_before_its_optimizer_advances(device):

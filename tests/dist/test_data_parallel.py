@@ -208,6 +208,17 @@ def test_bad_parameters_raise_on_every_rank_and_leave_the_group_usable(odd, erro
     assert dist.run_local(rank, 2) == [2, 2]
 
 
+def test_an_error_before_a_collective_in_the_loss_reaches_every_rank():
+    def rank(group):
+        def loss(w):
+            return dist.all_reduce(ck.sum(w, axis=3 * group.rank), group)
+
+        with pytest.raises(dist.GroupError, match="rank 1 gave data_parallel a bad argument: axis is 3"):
+            dist.data_parallel(loss, group)(np.ones(2))
+
+    dist.run_local(rank, 2)
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="group must come from"):
         dist.data_parallel(ck.sum, None)

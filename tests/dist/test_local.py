@@ -65,10 +65,10 @@ def test_a_list_takes_one_transfer_for_each_dtype():
 
 
 def test_a_tree_that_cannot_be_pickled_needs_one_like_it_on_every_rank():
-    Local = collections.namedtuple("Local", "w")
+    Local = collections.namedtuple("Local", "w bias")
 
     def rank(group):
-        tree = Local(np.full(2, group.rank + 1))
+        tree = Local(np.full(2, group.rank + 1), np.ones(3))
         with pytest.raises(TypeError, match="x is None on rank 1, but the root's tree cannot be pickled"):
             dist.broadcast(None if group.rank else tree, group)
         return dist.broadcast(tree, group).w.tolist()
@@ -82,6 +82,11 @@ def test_lists_and_tuples_keep_the_results_of_the_first_release():
         total = dist.all_reduce((np.ones(1), [1, 2]), group)
         assert type(total) is list
         same(total[1], np.array([2, 4]))
+        a, Pair = np.ones(2), collections.namedtuple("Pair", "first second")
+        same(dist.all_reduce([[a, a], (a, a)], group), np.full((2, 2, 2), 2.0))
+        same(dist.all_reduce([a, (a, a)], group)[1], np.full((2, 2), 2.0))
+        same(dist.broadcast(Pair(a, a), group), np.ones((2, 2)))
+        assert type(dist.all_reduce(Pair(a, a), group)) is list
 
     dist.run_local(rank, 2)
 

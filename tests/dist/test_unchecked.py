@@ -148,6 +148,8 @@ def disagreeing(place, kind, then):
                 dist.replicate(x[group.rank :], group)
             if then == "synchronize":
                 group.synchronize()
+            if then == "finalize":
+                sys.modules["mpi4py.MPI"].Finalize()
             while then == "calls":
                 dist.replicate(x, group)
                 time.sleep(0.001)
@@ -171,8 +173,9 @@ def test_a_disagreement_is_raised_later_on_every_rank(device, kind, then, reason
         assert stream == "the stream runs: True"
 
 
-def test_a_disagreement_that_no_call_has_raised_fails_the_job(device):
-    job = mpirun(disagreeing, 2, ranks.place_of(device), "length", "exit", timeout=LIMIT, check=False)
+@each("then", ["exit", "finalize"])
+def test_a_disagreement_that_no_call_has_raised_fails_the_job(device, then):
+    job = mpirun(disagreeing, 2, ranks.place_of(device), "length", then, timeout=LIMIT, check=False)
     assert job.status
     assert "ends the job: the ranks of replicate disagree on the shape" in job.errors
 

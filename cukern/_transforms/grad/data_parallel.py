@@ -36,9 +36,9 @@ def data_parallel(
     *,
     bucket_bytes: int = 25 * 2**20,
 ) -> Callable[..., tuple[Any, Tree]]:
-    """`ck.value_and_grad(loss)`, with the value and the gradients averaged over the ranks. All get the same bits.
+    """`ck.value_and_grad(loss)`, with the value and the gradients averaged over the ranks.
 
-    Gradients travel in buckets, on a second stream, while the backward pass goes on.
+    Gradients travel in buckets, on a second stream, while the backward pass goes on. All ranks get the same bits.
 
     Args:
         loss: gives this rank's loss, from its own part of the batch. Ranks count equally, whatever their parts' sizes.
@@ -74,10 +74,9 @@ def data_parallel(
             facts = {"place": group._claim(device), "bucket_bytes": bucket_bytes, **facts_of(inputs)}
         group._agree(_NAME, facts)
         with group._in_step(None, device), buckets.Averager(_NAME, group, device) as averager:
+            order = _order(group, facts, recording, inputs)  # before any transfer, which a recording would put off
             averager.start(mean := memory.copy(own_loss, (1,), FLOAT64))
-            gradients = _backward(
-                recording, seeds, inputs, _order(group, facts, recording, inputs), averager, bucket_bytes
-            )
+            gradients = _backward(recording, seeds, inputs, order, averager, bucket_bytes)
         in_order, first = map(gradients.get, by_path), iter([memory.in_dtype(mean.reshape(()), own_loss.dtype)])
         gradient_trees = trees.map_values(lambda _: next(in_order), recording.inputs)
         return trees.map_values(lambda aux: next(first, aux), value), objective.as_result(gradient_trees)
