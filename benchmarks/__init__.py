@@ -1,1 +1,1 @@
-"""Benchmarks, run as `python -m benchmarks.NAME`."""
+"""Benchmarks. `python -m benchmarks` writes their tables into the docs, and `python -m benchmarks.NAME` prints one."""

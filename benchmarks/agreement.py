@@ -1,5 +1,6 @@
 """Checks that two contenders computed the same array, or drew theirs from the same distribution."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 TILE_ROWS, TILE_COLUMNS = 16, 128
@@ -21,6 +22,17 @@ def assert_agree(what: str, got: Any, wanted: Any, *, overall: float = 6e-3, in_
         if (wrong := error > in_a_tile**2 * size).any():
             worst = float((error[wrong] / size[wrong]).max()) ** 0.5
             raise AssertionError(f"{what}: they differ by up to {worst:.1e} in {int(wrong.sum())} tiles")
+
+
+def check_agreement(calls: Mapping[str, Callable[[], Any]], judge: str, **tolerances: float) -> None:
+    """Each call gives a sequence of arrays, and is made once. The tolerances are those of `assert_agree`."""
+    import torch  # here, since the other checks do without it
+
+    expected = [x.detach().float() for x in calls[judge]()]
+    for name in calls.keys() - {judge}:
+        for x, wanted in zip(calls[name](), expected, strict=True):
+            got = (x.detach() if torch.is_tensor(x) else torch.from_dlpack(x)).float()
+            assert_agree(f"{name} and {judge}", got, wanted, **tolerances)
 
 
 def assert_same_noise(what: str, got: Any, wanted: Any, mean: Any) -> None:

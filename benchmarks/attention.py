@@ -7,7 +7,6 @@ Needs a Hopper GPU, torch with CUDA, and the wheel fa3-fwd.
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +14,9 @@ import cupy
 from fa3_fwd_interface import flash_attn_func
 
 import cukern as ck
-from benchmarks.attention_shapes import COLUMNS, GRID, OFF_GRID, Shape, sdpa
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.agreement import check_agreement
+from benchmarks.attention_shapes import COLUMNS, GRID, IMPLIED, OFF_GRID, Shape, sdpa
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -37,18 +37,16 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--off-grid", action="store_true")
-    shapes = OFF_GRID if parser.parse_args().off_grid else GRID
-    timer = DeviceTimer()
-    print_header(timer, "TFLOP/s", *COLUMNS, "cukern", "FA3", "cuDNN", "Ratio")
-    ratios = []
-    for shape in shapes:
+    off_grid = parser.parse_args().off_grid
+    table, timer = Table(*COLUMNS, "cukern", "FA3", "cuDNN", "Ratio", omit=() if off_grid else IMPLIED), DeviceTimer()
+    for shape in OFF_GRID if off_grid else GRID:
         calls = contenders(shape)
         check_agreement(calls, "cuDNN")
         seconds = median_seconds(calls, timer)
-        ratios.append(min(each for name, each in seconds.items() if name != "cukern") / seconds["cukern"])
-        rates = (f"{shape.flop / seconds[x] / 1e12:.0f}" if x in seconds else "-" for x in ("cukern", "FA3", "cuDNN"))
-        print_row(*shape.cells, *rates, f"{ratios[-1]:.2f}")
-    print(f"\nAgainst the faster peer: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
+        ratio = min(each for name, each in seconds.items() if name != "cukern") / seconds["cukern"]
+        rates = (f"{shape.flop / seconds[x] / 1e12:.0f}" if x in seconds else "" for x in ("cukern", "FA3", "cuDNN"))
+        table.row(*shape.cells, *rates, table.ratio(ratio))
+    table.finish()
 
 
 if __name__ == "__main__":

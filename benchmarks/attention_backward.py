@@ -16,8 +16,9 @@ import cupy
 import torch
 
 import cukern as ck
-from benchmarks.attention_shapes import COLUMNS, GRID, OFF_GRID, Shape, sdpa
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.agreement import check_agreement
+from benchmarks.attention_shapes import COLUMNS, GRID, IMPLIED, OFF_GRID, Shape, sdpa
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -39,20 +40,18 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--off-grid", action="store_true")
-    shapes = OFF_GRID if parser.parse_args().off_grid else GRID
-    timer = DeviceTimer()
-    print_header(timer, "TFLOP/s", *COLUMNS, "cukern", "Deterministic", "cuDNN", "Ratio")
-    ratios, shares = [], []
-    for shape in shapes:
+    off_grid = parser.parse_args().off_grid
+    table = Table(*COLUMNS, "cukern", "Deterministic", "cuDNN", "Ratio", omit=() if off_grid else IMPLIED)
+    timer, shares = DeviceTimer(), []
+    for shape in OFF_GRID if off_grid else GRID:
         calls = contenders(shape)
         check_agreement(calls, "cuDNN")
         seconds = median_seconds(calls, timer)
-        ratios.append(seconds["cuDNN"] / seconds["cukern"])
         shares.append(seconds["cukern"] / seconds["deterministic"])
         rates = (f"{2.5 * shape.flop / each / 1e12:.0f}" for each in seconds.values())
-        print_row(*shape.cells, *rates, f"{ratios[-1]:.2f}")
-    for name, values in (("Against cuDNN", ratios), ("Deterministic against the default", shares)):
-        print(f"\n{name}: geometric mean {statistics.geometric_mean(values):.3f}, worst {min(values):.3f}")
+        table.row(*shape.cells, *rates, table.ratio(seconds["cuDNN"] / seconds["cukern"]))
+    mean, worst = statistics.geometric_mean(shares), min(shares)
+    table.finish(f"`deterministic=True` keeps {mean:.2f} of the speed on average, and {worst:.2f} at worst.")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.agreement import assert_agree, assert_same_noise
 from benchmarks.attention_shapes import COLUMNS, Shape, sdpa
 from benchmarks.contest import DIRECTIONS, Contest, Passes, cukern_passes, flags, torch_passes
-from benchmarks.tables import print_header, print_row
+from benchmarks.tables import Table
 
 RATE = 0.1
 PEERS = "FA2", "cuDNN"
@@ -49,20 +49,18 @@ def print_shape(contest: Contest, row: str, shape: Shape) -> None:
     if passes.keys() - {"cukern"}:
         with contest.caught(f"{row}, agreement"):
             check(passes, inputs, dout, shape.causal)
-    print_row(*shape.cells, *contest.rate_cells(passes, shape.flop, list(makers)))
+    contest.table.row(*shape.cells, *contest.rate_cells(passes, shape.flop, list(makers)))
 
 
 def main() -> None:
     asked = flags(__doc__).parse_args()
-    contest = Contest(asked)
     speeds = (column for direction in DIRECTIONS for column in (direction, *PEERS, "Ratio"))
-    print_header(contest.timer, f"TFLOP/s, with dropout of {RATE}", *COLUMNS, *speeds)
+    contest = Contest(asked, Table(*COLUMNS, *speeds, omit=() if asked.off_grid else ("Mask", "Tokens", "Batch")))
     for shape in OFF_GRID if asked.off_grid else GRID:
         if contest.wants(row := f"heads of {shape.head_size}, {shape.tokens} tokens"):
             with contest.caught(row):
                 print_shape(contest, row, shape)
-    contest.print_summary()
-    contest.exit_if_any()
+    contest.finish()
 
 
 if __name__ == "__main__":

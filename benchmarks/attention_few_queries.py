@@ -14,8 +14,9 @@ import cupy
 import torch
 
 import cukern as ck
+from benchmarks.agreement import check_agreement
 from benchmarks.attention_shapes import BACKENDS, sdpa
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -58,16 +59,16 @@ def contenders(case: Case) -> dict[str, Callable[[], Any]]:
 
 
 def main() -> None:
-    timer = DeviceTimer()
     columns = "Batch", "Queries", "Keys", "Heads", "Head size", "Mask", "Dtype", "cukern", "torch", "Backend", "Ratio"
-    print_header(timer, "microseconds", *columns)
+    table, timer = Table(*columns), DeviceTimer()
     for case in CASES:
         calls = contenders(case)
         check_agreement(calls, list(calls)[-1])
         seconds = median_seconds(calls, timer)
         ours, best = seconds.pop("cukern"), min(seconds, key=seconds.__getitem__)
         shape = *case[:3], f"{case.heads}/{case.kv_heads}", case.head_size, "yes" if case.masked else "no", case.dtype
-        print_row(*shape, f"{ours * 1e6:.0f}", f"{seconds[best] * 1e6:.0f}", best, f"{seconds[best] / ours:.2f}")
+        table.row(*shape, f"{ours * 1e6:.0f}", f"{seconds[best] * 1e6:.0f}", best, f"{seconds[best] / ours:.2f}")
+    table.finish()
 
 
 if __name__ == "__main__":

@@ -1,16 +1,15 @@
 """Attention with score and mask functions beside compiled FlexAttention. Prints tables of docs/performance.md.
 
-python -m benchmarks.attention_functions             # the grid, a learnt T5 table, a block mask, and a first call
-python -m benchmarks.attention_functions --off-grid  # head size 64, GQA, no block mask, a tanh cap
+python -m benchmarks.attention_functions               # the grid
+python -m benchmarks.attention_functions --off-grid    # head size 64, GQA, no block mask, a tanh cap
+python -m benchmarks.attention_functions --t5          # a learnt T5 table
+python -m benchmarks.attention_functions --block-mask  # the cost of a large block mask
 
 Needs a GPU, and torch with CUDA. Most of the time goes to compiling FlexAttention, which --alone leaves out.
 """
 
+import argparse
 import gc
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +23,7 @@ from benchmarks import attention_variants as variants
 from benchmarks.attention_shapes import Shape, sdpa
 from benchmarks.attention_variants import Function, Library, Variant
 from benchmarks.contest import DIRECTIONS, Contest, Passes, cukern_passes, flags, torch_passes
-from benchmarks.tables import print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.wall_time import median_wall_seconds
 
 CUKERN, TORCH = Library(cupy.asarray, ck.tanh), Library(partial(torch.as_tensor, device="cuda"), torch.tanh)
@@ -42,17 +41,17 @@ class Row(NamedTuple):
 
 LONG, PAIR = Shape(128, False, 32768, 1, 16, 16), Shape(128, False, 8192, 2, 16, 16)
 GRID = [
-    Row("documents", variants.documents, LONG),
-    Row("prefix", variants.prefix, PAIR),
-    Row("neighbourhood", variants.neighbourhood, PAIR),
+    Row("16 causal documents", variants.documents, LONG),
+    Row("causal after a prefix of 1,500", variants.prefix, PAIR),
+    Row("13 x 13 neighbourhood", variants.neighbourhood, PAIR),
     Row("ALiBi", variants.alibi, PAIR),
 ]
 OFF_GRID = [
     Row("documents, no block mask", variants.documents, LONG, has_block_mask=False),
-    Row("documents, small heads", variants.documents, Shape(64, False, 32768, 1, 32, 32)),
-    Row("ALiBi, small heads", variants.alibi, Shape(64, False, 8192, 2, 32, 32)),
-    Row("prefix, GQA", variants.prefix, Shape(128, False, 8192, 1, 32, 8)),
-    Row("tanh cap, causal", variants.tanh_cap, PAIR),
+    Row("documents", variants.documents, Shape(64, False, 32768, 1, 32, 32)),
+    Row("ALiBi", variants.alibi, Shape(64, False, 8192, 2, 32, 32)),
+    Row("prefix", variants.prefix, Shape(128, False, 8192, 1, 32, 8)),
+    Row("causal, capped by `tanh`", variants.tanh_cap, PAIR),
 ]
 T5_SHAPE = Shape(64, False, 2048, 4, 16, 16)
 BLOCK_MASK_TOKENS = 2**17
@@ -95,19 +94,19 @@ def print_variant(contest: Contest, row: Row) -> None:
     passes = contest.enter(row.name, {"cukern": ours, "Flex": theirs})
     contest.check(row.name, {name: each.results for name, each in passes.items()})
     share = share_seen(row.variant(TORCH).mask, tokens)
-    head_size, _, _, batches, heads, _ = shape.cells
+    head_size, _, _, batches, heads = shape.cells
     speeds = contest.rate_cells(passes, share * shape.flop, ["cukern", "Flex"])
-    print_row(row.name, f"{batches} x {tokens}", heads, head_size, f"{share:.1%}", *speeds)
+    contest.table.row(row.name, f"{batches} x {tokens}", heads, head_size, f"{share:.1%}".replace(".0%", "%"), *speeds)
 
 
-def print_variants(contest: Contest, rows: Sequence[Row]) -> None:
+def print_variants(asked: argparse.Namespace) -> None:
     speeds = (column for direction in DIRECTIONS for column in (direction, "Flex", "Ratio"))
-    columns = "Variant", "Batch x tokens", "Heads", "Head size", "Seen", *speeds
-    print_header(contest.timer, "TFLOP/s of the scores that are seen", *columns)
-    for row in rows:
-        with contest.caught(row.name):
-            print_variant(contest, row)
-    contest.print_summary()
+    contest = Contest(asked, Table("Variant", "Batch x tokens", "Heads", "Head size", "Seen", *speeds))
+    for row in OFF_GRID if asked.off_grid else GRID:
+        if contest.wants(row.name):
+            with contest.caught(row.name):
+                print_variant(contest, row)
+    contest.finish()
 
 
 def t5_contenders(shape: Shape) -> tuple[dict[str, Callable[[], Passes]], Sequence[Any]]:
@@ -127,9 +126,9 @@ def t5_contenders(shape: Shape) -> tuple[dict[str, Callable[[], Passes]], Sequen
     def by_distance(rows: Any) -> Function:
         return lambda score, b, h, i, j: score + rows[h, j - i + last]
 
-    def ours(score_mod_of: Function) -> Passes:
+    def ours() -> Passes:
         def attend(q: Any, k: Any, v: Any, table: Any) -> Any:
-            return ck.attention(q, k, v, score_mod=score_mod_of(table))
+            return ck.attention(q, k, v, score_mod=by_bucket(table))
 
         arrays = [cupy.from_dlpack(x) for x in inputs]
         out, pullback = ck.vjp(attend, *arrays)
@@ -154,72 +153,60 @@ def t5_contenders(shape: Shape) -> tuple[dict[str, Callable[[], Passes]], Sequen
 
     exact = torch_passes(by_definition, [x.float() for x in inputs], dout.float()).results
     contenders: dict[str, Callable[[], Passes]] = {
-        "cukern": partial(ours, by_bucket),
-        "cukern, by distance": partial(ours, lambda table: by_distance(table[:, our_buckets])),
-        "Flex, by distance": flex,
-        "SDPA, by unfolding": partial(materialised, lambda table: table[:, buckets].unfold(1, last + 1, 1).flip(1)),
-        "SDPA, by embedding": partial(
+        "cukern": ours,
+        "FlexAttention": flex,
+        "Memory-efficient, with the bias unfolded from the table": partial(
+            materialised, lambda table: table[:, buckets].unfold(1, last + 1, 1).flip(1)
+        ),
+        "Memory-efficient, with the bias looked up as an embedding": partial(
             materialised, lambda table: torch.nn.functional.embedding(bucket_matrix, table.T).permute(2, 0, 1)
         ),
     }
     return contenders, [x.detach() for x in exact]
 
 
-def print_t5(contest: Contest) -> None:
-    shape = T5_SHAPE
-    contenders, exact = t5_contenders(shape)
+def print_t5(asked: argparse.Namespace) -> None:
+    contest = Contest(asked, Table("Contender", *DIRECTIONS, "Both"))
+    contenders, exact = t5_contenders(T5_SHAPE)
     passes = contest.enter("T5", contenders)
     for name, each in passes.items():
         # SDPA rounds the gradient of each score's bias to bfloat16, so its table's gradient is not held to float32's.
-        count = len(exact) - name.startswith("SDPA")
+        count = len(exact) - name.startswith("Memory-efficient")
         contest.check("T5", {name: each.results[:count], "float32": exact[:count]})
     forward, backward = contest.seconds(passes).values()
     both = {name: forward[name] + backward[name] for name in passes}
-    unit = f"milliseconds, at {shape.batches} x {shape.tokens} tokens with {shape.heads} heads of {shape.head_size}"
-    print_header(contest.timer, unit, "A learnt T5 table", *DIRECTIONS, "Both")
     for name in passes:
-        print_row(name, *(f"{1e3 * seconds[name]:.2f}" for seconds in (forward, backward, both)))
-    print_row("Ratio", *(contest.ratio(seconds) for seconds in (forward, backward, both)))
-    print()
+        contest.table.row(name, *(f"{1e3 * seconds[name]:.2f}" for seconds in (forward, backward, both)))
+    contest.finish(f"Both passes together are **{contest.ratio(both, None)}** times as fast as torch's best.")
 
 
 def print_block_mask() -> None:
-    tokens = BLOCK_MASK_TOKENS
+    table, tokens = Table("Tokens", "ms", "MiB"), BLOCK_MASK_TOKENS
     mask = variants.documents(CUKERN, tokens, 1).mask
     assert mask
     build = partial(ck.block_mask, mask, (1, 1, tokens, tokens))
     seconds = median_wall_seconds({"cukern": build}, rounds=11, burst=1)["cukern"]  # the median leaves out compiling
     gc.collect()
     pool = cupy.get_default_memory_pool()
-    before = pool.used_bytes()
-    blocks = build()
-    size = f"{blocks.nbytes / 2**20:.2f} MiB of tables, {(pool.used_bytes() - before) / 2**20:.2f} MiB in all"
-    print(f"Block mask of {tokens} tokens of documents: {size}, built in {1e3 * seconds:.2f} ms", flush=True)
-
-
-def print_first_call() -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "benchmarks.attention_first_call"]
-        subprocess.run(command, env=os.environ | {"CUKERN_CACHE_DIR": cache}, check=True, timeout=60)
+    before, blocks = pool.used_bytes(), build()
+    table.row(tokens, f"{1e3 * seconds:.1f}", f"{(pool.used_bytes() - before) / 2**20:.1f}")
+    del blocks  # held until now, so that the pool counts it
+    table.finish()
 
 
 def main() -> None:
     parser = flags(__doc__)
+    parser.add_argument("--t5", action="store_true")
+    parser.add_argument("--block-mask", action="store_true")
     parser.add_argument("--no-checks", action="store_true", help="run under ck.checks(False)")
     asked = parser.parse_args()
-    contest = Contest(asked)
-    others: dict[str, Function] = {
-        "T5": partial(print_t5, contest),
-        "block mask": print_block_mask,
-        "first call": print_first_call,
-    }
     with ck.checks(not asked.no_checks):
-        if rows := [row for row in (OFF_GRID if asked.off_grid else GRID) if contest.wants(row.name)]:
-            print_variants(contest, rows)
-        for name in () if asked.off_grid else filter(contest.wants, others):
-            with contest.caught(name):
-                others[name]()
-    contest.exit_if_any()
+        if asked.t5:
+            print_t5(asked)
+        elif asked.block_mask:
+            print_block_mask()
+        else:
+            print_variants(asked)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Attention with precision="int8" beside FlashAttention-3's FP8 and cukern's own 16 bits: speed, and then error.
+"""Attention with precision="int8" beside FlashAttention-3's FP8 and cukern's own 16 bits: speed, or error.
 
-python -m benchmarks.attention_int8 [--off-grid] [--alone] [--only WORD ...]
+python -m benchmarks.attention_int8 [--off-grid | --errors] [--alone] [--only WORD ...]
 
 cukern's time includes quantising its 16-bit inputs. FA3 is given inputs that are in e4m3 already, with a scale for each
 sequence and KV head. Needs a Hopper GPU, torch with CUDA, and the wheel fa3-fwd.
@@ -19,7 +19,7 @@ import cukern as ck
 from benchmarks.agreement import assert_agree
 from benchmarks.attention_shapes import COLUMNS, Shape
 from benchmarks.contest import Contest, flags
-from benchmarks.tables import print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 
 GRID = [Shape(128, causal, 16384, 1, 16, 16) for causal in (False, True)]
@@ -65,7 +65,6 @@ def result(call: Callable[[], Any]) -> Any:
 
 
 def print_speeds(contest: Contest, shapes: Sequence[Shape]) -> None:
-    print_header(contest.timer, "TFLOP/s", *COLUMNS, "cukern int8", "FA3 FP8", "cukern 16 bits", "Ratio to FA3")
     for shape in shapes:
         if not contest.wants(row := " ".join(map(str, shape.cells))):
             continue
@@ -76,9 +75,7 @@ def print_speeds(contest: Contest, shapes: Sequence[Shape]) -> None:
             if "FA3" in calls:
                 assert_agree(f"{row}, FA3", result(calls["FA3"]), wanted, overall=0.25, in_a_tile=0.5)
             seconds = median_seconds(calls, contest.timer)
-            rates = (f"{shape.flop / seconds[x] / 1e12:.0f}" if x in seconds else "-" for x in CONTENDERS)
-            print_row(*shape.cells, *rates, contest.ratio(seconds, "Against FA3"))
-    contest.print_summary()
+            contest.table.row(*shape.cells, *contest.rates(seconds, shape.flop / 1e12, CONTENDERS))
 
 
 def print_errors(contest: Contest) -> None:
@@ -97,13 +94,10 @@ def print_errors(contest: Contest) -> None:
         "The same, with keys of mean 5": ([normal[0], normal[1] + 5, normal[2]], True),
         "128k keys, with values of mean 1": ([q[:, :8192], k, v + 1], False),
     }
-    print_header(
-        contest.timer, "relative L2 error against float64", "Inputs", "cukern int8", "FA3 FP8", "cukern 16 bits"
-    )
     for row, (inputs, causal) in cases.items():
         exact, calls = in_float64(*inputs, causal=causal), enter(contest, row, inputs, causal)
         errors = {name: float((result(call) - exact).norm() / exact.norm()) for name, call in calls.items()}
-        print_row(row, *(f"{errors[x]:.2%}" if x in errors else "-" for x in CONTENDERS))
+        contest.table.row(row, *(f"{errors[x]:.2%}" if x in errors else "" for x in CONTENDERS))
 
 
 def in_float64(q: Any, k: Any, v: Any, *, causal: bool) -> Any:
@@ -112,12 +106,15 @@ def in_float64(q: Any, k: Any, v: Any, *, causal: bool) -> Any:
 
 
 def main() -> None:
-    asked = flags(__doc__).parse_args()
-    contest = Contest(asked)
-    print_speeds(contest, OFF_GRID if asked.off_grid else GRID)
-    if not asked.off_grid:
+    parser = flags(__doc__)
+    parser.add_argument("--errors", action="store_true", help="the relative L2 errors against float64")
+    asked, names = parser.parse_args(), ("cukern int8", "FA3 FP8", "cukern 16 bits")
+    contest = Contest(asked, Table("Inputs", *names) if asked.errors else Table(*COLUMNS, *names, "Ratio to FA3"))
+    if asked.errors:
         print_errors(contest)
-    contest.exit_if_any()
+    else:
+        print_speeds(contest, OFF_GRID if asked.off_grid else GRID)
+    contest.finish()
 
 
 if __name__ == "__main__":

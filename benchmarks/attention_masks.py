@@ -5,7 +5,6 @@ python -m benchmarks.attention_masks
 Needs a GPU, and torch with CUDA.
 """
 
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,9 @@ import cupy
 import torch
 
 import cukern as ck
+from benchmarks.agreement import check_agreement
 from benchmarks.attention_shapes import Shape, sdpa
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -77,10 +77,8 @@ def contenders(shape: Shape, scores: Any) -> tuple[Calls, Calls]:
 
 
 def main() -> None:
+    table = Table("Call", "Head size", "Forward", "torch", "Ratio", "Backward", "torch", "Ratio")
     timer = DeviceTimer()
-    columns = (f"{name}{suffix}" for name in ("Forward", "Backward") for suffix in ("", ", torch", ", ratio"))
-    print_header(timer, "milliseconds, beside torch's faster backend", "Call", "Head size", *columns)
-    ratios = []
     for name, make in CASES.items():
         for shape in SHAPES:
             cells = []
@@ -88,10 +86,9 @@ def main() -> None:
                 check_agreement(calls, "Efficient")
                 seconds = median_seconds(calls, timer)
                 ours, theirs = seconds.pop("cukern"), min(seconds.values())
-                ratios.append(theirs / ours)
-                cells += [f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", f"{ratios[-1]:.2f}"]
-            print_row(name, shape.head_size, *cells)
-    print(f"\nAgainst torch: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
+                cells += [f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", table.ratio(theirs / ours)]
+            table.row(name, shape.head_size, *cells)
+    table.finish()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ Needs any GPU from sm_80 on, and torch with CUDA. On Hopper, set CUKERN_TARGET=s
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,8 +16,9 @@ import cupy
 import torch
 
 import cukern as ck
-from benchmarks.attention_shapes import COLUMNS, GRID, OFF_GRID, Shape, sdpa
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.agreement import check_agreement
+from benchmarks.attention_shapes import COLUMNS, GRID, IMPLIED, OFF_GRID, Shape, sdpa
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -60,18 +60,17 @@ def main() -> None:
     else:
         shapes, peer = OFF_GRID if asked.off_grid else GRID, "FA2"
     tolerances = {"overall": 1e-5, "in_a_tile": 1e-4} if asked.float32 else {}
-    print_header(timer, "TFLOP/s", *COLUMNS, "Forward", peer, "Ratio", "Backward", peer, "Ratio")
-    ratios: dict[str, list[float]] = {"Forward": [], "Backward": []}
+    theirs, omit = "torch" if asked.float32 else peer, IMPLIED if shapes is GRID else ()
+    table = Table(*COLUMNS, "Forward", theirs, "Ratio", "Backward", theirs, "Ratio", omit=omit)
     for shape in shapes:
         cells = []
-        for calls, work, found in zip(contenders(shape, peer), (1, 2.5), ratios.values(), strict=True):
+        for calls, work, direction in zip(contenders(shape, peer), (1, 2.5), ("forward", "backward"), strict=True):
             check_agreement(calls, peer, **tolerances)
             seconds = median_seconds(calls, timer)
-            found.append(seconds[peer] / seconds["cukern"])
-            cells += [*(f"{work * shape.flop / each / 1e12:.0f}" for each in seconds.values()), f"{found[-1]:.2f}"]
-        print_row(*shape.cells, *cells)
-    for name, found in ratios.items():
-        print(f"\n{name}: geometric mean {statistics.geometric_mean(found):.3f}, worst {min(found):.3f}")
+            cells += [f"{work * shape.flop / each / 1e12:.0f}" for each in seconds.values()]
+            cells.append(table.ratio(seconds[peer] / seconds["cukern"], direction))
+        table.row(*shape.cells, *cells)
+    table.finish()
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import torch
 import cukern as ck
 from benchmarks.attention_shapes import sdpa
 from benchmarks.contest import Contest, flags
-from benchmarks.tables import print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 
 NAMES = "cukern", "FA3", "cuDNN"
@@ -92,31 +92,24 @@ Rows = list[tuple[Callable[..., Case], int | None]]  # each with its page size
 
 GRID: Rows = [(prompts, 16), (prompts, 128), (mla, None), (masked_step, None)]
 OFF_GRID: Rows = [(prompts, None), (prompts, 1), (prompts, 24), (prompts, 256), (mla, 64), (masked_step, 16)]
-TITLES: dict[Callable[..., Case], str] = {
-    prompts: "prompts, 8 x 512 queries over 8192 keys",
-    mla: "MLA, 16 x 4096 keys",
-    masked_step: "masked step, 4 x 16384 keys",
-}
+TITLES: dict[Callable[..., Case], str] = {prompts: "prompts", mla: "MLA step", masked_step: "masked step"}
 
 
-def print_case(contest: Contest, row: str, case: Case) -> None:
+def case_cells(contest: Contest, row: str, case: Case) -> list[str]:
     outputs = contest.enter(row, case.calls)
     contest.check(row, {name: [out] for name, out in outputs.items()})
     seconds = median_seconds({name: case.calls[name] for name in outputs}, contest.timer)
-    rates = (f"{case.work / seconds[name]:.0f}" if name in seconds else "-" for name in NAMES)
-    print_row(row, case.unit, *rates, contest.ratio(seconds, "Against the faster peer"))
+    return [case.unit, *contest.rates(seconds, case.work, NAMES)]
 
 
 def main() -> None:
     asked = flags(__doc__).parse_args()
-    contest = Contest(asked)
-    print_header(contest.timer, "checks off", "Call", "Unit", *NAMES, "Ratio")
+    contest = Contest(asked, Table("Call", "Page size", "Unit", *NAMES, "Ratio"))
     for make, page_size in OFF_GRID if asked.off_grid else GRID:
         if contest.wants(row := f"{TITLES[make]}, {f'pages of {page_size}' if page_size else 'contiguous'}"):
             with contest.caught(row), ck.checks(False):
-                print_case(contest, row, make(page_size))
-    contest.print_summary()
-    contest.exit_if_any()
+                contest.table.row(TITLES[make], page_size or "contiguous", *case_cells(contest, row, make(page_size)))
+    contest.finish()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-COLUMNS = "Head size", "Mask", "Tokens", "Batch", "Heads", "Dtype"
+COLUMNS = "Head size", "Mask", "Tokens", "Batch", "Heads"
+IMPLIED = "Batch", "Heads"  # on the grid, by the other columns
 BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "Efficient": SDPBackend.EFFICIENT_ATTENTION,
@@ -33,7 +34,8 @@ class Shape(NamedTuple):
     @property
     def cells(self) -> tuple[Any, ...]:
         heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
-        return self.head_size, "causal" if self.causal else "none", self.tokens, self.batches, heads, self.dtype
+        head_size = f"{self.head_size}, float16" if self.dtype == "float16" else self.head_size
+        return head_size, "causal" if self.causal else "none", self.tokens, self.batches, heads
 
     @property
     def flop(self) -> float:

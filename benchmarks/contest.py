@@ -1,7 +1,6 @@
-"""The flags, checks and summaries that the benchmarks of attention's functions, dropout and serving share."""
+"""The flags, checks and cells of the benchmarks that go on past a contender that fails."""
 
 import argparse
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,8 +9,9 @@ import cupy
 import torch
 
 import cukern as ck
+from benchmarks.agreement import check_agreement
 from benchmarks.failures import Failures
-from benchmarks.tables import check_agreement
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -40,19 +40,19 @@ def torch_passes(function: Callable[..., Any], inputs: Sequence[Any], dout: Any)
     return Passes(partial(function, *leaves), backward, [out.detach(), *backward()])
 
 
-def flags(description: str) -> argparse.ArgumentParser:
+def flags(description: str, *, off_grid: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--off-grid", action="store_true")
+    if off_grid:
+        parser.add_argument("--off-grid", action="store_true")
     parser.add_argument("--alone", action="store_true", help="time cukern with no peers, and so check no results")
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the rows whose names hold a word")
     return parser
 
 
 class Contest(Failures):
-    def __init__(self, asked: argparse.Namespace) -> None:
+    def __init__(self, asked: argparse.Namespace, table: Table) -> None:
         super().__init__()
-        self.timer, self._asked = DeviceTimer(), asked
-        self._ratios: dict[str, list[float]] = {}
+        self.table, self.timer, self._asked = table, DeviceTimer(), asked
 
     def wants(self, row: str) -> bool:
         return any(word in row for word in self._asked.only)
@@ -81,30 +81,26 @@ class Contest(Failures):
             "Backward": median_seconds({name: each.backward for name, each in passes.items()}, self.timer),
         }
 
-    def ratio(self, seconds: Mapping[str, float], group: str | None = None) -> str:
-        """The fastest peer's time over cukern's, as a cell. The summary counts it in `group`."""
+    def ratio(self, seconds: Mapping[str, float], group: str | None = "") -> str:
+        """The fastest peer's time over cukern's, as a cell. The caption counts it in `group`, unless that is None."""
         theirs = [each for name, each in seconds.items() if not name.startswith("cukern")]
         if "cukern" not in seconds or not theirs:
-            return "-"
+            return ""
         ratio = min(theirs) / seconds["cukern"]
-        if group:
-            self._ratios.setdefault(group, []).append(ratio)
-        return f"{ratio:.2f}"
+        return f"{ratio:.2f}" if group is None else self.table.ratio(ratio, group)
+
+    def rates(self, seconds: Mapping[str, float], work: float, names: Sequence[str], group: str = "") -> list[str]:
+        """These contenders' work each second, and then the ratio."""
+        rates = (f"{work / seconds[name]:.0f}" if name in seconds else "" for name in names)
+        return [*rates, self.ratio(seconds, group)]
 
     def rate_cells(self, passes: Mapping[str, Passes], flop: float, names: Sequence[str]) -> list[str]:
         """For each direction, these contenders' TFLOP/s and then the ratio."""
         cells = []
         for direction, seconds in self.seconds(passes).items():
-            work = DIRECTIONS[direction] * flop / 1e12
-            cells += [f"{work / seconds[name]:.0f}" if name in seconds else "-" for name in names]
-            cells.append(self.ratio(seconds, direction))
+            cells += self.rates(seconds, DIRECTIONS[direction] * flop / 1e12, names, direction.lower())
         return cells
 
-    def print_summary(self) -> None:
-        groups = dict(self._ratios)
-        if len(groups) > 1:
-            groups["Both"] = [ratio for ratios in groups.values() for ratio in ratios]
-        print()
-        for group, ratios in groups.items():
-            print(f"{group}: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
-        print(flush=True)
+    def finish(self, *sentences: str) -> None:
+        self.table.finish(*sentences)
+        self.exit_if_any()

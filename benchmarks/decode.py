@@ -7,7 +7,6 @@ Needs a Hopper GPU, torch with CUDA, and the wheel fa3-fwd, which is built witho
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,8 +15,9 @@ import torch
 from fa3_fwd_interface import flash_attn_with_kvcache
 
 import cukern as ck
+from benchmarks.agreement import check_agreement
 from benchmarks.attention_shapes import sdpa
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -86,21 +86,21 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
 
 def print_table(shapes: list[Shape], timer: DeviceTimer) -> None:
     sizes, speeds = ("Batch x keys", "Queries", "Heads", "Head size"), ("cukern", "FA3", "cuDNN", "Ratio")
-    print_header(timer, "GB/s of K and V", *sizes, *speeds, "Page size", "Paged", "Of cukern")
-    ratios = []
+    omit = (*sizes[1:], "Page size") if shapes is GRID else ()
+    table = Table(*sizes, *speeds, "Page size", "Paged", "Of contiguous", omit=omit)
     for shape in shapes:
         calls = contenders(shape)
         check_agreement(calls, "FA3")
         rates = {name: shape.bytes / each / 1e9 for name, each in median_seconds(calls, timer).items()}
-        ratios.append(rates["cukern"] / max(rates["FA3"], rates.get("cuDNN", 0)))
+        ratio = table.ratio(rates["cukern"] / max(rates["FA3"], rates.get("cuDNN", 0)))
         cells = (
             f"{shape.batches} x {'up to ' * shape.is_ragged}{shape.keys}",
             *(shape.queries, f"{shape.heads}/{shape.kv_heads}", shape.head_size),
-            *(f"{rates[name]:.0f}" if name in rates else "-" for name in ("cukern", "FA3", "cuDNN")),
-            *(f"{ratios[-1]:.2f}", shape.page_size, f"{rates['paged']:.0f}", f"{rates['paged'] / rates['cukern']:.2f}"),
+            *(f"{rates[name]:.0f}" if name in rates else "" for name in ("cukern", "FA3", "cuDNN")),
+            *(ratio, shape.page_size, f"{rates['paged']:.0f}", f"{rates['paged'] / rates['cukern']:.2f}"),
         )
-        print_row(*cells)
-    print(f"\nAgainst the faster peer: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
+        table.row(*cells)
+    table.finish()
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 """Decoding from 8-bit caches beside a bfloat16 one, with checks off. Prints tables for docs/performance.md.
 
 python -m benchmarks.decode_quantized             # 32 x 4096 keys, contiguous and in shuffled pages of 16
-python -m benchmarks.decode_quantized --off-grid  # other batches, heads and pages; and append_kv
+python -m benchmarks.decode_quantized --off-grid  # other batches, heads and pages
+python -m benchmarks.decode_quantized --append    # append_kv
 
 Needs a GPU, and torch with CUDA.
 """
@@ -16,7 +17,7 @@ import torch
 import cukern as ck
 from benchmarks.attention_serving import normal, paged
 from benchmarks.contest import Contest, flags
-from benchmarks.tables import print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 
 FORMATS = "int8", "e4m3"
@@ -49,7 +50,8 @@ OFF_GRID = [
     *(Shape(32, 4096, head_size=size) for size in (64, 96, 256)),
     Shape(8, 4096, kv_heads=32),
 ]
-APPENDS = [(1, 1), (32, 1), (4, 2048)]  # sequences, and tokens of each
+# The number of sequences, and the new tokens of each.
+APPENDS = {"One, for 1 or 32 sequences": [(1, 1), (32, 1)], "4 x 2048": [(4, 2048)]}
 
 
 def in_each_format(caches: list[Any]) -> dict[str, list[Any]]:
@@ -65,11 +67,12 @@ def print_decoding(contest: Contest, shape: Shape) -> None:
         widened = (ck.dequantize(x, ck.bfloat16) for x in caches[name])
         contest.check(str(shape), {name: [decode(*caches[name])], "widened": [torch.from_dlpack(decode(*widened))]})
     seconds = median_seconds({name: partial(decode, *pair) for name, pair in caches.items()}, contest.timer)
-    ratios = (contest.ratio({"cukern": seconds[name], "bfloat16": seconds["bfloat16"]}, name) for name in FORMATS)
-    print_row(shape, *(f"{each * 1e6:.1f}" for each in seconds.values()), *ratios)
+    ratios = (contest.ratio({"cukern": seconds[name], "bfloat16": seconds["bfloat16"]}) for name in FORMATS)
+    contest.table.row(shape, *(f"{each * 1e6:.1f}" for each in seconds.values()), *ratios)
 
 
-def print_append(contest: Contest, batches: int, tokens: int) -> None:
+def append_seconds(contest: Contest, batches: int, tokens: int) -> list[float]:
+    """For each format of the cache."""
     k, v = (cupy.from_dlpack(normal(batches, tokens, 8, 128)) for _ in "kv")
     caches = in_each_format([cupy.from_dlpack(normal(batches, 4096, 8, 128)) for _ in "kv"])
     positions = cupy.from_dlpack(torch.arange(tokens, device="cuda"))
@@ -78,25 +81,29 @@ def print_append(contest: Contest, batches: int, tokens: int) -> None:
     }
     for call in calls.values():
         call()
-    print_row(f"{batches} x {tokens}", *(f"{each * 1e6:.1f}" for each in median_seconds(calls, contest.timer).values()))
+    return list(median_seconds(calls, contest.timer).values())
+
+
+def print_appends(contest: Contest) -> None:
+    for row, sizes in APPENDS.items():
+        seconds = [each for size in sizes for each in append_seconds(contest, *size)]
+        contest.table.row(row, f"{min(seconds) * 1e6:.0f}", f"{max(seconds) * 1e6:.0f}")
 
 
 def main() -> None:
-    asked = flags(__doc__).parse_args()
-    contest = Contest(asked)
-    ratios = (f"Ratio, {name}" for name in FORMATS)
-    print_header(contest.timer, "microseconds", "Batch x keys", "bfloat16", *FORMATS, *ratios)
+    parser = flags(__doc__)
+    parser.add_argument("--append", action="store_true")
+    asked = parser.parse_args()
     with ck.checks(False):
-        for shape in OFF_GRID if asked.off_grid else GRID:
-            if contest.wants(str(shape)):
-                with contest.caught(str(shape)):
-                    print_decoding(contest, shape)
-        contest.print_summary()
-        if asked.off_grid and contest.wants("append_kv"):
-            print_header(contest.timer, "microseconds", "append_kv, batch x tokens", "bfloat16", *FORMATS)
-            for batches, tokens in APPENDS:
-                print_append(contest, batches, tokens)
-    contest.exit_if_any()
+        if asked.append:
+            print_appends(contest := Contest(asked, Table("New tokens", "Least", "Most")))
+        else:
+            contest = Contest(asked, Table("Batch x keys", "bfloat16", *FORMATS, *(f"Ratio, {x}" for x in FORMATS)))
+            for shape in OFF_GRID if asked.off_grid else GRID:
+                if contest.wants(str(shape)):
+                    with contest.caught(str(shape)):
+                        print_decoding(contest, shape)
+    contest.finish()
 
 
 if __name__ == "__main__":

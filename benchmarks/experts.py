@@ -1,15 +1,19 @@
 """ck.grouped_linear, ck.moe and ck.swiglu_mlp beside torch. Prints the tables of docs/performance.md.
 
-python -m benchmarks.experts
-python -m benchmarks.experts --off-grid         # other models' shapes, skewed routing, and decoding
-python -m benchmarks.experts --only moe --compile  # with the torch layer under torch.compile as a further peer
+python -m benchmarks.experts             # grouped products
+python -m benchmarks.experts --layers    # a mixture of experts, and an MLP
+python -m benchmarks.experts --compile   # that mixture, with the torch layer under torch.compile as a further peer
+python -m benchmarks.experts --off-grid  # other models' shapes, skewed routing, and decoding
 
 Needs a Hopper GPU, and torch with CUDA.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import argparse
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import cupy
 import numpy as np
@@ -17,8 +21,9 @@ import torch
 from torch.nn import functional
 
 import cukern as ck
+from benchmarks.agreement import check_agreement
 from benchmarks.contest import Contest, flags
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 
 Calls = Mapping[str, Callable[[], Sequence[Any]]]
@@ -47,12 +52,8 @@ class Mlp(NamedTuple):
     hidden: int
 
 
-GRID: list[Any] = [
-    Grouped(16384, 8, 14336, 4096),
-    Grouped(65536, 128, 1536, 2048),
-    Mixture(16384, 2048, 8, 128, 768),
-    Mlp(8192, 2048, 8192),
-]
+GROUPED = [Grouped(16384, 8, 14336, 4096), Grouped(65536, 128, 1536, 2048)]
+LAYERS = [Mixture(16384, 2048, 8, 128, 768), Mlp(8192, 2048, 8192)]
 OFF_GRID: list[Any] = [
     Grouped(8192, 64, 1408, 2048),
     Grouped(30000, 20, 1000, 1000),
@@ -160,7 +161,7 @@ def mixture_passes(shape: Mixture, compiles: bool) -> dict[str, Calls]:
     return passes(ours, theirs, [*inputs, weights(count, width, hidden)], normal(tokens, width))
 
 
-def mlp_passes(shape: Mlp, compiles: bool) -> dict[str, Calls]:
+def mlp_passes(shape: Mlp) -> dict[str, Calls]:
     def torch_mlp(x: Any, gate: Any, up: Any, down: Any) -> Any:
         return (functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
 
@@ -169,8 +170,8 @@ def mlp_passes(shape: Mlp, compiles: bool) -> dict[str, Calls]:
 
     tokens, width, hidden = shape
     inputs = normal(tokens, width), weights(hidden, width), weights(hidden, width), weights(width, hidden)
-    theirs = {"torch": torch_mlp} | ({"torch.compile": torch.compile(torch_mlp, dynamic=False)} if compiles else {})
-    return passes({"cukern": ck.swiglu_mlp, "cukern unfused": unfused}, theirs, inputs, normal(tokens, width))
+    ours = {"cukern": ck.swiglu_mlp, "cukern unfused": unfused}
+    return passes(ours, {"torch": torch_mlp}, inputs, normal(tokens, width))
 
 
 def describe(shape: Any) -> tuple[str, str, float]:
@@ -185,40 +186,90 @@ def describe(shape: Any) -> tuple[str, str, float]:
     return "moe", sizes + ", skewed" * bool(shape.skew), flop * shape.k
 
 
-def print_shape(contest: Contest, shape: Any, *, compiles: bool, alone: bool) -> None:
+class Timing(NamedTuple):
+    shape: Any
+    work: str  # which pass
+    seconds: dict[str, float]
+
+    def cells(self, *names: str) -> list[str]:
+        """The pass, cukern's TFLOP/s, and these contenders' microseconds."""
+        rate = describe(self.shape)[2] * (3 if "backward" in self.work else 1) / self.seconds["cukern"] / 1e12
+        times = (f"{1e6 * self.seconds[name]:.0f}" if name in self.seconds else "" for name in names)
+        return [self.work, f"{rate:.0f}", *times]
+
+
+def time_shape(contest: Contest, shape: Any, asked: argparse.Namespace) -> Iterator[Timing]:
     torch.manual_seed(0)
-    function, sizes, flop = describe(shape)
     if isinstance(shape, Grouped):
         contests = grouped_products(shape)
     else:
-        contests = mlp_passes(shape, compiles) if isinstance(shape, Mlp) else mixture_passes(shape, compiles)
+        contests = mlp_passes(shape) if isinstance(shape, Mlp) else mixture_passes(shape, asked.compile)
     for work, calls in contests.items():
-        if alone:
+        if asked.alone:
             calls = {name: call for name, call in calls.items() if name.startswith("cukern")}
         else:
             # Each contender rounds to bfloat16 up to seven times on the way to a gradient, and at its own points.
             check_agreement(calls, "torch", **({} if isinstance(shape, Grouped) else {"overall": 1e-2}))
-        seconds = median_seconds(calls, contest.timer)
-        rate = flop * (3 if "backward" in work else 1) / seconds["cukern"] / 1e12
-        others = "; ".join(f"{name} {1e6 * each:.0f}" for name, each in seconds.items() if name != "cukern")
-        ratio = contest.ratio(seconds, function)
-        print_row(function, sizes, work, f"{rate:.0f}", f"{1e6 * seconds['cukern']:.0f}", others, ratio)
+        yield Timing(shape, work, median_seconds(calls, contest.timer))
+
+
+def timings(contest: Contest, shapes: Sequence[Any], asked: argparse.Namespace) -> Iterator[Timing]:
+    for shape in shapes:
+        if contest.wants(row := " ".join(describe(shape)[:2])):
+            with contest.caught(row):
+                yield from time_shape(contest, shape, asked)
+            cupy.get_default_memory_pool().free_all_blocks()
+            torch.cuda.empty_cache()
+
+
+def print_grouped(asked: argparse.Namespace) -> None:
+    contest = Contest(asked, Table("Rows", "Weights", "Pass", "TFLOP/s", "cukern", "torch", "Ratio"))
+    for each in timings(contest, GROUPED, asked):
+        sizes = each.shape.rows, "{} x ({}, {})".format(*each.shape[1:])
+        contest.table.row(*sizes, *each.cells("cukern", "torch"), contest.ratio(each.seconds))
+    contest.finish()
+
+
+def print_layers(asked: argparse.Namespace, shapes: Sequence[Any], file: TextIO | None = None) -> Contest:
+    """Off the grid, the ratios are gathered by function."""
+    columns = "Function", "Sizes", "Pass", "TFLOP/s", "cukern", "Unfused", "torch", "Ratio"
+    contest = Contest(asked, Table(*columns, file=file))
+    for each in timings(contest, shapes, asked):
+        function, sizes, _ = describe(each.shape)
+        ratio = contest.ratio(each.seconds, f"`{function}`" if asked.off_grid else None)
+        contest.table.row(f"`{function}`", sizes, *each.cells("cukern", "cukern unfused", "torch"), ratio)
+    return contest
+
+
+def print_compiled(asked: argparse.Namespace) -> None:
+    contest = Contest(asked, Table("Pass", "`torch.compile`", "Ratio"))
+    for each in timings(contest, LAYERS[:1], asked):
+        contest.table.row(each.work, each.cells("torch.compile")[-1], contest.ratio(each.seconds, None))
+    contest.finish()
+
+
+def print_off_grid(asked: argparse.Namespace) -> None:
+    summary = Table("Function", "Geometric mean", "Worst")
+    contest = print_layers(asked, OFF_GRID, sys.stderr)
+    for function, ratios in contest.table.ratios.items():
+        summary.row(function, f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}")
+    summary.finish()
+    contest.exit_if_any()
 
 
 def main() -> None:
     parser = flags(__doc__)
-    parser.add_argument("--compile", action="store_true", help="add torch.compile as a peer")
+    parser.add_argument("--layers", action="store_true")
+    parser.add_argument("--compile", action="store_true")
     asked = parser.parse_args()
-    contest = Contest(asked)
-    print_header(contest.timer, "microseconds", "Function", "Sizes", "Pass", "TFLOP/s", "cukern", "Others", "Ratio")
-    for shape in OFF_GRID if asked.off_grid else GRID:
-        if contest.wants(row := " ".join(describe(shape)[:2])):
-            with contest.caught(row):
-                print_shape(contest, shape, compiles=asked.compile, alone=asked.alone)
-            cupy.get_default_memory_pool().free_all_blocks()
-            torch.cuda.empty_cache()
-    contest.print_summary()
-    contest.exit_if_any()
+    if asked.off_grid:
+        print_off_grid(asked)
+    elif asked.compile:
+        print_compiled(asked)
+    elif asked.layers:
+        print_layers(asked, LAYERS).finish()
+    else:
+        print_grouped(asked)
 
 
 if __name__ == "__main__":

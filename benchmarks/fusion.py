@@ -8,11 +8,6 @@ Needs a GPU with 20 GiB, and torch with CUDA.
 
 import argparse
 import functools
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -22,7 +17,8 @@ import torch
 from torch.nn import functional
 
 import cukern as ck
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.agreement import check_agreement
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -121,34 +117,20 @@ def contenders(case: Case) -> tuple[Calls, Calls]:
 
 
 def print_table(cases: Iterable[Case], timer: DeviceTimer) -> None:
-    columns = (f"{way}: {what}" for way in ("Forward", "Backward") for what in ("cukern", "torch", "ratio"))
-    print_header(timer, "ms", "Formula", "Shape", *columns)
-    ratios = []
+    table = Table("Formula", "Shape", "Forward", "torch", "Ratio", "Backward", "torch", "Ratio")
     for case in cases:
         cells = []
         for calls in contenders(case):
             # torch saves values in 16 bits for its backward pass.
             check_agreement(calls, "compiled", overall=3e-2, in_a_tile=0.1)
             seconds = median_seconds(calls, timer)
-            ratios.append(seconds["compiled"] / seconds["cukern"])
-            cells += [f"{1e3 * seconds['cukern']:.3f}", f"{1e3 * seconds['compiled']:.3f}", f"{ratios[-1]:.2f}"]
-        print_row(case.name, " x ".join(map(str, case.shapes[0])), *cells)
+            ratio = table.ratio(seconds["compiled"] / seconds["cukern"])
+            cells += [f"{1e3 * seconds['cukern']:.3f}", f"{1e3 * seconds['compiled']:.3f}", ratio]
+        table.row(case.name, " x ".join(map(str, case.shapes[0])), *cells)
         del calls
         cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}\n")
-
-
-FIRST_CALL = """
-import time, cupy, cukern as ck
-x = cupy.empty((32, 1024, 4096), ck.bfloat16)
-f = ck.fuse(lambda x, s: ck.layer_norm(x) * (1 + s) + s)
-for name, call in ("call", lambda: f(x, x[:, :1])), ("gradient", lambda: ck.vjp(f, x, x[:, :1])[1](x)):
-    start = time.perf_counter()
-    call()
-    cupy.cuda.Device().synchronize()
-    print(f"A first {name}, with nothing in the disk cache: {time.perf_counter() - start:.2f} s")
-"""
+    table.finish()
 
 
 def main() -> None:
@@ -156,8 +138,6 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", default=["grid"], metavar="|".join(TABLES))
     for name in parser.parse_args().tables:
         print_table(TABLES[name], DeviceTimer())
-    with tempfile.TemporaryDirectory() as empty:
-        subprocess.run([sys.executable, "-c", FIRST_CALL], env=os.environ | {"CUKERN_CACHE_DIR": empty}, check=True)
 
 
 if __name__ == "__main__":

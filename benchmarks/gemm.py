@@ -1,11 +1,12 @@
 """ck.linear beside cuBLAS through torch, in one process. Prints the tables of docs/performance.md.
 
-python -m benchmarks.gemm
+python -m benchmarks.gemm             # the grid, of `linear`
+python -m benchmarks.gemm --off-grid  # odd and small sizes, and other layouts
 
 Needs a Hopper GPU, and torch with CUDA.
 """
 
-import statistics
+import argparse
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ import cupy
 import torch
 
 import cukern as ck
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.agreement import check_agreement
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -71,19 +73,21 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--off-grid", action="store_true")
+    off_grid = parser.parse_args().off_grid
+    table = Table("M x N x K", "Call", "cukern", "cuBLAS", "Ratio", omit=() if off_grid else ["Call"])
     timer = DeviceTimer()
-    for shapes in (GRID, OFF_GRID):
-        print_header(timer, "TFLOP/s", "M x N x K", "Call", "cukern", "cuBLAS", "Ratio")
-        ratios = []
-        for shape in shapes:
-            calls = contenders(shape)
-            check_agreement(calls, "cuBLAS")
-            flop = 2 * calls["cukern"]()[0].size * shape.depth
-            seconds = median_seconds(calls, timer)
-            ratios.append(seconds["cuBLAS"] / seconds["cukern"])
-            rates = (f"{flop / each / 1e12:.0f}" for each in seconds.values())
-            print_row(" x ".join(map(str, shape[:3])), shape.call, *rates, f"{ratios[-1]:.2f}")
-        print(f"\nAgainst cuBLAS: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}\n")
+    for shape in OFF_GRID if off_grid else GRID:
+        calls = contenders(shape)
+        check_agreement(calls, "cuBLAS")
+        flop = 2 * calls["cukern"]()[0].size * shape.depth
+        seconds = median_seconds(calls, timer)
+        rates = (f"{flop / each / 1e12:.0f}" for each in seconds.values())
+        table.row(
+            " x ".join(map(str, shape[:3])), shape.call, *rates, table.ratio(seconds["cuBLAS"] / seconds["cukern"])
+        )
+    table.finish()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import torch
 
 import cukern as ck
 from benchmarks.contest import Contest, flags
-from benchmarks.tables import print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 
 Call = Callable[[], Any]
@@ -92,17 +92,14 @@ def _warmed(make: Callable[..., Call], *arguments: Any) -> Call:
 
 def main() -> None:
     asked = flags(__doc__).parse_args()
-    contest = Contest(asked)
-    print_header(contest.timer, "TFLOP/s", "M x N x K", "Scales", *NAMES, "Ratio")
-    for shape in GRID + OFF_GRID * asked.off_grid:
+    contest = Contest(asked, Table("M x N x K", "Scales", *NAMES, "Ratio"))
+    for shape in OFF_GRID if asked.off_grid else GRID:
         if contest.wants(row := " x ".join(map(str, shape[:3]))):
             calls = contest.enter(row, makers(shape, *operands(shape)))
             contest.check(row, {name: [torch.from_dlpack(call())] for name, call in calls.items()})
             seconds, work = median_seconds(calls, contest.timer), 2 * shape.m * shape.n * shape.k / 1e12
-            rates = (f"{work / seconds[name]:.0f}" if name in seconds else "-" for name in NAMES)
-            print_row(row, shape.scales, *rates, contest.ratio(seconds, "Grid" if shape in GRID else "Off the grid"))
-    contest.print_summary()
-    contest.exit_if_any()
+            contest.table.row(row, shape.scales, *contest.rates(seconds, work, NAMES))
+    contest.finish()
 
 
 if __name__ == "__main__":

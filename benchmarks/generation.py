@@ -6,7 +6,7 @@ All are wall times of `model.generate`. A share is the time that a copy takes to
 import argparse
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,9 @@ import cupy
 import numpy as np
 
 import cukern as ck
-from benchmarks.failures import Failures
-from benchmarks.megakernel import copy_rate, print_table
+from benchmarks.megakernel import copy_rate
 from benchmarks.model_shapes import LLAMA_3_2_1B
+from benchmarks.tables import Table
 from cukern._cuda.timing import DeviceTimer
 from cukern._generate import engines, megakernel
 from cukern._generate.protocols import Call
@@ -24,10 +24,9 @@ from cukern._generate.scheduler import Request, Scheduler
 from cukern._ops.sampling import Limits
 
 PROMPT, STEPS, ROUNDS = 128, 64, 5
-BATCHES, FORMATS = (1, 8, 64), ("int8", "int4")
+BATCHES = {"bfloat16": (1, 8, 64), "int8": (1,), "int4": (1,)}
 REQUESTS, SHORTEST, LONGEST = 256, 100, 1024
 SHORT_PROMPT = 16
-PARTS = ("steps", "fixed", "requests", "quantized")
 
 
 def random_model(quantize: str | None = None) -> Any:
@@ -77,40 +76,40 @@ def step_and_fixed_seconds(model: Any, ids: Any, engine: str) -> tuple[float, fl
     return step, short - step
 
 
-def steps(model: Any, weights: str, batches: Sequence[int], rate: float, failures: Failures) -> None:
-    rows = []
-    for batch in batches:
-        ceiling = bytes_read(model, 1, batch * (PROMPT + STEPS / 2)) / rate
-        chosen = engines.choose("auto", greedy_call(model), [PROMPT] * batch)
-        for engine in engines_for(model, batch):
-            with failures.caught(f"{engine} at batch {batch} with {weights} weights"):
-                step, fixed = step_and_fixed_seconds(model, random_ids(model, batch, PROMPT), engine)
-                figures = f"{step * 1e3:.3f}", f"{batch / step:.0f}", f"{ceiling / step:.0%}", f"{fixed * 1e3:.1f}"
-                rows.append((weights, batch, engine + " (auto)" * (engine == chosen), *figures))
-    print_table(("Weights", "Batch", "Engine", "ms a step", "Tokens/s", "Of copy bandwidth", "Prefill, ms"), *rows)
+def steps() -> None:
+    table = Table("Weights", "Batch", "Engine", "ms a step", "Tokens/s", "Share")
+    rate = copy_rate(DeviceTimer())
+    for weights, batches in BATCHES.items():
+        model = random_model(None if weights == "bfloat16" else weights)
+        for batch in batches:
+            ceiling = bytes_read(model, 1, batch * (PROMPT + STEPS / 2)) / rate
+            chosen = engines.choose("auto", greedy_call(model), [PROMPT] * batch)
+            for engine in engines_for(model, batch):
+                step, _ = step_and_fixed_seconds(model, random_ids(model, batch, PROMPT), engine)
+                figures = f"{step * 1e3:.3f}", f"{batch / step:.0f}", f"{ceiling / step:.0%}"
+                table.row(weights, batch, engine + " (auto)" * (engine == chosen), *figures)
+    table.finish(f"A device copy does {rate / 1e9:.0f} GB/s.")
 
 
-def quantized(rate: float, failures: Failures) -> None:
-    for format in FORMATS:
-        steps(random_model(format), format, [1], rate, failures)
+def fixed_costs() -> None:
+    table, model = Table("Engine", "ms"), random_model()
+    for name in engines_for(model, 1):
+        table.row(name, f"{step_and_fixed_seconds(model, random_ids(model, SHORT_PROMPT), name)[1] * 1e3:.1f}")
+    table.finish()
 
 
-def fixed_costs(model: Any) -> None:
-    ids = random_ids(model, SHORT_PROMPT)
-    rows = [(name, f"{step_and_fixed_seconds(model, ids, name)[1] * 1e3:.2f}") for name in engines_for(model, 1)]
-    print_table(("Engine", f"ms of a repeated call beyond its steps, with a prompt of {SHORT_PROMPT}"), *rows)
-
-
-def requests(model: Any, rate: float) -> None:
-    """nano-vllm's test. The first call also compiles, and plans its launches."""
+def requests() -> None:
+    """nano-vllm's test. The first call also compiles, and plans its launches, so the second is timed."""
+    table, model = Table("Requests", "s", "New tokens/s", "Share"), random_model()
+    rate = copy_rate(DeviceTimer())
     lengths, counts = np.random.default_rng(0).integers(SHORTEST, LONGEST + 1, size=(2, REQUESTS))
     prompts = [row[:length].tolist() for row, length in zip(random_ids(model, REQUESTS, LONGEST), lengths, strict=True)]
     ceiling = bytes_read(model, counts.max(), (counts * (lengths + (counts - 1) / 2)).sum()) / rate
-    rows = []
-    for name in ("first", "second"):
-        seconds = seconds_of(partial(model.generate, prompts, counts, temperature=0.6, seed=0, eos_id=[]))
-        rows.append((name, counts.sum(), f"{seconds:.2f}", f"{counts.sum() / seconds:.0f}", f"{ceiling / seconds:.0%}"))
-    print_table((f"Call with {REQUESTS} requests", "New tokens", "s", "Tokens/s", "Of the ceiling"), *rows)
+    generate = partial(model.generate, prompts, counts, temperature=0.6, seed=0, eos_id=[])
+    generate()
+    seconds = seconds_of(generate)
+    table.row(REQUESTS, f"{seconds:.1f}", f"{counts.sum() / seconds:.0f}", f"{ceiling / seconds:.0%}")
+    table.finish()
 
 
 def one_step(model: Any, batch: int, context: int) -> Callable[[], None]:
@@ -123,33 +122,24 @@ def one_step(model: Any, batch: int, context: int) -> Callable[[], None]:
 
 
 def main() -> None:
+    parts = {"steps": steps, "fixed": fixed_costs, "requests": requests}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--profile", type=int, nargs="+", metavar="BATCH", help="time each kernel of a step instead")
     parser.add_argument("--context", type=int, default=PROMPT, help="the keys of each sequence, for --profile")
     arguments = parser.parse_args()
-    model, failures = random_model(), Failures()
     if arguments.profile:
         from benchmarks.kernel_times import print_profile  # which takes seconds, to import torch
 
+        model = random_model()
         for batch in arguments.profile:
             print(f"\nA step at batch {batch}, with {arguments.context} keys")
             step = one_step(model, batch, arguments.context)
             print_profile(step, step, each_launch=False)
         return
 
-    rate = copy_rate(timer := DeviceTimer())
-    print(f"{timer.gpu.name}; a device copy does {rate / 1e9:.0f} GB/s")
-    parts: dict[str, Callable[[], None]] = {
-        "steps": lambda: steps(model, "bfloat16", BATCHES, rate, failures),
-        "fixed": lambda: fixed_costs(model),
-        "requests": lambda: requests(model, rate),
-        "quantized": lambda: quantized(rate, failures),
-    }
     for name in arguments.only:
-        with failures.caught(name):
-            parts[name]()
-    failures.exit_if_any()
+        parts[name]()
 
 
 if __name__ == "__main__":

@@ -1,15 +1,14 @@
 """The wall time of small calls against torch eager, with cukern's checks on. A ratio above 1 is in cukern's favour.
 
-    python -m benchmarks.host [PART_OF_A_NAME ...]
+    python -m benchmarks.host [--others] [PART_OF_A_NAME ...]
 
-Each call is timed on the same arrays, and on changing ones: every call then reads its own copy of the inputs, and the
-results are held, so that no address repeats. Needs a GPU, and torch with CUDA.
+Each call of the grid is timed on the same arrays, and on changing ones: every call then reads its own copy of the
+inputs, and the results are held, so that no address repeats. Needs a GPU, and torch with CUDA.
 """
 
 import argparse
 import itertools
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cupy
@@ -18,6 +17,7 @@ from torch.nn import functional
 
 import cukern as ck
 from benchmarks.agreement import assert_agree
+from benchmarks.tables import Table
 from benchmarks.wall_time import burst_seconds, median_wall_seconds
 from cukern.torch import scaled_dot_product_attention
 
@@ -56,37 +56,37 @@ def grid() -> list[Row]:
         return functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), band).transpose(1, 2)
 
     return [
-        Row("add", [x, y], ck.add, torch.add),
-        Row("linear", [x, weight, vector], ck.linear, functional.linear),
-        Row("float32 matmul", [wide, wide + 1], ck.matmul, torch.matmul),
-        Row("softmax", [x], lambda x: ck.softmax(x, -1), lambda x: torch.softmax(x, -1)),
+        Row("`add`", [x, y], ck.add, torch.add),
+        Row("`linear`", [x, weight, vector], ck.linear, functional.linear),
+        Row("float32 `matmul`", [wide, wide + 1], ck.matmul, torch.matmul),
+        Row("`softmax`", [x], lambda x: ck.softmax(x, -1), lambda x: torch.softmax(x, -1)),
         Row(
-            "layer_norm",
+            "`layer_norm`",
             [x, vector, vector + 1],
             lambda x, weight, bias: ck.layer_norm(x, weight, bias),
             lambda x, weight, bias: functional.layer_norm(x, (256,), weight, bias),
         ),
-        Row("sum", [x], lambda x: ck.sum(x, -1), lambda x: torch.sum(x, -1)),
-        Row("embedding", [ids, weight], ck.embedding, functional.embedding),
-        Row("cross_entropy", [x, ids], ck.cross_entropy, functional.cross_entropy),
-        Row("concatenate", [x, y], lambda x, y: ck.concatenate([x, y]), lambda x, y: torch.cat([x, y])),
+        Row("`sum`", [x], lambda x: ck.sum(x, -1), lambda x: torch.sum(x, -1)),
+        Row("`embedding`", [ids, weight], ck.embedding, functional.embedding),
+        Row("`cross_entropy`", [x, ids], ck.cross_entropy, functional.cross_entropy),
+        Row("`concatenate`", [x, y], lambda x, y: ck.concatenate([x, y]), lambda x, y: torch.cat([x, y])),
         # torch has no window, and a mask would slow it. It is timed on causal attention over as many elements.
         Row(
-            "windowed attention",
+            "Windowed `attention`, beside torch's causal one",
             [*token_major, *head_major],
             lambda q, k, v, *_: ck.attention(q, k, v, window=(32, 0)),
             lambda _q, _k, _v, q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
             judge=lambda q, k, v, *_: windowed(q, k, v),
         ),
         Row(
-            "cukern.torch",
+            "`cukern.torch`'s attention",
             head_major,
             scaled_dot_product_attention,
             functional.scaled_dot_product_attention,
             takes_tensors=True,
         ),
         Row(
-            "gradient of an MLP",
+            "The gradient of a 3-layer MLP",
             [x, ids, *params],
             lambda x, ids, *params: mlp_grad(ck, params, x, ids),
             lambda x, ids, *params: torch.autograd.grad(mlp_loss(functional, params, x, ids), params),
@@ -111,27 +111,27 @@ def others() -> list[Row]:
 
     return [
         Row(
-            "add with out=",
+            "`add` with `out=`",
             [x, y, x + y],
             lambda x, y, out: ck.add(x, y, out=out),
             lambda x, y, out: torch.add(x, y, out=out),
         ),
         Row(
-            "multiply by a changing scalar",
+            "`multiply` by a changing scalar",
             [x],
             lambda x: ck.multiply(x, next(our_factors)),
             lambda x: torch.mul(x, next(their_factors)),
         ),
-        Row("add a transposed input", [square, square + 1], lambda x, y: ck.add(x, y.T), lambda x, y: x + y.T),
+        Row("`add` with a transposed input", [square, square + 1], lambda x, y: ck.add(x, y.T), lambda x, y: x + y.T),
         Row(
-            "attention_decode",
+            "`attention_decode`",
             [q, k, v, *(each.transpose(1, 2) for each in (q, k, v))],
             lambda q, k, v, *_: ck.attention_decode(q, k, v),
             lambda _q, _k, _v, q, k, v: functional.scaled_dot_product_attention(q, k, v),
         ),
-        Row("rope", [heads], ck.rope, rope),
+        Row("`rope`, beside its formula in torch", [heads], ck.rope, rope),
         Row(
-            "cukern.torch with backward",
+            "`cukern.torch`'s attention, with its backward pass",
             [normal(1, 2, 128, 64), *qkv],
             with_backward(scaled_dot_product_attention),
             with_backward(functional.scaled_dot_product_attention),
@@ -184,18 +184,19 @@ def seconds(ours: Callable[[], None], theirs: Callable[[], None], burst: int) ->
     return medians["ours"], medians["theirs"]
 
 
-def measure(row: Row) -> list[tuple[float, float]]:
-    """cukern's and torch's seconds, on the same arrays and on changing ones."""
+def measure(row: Row) -> Iterator[tuple[float, float]]:
+    """cukern's and torch's seconds, on the same arrays and then on changing ones."""
     ours, theirs = copies(row, 1)
     check(row, ours[0], theirs[0])
     calls = in_turn(row.ours, ours, 1), in_turn(row.theirs, theirs, 1)
     slowest = max(min(burst_seconds(call, 3) for _ in range(3)) for call in calls)
     burst = min(max(round(BURST_SECONDS / slowest), 10), LONGEST_BURST)
-    same, count = seconds(*calls, burst), ROUNDS * burst
+    yield seconds(*calls, burst)
+    count = ROUNDS * burst
     grow_pool(row.ours(*ours[0]), count)
     grow_pool(row.theirs(*theirs[0]), count)
     ours, theirs = copies(row, count)
-    return [same, seconds(in_turn(row.ours, ours, count), in_turn(row.theirs, theirs, count), burst)]
+    yield seconds(in_turn(row.ours, ours, count), in_turn(row.theirs, theirs, count), burst)
 
 
 def first_calls() -> tuple[float, float]:
@@ -206,32 +207,38 @@ def first_calls() -> tuple[float, float]:
     return seconds(in_turn(ck.add, ours, 1), in_turn(torch.add, theirs, 1), LONGEST_BURST // 10)
 
 
-def print_row(name: str, times: Sequence[tuple[float, float]]) -> None:
-    cells = [f"{ours * 1e6:.1f} | {theirs * 1e6:.1f} | {theirs / ours:.2f}" for ours, theirs in times]
-    print("|", " | ".join([name, *cells]), "|", flush=True)
+def microseconds(*times: float) -> list[str]:
+    return [f"{each * 1e6:.{1 if each < 1e-4 else 0}f}" for each in times]
 
 
-def print_table(rows: Sequence[Row]) -> None:
-    print("\n| call | cukern | torch | ratio | cukern, changing | torch, changing | ratio |\n" + "|---" * 7 + "|")
-    ratios = []
-    for row in rows:
-        print_row(row.name, times := measure(row))
-        ratios.append([theirs / ours for ours, theirs in times])
-    summaries = [f" | | {statistics.geometric_mean(each):.2f} / {min(each):.2f}" for each in zip(*ratios, strict=True)]
-    print("| geometric mean / worst |", " |".join(summaries), "|")
+def print_grid(wants: Callable[[str], bool]) -> None:
+    table = Table("Call", "cukern", "torch", "Ratio", "New addresses: cukern", "torch", "Ratio")
+    for row in grid():
+        if wants(row.name):
+            cells = []
+            for (ours, theirs), group in zip(measure(row), ("on the same arrays", "on new addresses"), strict=True):
+                cells += [*microseconds(ours, theirs), table.ratio(theirs / ours, group)]
+            table.row(row.name, *cells)
+    table.finish()
+
+
+def print_others(wants: Callable[[str], bool]) -> None:
+    table = Table("Call", "cukern", "torch", "Ratio")
+    times = {row.name: next(measure(row)) for row in others() if wants(row.name)}
+    if wants(name := "`add` with a new shape each time"):
+        times[name] = first_calls()
+    for name, (ours, theirs) in times.items():
+        table.row(name, *microseconds(ours, theirs), f"{theirs / ours:.2f}")
+    table.finish()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=[""], help="only the calls whose names contain one of these")
-    names = parser.parse_args().names
+    parser.add_argument("--others", action="store_true", help="the calls that the grid leaves out")
+    asked = parser.parse_args()
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds")
-    for rows in (grid(), others()):
-        if chosen := [row for row in rows if any(name in row.name for name in names)]:
-            print_table(chosen)
-    if any(name in "add with a new shape" for name in names):
-        print_row("add with a new shape", [first_calls()])
+    (print_others if asked.others else print_grid)(lambda row: any(name in row for name in asked.names))
 
 
 if __name__ == "__main__":

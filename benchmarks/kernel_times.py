@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import cukern as ck
-from benchmarks.tables import print_row
+from benchmarks.tables import Table
 
 REPEATS = 3
 
@@ -48,7 +48,6 @@ def print_profile(call: Callable[[], Any], plain_call: Callable[[], Any], *, eac
 
     busy, whole = sum(map(sum, groups.values())), busy_until - events[-count].time_range.start
     print(f"\n{count} launches, busy for {busy / 1e3:.2f} ms; the last call took {whole / 1e3:.2f} ms\n")
-    print_row("kernel", "variant", "op", "launches", "ms", "share")
-    print("|---" * 6 + "|")
+    table = Table("kernel", "variant", "op", "launches", "ms", "share")
     for key, times in sorted(groups.items(), key=lambda item: -sum(item[1])):
-        print_row(*key, len(times), f"{sum(times) / 1e3:.3f}", f"{sum(times) / busy:.1%}")
+        table.row(*key, len(times), f"{sum(times) / 1e3:.3f}", f"{sum(times) / busy:.1%}")

@@ -17,6 +17,7 @@ import numpy as np
 
 import cukern as ck
 from benchmarks.model_shapes import LLAMA_3_2_1B
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda import ceil_div
 from cukern._cuda.timing import DeviceTimer
@@ -28,14 +29,9 @@ from cukern._ops.sampling import Limits
 CONTEXTS, NEW_TOKENS, ROUNDS = (128, 4096, 32768), 64, 5
 BATCH_KEYS = 200
 CASES = "bfloat16:1", "bfloat16:2", "bfloat16:4", "bfloat16:8", "int8:1", "int8:8", "int4:1", "int4:8"
-FIGURES = "ms a step", "Tokens/s", "Weights, of copy bandwidth", "With the KV cache"
+FIGURES = "ms a step", "Tokens/s", "Share, counting the weights", "With the KV cache"
 PARTS = "batches", "contexts", "memory", "latencies"
 CHAIN = 1000
-
-
-def print_table(*rows: tuple[Any, ...]) -> None:
-    lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
-    print("", lines[0], "|---" * len(rows[0]) + "|", *lines[1:], sep="\n", flush=True)
 
 
 def copy_rate(timer: DeviceTimer) -> float:
@@ -107,18 +103,21 @@ def step_profile(engine: Any, call: Call, batch: Batch) -> dict[str, str]:
 
 def batches(rate: float, cases: Sequence[str], knobs: str) -> None:
     """`knobs` is like "BRISK=3,SLOW=2", and sets those constants of cukern/_generate/megakernel.py."""
-    rows, profiles = [], []
+    print(f"With {BATCH_KEYS} keys each, and {knobs or 'the default knobs'}\n")
+    table, profiles = Table("Weights", "Batch", *FIGURES), []
     with ExitStack() as patches:
         for name, value in (each.split("=") for each in knobs.split(",") if each):
             patches.enter_context(mock.patch.object(megakernel, f"_{name}", int(value)))
         for weights, size in (each.split(":") for each in cases):
             running = started("megakernel", weights, int(size), BATCH_KEYS)
-            rows.append((weights, size, *figures(seconds_per_step(*running), weights, int(size), BATCH_KEYS, rate)))
+            table.row(weights, size, *figures(seconds_per_step(*running), weights, int(size), BATCH_KEYS, rate))
             profiles.append({"Weights": weights, "Batch": size} | step_profile(*running))
-    print(f"\nWith {BATCH_KEYS} keys each, and {knobs or 'the default knobs'}")
-    print_table(("Weights", "Batch", *FIGURES), *rows)
-    print("\nus that each instruction adds to a step (and that an SM spends in it)")
-    print_table(tuple(profiles[0]), *(tuple(each.values()) for each in profiles))
+    table.finish(f"A device copy does {rate / 1e9:.0f} GB/s.")
+    print("us that each instruction adds to a step (and that an SM spends in it)\n")
+    instructions = Table(*profiles[0])
+    for each in profiles:
+        instructions.row(*each.values())
+    instructions.finish()
 
 
 def batches_with_each(rate: float, cases: Sequence[str], settings: Sequence[str]) -> None:
@@ -126,13 +125,13 @@ def batches_with_each(rate: float, cases: Sequence[str], settings: Sequence[str]
         batches(rate, cases, knobs)
 
 
-def contexts(rate: float) -> None:
-    rows = [
-        (keys, engine, *figures(seconds_per_step(*started(engine, "bfloat16", 1, keys)), "bfloat16", 1, keys, rate))
-        for keys in CONTEXTS
-        for engine in ("megakernel", "ops")
-    ]
-    print_table(("Keys", "Engine", *FIGURES), *rows)
+def contexts(timer: DeviceTimer) -> None:
+    table, rate = Table("Keys", "Engine", *FIGURES), copy_rate(timer)
+    for keys in CONTEXTS:
+        for engine in ("megakernel", "ops"):
+            seconds = seconds_per_step(*started(engine, "bfloat16", 1, keys))
+            table.row(keys, engine, *figures(seconds, "bfloat16", 1, keys, rate))
+    table.finish()
 
 
 def program_of(add: Callable[[Any], None], times: int = 1) -> Callable[[], None]:
@@ -144,8 +143,9 @@ def program_of(add: Callable[[Any], None], times: int = 1) -> Callable[[], None]
 
 
 def memory(timer: DeviceTimer) -> None:
+    table = Table("Instruction", "VM", "Stand-alone", "Ratio")
     x, y, narrow = (random_array(2**28, dtype) for dtype in (np.float32, np.float32, ck.bfloat16))
-    rows, size = [], x.nbytes
+    size = x.nbytes
     halves = x.reshape(-1, 128)[:, :64], y.reshape(-1, 128)[:, 64:]
     cases: list[tuple[str, float, Callable[[Any], None], Callable[[], Any]]] = [
         ("copy", 2 * size, lambda p: p.copy(y, x), lambda: ck.copyto(y, x)),
@@ -161,12 +161,12 @@ def memory(timer: DeviceTimer) -> None:
         alone()
         seconds = median_seconds({"vm": program_of(add), "alone": alone}, timer)
         rates = (f"{moved / each / 1e9:.0f}" for each in seconds.values())
-        rows.append((name, *rates, f"{seconds['alone'] / seconds['vm']:.2f}"))
-    print_table(("Instruction", "VM, GB/s", "Stand-alone", "Ratio"), *rows)
+        table.row(name, *rates, f"{seconds['alone'] / seconds['vm']:.2f}")
+    table.finish()
 
 
 def latencies(timer: DeviceTimer) -> None:
-    x = cupy.zeros(1, np.int32)
+    table, x = Table("Latency", "µs"), cupy.zeros(1, np.int32)
 
     def sync(program: Any) -> None:
         program.sync("grid")
@@ -174,11 +174,11 @@ def latencies(timer: DeviceTimer) -> None:
     def add(program: Any) -> None:
         program.copy(x, x, op="add")
 
-    rows = []
     for name, step in (("A barrier of all SMs", sync), ("An add that waits for one on another SM", add)):
         seconds = median_seconds({"one": program_of(step), "many": program_of(step, 1 + CHAIN)}, timer)
-        rows.append((name, f"{(seconds['many'] - seconds['one']) / CHAIN * 1e6:.2f}"))
-    print_table(("Latency", "us"), *rows, ("A whole program of one add", f"{seconds['one'] * 1e6:.1f}"))
+        table.row(name, f"{(seconds['many'] - seconds['one']) / CHAIN * 1e6:.2f}")
+    table.row("A whole program of one add", f"{seconds['one'] * 1e6:.1f}")
+    table.finish()
 
 
 def main() -> None:
@@ -188,11 +188,9 @@ def main() -> None:
     parser.add_argument("--knobs", nargs="+", default=[""], metavar="NAME=N,...", help="run the batches with each")
     arguments = parser.parse_args()
     timer = DeviceTimer()
-    rate = copy_rate(timer)
-    print(f"{timer.gpu.name}; a device copy does {rate / 1e9:.0f} GB/s")
     parts: dict[str, Callable[[], None]] = {
-        "batches": lambda: batches_with_each(rate, arguments.cases, arguments.knobs),
-        "contexts": lambda: contexts(rate),
+        "batches": lambda: batches_with_each(copy_rate(timer), arguments.cases, arguments.knobs),
+        "contexts": lambda: contexts(timer),
         "memory": lambda: memory(timer),
         "latencies": lambda: latencies(timer),
     }

@@ -6,7 +6,6 @@ Needs a GPU with 16 GiB, and torch with CUDA.
 """
 
 import functools
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,9 @@ import torch
 from torch.nn import functional
 
 import cukern as ck
+from benchmarks.agreement import check_agreement
 from benchmarks.operators import Case, backward_calls, forward_calls, make_input
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -63,8 +63,7 @@ CASES = [
 
 
 def main() -> None:
-    timer, ratios = DeviceTimer(), []
-    print_header(timer, "GB/s", "Operator", "Shape", "cukern", "Eager", "Ratio")
+    table, timer = Table("Operator", "cukern", "Eager", "Ratio"), DeviceTimer()
     for case in CASES:
         tensors = [make_input(kind, case) for kind in case.inputs]
         if case.name.startswith("product"):  # Products of normal values would all underflow.
@@ -73,10 +72,9 @@ def main() -> None:
         del calls["compiled"]
         check_agreement(calls, "eager", overall=3e-2, in_a_tile=3e-2)
         seconds = median_seconds(calls, timer)
-        ratios.append(seconds["eager"] / seconds["cukern"])
         rates = (f"{case.bytes / seconds[name] / 1e9:.0f}" for name in ("cukern", "eager"))
-        print_row(case.name, " x ".join(map(str, case.shape)), *rates, f"{ratios[-1]:.2f}")
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
+        table.row(case.title(SHAPE), *rates, table.ratio(seconds["eager"] / seconds["cukern"]))
+    table.finish()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import torch
 from torch.nn import functional
 
 import cukern as ck
+from benchmarks.tables import Table
 from benchmarks.wall_time import median_wall_seconds
 
 DEVICE, BATCH, PIXELS, PATCH, CLASSES = "cuda", 64, 224, 16, 1000
@@ -104,33 +105,32 @@ def their_step(initial: Params, batch: tuple[Any, Any]) -> Step:
     return step
 
 
-def checked_losses(steps: dict[str, Step]) -> dict[str, list[float]]:
-    """The first losses. They agree only roughly, since torch rounds its updates to bfloat16 and cukern does not."""
+def check_losses(steps: dict[str, Step]) -> None:
+    """The first losses agree only roughly, since torch rounds its updates to bfloat16 and cukern does not."""
     losses = {name: [float(step()) for _ in range(COMPARED_STEPS)] for name, step in steps.items()}
     expected = losses["torch eager"]
     tolerance = max(0.2 * (max(expected) - min(expected)), 0.02)
     for name, each in losses.items():
         if not all(abs(x - y) < tolerance for x, y in zip(each, expected, strict=True)):
             raise SystemExit(f"{name} has the losses {each}, but torch has {expected}")
-    return losses
 
 
 def main() -> None:
+    table = Table("Contender", "ms", "Ratio")
     torch.manual_seed(0)
     initial = initial_params()
     images = torch.randn(BATCH, 3, PIXELS, PIXELS, dtype=torch.bfloat16, device=DEVICE)
     batch = images, torch.randint(CLASSES, (BATCH,), device=DEVICE)
     steps = {
         "cukern": our_step(initial, batch, captured=False),
-        "cukern, captured": our_step(initial, batch, captured=True),
+        "cukern under `ck.capture`": our_step(initial, batch, captured=True),
         "torch eager": their_step(initial, batch),
     }
-    losses, seconds = checked_losses(steps), median_wall_seconds(steps, rounds=7, burst=5)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print(f"| contender | ms | speed over torch eager | loss over {COMPARED_STEPS} steps |\n" + "|---" * 4 + "|")
+    check_losses(steps)
+    seconds = median_wall_seconds(steps, rounds=7, burst=5)
     for name, each in seconds.items():
-        fall = f"{losses[name][0]:.3f} to {losses[name][-1]:.3f}"
-        print(f"| {name} | {each * 1e3:.2f} | {seconds['torch eager'] / each:.2f} | {fall} |")
+        table.row(name, f"{each * 1e3:.1f}", f"{seconds['torch eager'] / each:.2f}")
+    table.finish()
 
 
 if __name__ == "__main__":

@@ -12,8 +12,7 @@ Needs a GPU with 40 GiB, and torch with CUDA.
 import argparse
 import functools
 import math
-import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cupy
@@ -21,7 +20,8 @@ import torch
 from torch.nn import functional
 
 import cukern as ck
-from benchmarks.tables import check_agreement, print_row
+from benchmarks.agreement import check_agreement
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -46,6 +46,11 @@ class Case(NamedTuple):
     @property
     def bytes(self) -> int:
         return int(self.passes * math.prod(self.shape) * getattr(torch, self.dtype).itemsize)
+
+    def title(self, usual_shape: tuple[int, ...]) -> str:
+        if self is ADAMW:
+            return f"{self.name}, 2^{math.log2(self.shape[0]):.0f} {self.dtype}"
+        return self.name if self.shape == usual_shape else f"{self.name}, {self.shape}"
 
 
 def torch_layer_norm(x: Any, weight: Any, bias: Any) -> Any:
@@ -178,23 +183,25 @@ def contenders(case: Case) -> Calls:
     return (backward_calls if case.backward else forward_calls)(case, tensors, compiled)
 
 
-def print_table(cases: Iterable[Case], timer: DeviceTimer) -> None:
-    print("\n| Operator | Shape | cukern | Eager | Compiled | Ratio |\n" + "|---" * 6 + "|")
-    ratios = []
+def copy_rate(timer: DeviceTimer) -> float:
+    source, target = torch.empty((2, 2**29), dtype=torch.uint8, device="cuda")
+    return 2 * len(source) / median_seconds({"copy": lambda: target.copy_(source)}, timer)["copy"]
+
+
+def print_table(cases: list[Case], timer: DeviceTimer) -> None:
+    table = Table("Operator", "cukern", "Eager", "Compiled", "Ratio")
     for case in cases:
         calls = contenders(case)
         # torch rounds the log-probabilities to 16 bits, which moves each probability by a few percent.
         check_agreement(calls, "compiled", overall=3e-2, in_a_tile=0.1 if case.ours is ck.cross_entropy else 3e-2)
         seconds = median_seconds(calls, timer)
-        ratios.append(min(seconds["eager"], seconds["compiled"]) / seconds["cukern"])
+        ratio = min(seconds["eager"], seconds["compiled"]) / seconds["cukern"]
         rates = (f"{case.bytes / seconds[name] / 1e9:.0f}" for name in ("cukern", "eager", "compiled"))
-        print(
-            "|", " | ".join((case.name, " x ".join(map(str, case.shape)), *rates, f"{ratios[-1]:.2f}")), "|", flush=True
-        )
+        table.row(case.title(cases[0].shape), *rates, table.ratio(ratio))
         del calls
         cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()
-    print(f"\nAgainst the faster peer: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
+    table.finish(*[f"A plain copy does {copy_rate(timer) / 1e9:.0f} GB/s."] if cases is TABLES["grid"] else [])
 
 
 GPT2_MATRICES = [(2304, 768), (768, 768), (3072, 768), (768, 3072)] * 12
@@ -228,7 +235,7 @@ def optimizer_calls(name: str, options: dict[str, Any], shapes: list[Any]) -> Ca
 
 
 def print_optimizers(timer: DeviceTimer) -> None:
-    print("\n| Optimizer | Parameters | cukern, ms | torch's fastest form, ms | Ratio |\n" + "|---" * 5 + "|")
+    table = Table("Optimizer", "Parameters", "cukern", "torch's fastest form", "Ratio")
     for name, options, label, shapes in OPTIMIZERS:
         calls = optimizer_calls(name, options, shapes)
         # Each Muon is 1 to 2% from the exact step, since it iterates in bfloat16.
@@ -236,19 +243,17 @@ def print_optimizers(timer: DeviceTimer) -> None:
         seconds = median_seconds(calls, timer)
         ours, form = seconds.pop("cukern"), min(seconds, key=seconds.__getitem__)
         theirs = f"{1e3 * seconds[form]:.3f} ({form})"
-        print_row(" with ".join([name, *options]), label, f"{1e3 * ours:.3f}", theirs, f"{seconds[form] / ours:.2f}")
+        table.row(" with ".join([name, *options]), label, f"{1e3 * ours:.3f}", theirs, f"{seconds[form] / ours:.2f}")
         del calls
         cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()
+    table.finish()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", nargs="*", default=["grid"], metavar="|".join([*TABLES, "optimizers"]))
     names, timer = parser.parse_args().tables, DeviceTimer()
-    source, target = torch.empty((2, 2**29), dtype=torch.uint8, device="cuda")
-    copy_rate = 2 * len(source) / median_seconds({"copy": lambda: target.copy_(source)}, timer)["copy"]
-    print(f"{timer.gpu.name}, torch {torch.__version__}; GB/s; a device copy does {copy_rate / 1e9:.0f}")
     for name in names:
         if name == "optimizers":
             print_optimizers(timer)

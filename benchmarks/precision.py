@@ -22,6 +22,7 @@ import numpy as np
 import cukern as ck
 from benchmarks.agreement import assert_agree
 from benchmarks.failures import Failures
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 from cukern._ops.quantized.cuda import quantize_both_ways
@@ -41,16 +42,6 @@ PRECISIONS = {"bfloat16": None, "fp8": "fp8"}
 
 DEPTH, WIDTH, HEADS, CONTEXT, BATCH = 4, 384, 6, 256, 64
 PEAK_LR, WARMUP_STEPS, HELD_OUT_BATCHES, MOST_LOSS_RATIO = 1.5e-3, 100, 32, 1.01
-
-
-def print_row(*cells: Any) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_header(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    print_row(*columns)
-    print("|---" * len(columns) + "|")
 
 
 def normal(seed: int, *shape: int) -> Any:
@@ -80,15 +71,15 @@ def kernel_calls(x: Any) -> dict[str, tuple[Callable[[], Any], int]]:
 
 
 def time_kernels(timer: DeviceTimer) -> None:
+    table = Table("Call", *(f"{rows} x {columns}" for rows, columns in MATRICES))
     rates: dict[str, list[float]] = {}
     for shape in MATRICES:
         calls = kernel_calls(normal(0, *shape))
         for name, seconds in median_seconds({name: call for name, (call, _) in calls.items()}, timer).items():
             rates.setdefault(name, []).append(calls[name][1] / seconds / 1e9)
-    title = f"{timer.gpu.name}; bfloat16; GB/s, and in brackets over the copy's"
-    print_header(title, "Call", *(f"{rows} x {columns}" for rows, columns in MATRICES))
     for name, row in rates.items():
-        print_row(name, *(f"{rate:.0f} ({rate / copy:.2f})" for rate, copy in zip(row, rates["copy"], strict=True)))
+        table.row(name, *(f"{rate:.0f} ({rate / copy:.2f})" for rate, copy in zip(row, rates["copy"], strict=True)))
+    table.finish()
 
 
 def forward_and_backward(linear: Callable[..., Any], x: Any, weight: Any, dy: Any) -> list[Any]:
@@ -98,7 +89,7 @@ def forward_and_backward(linear: Callable[..., Any], x: Any, weight: Any, dy: An
 
 def time_layers(timer: DeviceTimer) -> None:
     columns = "Forward, bfloat16", "FP8", "Ratio", "With backward, bfloat16", "FP8", "Ratio"
-    print_header(f"{timer.gpu.name}; microseconds, quantising included", "M x N x K", *columns)
+    table = Table("M x N x K", *columns)
     linears = {name: partial(ck.linear, precision=precision) for name, precision in PRECISIONS.items()}
     for m, n, k in LAYERS:
         x, weight, dy = normal(0, m, k), normal(1, n, k), normal(2, m, n)
@@ -110,7 +101,8 @@ def time_layers(timer: DeviceTimer) -> None:
         for calls in forward, both:
             plain, fp8 = median_seconds(calls, timer).values()
             cells += [f"{plain * 1e6:.0f}", f"{fp8 * 1e6:.0f}", f"{plain / fp8:.2f}"]
-        print_row(f"{m} x {n} x {k}", *cells)
+        table.row(f"{m} x {n} x {k}", *cells)
+    table.finish()
 
 
 def texts() -> list[Any]:
@@ -174,15 +166,15 @@ def trained_loss(precision: str | None, seed: int, training: Any, held_out: Any)
         return statistics.mean(map(float, [loss(params, windows) for windows in held_out]))
 
 
-def train(gpu_name: str, steps: int, seeds: int) -> None:
+def train(steps: int, seeds: int) -> None:
     text, unseen = texts()
-    title = f"{gpu_name}; {steps} steps on {len(text) / 1e6:.1f} MB; the held-out loss, in nats for each byte"
-    print_header(title, "Seed", *PRECISIONS, "Ratio")
+    table = Table("Seed", *PRECISIONS, "Ratio")
     held_out, ratios = batches(unseen, 0, HELD_OUT_BATCHES), []
     for seed in range(seeds):
         plain, fp8 = (trained_loss(each, seed, batches(text, seed, steps), held_out) for each in PRECISIONS.values())
         ratios.append(fp8 / plain)
-        print_row(seed, f"{plain:.4f}", f"{fp8:.4f}", f"{ratios[-1]:.4f}")
+        table.row(seed, f"{plain:.4f}", f"{fp8:.4f}", f"{ratios[-1]:.4f}")
+    table.finish(f"The held-out loss is in nats for each byte, after {steps} steps on {len(text) / 1e6:.1f} MB.")
     if not (mean := statistics.mean(ratios)) <= MOST_LOSS_RATIO:
         raise AssertionError(f"the loss in FP8 is {mean:.4f} times that in bfloat16")
 
@@ -192,7 +184,7 @@ def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         "kernels": lambda: time_kernels(timer),
         "layers": lambda: time_layers(timer),
-        "training": lambda: train(timer.gpu.name, asked.steps, asked.seeds),
+        "training": lambda: train(asked.steps, asked.seeds),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))

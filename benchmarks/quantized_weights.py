@@ -1,9 +1,9 @@
 """ck.linear with a quantised weight, beside torch's int4 kernel and cuBLAS on the weight in 16 bits.
 
-python -m benchmarks.quantized_weights [--off-grid]
+python -m benchmarks.quantized_weights [--many-rows | --off-grid]
 
-The grid is a few rows times an int4 weight. The second table goes on to many rows, where the call should cost at most
-15% more than the 16-bit product. Needs torch with CUDA.
+The grid is a few rows times an int4 weight. With many rows, the call should cost at most 15% more than the 16-bit
+product. Needs torch with CUDA.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ import torch
 
 import cukern as ck
 from benchmarks.contest import Contest, flags
-from benchmarks.tables import print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 
 CONTENDERS = "cukern", "cukern, 16 bits", "torch int4", "cuBLAS"
@@ -31,31 +31,25 @@ class Row(NamedTuple):
     dtype: str = "bfloat16"
     has_zeros: bool = False
 
-    def __str__(self) -> str:
+    @property
+    def cells(self) -> tuple[str, ...]:
         scales = "by rows" if self.block is None else "{} x {}".format(*self.block)
-        return f"{self.m} x {self.n} x {self.k} | {self.format} {scales}{', zeros' * self.has_zeros} | {self.dtype}"
+        return f"{self.m} x {self.n} x {self.k}", f"{self.format} {scales}{', zeros' * self.has_zeros}", self.dtype
 
 
-GRID = {
-    "Few rows": [Row(m) for m in (1, 16, 64)],
-    "Many rows": [Row(m) for m in (128, 256, 512, 1024, 2048, 4096, 8192)],
-}
-OFF_GRID = {
-    "Other formats": [
-        Row(m, **choices)
-        for choices in (
-            {"format": "int8", "block": None},
-            {"format": "e4m3", "block": (128, 128)},
-            {"block": (1, 32)},
-            {"dtype": "float16", "has_zeros": True},
-        )
-        for m in (1, 64, 512)
-    ],
-    "Other shapes": [
-        *(Row(m) for m in (8, 32, 100, 300)),
-        *(Row(m, n, k) for n, k in ((4096, 4096), (4096, 14336), (1024, 4096), (50257, 768)) for m in (1, 64, 512)),
-    ],
-}
+GRID = [Row(m) for m in (1, 16, 64)]
+MANY_ROWS = [Row(m) for m in (128, 256, 512, 1024, 2048, 4096, 8192)]
+OTHER_FORMATS: list[dict[str, Any]] = [
+    {"format": "int8", "block": None},
+    {"format": "e4m3", "block": (128, 128)},
+    {"block": (1, 32)},
+    {"dtype": "float16", "has_zeros": True},
+]
+OFF_GRID = [
+    *(Row(m, **choices) for choices in OTHER_FORMATS for m in (1, 64, 512)),
+    *(Row(m) for m in (8, 32, 100, 300)),
+    *(Row(m, n, k) for n, k in ((4096, 4096), (4096, 14336), (1024, 4096), (50257, 768)) for m in (1, 64, 512)),
+]
 
 
 def torch_int4(x: Any, weight: ck.Quantized) -> Callable[[], Any]:
@@ -89,20 +83,21 @@ def makers(row: Row) -> dict[str, Callable[[], Callable[[], Any]]]:
 
 
 def main() -> None:
-    asked = flags(__doc__).parse_args()
-    contest = Contest(asked)
-    for table, rows in (OFF_GRID if asked.off_grid else GRID).items():
-        print(f"\n{table}")
-        print_header(contest.timer, "µs", "M x N x K", "Weight", "x", *CONTENDERS, "Ratio", "Over 16 bits")
-        for row in filter(lambda row: contest.wants(str(row)), rows):
-            calls = contest.enter(str(row), makers(row))
-            contest.check(str(row), {name: [torch.from_dlpack(call())] for name, call in calls.items()})
+    parser = flags(__doc__)
+    parser.add_argument("--many-rows", action="store_true")
+    asked = parser.parse_args()
+    rows = OFF_GRID if asked.off_grid else MANY_ROWS if asked.many_rows else GRID
+    omit = [] if asked.off_grid else ["x", "torch int4"] if asked.many_rows else ["x"]
+    contest = Contest(asked, Table("M x N x K", "Weight", "x", *CONTENDERS, "Ratio", "Over 16 bits", omit=omit))
+    for row in rows:
+        if contest.wants(title := ", ".join(row.cells)):
+            calls = contest.enter(title, makers(row))
+            contest.check(title, {name: [torch.from_dlpack(call())] for name, call in calls.items()})
             seconds = median_seconds(calls, contest.timer)
-            times = (f"{seconds[name] * 1e6:.1f}" if name in seconds else "-" for name in CONTENDERS)
+            times = (f"{seconds[name] * 1e6:.1f}" if name in seconds else "" for name in CONTENDERS)
             in_16_bits = min(seconds[name] for name in ("cukern, 16 bits", "cuBLAS") if name in seconds)
-            print_row(row, *times, contest.ratio(seconds, table), f"{seconds['cukern'] / in_16_bits:.2f}")
-    contest.print_summary()
-    contest.exit_if_any()
+            contest.table.row(*row.cells, *times, contest.ratio(seconds), f"{seconds['cukern'] / in_16_bits:.2f}")
+    contest.finish()
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ The time is the GPU's, from the first rank's start to the last one's end, with c
 
 import argparse
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ import numpy as np
 import cukern as ck
 from benchmarks.agreement import assert_agree
 from benchmarks.ranks import join
+from benchmarks.tables import Table
 from benchmarks.turns import PAUSE_PER_BUSY_SECOND, ROUNDS
 from cukern._cuda import runtime
 from cukern._cuda.timing import DeviceTimer
@@ -27,7 +29,7 @@ from cukern._dist.transport import shares, split
 from cukern._ops.memory import copy
 from cukern.dist import Group
 
-ALONE, FUSED, SCATTERED, SLICED = "GEMMs alone", "Fused", "GEMM, then reduce_scatter", "GEMM, all_reduce, slice"
+ALONE, FUSED, SCATTERED, SLICED = "GEMMs alone", "Fused", "GEMM, then `reduce_scatter`", "GEMM, `all_reduce`, slice"
 COPIED = "GEMM, copies to the owners, sum"
 Call = Callable[[], Any]
 
@@ -103,7 +105,8 @@ def seconds_on_own_gpus(group: Group, timer: DeviceTimer, call: Call) -> float:
     return float(max(group._exchange("the time", timer.seconds(call))))
 
 
-def measure(group: Group, options: argparse.Namespace) -> None:
+def measure(group: Group, options: argparse.Namespace) -> dict[str, float]:
+    """The seconds of each way."""
     (rows, columns, depth), ranks, timer = options.shape, group.size, DeviceTimer()
     calls = contenders(group, rows, columns, depth, options.axis)
     reason = ck.explain(calls[FUSED]).calls[-1].reasons[0]
@@ -114,24 +117,31 @@ def measure(group: Group, options: argparse.Namespace) -> None:
             for name, call in calls.items():
                 samples[name].append((seconds_on_own_gpus if options.mpi else seconds_on_one_gpu)(group, timer, call))
                 time.sleep(PAUSE_PER_BUSY_SECOND * samples[name][-1])
-    if group.rank:
-        return
+    if group.rank == 0:
+        print(f"{ranks} ranks, {rows} x {columns} x {depth} each, axis {options.axis}; {reason}", file=sys.stderr)
+    return {name: statistics.median(each) for name, each in samples.items()}
 
-    # For each rank, in units of the product: what it sends, and the least that it must write and read besides a and b.
+
+def traffic(way: str, ranks: int) -> tuple[float, float]:
+    """In units of the product: what a rank sends, and the least that it must write and read besides a and b."""
     others, own = (ranks - 1) / ranks, 1 / ranks
-    traffic = {ALONE: (0, 1), FUSED: (others, 2 + own), SCATTERED: (others, 2 + own), SLICED: (2 * others, 4 + own)}
-    traffic[COPIED] = others, 2 + own + 2 * others
-    mebibytes, alone = rows * columns * 2 / 2**20, statistics.median(samples[ALONE])
-    print(f"\n{timer.gpu.name}, {ranks} ranks, {rows} x {columns} x {depth} each, axis {options.axis}; {reason}\n")
-    print(
-        "| Way | ms | Times the GEMMs | MiB sent by a rank | Least MiB of its memory traffic |",
-        "|---" * 5 + "|",
-        sep="\n",
-    )
-    for name, each in samples.items():
-        seconds, (sent, touched) = statistics.median(each), traffic[name]
-        cells = f"{seconds * 1e3:.3f}", f"{seconds / alone:.3f}", round(sent * mebibytes), round(touched * mebibytes)
-        print("|", " | ".join(map(str, (name, *cells))), "|")
+    ways = {ALONE: (0, 1), FUSED: (others, 2 + own), SCATTERED: (others, 2 + own), SLICED: (2 * others, 4 + own)}
+    return (others, 2 + own + 2 * others) if way == COPIED else ways[way]
+
+
+def table_for(sizes: Sequence[int]) -> Table:
+    times = (column for ranks in sizes for column in (f"{ranks} ranks, ms", "Times the GEMMs"))
+    return Table("Way", *times, "MiB sent", "Least MiB of memory traffic")
+
+
+def print_ways(table: Table, seconds: dict[int, dict[str, float]], options: argparse.Namespace) -> None:
+    """`seconds` is by the number of ranks, and then by way."""
+    mebibytes = options.shape[0] * options.shape[1] * 2 / 2**20
+    for way in next(iter(seconds.values())):
+        times = (f"{x:.3f}" for each in seconds.values() for x in (each[way] * 1e3, each[way] / each[ALONE]))
+        amounts = zip(*(traffic(way, ranks) for ranks in seconds), strict=True)
+        table.row(way, *times, *(", ".join(f"{x * mebibytes:.0f}" for x in each) for each in amounts))
+    table.finish()
 
 
 def main() -> None:
@@ -142,10 +152,13 @@ def main() -> None:
     parser.add_argument("--axis", type=int, choices=(0, 1), default=0)
     options = parser.parse_args()
     if options.mpi:
-        measure(join()[0], options)
+        group = join()[0]
+        table, seconds = table_for([group.size]), measure(group, options)
+        if group.rank == 0:
+            print_ways(table, {group.size: seconds}, options)
     else:
-        for ranks in options.ranks:
-            ck.dist.run_local(partial(measure, options=options), ranks)
+        table, run = table_for(options.ranks), partial(measure, options=options)
+        print_ways(table, {ranks: ck.dist.run_local(run, ranks)[0] for ranks in options.ranks}, options)
 
 
 if __name__ == "__main__":

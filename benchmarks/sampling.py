@@ -3,12 +3,13 @@
 python -m benchmarks.sampling
 
 "Flat" rows are standard normal, as a model with random weights gives. "Peaked" rows are four times that, so that a few
-tokens hold most of the mass. Needs a GPU, and torch with CUDA.
+tokens hold most of the mass. Every case goes to stderr, and a summary to stdout. Needs a GPU, and torch with CUDA.
 """
 
 import argparse
 import itertools
 import statistics
+import sys
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ import cupy
 import torch
 
 import cukern as ck
-from benchmarks.tables import print_header, print_row
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -30,6 +31,7 @@ LIMITS: list[dict[str, Any]] = [
     {"top_k": 1000},
     {"min_p": 0.05},
 ]
+SUMMARISED = LIMITS[0], LIMITS[1], LIMITS[3]
 
 
 def limited(logits: Any, temperature: float = 1, top_k: int = 0, top_p: float = 1, min_p: float = 0) -> Any:
@@ -66,9 +68,10 @@ def check(logits: Any, tokens: Any, limits: dict[str, Any]) -> None:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter).parse_args()
-    timer, ratios = DeviceTimer(), []
+    summary = Table("What", "Figure")
+    details = Table("Shape", "Rows", "Limits", "cukern, µs", "torch", "Ratio", file=sys.stderr)
+    timer, one_row = DeviceTimer(), []
     torch.manual_seed(0)
-    print_header(timer, "microseconds", "Shape", "Rows", "Limits", "cukern", "torch", "Ratio")
     for shape, (kind, scale), limits in itertools.product(SHAPES, SCALES.items(), LIMITS):
         logits = scale * torch.randn(shape, dtype=torch.bfloat16, device="cuda")
         calls = {
@@ -78,11 +81,23 @@ def main() -> None:
         check(logits, calls["cukern"](), limits)
         calls["torch"]()
         seconds = median_seconds(calls, timer)
-        ratios.append(seconds["torch"] / seconds["cukern"])
+        if (shape, kind) == (SHAPES[0], "flat") and limits in SUMMARISED:
+            one_row.append(f"{seconds['cukern'] * 1e6:.0f}")
         named = ", ".join(f"{name}={value}" for name, value in limits.items())
         times = (f"{seconds[name] * 1e6:.1f}" for name in calls)
-        print_row(" x ".join(map(str, shape)), kind, named, *times, f"{ratios[-1]:.2f}")
-    print(f"\nAgainst torch: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
+        details.row(
+            " x ".join(map(str, shape)), kind, named, *times, details.ratio(seconds["torch"] / seconds["cukern"])
+        )
+    ratios = details.ratios[""]
+    summary.row(
+        f"One row of {SHAPES[0][1]:,} logits: greedy; with a temperature; with `top_k=50` and `top_p` too",
+        "{}, {} and {} µs".format(*one_row),
+    )
+    summary.row(
+        f"Beside torch's argmax, or its sort and multinomial, on {SHAPES[0][0]} to {SHAPES[-1][0]} rows",
+        f"{statistics.geometric_mean(ratios):.1f} times as fast by the geometric mean, and at least {min(ratios):.1f}",
+    )
+    summary.finish()
 
 
 if __name__ == "__main__":

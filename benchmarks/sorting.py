@@ -1,23 +1,25 @@
 """Sorts, top-k, cumulative sums and counts beside torch's, in one process.
 
-python -m benchmarks.sorting          # both tables
-python -m benchmarks.sorting grid     # short rows, long rows and one row
-python -m benchmarks.sorting others   # widths, axes and dtypes that the grid leaves out
+python -m benchmarks.sorting           # short rows, long rows and one row
+python -m benchmarks.sorting others    # widths, axes and dtypes that the grid leaves out
+python -m benchmarks.sorting bincount
 
 torch has no sort without indices, so `sort` does less work than its peer, and `argsort` nearly the same.
 Needs a GPU, and torch with CUDA.
 """
 
 import argparse
-import statistics
-from collections.abc import Callable, Iterable
+import itertools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cupy
 import torch
 
 import cukern as ck
-from benchmarks.tables import check_agreement, print_header, print_row
+from benchmarks.agreement import check_agreement
+from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
 from cukern._cuda.timing import DeviceTimer
 
@@ -31,16 +33,8 @@ class Case(NamedTuple):
     axis: int = -1
     k: int = 0  # for bincount, the length
 
-    @property
-    def name(self) -> str:
-        return self.op + f" {self.k}" * (self.k > 0) + f", axis {self.axis}" * (self.axis != -1)
 
-
-def cases(shape: tuple[int, ...], dtype: str, ops: Iterable[str], ks: Iterable[int], axis: int = -1) -> list[Case]:
-    top_ks = [Case("top_k", shape, dtype, axis, k) for k in ks if k <= shape[axis]]
-    return [*(Case(op, shape, dtype, axis) for op in ops), *top_ks]
-
-
+SHAPES, DTYPES, KS = ((16384, 128), (64, 131072), (2**24,)), ("bfloat16", "float32"), (8, 50, 1024)
 OTHER_SHAPES = [
     ((2**20, 3), "float32", -1, 2),
     ((2**20, 16), "bfloat16", -1, 2),
@@ -53,22 +47,7 @@ OTHER_SHAPES = [
     ((4096, 1000), "int64", -1, 8),
     ((2**22,), "int64", -1, 50),
 ]
-TABLES = {
-    "grid": [
-        case
-        for shape in ((16384, 128), (64, 131072), (2**24,))
-        for dtype in ("bfloat16", "float32")
-        for case in cases(shape, dtype, ("sort", "argsort", "cumsum"), (8, 50, 1024))
-    ],
-    "others": [
-        *(
-            case
-            for shape, dtype, axis, k in OTHER_SHAPES
-            for case in cases(shape, dtype, ("argsort", "cumsum"), [k], axis)
-        ),
-        *(Case("bincount", (2**22,), "int64", k=length) for length in (64, 50257)),
-    ],
-}
+BINS = 64, 50257
 
 
 def make_input(case: Case) -> Any:
@@ -108,27 +87,52 @@ def check(case: Case, tensor: Any, calls: Calls) -> None:
     return None
 
 
-def print_table(table: Iterable[Case], timer: DeviceTimer) -> None:
-    print_header(timer, "microseconds", "Operator", "Shape", "Dtype", "cukern", "torch", "Ratio")
-    ratios = []
-    for case in table:
-        tensor = make_input(case)
-        calls = contenders(case, tensor)
-        check(case, tensor, calls)
-        seconds = median_seconds(calls, timer)
-        ratios.append(seconds["torch"] / seconds["cukern"])
-        times = (f"{seconds[name] * 1e6:.1f}" for name in ("cukern", "torch"))
-        print_row(case.name, " x ".join(map(str, case.shape)), case.dtype, *times, f"{ratios[-1]:.2f}")
-    print(f"\nAgainst torch: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}\n")
+def cell(case: Case, table: Table, timer: DeviceTimer) -> str:
+    """cukern's microseconds, and in brackets the ratio."""
+    tensor = make_input(case)
+    calls = contenders(case, tensor)
+    check(case, tensor, calls)
+    seconds = median_seconds(calls, timer)
+    return f"{seconds['cukern'] * 1e6:.0f} ({table.ratio(seconds['torch'] / seconds['cukern'])})"
+
+
+def title(shape: tuple[int, ...], axis: int = -1) -> str:
+    sizes = " x ".join(map(str, shape)) if len(shape) > 1 else f"2^{math.log2(shape[0]):.0f}"
+    return sizes + f", axis {axis}" * (axis != -1)
+
+
+def print_grid(timer: DeviceTimer) -> None:
+    ops = "sort", "argsort", "cumsum"
+    table = Table("Shape", "Dtype", *(f"`{op}`" for op in ops), *(f"Top {k}" for k in KS))
+    for shape, dtype in itertools.product(SHAPES, DTYPES):
+        cases = [Case(op, shape, dtype) for op in ops] + [Case("top_k", shape, dtype, k=k) for k in KS]
+        table.row(title(shape), dtype, *(cell(case, table, timer) if case.k <= shape[-1] else "" for case in cases))
+    table.finish()
+
+
+def print_others(timer: DeviceTimer) -> None:
+    table = Table("Shape", "Dtype", "`argsort`", "`cumsum`", "k", "`top_k`")
+    for shape, dtype, axis, k in OTHER_SHAPES:
+        *cells, top = (cell(Case(op, shape, dtype, axis, k), table, timer) for op in ("argsort", "cumsum", "top_k"))
+        table.row(title(shape, axis), dtype, *cells, k, top)
+    table.finish()
+
+
+def print_bincount(timer: DeviceTimer) -> None:
+    table = Table("Bins", "`bincount`")
+    for bins in BINS:
+        table.row(bins, cell(Case("bincount", (2**22,), "int64", k=bins), table, timer))
+    table.finish()
 
 
 def main() -> None:
+    tables = {"grid": print_grid, "others": print_others, "bincount": print_bincount}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tables", nargs="*", default=list(TABLES), metavar="|".join(TABLES))
+    parser.add_argument("tables", nargs="*", default=["grid"], metavar="|".join(tables))
     names, timer = parser.parse_args().tables, DeviceTimer()
     torch.manual_seed(0)
     for name in names:
-        print_table(TABLES[name], timer)
+        tables[name](timer)
 
 
 if __name__ == "__main__":

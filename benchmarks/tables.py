@@ -1,28 +1,63 @@
-"""Checks that contenders agree, and prints their results as Markdown."""
+"""Prints a benchmark's results as docs/performance.md shows them: a Markdown table, and a caption under it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import statistics
+import sys
+from collections.abc import Collection
+from typing import TextIO
 
-import torch
-
-from benchmarks.agreement import assert_agree
-from cukern._cuda.timing import DeviceTimer
-
-
-def check_agreement(calls: Mapping[str, Callable[[], Any]], judge: str, **tolerances: float) -> None:
-    """Each call gives a sequence of arrays, and is made once. The tolerances are those of `assert_agree`."""
-    expected = [x.detach().float() for x in calls[judge]()]
-    for name in calls.keys() - {judge}:
-        for x, wanted in zip(calls[name](), expected, strict=True):
-            got = (x.detach() if torch.is_tensor(x) else torch.from_dlpack(x)).float()
-            assert_agree(f"{name} and {judge}", got, wanted, **tolerances)
+from cukern._cuda import runtime
 
 
-def print_header(timer: DeviceTimer, unit: str, *columns: str) -> None:
-    print(f"{timer.gpu.name}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}; {unit}\n")
-    print_row(*columns)
-    print("|---" * len(columns) + "|")
+class Table:
+    """Each row is printed as soon as it is measured.
+
+    A benchmark makes its table before it measures anything, so that a test can read the columns with no GPU. The
+    columns in `omit` are left out, for a grid in which they say nothing. Details that the page does not show go to a
+    table with `file=sys.stderr`.
+    """
+
+    def __init__(self, *columns: str, omit: Collection[str] = (), file: TextIO | None = None) -> None:
+        self.columns = [name for name in columns if name not in omit]
+        self.ratios: dict[str, list[float]] = {}
+        self._is_shown, self._file, self._has_rows = [name not in omit for name in columns], file, False
+
+    def row(self, *cells: object) -> None:
+        shown = [cell for cell, is_shown in zip(cells, self._is_shown, strict=True) if is_shown]
+        if not self._has_rows:
+            self._print(f"{_line(self.columns)}\n{'|---' * len(self.columns)}|")
+            self._has_rows = True
+        self._print(_line(shown))
+
+    def ratio(self, value: float, group: str = "") -> str:
+        """As a cell. The caption gives each group's geometric mean, followed by the group's name."""
+        self.ratios.setdefault(group, []).append(value)
+        return f"{value:.2f}"
+
+    def finish(self, *sentences: str) -> None:
+        """Prints the caption: the card, the geometric means, and then these sentences."""
+        means = [
+            f"**{statistics.geometric_mean(ratios):.2f}** {group}".rstrip() + f" (worst {min(ratios):.2f})"
+            for group, ratios in self.ratios.items()
+        ]
+        summary = [f"The ratio's geometric mean is {' and '.join(means)}."] if means else []
+        self._print("\n".join(["", f"Measured on {_setup()}.", *summary, *sentences, ""]))
+
+    def _print(self, text: str) -> None:
+        print(text, file=self._file, flush=True)
 
 
-def print_row(*cells: Any) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+def _line(cells: Collection[object]) -> str:
+    return "|" + "".join(f" {cell}".rstrip() + " |" for cell in cells)
+
+
+def _setup() -> str:
+    """The card, and the versions of torch and its cuDNN if the benchmark uses them."""
+    card = runtime.current_gpu().name
+    if not (torch := sys.modules.get("torch")):
+        return card
+    cudnn = torch.backends.cudnn.version()
+    return f"{card}, with torch {minor_version(torch.__version__)} and cuDNN {cudnn // 10000}.{cudnn // 100 % 100}"
+
+
+def minor_version(version: str) -> str:
+    return ".".join(version.split(".")[:2])

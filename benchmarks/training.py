@@ -1,6 +1,7 @@
 """A training step of GPT-2 124M against PyTorch: forward, backward, clipping and AdamW on 16 x 1024 tokens.
 
-    python -m benchmarks.training [--classes 50304 50257] [--only ours] [--profile]
+    python -m benchmarks.training [--only ours] [--profile]  # beside torch.compile with CUDA graphs
+    python -m benchmarks.training --memory                   # beside its default mode, with peak memory
 
 Both sides compute in bfloat16 with float32 master weights, from the same weights and tokens. torch has cuDNN's
 attention, fused AdamW, and the loss inside the compiled module. Ours runs under `ck.checks(False)`. Contenders take
@@ -23,13 +24,22 @@ import cupy
 import numpy as np
 
 import cukern as ck
+from benchmarks.tables import Table
 from cukern._cuda import runtime
 
 BATCH, CONTEXT, MAX_NORM = 16, 1024, 1.0
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
 COMPARED_STEPS, ROUNDS, BURST = 5, 5, 3
-OURS, THEIRS = ("cukern, captured", "cukern"), ("torch.compile", "torch eager")
+OURS = "cukern under `ck.capture`", "cukern, not captured"
+THEIRS = "`torch.compile`, with CUDA graphs (`reduce-overhead`)", "torch eager"
 Step = Callable[[], Any]  # gives the loss
+
+
+def zipf_batch(classes: int, sequences: int, tokens: int) -> tuple[Any, Any]:
+    """By Zipf's law, as in text: there is something to learn, and the embedding's gradient has crowded rows."""
+    weights = 1 / np.arange(1, classes + 1)
+    text = np.random.default_rng(0).choice(classes, (sequences, tokens + 1), p=weights / weights.sum())
+    return cupy.asarray(text[:, :-1].copy()), cupy.asarray(text[:, 1:].copy())
 
 
 class Task:
@@ -39,10 +49,7 @@ class Task:
         sizes = {"n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": CONTEXT, "vocab_size": classes}
         self.config, self.compile_mode = {"model_type": "gpt2", **sizes}, compile_mode
         self.model = ck.models.from_config(self.config, dtype=ck.bfloat16, device="cuda")
-        # Zipf's law, as in text: there is something to learn, and the embedding's gradient has crowded rows.
-        weights = 1 / np.arange(1, classes + 1)
-        text = np.random.default_rng(0).choice(classes, (BATCH, CONTEXT + 1), p=weights / weights.sum())
-        self.batch = cupy.asarray(text[:, :-1].copy()), cupy.asarray(text[:, 1:].copy())
+        self.batch = zipf_batch(classes, BATCH, CONTEXT)
 
     def contender(self, name: str) -> Step:
         """With weights and an optimizer of its own."""
@@ -79,14 +86,16 @@ class Task:
         return with_cudnn
 
 
-def checked_losses(steps: dict[str, Step]) -> dict[str, list[float]]:
-    """The first losses, which must agree to a small part of their fall, so that the updates are compared too."""
-    losses = {name: [float(step()) for _ in range(COMPARED_STEPS)] for name, step in steps.items()}
+def first_losses(steps: dict[str, Step]) -> dict[str, list[float]]:
+    return {name: [float(step()) for _ in range(COMPARED_STEPS)] for name, step in steps.items()}
+
+
+def check_losses(losses: dict[str, list[float]]) -> None:
+    """They must agree with the last contender's to a small part of their fall, so that the updates are compared too."""
     judge, expected = list(losses.items())[-1]
     for name, each in losses.items():
         if not np.abs(np.subtract(each, expected)).max() < 0.02 * (expected[0] - expected[-1]):
             raise SystemExit(f"{name} has the losses {each}, but {judge} has {expected}")
-    return losses
 
 
 def milliseconds(steps: dict[str, Step]) -> dict[str, list[float]]:
@@ -118,32 +127,41 @@ def bytes_in_use(*, after_emptying_caches: bool) -> int:
 def memory(task: Task, name: str) -> str:
     """For a fresh contender, after its code has been loaded. Allocators keep what they get, so this is a peak."""
     before = bytes_in_use(after_emptying_caches=True)
-    if name in THEIRS:
-        import torch
-
-        torch.cuda.reset_peak_memory_stats()
-        allocated = torch.cuda.memory_allocated()
     step, most = task.contender(name), 0
     for _ in range(3):
         step()
         most = max(most, bytes_in_use(after_emptying_caches=False) - before)
-    tensors = f" ({(torch.cuda.max_memory_allocated() - allocated) / 2**30:.2f} in tensors)" if name in THEIRS else ""
-    if name == THEIRS[0] and task.compile_mode != "default":
-        return tensors.strip(" ()")  # torch keeps the pool of its graphs, so the driver has handed that out before
-    return f"{most / 2**30:.2f}{tensors}"
+    return f"{most / 2**30:.2f}"
 
 
-def compare(task: Task, names: tuple[str, ...]) -> None:
+def compare(task: Task, names: tuple[str, ...]) -> dict[str, list[float]]:
+    """Each contender's milliseconds, in every burst."""
     steps = {name: task.contender(name) for name in names}
-    losses, samples = checked_losses(steps), milliseconds(steps)
-    steps.clear()
+    check_losses(first_losses(steps))
+    return milliseconds(steps)
+
+
+def print_times(classes: int, names: tuple[str, ...]) -> None:
+    table = Table("Contender", "ms", "Ratio")
+    samples = compare(Task(classes, "reduce-overhead"), names)
     medians = {name: statistics.median(each) for name, each in samples.items()}
-    for name, each in samples.items():
-        time = f"{medians[name]:.2f} ({min(each):.2f} to {max(each):.2f})"
-        ratio = f"{medians[THEIRS[0]] / medians[name]:.2f}" if THEIRS[0] in names else ""
-        fall = f"{losses[name][0]:.4f} to {losses[name][-1]:.4f}"
-        cells = str(task.config["vocab_size"]), name, time, ratio, memory(task, name), fall
-        print("|", " | ".join(cells), "|", flush=True)
+    for name, each in medians.items():
+        table.row(name, f"{each:.1f}", f"{medians[THEIRS[0]] / each:.2f}" if THEIRS[0] in names else "")
+    captured = samples.get(OURS[0])
+    spread = (
+        [f"Single bursts of the captured step took {min(captured):.1f} to {max(captured):.1f} ms."] if captured else []
+    )
+    table.finish(*spread)
+
+
+def print_memory(all_classes: list[int]) -> None:
+    """In torch.compile's default mode. With CUDA graphs it keeps their pool, so a fresh contender's peak is hidden."""
+    table = Table("Classes", "cukern, ms", "`torch.compile`", "Ratio", "cukern's peak, GiB", "`torch.compile`", "Eager")
+    for classes in all_classes:
+        task, names = Task(classes, "default"), (OURS[0], *THEIRS)
+        ours, theirs, _ = map(statistics.median, compare(task, names).values())
+        table.row(classes, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}", *(memory(task, x) for x in names))
+    table.finish()
 
 
 def profile(task: Task, *, each_launch: bool) -> None:
@@ -157,34 +175,29 @@ def profile(task: Task, *, each_launch: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--classes", type=int, nargs="+", default=[50304, 50257])
+    parser.add_argument("--classes", type=int, nargs="+", help="by default 50304, and with --memory 50257 too")
     parser.add_argument("--only", choices=["ours", "theirs"], help="ours needs no torch")
-    parser.add_argument("--compile-mode", default="default", help="torch.compile's mode")
+    parser.add_argument("--memory", action="store_true")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--compile-only", action="store_true", help="only fill torch's compile cache")
     instead.add_argument(
         "--profile", nargs="?", const="kernels", choices=["kernels", "launches"], help="our step's device time"
     )
     arguments = parser.parse_args()
-    tasks = (Task(classes, arguments.compile_mode) for classes in arguments.classes)
+    all_classes = arguments.classes or ([50304, 50257] if arguments.memory else [50304])
+    tasks = (Task(classes, "default" if arguments.memory else "reduce-overhead") for classes in all_classes)
     if arguments.compile_only:
         for task in tasks:
             float(task.contender(THEIRS[0])())
-        return
-    print(runtime.current_gpu().name, end="")
-    if arguments.profile:
+    elif arguments.profile:
         for task in tasks:
-            print(f"\n{task.config['vocab_size']} classes")
+            print(f"\n{runtime.current_gpu().name}, {task.config['vocab_size']} classes")
             profile(task, each_launch=arguments.profile == "launches")
-        return
-    if arguments.only != "ours":
-        import torch
-
-        print(f", torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}", end="")
-    print(f"\n\n| classes | contender | ms | speed over torch.compile | peak GiB | loss over {COMPARED_STEPS} steps |")
-    print("|---" * 6 + "|")
-    for task in tasks:
-        compare(task, {"ours": OURS, "theirs": THEIRS, None: OURS + THEIRS}[arguments.only])
+    elif arguments.memory:
+        print_memory(all_classes)
+    else:
+        for classes in all_classes:
+            print_times(classes, {"ours": OURS, "theirs": THEIRS, None: OURS + THEIRS}[arguments.only])
 
 
 if __name__ == "__main__":

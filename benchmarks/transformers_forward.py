@@ -15,6 +15,7 @@ import transformers
 
 import cukern.torch
 from benchmarks.agreement import assert_agree
+from benchmarks.tables import Table, minor_version
 from benchmarks.wall_time import median_wall_seconds
 
 DEVICE, BATCH, TOKENS = "cuda", 16, 128
@@ -48,18 +49,14 @@ def build(config: Any, attention: str) -> Any:
     return model.to(torch.bfloat16).eval()
 
 
-def compare(name: str, config: Any, inputs: dict[str, Any]) -> None:
-    try:
-        models = {attention: build(config, attention) for attention in ("sdpa", "cukern")}
-    except ValueError as error:  # some versions have no "sdpa" for T5
-        print(f"| {name} | {str(error).partition('.')[0]} | | |")
-        return
+def compare(table: Table, name: str, config: Any, inputs: dict[str, Any]) -> None:
+    models = {attention: build(config, attention) for attention in ("sdpa", "cukern")}
     calls = {attention: partial(model, **inputs) for attention, model in models.items()}
     with torch.no_grad():
         wanted, got = (call().last_hidden_state.float() for call in calls.values())
         assert_agree(name, got, wanted, overall=5e-2, in_a_tile=1e-1)
         theirs, ours = median_wall_seconds(calls, rounds=61, burst=1).values()
-    print(f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / ours:.2f} |", flush=True)
+    table.row(name, f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}")
 
 
 def main() -> None:
@@ -68,11 +65,11 @@ def main() -> None:
     names = parser.parse_args().names
     cukern.torch.register()
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}; ms\n")
-    print('| model | "cukern" | "sdpa" | speed over "sdpa" |\n' + "|---" * 4 + "|")
+    table = Table("Model", '`"cukern"`', '`"sdpa"`', "Ratio")
     for name, case in cases().items():
         if any(part in name for part in names):
-            compare(name, *case)
+            compare(table, name, *case)
+    table.finish(f"transformers is version {minor_version(transformers.__version__)}.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,85 @@
+"""ck.attention_varlen beside FlashAttention-3 and torch's FlashAttention-2, on causal sequences that lie end to end.
+
+python -m benchmarks.attention_packed [--alone] [--only WORD ...]
+
+Needs a Hopper GPU, torch with CUDA, and the wheel fa3-fwd, which has no backward pass. Checks are off.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+
+import cukern as ck
+from benchmarks.attention_serving import fa3, normal
+from benchmarks.contest import Contest, Passes, flags, torch_passes
+from benchmarks.tables import Table
+from benchmarks.turns import median_seconds
+
+TOKENS, WIDTH = 16384, 2048
+GRID = [(head_size, sequences) for head_size in (64, 128) for sequences in (4, 16, 128)]
+
+
+def random_offsets(sequences: int) -> Any:
+    cuts = np.random.default_rng(0).choice(np.arange(1, TOKENS), sequences - 1, replace=False)
+    return np.array([0, *np.sort(cuts), TOKENS], np.int32)
+
+
+def makers(head_size: int, offsets: Any) -> dict[str, Callable[[], Passes]]:
+    dout, *inputs = (normal(TOKENS, WIDTH // head_size, head_size) for _ in range(4))
+    longest, their_offsets = int(np.diff(offsets).max()), torch.asarray(offsets, device="cuda")
+    packing = their_offsets, their_offsets, longest, longest
+
+    def ours() -> Passes:
+        arrays, our_offsets = [cupy.from_dlpack(x) for x in inputs], cupy.asarray(offsets)
+        options: dict[str, Any] = {"max_q_len": longest, "max_kv_len": longest, "causal": True}
+        attend = partial(ck.attention_varlen, q_offsets=our_offsets, kv_offsets=our_offsets, **options)
+        out, pullback = ck.vjp(attend, *arrays)
+        backward = partial(pullback, cupy.from_dlpack(dout))
+        forward = partial(attend, *arrays, return_lse=True)  # The peers always write the LSE.
+        return Passes(forward, backward, [torch.from_dlpack(x) for x in (out, *backward())])
+
+    def third() -> Passes:
+        forward = partial(fa3, "flash_attn_varlen_func", *inputs, *packing, causal=True)
+        return Passes(forward, list, [forward()])
+
+    def second(q: Any, k: Any, v: Any) -> Any:
+        options = {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False}
+        return torch.ops.aten._flash_attention_forward(q, k, v, *packing, **options)[0]
+
+    return {"cukern": ours, "FA3": third, "FA2": partial(torch_passes, second, inputs, dout)}
+
+
+def print_shape(contest: Contest, row: str, head_size: int, sequences: int) -> None:
+    offsets = random_offsets(sequences)
+    passes = contest.enter(row, makers(head_size, offsets))
+    differentiable = {name: each for name, each in passes.items() if name != "FA3"}
+    # With a batch axis a tile spans several tokens. The dq of a sequence's first token alone cancels to nothing.
+    results = {name: [x[None] for x in each.results] for name, each in passes.items()}
+    contest.check(row, {name: results[name][:1] for name in passes})
+    contest.check(row, {name: results[name][1:] for name in differentiable})
+    forward = median_seconds({name: each.forward for name, each in passes.items()}, contest.timer)
+    backward = median_seconds({name: each.backward for name, each in differentiable.items()}, contest.timer)
+    lengths = np.diff(offsets).tolist()
+    flop = 2 * WIDTH * sum(length**2 for length in lengths)
+    cells = contest.rates(forward, flop / 1e12, ["cukern", "FA3", "FA2"], "forward")
+    cells += contest.rates(backward, 2.5 * flop / 1e12, ["cukern", "FA2"], "backward")
+    contest.table.row(head_size, sequences, max(lengths), *cells)
+
+
+def main() -> None:
+    asked = flags(__doc__, off_grid=False).parse_args()
+    speeds = "Forward", "FA3", "FA2", "Ratio", "Backward", "FA2", "Ratio"
+    contest = Contest(asked, Table("Head size", "Sequences", "Longest", *speeds))
+    for head_size, sequences in GRID:
+        if contest.wants(row := f"heads of {head_size}, {sequences} sequences"):
+            with contest.caught(row), ck.checks(False):
+                print_shape(contest, row, head_size, sequences)
+    contest.finish()
+
+
+if __name__ == "__main__":
+    main()
