@@ -6,8 +6,8 @@ put `<!-- benchmark NAME -->` and `<!-- end -->` on two lines of the page.
 
 from typing import NamedTuple
 
-FA3, DEEP_GEMM, TRANSFORMERS = "fa3_fwd_interface", "deep_gemm", "transformers"
-WHEELS = {FA3: "fa3-fwd", DEEP_GEMM: "sgl-deep-gemm==0.1.3"}  # where that is not the module's name
+FA3, DEEP_GEMM, TRANSFORMERS, NCCL = "fa3_fwd_interface", "deep_gemm", "transformers", "nccl"
+WHEELS = {FA3: "fa3-fwd", DEEP_GEMM: "sgl-deep-gemm==0.1.3", NCCL: "nccl4py"}  # where that is not the module's name
 
 
 class Benchmark(NamedTuple):
@@ -66,6 +66,10 @@ BENCHMARKS = {
     "experts_compiled": with_torch("experts --compile"),
     "experts_off_grid": with_torch("experts --off-grid"),
     "sustained": with_torch("sustained", FA3),
+    "collectives": Benchmark("mpirun -n 2 python -m benchmarks.collectives --mpi --mebibytes", ("torch", NCCL)),
+    "data_parallel": Benchmark(
+        "mpirun -n 2 python -m benchmarks.data_parallel --trace docs/data_parallel.svg", ("torch", NCCL)
+    ),
     "reduce_scatter": module("reduce_scatter"),
     "operators": with_torch("operators"),
     "operators_narrow": with_torch("operators narrow"),

@@ -1,6 +1,6 @@
 """What a collective costs the host, and the bandwidth of all_reduce.
 
-python -m benchmarks.collectives                    # threads
+python -m benchmarks.collectives                    # 2 and 8 threads
 mpirun -n 2 python -m benchmarks.collectives --mpi  # processes, beside torch.distributed if that is installed
 
 The host's time is that of a burst of calls on 4 KiB, from idle GPUs until the last call returns.
@@ -12,20 +12,20 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import cukern as ck
-from benchmarks.ranks import header, join, report, row
+from benchmarks.ranks import join, table
 from cukern import dist
 from cukern._cuda import libraries, runtime
 
 CALLS = dist.replicate, dist.broadcast, dist.all_gather, dist.reduce_scatter, dist.all_reduce
-BURST, ROUNDS = 16, 9
-TORCH = "torch.distributed.all_reduce"
+BURST, ROUNDS = 16, 7
+TORCH = "`torch.distributed.all_reduce`"
 Call = Callable[[], Any]
 
 
@@ -53,23 +53,22 @@ def median_seconds(group: dist.Group, calls: Mapping[str, Call], *, burst: int, 
     return {name: max(each[name] for each in medians) for name in calls}
 
 
-def host_times(xp: Any, group: dist.Group, torch_call: Callable[[Any], Call] | None = None) -> None:
-    x = xp.ones(1024, np.float32)
-    calls: dict[str, Call] = {call.__name__: partial(call, x, group) for call in CALLS}
+def host_times(group: dist.Group, torch_call: Callable[[Any], Call] | None = None, setup: str = "") -> None:
+    x, rows = libraries.cupy().ones(1024, np.float32), table(group, "Call", "Checks on, us", "Checks off, us")
+    calls: dict[str, Call] = {f"`{call.__name__}`": partial(call, x, group) for call in CALLS}
     checked = median_seconds(group, calls, burst=BURST, until_done=False)
     with ck.checks(False):
-        peer = {TORCH: torch_call(xp.zeros_like(x))} if torch_call else {}
+        peer = {TORCH: torch_call(x * 0)} if torch_call else {}
         unchecked = median_seconds(group, calls | peer, burst=BURST, until_done=False)
-    report(group, header(f"{group.size} ranks, {xp.__name__}", "Checks on, us", "Checks off, us"))
     for name, seconds in unchecked.items():
-        report(group, row(name, f"{checked[name] * 1e6:.0f}" if name in checked else "", f"{seconds * 1e6:.1f}"))
-    if peer:
-        report(group, f"\nall_reduce costs the host {unchecked['all_reduce'] / unchecked[TORCH]:.2f} times torch's.")
+        rows.row(name, f"{checked[name] * 1e6:.0f}" if name in checked else "", f"{seconds * 1e6:.0f}")
+    ratios = [unchecked["`all_reduce`"] / unchecked[TORCH]] if peer else []
+    rows.finish(setup, *(f"An unchecked `all_reduce` costs the host **{each:.1f}** times torch's." for each in ratios))
 
 
 def bandwidths(group: dist.Group, mebibytes: list[int], torch_call: Callable[[Any], Call] | None) -> None:
     """As NCCL's own tests count it: what crosses a link in a ring."""
-    report(group, header("all_reduce, MiB", "cukern, GB/s on a link", *[TORCH] * bool(torch_call)))
+    rows = table(group, "all_reduce, MiB", "cukern, GB/s on a link", *[TORCH] * bool(torch_call))
     for size in mebibytes:
         x = libraries.cupy().full(size * 2**18, group.rank + 1, np.float32)
         if not (dist.all_reduce(x, group) == group.size * (group.size + 1) / 2).all():
@@ -79,7 +78,7 @@ def bandwidths(group: dist.Group, mebibytes: list[int], torch_call: Callable[[An
             peer = {TORCH: torch_call(x * 0)} if torch_call else {}
             seconds = median_seconds(group, calls | peer, burst=4, until_done=True)
         sent = x.nbytes * 2 * (group.size - 1) / group.size
-        report(group, row(size, *(f"{sent / each / 1e9:.1f}" for each in seconds.values())))
+        rows.row(size, *(f"{sent / each / 1e9:.1f}" for each in seconds.values()))
 
 
 def torch_all_reduce(group: dist.Group, stack: ExitStack) -> Callable[[Any], Call] | None:
@@ -103,19 +102,13 @@ def main() -> None:
     parser.add_argument("--mebibytes", type=int, nargs="*", default=[1, 16, 256], help="for the bandwidth, with --mpi")
     options = parser.parse_args()
     if not options.mpi:
-        modules = [np]
-        with suppress(libraries.CudaUnavailableError):
-            modules.append(libraries.cupy())
-        for xp in modules:
-            for size in (2, 8):
-                dist.run_local(partial(host_times, xp), size)
+        for size in (2, 8):
+            dist.run_local(partial(host_times, setup=f"{size} threads share it."), size, [0] * size)
         return
-    group, hardware = join()
-    report(group, hardware)
+    group, setup = join()
     with ExitStack() as stack:
         torch_call = torch_all_reduce(group, stack)
-        host_times(np, group)
-        host_times(libraries.cupy(), group, torch_call)
+        host_times(group, torch_call, setup)
         bandwidths(group, options.mebibytes, torch_call)
 
 

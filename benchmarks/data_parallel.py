@@ -19,10 +19,11 @@ import numpy as np
 import cukern as ck
 from benchmarks.collectives import median_seconds
 from benchmarks.model_shapes import GPT2_124M
-from benchmarks.ranks import header, join, report, row
+from benchmarks.ranks import join, table
+from cukern._cuda import runtime
 from cukern.dist import Group
 
-ALONE, OVERLAPPED, AFTERWARDS = "No communication", "data_parallel", "all_reduce after the backward pass"
+ALONE, OVERLAPPED, AFTERWARDS = "No communication", "`data_parallel`", "`all_reduce` after the backward pass"
 COMPARED_STEPS = 8
 Interval = tuple[float, float]
 
@@ -54,7 +55,7 @@ def tokens(sequences: int) -> Any:
     return cupy.asarray(np.random.default_rng(0).choice(len(weights), shape, p=weights / weights.sum()))
 
 
-def check_losses(group: Group, options: argparse.Namespace) -> None:
+def check_losses(group: Group, options: argparse.Namespace) -> str:
     text, alone, shared = tokens(2 * group.size), Trainer(ALONE, group, options), Trainer(OVERLAPPED, group, options)
     expected = np.array([float(alone.step(text)) for _ in range(COMPARED_STEPS)])
     losses = np.array([float(shared.step(text[group.rank :: group.size])) for _ in range(COMPARED_STEPS)])
@@ -65,7 +66,7 @@ def check_losses(group: Group, options: argparse.Namespace) -> None:
     if any(theirs != checksums for theirs in group._exchange("the weights", checksums)):
         raise AssertionError("the ranks' weights have come apart")
     fall = f"{losses[0]:.3f} to {losses[-1]:.3f}"
-    report(group, f"The loss falls from {fall}, within {gap:.4f} of one rank's. All ranks' weights have the same bits.")
+    return f"In {COMPARED_STEPS} steps the loss falls from {fall}, within {gap:.4f} of one rank's on the whole batch."
 
 
 def kernel_intervals(call: Callable[[], Any], group: Group) -> tuple[list[Interval], list[Interval]]:
@@ -104,14 +105,13 @@ def draw(computing: list[Interval], reducing: list[Interval], title: str, path: 
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def trace(group: Group, call: Callable[[], Any], hardware: str, path: Path) -> None:
-    computing, reducing = kernel_intervals(call, group)
-    report(group, header("Transfer", "From, ms", "To, ms", "Kernels of the step that start meanwhile"))
-    for n, (start, end) in enumerate(reducing):
-        meanwhile = sum(start <= each < end for each, _ in computing)
-        report(group, row(f"bucket {n}" if n else "the loss", f"{start:.1f}", f"{end:.1f}", meanwhile))
+def trace(group: Group, call: Callable[[], Any], setup: str, path: Path) -> str:
+    computing, (_, *buckets) = kernel_intervals(call, group)  # the first transfer is the loss's
     if group.rank == 0:
-        draw(computing, reducing, hardware, path)
+        draw(computing, buckets, f"{runtime.current_gpu().name}: {setup}", path)
+    meanwhile = [sum(start <= each < end for each, _ in computing) for start, end in buckets]
+    overlapped = f"{sum(map(bool, meanwhile))} of the {len(buckets)} buckets"
+    return f"In the trace, {sum(meanwhile)} of the step's {len(computing)} kernels start during {overlapped}."
 
 
 def main() -> None:
@@ -121,18 +121,17 @@ def main() -> None:
     parser.add_argument("--bucket-mebibytes", type=int, default=25)
     parser.add_argument("--trace", type=Path, help="the picture to write")
     options = parser.parse_args()
-    group, hardware = join()
-    report(group, hardware)
-    check_losses(group, options)
+    group, setup = join()
+    rows, notes = table(group, "Step", "ms", "Times the first"), [setup, check_losses(group, options)]
     text = tokens(options.batch * group.size)[group.rank :: group.size].copy()
-    trainers = {way: Trainer(way, group, options) for way in (ALONE, OVERLAPPED, AFTERWARDS)}
-    calls = {way: functools.partial(trainer.step, text) for way, trainer in trainers.items()}
+    ways = ALONE, OVERLAPPED, AFTERWARDS
+    calls = {way: functools.partial(Trainer(way, group, options).step, text) for way in ways}
     seconds = median_seconds(group, calls, burst=2, until_done=True)
-    report(group, header("Step", "ms", "Times that with no communication"))
     for way, each in seconds.items():
-        report(group, row(way, f"{each * 1e3:.1f}", f"{each / seconds[ALONE]:.2f}"))
+        rows.row(way, f"{each * 1e3:.1f}", f"{each / seconds[ALONE]:.2f}")
     if options.trace:
-        trace(group, calls[OVERLAPPED], hardware, options.trace)
+        notes.append(trace(group, calls[OVERLAPPED], setup, options.trace))
+    rows.finish(*notes)
 
 
 if __name__ == "__main__":
