@@ -65,6 +65,17 @@ struct MBarrier {
     return is_over;
   }
 
+  // The same without any wait.
+  CK_DEVICE bool has_completed(u32 parity) const {
+    u32 is_over;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(is_over)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return is_over;
+  }
+
   CK_DEVICE void wait(u32 parity) const {
 #ifdef CK_WAIT_LIMIT_CLOCKS  // for debugging: a protocol error traps instead of hanging the GPU
     const i64 start = clock64();

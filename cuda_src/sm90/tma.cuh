@@ -84,4 +84,10 @@ CK_DEVICE void store_tile(const Tile& tile, const TensorMap& map, Origin to, int
 // Waits until this thread's TMA stores have read their shared memory, which may then be overwritten.
 CK_DEVICE void wait_for_stores_to_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
+// If `condition` holds, waits until this thread's TMA stores and bulk reductions have also been written.
+CK_DEVICE void wait_for_stores_to_write(bool condition) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.bulk.wait_group 0; }" ::"r"(u32(condition))
+               : "memory");
+}
+
 }  // namespace ck::sm90

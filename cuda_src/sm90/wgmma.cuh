@@ -55,6 +55,26 @@ CK_DEVICE void wgmma_async_a_bt(Accumulator<N>& d, const Tile<M, K>& a, const Ti
   wgmma_commit();
 }
 
+// The same, where `held` has the first HELD columns of A, which then need not be read from shared memory.
+template <class T, int M, int N, int K, int HELD>
+CK_DEVICE void wgmma_async_a_bt(Accumulator<N>& d, const Operand<T, HELD>& held, const Tile<M, K>& a,
+                                const Tile<N, K>& b, int a_row) {
+  const u32 a_start = descriptor(a) + a_row * (SLAB_ROW_BYTES / 16), b_start = descriptor(b);
+  wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < K; k += 16) {
+    const int slab = k / SLAB_COLUMNS, bytes = k % SLAB_COLUMNS * 2;
+    const u32 b_at = b_start + (slab * Tile<N, K>::SLAB_BYTES + bytes) / 16;
+    if (k < HELD) {
+      Wgmma<N>::template from_registers<T, 0>(d.values, held.fragments[k / 16], b_at, k > 0);
+    } else {
+      Wgmma<N>::template from_shared<T>(d.values, a_start + (slab * Tile<M, K>::SLAB_BYTES + bytes) / 16,
+                                        b_at, true);
+    }
+  }
+  wgmma_commit();
+}
+
 // Starts D = A^T B, for one 64-column slab of each. Both operands are MN-major.
 template <class T, int K, int M, int N>
 CK_DEVICE void wgmma_async_at_b(Accumulator<64>& d, const Tile<K, M>& a, int a_slab, const Tile<K, N>& b,

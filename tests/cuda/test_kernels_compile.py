@@ -97,6 +97,20 @@ def test_compiles_cleanly(kernel, variant, arch):
 
 
 @pytest.mark.compiler
+@pytest.mark.parametrize(
+    "held", [x for x in backward.KERNEL.variants if x.qk_held or x.vo_held], ids=lambda x: "-".join(map(str, x[:-1]))
+)
+def test_nothing_overwrites_the_rows_that_the_backward_pass_holds(request, held):
+    """ptxas has reused such registers within the loop. See keep_alive in hopper/backward/held_rows.cuh."""
+    skip_outside_sample(request, (held.element, held.dim) == ("bfloat16", 128))
+    code = sass.disassemble(backward.KERNEL.build(held, HOPPER).image)
+    loop = code[code.rindex("LDSM") : code.rindex("HGMMA")].partition("\n")[2]
+    loaded = {int(first) + i for first in re.findall(r"LDSM\S* R(\d+)", code) for i in range(4)}
+    assert len(loaded) == (held.qk_held + held.vo_held) // 4
+    assert not loaded & set(map(int, re.findall(r"\*/\s+(?:@\S+ )?[A-Z]\S* R(\d+)", loop)))
+
+
+@pytest.mark.compiler
 @pytest.mark.parametrize(("a", "b"), [("E4M3", "E5M2"), ("E5M2", "E4M3"), ("E5M2", "E5M2")])
 def test_the_fp8_gemm_compiles_in_its_other_formats(request, a, b):
     skip_outside_sample(request, a == "E4M3")

@@ -16,6 +16,7 @@ from tests.stress.workloads import OTHERS, WORKLOADS
 pytestmark = pytest.mark.hopper
 ONE_OF_EACH_FAMILY = [
     "attention-128-causal",
+    "attention-96-many-waves",
     "attention-64-mask",
     "attention-64-table",
     "attention-pages-of-16",

@@ -30,8 +30,8 @@ def integers(xp, limit, *shape):
     return xp.asarray(np.random.default_rng(0).integers(limit, size=shape))
 
 
-def attention(head_size, kind, xp, dtype=BF16):
-    *inputs, dout, bias = normal(xp, *[(2, 1100, 16, head_size)] * 4, (1100, 1100), dtype=dtype)
+def attention(head_size, kind, xp, dtype=BF16, batches=2):
+    *inputs, dout, bias = normal(xp, *[(batches, 1100, 16, head_size)] * 4, (1100, 1100), dtype=dtype)
     options = {"plain": {}, "causal": {"causal": True}, "mask": {"mask": ck.less(bias, 0)}, "bias": {"bias": bias}}[
         kind
     ]
@@ -330,6 +330,7 @@ PIPELINED = {
         for size in (64, 128, 192, 256)
         for kind in ("plain", "causal", "mask", "bias")
     },
+    "attention-96-many-waves": partial(attention, 96, "causal", batches=5),  # the pass clears dQ's sums itself
     **{f"attention-{size}-table": partial(learnt_table, size) for size in (64, 128)},
     **{f"attention-{size}-dropout": partial(dropout_and_sinks, size) for size in (64, 256)},
     **{f"attention-{size}-int8": partial(int8_attention, size) for size in (64, 128)},

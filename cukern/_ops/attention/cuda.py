@@ -35,7 +35,7 @@ BACKENDS = {
         "Hopper",
         hopper.unsupported_reason,
         hopper_forward.run,
-        partial(tiled.run, hopper_backward.LAUNCHER),
+        hopper_backward.run,
         hopper_forward.int8_unsupported_reason,
     ),
     "mma": Backend("mma.sync", mma.unsupported_reason, mma.forward, partial(tiled.run, mma.LAUNCHER)),

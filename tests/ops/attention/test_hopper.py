@@ -61,9 +61,8 @@ def test_every_backward_variant(path, dtype, dim, masked):
         oracle.check_gradients([*report.result, *dbias], q, k, v, out, dout, dlse, **chosen)
         launches = (each for call in report.calls for each in call.launches)
         ran |= {backward.Variant(**each.variant) for each in launches if each.kernel == "attention_hopper_backward"}
-    assert ran == {
-        x for x in backward.KERNEL.variants if (x.element, x.dim, x.masked) == (np.dtype(dtype).name, dim, masked)
-    }
+    declared = (x for x in backward.KERNEL.variants if not x.stores_ds)  # test_stored_ds.py runs the others
+    assert ran == {x for x in declared if (x.element, x.dim, x.masked) == (np.dtype(dtype).name, dim, masked)}
 
 
 @on_hopper
@@ -97,6 +96,28 @@ def test_on_a_full_gpu_deterministic_changes_only_the_rounding_of_dq(cupy, head_
     assert ck.max(ck.abs(ck.subtract(dq, first[1]))).item() <= 2**-7 * ck.max(ck.abs(dq)).item()
     differences, sizes = (ck.asnumpy(ck.max(ck.abs(x), axis=3))[:, 1:] for x in (ck.subtract(dq, first[1]), dq))
     assert (np.float32(differences) <= 2**-6 * np.float32(sizes)).all()  # for each row; a causal row 0 is all noise
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("kind", ["causal", "lengths", "packed"])
+@pytest.mark.parametrize("head_size", [64, 80])
+def test_the_pass_clears_and_rounds_the_sums_of_dq_over_many_waves(cupy, head_size, kind):
+    """Empty and short sequences leave slots to which no work tile adds, and work tiles that clear none."""
+    q, dout, k, v = normal_on_gpu(cupy, 0, *[(24, 1700, 4, head_size)] * 2, *[(24, 1700, 2, head_size)] * 2)
+    lengths = np.random.default_rng(0).integers(1, 1701, 24) * (np.arange(24) % 4 < 3)
+    attend, chosen = ck.attention, {"kv_lengths": cupy.asarray(lengths)} if kind == "lengths" else {"causal": True}
+    if kind == "packed":
+        q, dout, k, v = (x.reshape(-1, *x.shape[2:]) for x in (q, dout, k, v))
+        offsets = (cupy.asarray(np.cumsum([0, *each])) for each in (np.roll(lengths, 1), lengths))
+        attend, chosen = ck.attention_varlen, dict(zip(("q_offsets", "kv_offsets"), offsets, strict=True))
+
+    def dq(deterministic):
+        _, pullback = ck.vjp(lambda q: attend(q, k, v, **chosen, deterministic=deterministic), q)
+        return np.float32(ck.asnumpy(pullback(dout)[0]))
+
+    expected = dq(True)
+    for _ in range(2):
+        assert (abs(dq(False) - expected) <= 2**-6 * abs(expected).max(-1, keepdims=True) + 1e-5).all()
 
 
 @pytest.mark.hopper

@@ -15,11 +15,12 @@ from cukern._ops.attention.tiled import arrays, masks, schedule
 from cukern._ops.elementwise import engine
 from cukern._ops.reduce.primitive import sum_to
 
-_SLOT_ROWS, _SLOT_THREADS, _PIECE_COLUMNS = 128, 256, 64  # as in tiled/backward/scratch.cuh
-SMALL_SCRATCH_BYTES = 2**24  # sums of dQ up to this size are always allowed
+_SLOT_ROWS, _SLOT_THREADS, _PIECE_COLUMNS, _PROGRESS_WORDS = 128, 256, 64, 3  # as in tiled/backward/scratch.cuh
+SMALL_SCRATCH_BYTES = 2**24  # a scratch up to this size is always allowed
 # Rough costs: of the launches that add up partial sums, and of those sums' traffic.
 _LAUNCH_MICROSECONDS, _BYTES_PER_MICROSECOND = 20, 1.2e6
 
+_UPKEEP_QUERIES = 768  # in shorter work tiles, the consumers would wait for the warp that clears dQ's sums
 _SLOPE_HEADROOM = 64  # by which a score function may enlarge a float16 dS that is at its estimated bound
 _SCORE_ERROR = 2**-20  # relative: how far a float32 score on the tensor cores may be from the portable kernel's
 
@@ -30,7 +31,7 @@ _FINISH = Kernel("attention_finish", "kernels/attention/tiled/backward/finish.cu
 
 
 class PassPlan(NamedTuple):
-    """One launch of a backend's kernel. The last three fields say how it wants the scratch."""
+    """One launch of a backend's kernel. The last four fields say how it wants the scratch."""
 
     variant: Any  # with `dim` and `block_n`
     gradients: str  # some of "qkv"
@@ -39,6 +40,7 @@ class PassPlan(NamedTuple):
     from_start: bool  # tiles are aligned to a sequence's start, or else to its end
     natural_lse: bool  # or else in base 2
     separates_large_lse: bool
+    has_dq_upkeep: bool = False  # it can clear and round the sums of dQ as it goes
 
     @property
     def rows_are_keys(self) -> bool:
@@ -118,7 +120,7 @@ def _run_passes(backend: PassLauncher, problem: Problem, outputs: Outputs, gradi
     if needs_ds and problem.options.softcap:  # dq needs the softcap's derivative, which those gradients must not have
         run_pass(passes[-1], inputs)
     if passes[0].dq_dim:
-        grid = Grid(slots["scratch"]["flag_count"], _SLOT_THREADS)
+        grid = Grid(slots["scratch"]["flag_count"], _SLOT_THREADS, pdl=True)
         _FINISH.launch(grid, dq.dtype.name, slots=slots, dq=arrays.row_array(problem, dq), scale=_scale(problem))
     if problem.kv_lengths is not None or problem.offsets:
         arrays.overwrite_unused_keys(problem, described, dk, dv)
@@ -129,14 +131,19 @@ def _scale(problem: Problem) -> float:
     return problem.options.scale * problem.options.kept_scale
 
 
+def scratch_limit(problem: Problem) -> int:
+    """The bytes that a call may take for the float32 sums of dQ, or for dS."""
+    return max(4 * sum(int(x.nbytes) for x in problem[:3]), SMALL_SCRATCH_BYTES)
+
+
 def _separates_dq(backend: PassLauncher, problem: Problem, needs_ds: bool) -> bool:
     """A pass of its own for dQ costs two more GEMMs, but needs neither atomic adds nor their float32 sums."""
     dq_dim = backend.choose(problem, False, program.PLAIN)[0].dq_dim
     if problem.options.deterministic or needs_ds or not dq_dim:
         return True
-    q, k, v, *_ = problem
+    q = problem.q
     padded_rows = len(q) * q.shape[2] * sequences.slots(problem, q.shape[1], _SLOT_ROWS) * _SLOT_ROWS
-    if 4 * padded_rows * dq_dim <= max(4 * (q.nbytes + k.nbytes + v.nbytes), SMALL_SCRATCH_BYTES):
+    if 4 * padded_rows * dq_dim <= scratch_limit(problem):
         return False
     call_log.note("dq gets a pass of its own: its float32 sums would be mostly padding")
     return True
@@ -148,8 +155,9 @@ def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassP
     element, has_slope = problem.q.dtype.name, first.variant.program.has_slope
     batch_slots = sequences.slots(problem, q_len, _SLOT_ROWS)  # a slot is a run of the scratch's rows, with one flag
     count, rows = heads * batches * batch_slots, batches * batch_slots * _SLOT_ROWS
-    row_terms = runtime.empty((3 * heads * rows + count,), FLOAT32)
+    row_terms = runtime.empty((3 * heads * rows + (1 + _PROGRESS_WORDS) * count + 1,), FLOAT32)
     lse, delta, large_lse, flags = (row_terms[i * heads * rows :] for i in range(4))
+    cleared_first, slots_per_work_tile = _clearing(problem, first, count, batch_slots)
     scratch = {
         "lse": lse,
         "delta": delta,
@@ -157,23 +165,27 @@ def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassP
         "large_lse": large_lse,
         "large_lse_flags": flags,
         "ds_bounds": steps.zeros((described["count"], kv_heads), FLOAT32) if element == "float16" else None,
+        "progress": flags[count:],
+        "next_to_clear": flags[-1:],
+        "slots_cleared_first": cleared_first,
+        "slots_per_work_tile": slots_per_work_tile,
         # Dropout and slopes leave dS of very different sizes, so with them it is always raised as far as is safe.
         "lowest_ds_exponent": 12 if problem.options.dropped or has_slope else 4,
         "flag_count": count,
         "rows": rows,
         "kv_heads": kv_heads,
+        "heads": heads,
         "group": problem.group,
         "batch_slots": batch_slots,
     }
     slots = {
         "scratch": scratch,
         "sequences": described,
-        "heads": heads,
         "from_start": first.from_start,
         "dq_dim": first.dq_dim,
     }
     _PREPARE.launch(
-        Grid(count, _SLOT_THREADS),
+        Grid(count, _SLOT_THREADS, pdl=True),
         element,
         slots=slots,
         out=arrays.row_array(problem, arrays.addressable("out", outputs.out)),
@@ -186,8 +198,25 @@ def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassP
         separates_large_lse=first.separates_large_lse,
     )
     if scratch["ds_bounds"] is not None:
-        _SCALE_DELTA.launch(Grid(count, _SLOT_ROWS), slots=slots)
+        _SCALE_DELTA.launch(Grid(count, _SLOT_ROWS, pdl=True), slots=slots)
     return slots
+
+
+def _clearing(problem: Problem, step: PassPlan, slots: int, batch_slots: int) -> tuple[int, int]:
+    """How many slots of dQ's sums are cleared before the pass, and how many with each of its work tiles.
+
+    If the second is 0, the pass has no upkeep. See hopper/backward/dq_upkeep.cuh.
+    """
+    if not (step.has_dq_upkeep and step.dq_dim):
+        return slots, 0
+    order, (batches, q_len, heads, _) = _constants(problem, step)["schedule"], problem.q.shape
+    work_tile_heads, typical_length = heads // order["heads"], batches * q_len // sequences.count(problem)
+    queries = work_tile_heads * min(typical_length, sum(problem.options.window(q_len)) + step.block_m)
+    per_work_tile = ceil_div(slots, order["work_tiles"])
+    # Clearing stays ahead by the work tiles that run at once, and by a section, whose heads all start together.
+    section_slots = max(order["section_heads"], order["final_heads"]) * work_tile_heads * batch_slots
+    ahead = runtime.current_gpu().multiprocessors * per_work_tile + section_slots
+    return (ahead, per_work_tile) if queries >= _UPKEEP_QUERIES and ahead < slots else (slots, 0)
 
 
 def _run_pass(
@@ -211,6 +240,7 @@ def _run_pass(
     fields = {
         "qk_gradient": arrays.row_array(problem, written[0]),
         "v_gradient": arrays.row_array(problem, written[1]),
+        "dq": arrays.row_array(problem, to.dq),
         "bias_gradient": None if by_keys else scores.score_array(to.dbias),
         "scratch": slots["scratch"],
         "sequences": slots["sequences"],

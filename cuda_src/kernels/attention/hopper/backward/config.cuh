@@ -7,8 +7,11 @@
 //   rows      qk rows, columns   vo rows, columns   gradients
 //   keys      K, Q               V, dO              dK, dV or both; with both, also dQ by atomic adds
 //   queries   Q, K               dO, V              dQ, and the bias's gradient
+//
+// A pass for dK alone may also store dS, from which backward_dq.cu then computes dQ.
 #pragma once
 #include "core/floats.cuh"
+#include "kernels/attention/hopper/backward/stored_ds.cuh"
 #include "kernels/attention/hopper/bias.cuh"
 #include "kernels/attention/hopper/sources.cuh"
 #include "kernels/attention/tiled/backward/pass.cuh"
@@ -28,6 +31,8 @@ struct Config {
   static constexpr int BLOCK_N = CK_BLOCK_N;
   static constexpr int QK_ROW_STAGES = CK_QK_ROW_STAGES, VO_ROW_STAGES = CK_VO_ROW_STAGES;
   static constexpr int QK_COLUMN_STAGES = CK_QK_COLUMN_STAGES, VO_COLUMN_STAGES = CK_VO_COLUMN_STAGES;
+  static constexpr int QK_HELD = CK_QK_HELD, VO_HELD = CK_VO_HELD;  // see held_rows.cuh
+  static constexpr bool STORES_DS = CK_STORES_DS;                   // for backward_dq.cu
 
   static constexpr bool ROWS_ARE_KEYS = DK || DV;
   // TMA can load a bias only from a key whose address is a multiple of 16 bytes.
@@ -38,9 +43,15 @@ struct Config {
   static constexpr bool NEEDS_DS = DQ || DK;
   static constexpr bool SCALES_DS = NEEDS_DS && is_same<Element, float16>;  // see Scratch::ds_scale
   static constexpr bool ADDS_DQ = ROWS_ARE_KEYS && DQ;
+  static constexpr int DQ_DIM = Tile<64, DIM>::SLABS * SLAB_COLUMNS;  // of the float32 sums
+  // See dq_upkeep.cuh. A mask may leave work tiles too short for it, and the others have no registers to
+  // spare.
+  static constexpr bool DQ_UPKEEP =
+      ADDS_DQ && !MASKED && !MaskFunction::EXISTS && !ScoreFunction::EXISTS && !DROPS;
   static constexpr int CONSUMERS = 2, CONSUMER_WARPS = 4 * CONSUMERS, BLOCK_M = 64 * CONSUMERS;
   static constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS);
-  static_assert(!ADDS_DQ || BLOCK_N * DIM == CONSUMERS * 64 * 64, "each consumer makes 64 x 64 of dQ");
+  static_assert(!ADDS_DQ || BLOCK_N * DQ_DIM == CONSUMERS * 64 * 64, "each consumer makes 64 x 64 of dQ");
+  static_assert(!STORES_DS || (BLOCK_M == StoredDs::KEYS && BLOCK_N == StoredDs::QUERIES && !FROM_START));
 };
 
 struct MapSteps {
@@ -54,6 +65,7 @@ struct Params {
   u32* counter;  // see Schedule::next
   Pass pass;
   MapSteps steps;
+  StoredDs stored_ds;
 };
 
 using RowTile = Tile<Config::BLOCK_M, Config::DIM>;
@@ -98,9 +110,10 @@ struct Shared {
   Choose<Config::ADDS_DQ, DqBuffers, Nothing> dq;
   BiasTiles<Config> bias;
 
-  // These three are filled together with the column tiles, under the same mbarriers.
+  // These four are filled together with the column tiles, under the same mbarriers.
   ColumnValues lse[Config::QK_COLUMN_STAGES], delta[Config::VO_COLUMN_STAGES];
   HeadTileInfo tile_info[Config::QK_COLUMN_STAGES];
+  int ds_panels[Config::QK_COLUMN_STAGES];
 
   WorkQueue work_queue;
   Pipeline<Config::QK_ROW_STAGES> qk_row_pipeline;
@@ -109,7 +122,11 @@ struct Shared {
   Pipeline<Config::VO_COLUMN_STAGES> vo_column_pipeline;
   Pipeline<Config::BIAS_STAGES> bias_pipeline[Config::CONSUMERS];
   MBarrier ds_stored[2];
-  int has_large_lse;  // in any row of the call
+  // For dq_upkeep.cuh, at each position of the work queue: the work tile's sums of dQ are clear, and this
+  // CTA's earlier work tiles have all added to theirs.
+  MBarrier sums_cleared[WorkQueue::STAGES], earlier_sums_added[WorkQueue::STAGES];
+  MBarrier is_ending;  // the last work tile's last column tile is being loaded
+  int has_large_lse;   // in any row of the call
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 

@@ -5,6 +5,8 @@
 // elementwise work overlaps the other's tensor core work.
 #pragma once
 #include "kernels/attention/hopper/backward/dq.cuh"
+#include "kernels/attention/hopper/backward/dq_upkeep.cuh"
+#include "kernels/attention/hopper/backward/held_rows.cuh"
 #include "kernels/attention/tiled/backward/function_gradients.cuh"
 #include "kernels/attention/tiled/dropout.cuh"
 #include "sm80/gemm.cuh"
@@ -31,6 +33,8 @@ class Consumer {
       } else {
         run_pipelined_loop();
       }
+      held_qk.keep_alive(work().column_tiles == 0, shared.has_large_lse);
+      held_vo.keep_alive(work().column_tiles == 0, shared.has_large_lse);
       end_work_tile();
     }
     // Shared memory is freed when the CTA exits, so the bulk reductions of dQ must have read it.
@@ -65,6 +69,8 @@ class Consumer {
   Cursor<Config::VO_ROW_STAGES> vo_row_at;
   Cursor<Config::QK_COLUMN_STAGES> qk_at;
   Cursor<Config::VO_COLUMN_STAGES> vo_at;
+  HeldRows<Element, Config::QK_HELD> held_qk;
+  HeldRows<Element, Config::VO_HELD> held_vo;
   BiasReader<Config> bias;
   Range<int> unmasked;             // column tiles within this range need no window mask in this warp
   float row_lse[2], row_delta[2];  // used if the rows are queries
@@ -120,6 +126,9 @@ class Consumer {
       wait_for_gradients<1>();
       wgmma_wait<0>(dq);
       shared.qk_row_pipeline.release(qk_row_at, lane, is_last);
+      if (Config::DQ_UPKEEP)
+        dq_adder.report_earlier_adds(shared.earlier_sums_added[work_at.stage()],
+                                     !accumulates & has_upkeep(params));
       dq_adder.add(dq, dq_sums);
     }
   }
@@ -142,7 +151,12 @@ class Consumer {
       });
     }
     shared.qk_row_pipeline.wait(qk_row_at);
-    if (Config::NEEDS_DS) shared.vo_row_pipeline.wait(vo_row_at);
+    held_qk.load(shared.qk_rows[qk_row_at.stage()], warp, lane);
+    if constexpr (Config::NEEDS_DS) {
+      shared.vo_row_pipeline.wait(vo_row_at);
+      held_vo.load(shared.vo_rows[vo_row_at.stage()], warp, lane);
+    }
+    if (has_upkeep(params)) shared.sums_cleared[work_at.stage()].wait(work_at.phase());
     return true;
   }
 
@@ -168,8 +182,7 @@ class Consumer {
 
   CK_DEVICE void issue_s(Accumulator<N>& s) {
     shared.qk_column_pipeline.wait(qk_at);
-    wgmma_async_a_bt<Element>(s, shared.qk_rows[qk_row_at.stage()], shared.qk_columns[qk_at.stage()],
-                              64 * ping_pong.group);
+    held_qk.multiply(s, shared.qk_rows[qk_row_at.stage()], shared.qk_columns[qk_at.stage()], ping_pong.group);
     if constexpr (Config::MASKED && !MaskFunction::EXISTS)
       mask_bits = params.mask.fetch<N>(work().sequence, tile().head, warp_row(), tile().column, lane);
   }
@@ -177,8 +190,8 @@ class Consumer {
   CK_DEVICE void issue_dp(Accumulator<N>& dp) {
     if constexpr (Config::NEEDS_DS) {
       shared.vo_column_pipeline.wait(vo_at);
-      wgmma_async_a_bt<Element>(dp, shared.vo_rows[vo_row_at.stage()], shared.vo_columns[vo_at.stage()],
-                                64 * ping_pong.group);
+      held_vo.multiply(dp, shared.vo_rows[vo_row_at.stage()], shared.vo_columns[vo_at.stage()],
+                       ping_pong.group);
     }
   }
 
@@ -355,6 +368,9 @@ class Consumer {
     if constexpr (Config::DV) rounded_p.assign(p);
     if constexpr (!Config::NEEDS_DS) shared.vo_column_pipeline.wait(vo_at);
 
+    // Storing dS after the GEMM is issued would lengthen the turn, and is slower.
+    if constexpr (Config::STORES_DS)
+      params.stored_ds.store(rounded_ds.fragments, shared.ds_panels[qk_at.stage()], 16 * warp, fresh_lane());
     if (PING_PONGS) ping_pong.take();
     for_each_gradient([&](auto& sums, bool is_dv, auto) {
       wgmma_async(sums, is_dv ? rounded_p : rounded_ds,

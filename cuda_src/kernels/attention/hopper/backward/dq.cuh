@@ -33,7 +33,15 @@ class DqAdder {
 
   CK_DEVICE float* target(const Scratch& scratch, const HeadTileInfo& info) const {
     const int row = warp_uniform(info.scratch_row) + 64 * query_slab() + warp % 4 * 16;
-    return scratch.piece(scratch.index(warp_uniform(info.head), row), Config::DIM, column_slab());
+    return scratch.piece(scratch.index(warp_uniform(info.head), row), Config::DQ_DIM, column_slab());
+  }
+
+  // In a work tile's first iteration, arrives once the earlier work tiles' adds have been written. By then
+  // that takes no time, whereas at their end it would.
+  CK_DEVICE void report_earlier_adds(MBarrier& added, bool is_first) const {
+    wait_for_stores_to_write(is_first);
+    __syncwarp();  // only the lane that issued the adds knows that
+    added.arrive(is_first & (RELEASING_LANES > 1 || lane == 0));
   }
 
   CK_DEVICE void add(const Accumulator<64>& dq, float* target) {

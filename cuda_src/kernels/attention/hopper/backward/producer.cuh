@@ -52,6 +52,8 @@ CK_DEVICE void produce_columns(const Params& params, Shared& shared) {
         shared.qk_column_pipeline.acquire(qk_at);
         shared.tile_info[qk_at.stage()] = {
             column, {scale_bits | is_last * TileFlags::IS_LAST}, head, origin + column};
+        if constexpr (Config::STORES_DS)
+          shared.ds_panels[qk_at.stage()] = params.stored_ds.panel(work, head, work.first_row, column);
         load(shared.qk_columns[qk_at.stage()], params.qk_columns, params.steps.qk_columns,
              shared.lse[qk_at.stage()], params.pass.scratch.lse,
              shared.qk_column_pipeline.expect(qk_at, BYTES));

@@ -8,6 +8,7 @@ namespace ck::attention {
 
 struct Pass {
   sm80::RowArray qk_gradient, v_gradient;  // dQ or dK, and dV
+  sm80::RowArray dq;  // for a pass that adds dQ to the scratch, and rounds some of those sums itself
   // Float32, zeroed before the launch. Under a softcap, a launch that stops_at_softcap() gives a wrong dQ.
   ScoreArray bias_gradient;
   Scratch scratch;

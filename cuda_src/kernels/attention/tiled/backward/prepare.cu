@@ -2,8 +2,9 @@
 //
 //   delta = rowsum(dO * O) - dLSE
 //
-// and stores that times `delta_scale`, and the LSE times `lse_scale`. It also clears the float32 dQ and, for
-// float16, estimates the largest |dS|. Each CTA takes one slot of one head.
+// and stores that times `delta_scale`, and the LSE times `lse_scale`. It also clears the float32 dQ, or as
+// much of it as the pass does not, and for float16 estimates the largest |dS|. Each CTA takes one slot of one
+// head.
 #include "core/reduce.cuh"
 #include "kernels/attention/tiled/backward/scratch.cuh"
 #include "sm80/rows.cuh"
@@ -34,8 +35,10 @@ CK_DEVICE float estimate_ds_bound(float out_squares, float dout_squares, float d
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_prepare(const __grid_constant__ Params params) {
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const Scratch& scratch = params.slots.scratch;
-  const Slot slot(params.slots);
+  const Slot slot = Slot::of_cta(params.slots);
   const bool is_bad = slot.sequence.kv_len == BAD_LENGTH;
   const auto row = [&](int r) { return int(threadIdx.x) / ROW_LANES + r * ROWS_AT_ONCE; };
   const auto exists = [&](int r) { return u32(slot.first_row + row(r)) < u32(slot.sequence.q_len); };
@@ -59,9 +62,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     });
   }
 
-  if (scratch.dq) {
+  if (scratch.dq && threadIdx.x == 0) {
+    const int cleared =
+        min(max(scratch.slots_cleared_first - slot.number, 0), int(scratch.batch_slots.value));
+    scratch.progress[slot.number] = {u32(cleared), 0, 0};
+    if (slot.number == 0) *scratch.next_to_clear = scratch.slots_cleared_first;
+  }
+  if (scratch.dq && slot.number < scratch.slots_cleared_first) {
     float4* const dq = reinterpret_cast<float4*>(scratch.piece(slot.first_index, params.slots.dq_dim));
-    const float start = is_bad ? not_a_number() : 0.f;
+    const float start = slot.first_sum();
     for (int i = threadIdx.x; i < Scratch::SLOT_ROWS * params.slots.dq_dim / 4; i += THREADS)
       dq[i] = make_float4(start, start, start, start);
   }

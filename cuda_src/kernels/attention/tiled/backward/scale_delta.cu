@@ -10,8 +10,10 @@ struct Params {
 
 extern "C" __global__ void __launch_bounds__(Scratch::SLOT_ROWS)
     attention_scale_delta(const __grid_constant__ Params params) {
+  ck::ptx::pdl_wait();
+  ck::ptx::pdl_launch_dependents();
   const Scratch& scratch = params.slots.scratch;
-  const Slot slot(params.slots);
+  const Slot slot = Slot::of_cta(params.slots);
   const float scale = scratch.ds_scale(slot.sequence_index, slot.head);
   if (scale != 1) scratch.delta[slot.first_index + threadIdx.x] *= scale;
 }

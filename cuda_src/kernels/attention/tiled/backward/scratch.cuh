@@ -4,6 +4,14 @@
 
 namespace ck::attention {
 
+// How far a slot's sums of dQ have come, if the pass clears and rounds them. See
+// hopper/backward/dq_upkeep.cuh.
+struct SlotProgress {
+  u32 cleared;        // in a head's first slot of a batch: how many of that head's slots there are clear
+  u32 added;          // in a head's first slot of a sequence: how many work tiles have added to that sequence
+  u32 finished_rows;  // how many of this slot's rows are in dQ already
+};
+
 // Each sequence owns whole slots of SLOT_ROWS rows, and is positioned in them so that no tile of its queries
 // reaches outside them. Padding rows have an LSE of +inf, which makes their P zero.
 struct Scratch {
@@ -21,16 +29,31 @@ struct Scratch {
   // Only for float16: (sequence, KV head), the bits of a float that estimates the largest |dS|. It is zeroed
   // before prepare.cu runs.
   u32* ds_bounds;
+  SlotProgress* progress;  // by the slots' numbers
+  u32* next_to_clear;      // a slot's number
+  // prepare.cu clears the sums in this many slots. The pass clears the others, so many with each work tile.
+  int slots_cleared_first, slots_per_work_tile;
   int lowest_ds_exponent;  // of an estimate that needs no scale
   int flag_count;
   int rows, kv_heads;
+  Divisor heads;
   Divisor group;        // the query heads that share a KV head
   Divisor batch_slots;  // the slots of each sequence, unless they are packed
+
+  // Numbers the slots of all heads in the order in which a pass reaches them: by batch, and then by head.
+  CK_DEVICE int number(int head, int slot) const {
+    return (batch_slots.quotient(slot) * heads.value + head) * batch_slots.value +
+           batch_slots.remainder(slot);
+  }
+
+  CK_DEVICE int first_slot(const Sequences& sequences, int sequence, int q_coordinate) const {
+    return sequences.packed ? q_coordinate / SLOT_ROWS + sequence : sequence * batch_slots.value;
+  }
 
   // The scratch row of a sequence's row 0. `from_start` is Config::FROM_START.
   CK_DEVICE int origin(const Sequences& sequences, int sequence, int q_coordinate, int q_len,
                        bool from_start) const {
-    const int slot = sequences.packed ? q_coordinate / SLOT_ROWS + sequence : sequence * batch_slots.value;
+    const int slot = first_slot(sequences, sequence, q_coordinate);
     return slot * SLOT_ROWS + (from_start ? 0 : tiles_of(max(q_len, 1), SLOT_ROWS) * SLOT_ROWS - q_len);
   }
 
@@ -66,30 +89,42 @@ struct Scratch {
 struct Slots {
   Scratch scratch;
   Sequences sequences;
-  Divisor heads;
   int from_start;  // the passes' Config::FROM_START
   int dq_dim;      // the passes' Config::DIM, rounded up to whole pieces
 };
 
-// The slot and head of this CTA.
+// One slot of one head.
 struct Slot {
   int head, sequence_index;
   Sequence<int> sequence;
   int first_row;    // in the sequence
   u64 first_index;  // in the scratch
+  int number;       // see Scratch::number
 
-  CK_DEVICE explicit Slot(const Slots& slots) {
-    const auto& [scratch, sequences, heads, from_start, dq_dim] = slots;
-    const int slot = heads.quotient(blockIdx.x), scratch_row = slot * Scratch::SLOT_ROWS;
+  CK_DEVICE Slot(const Scratch& scratch, const Sequences& sequences, bool from_start, int head, int slot)
+      : head(head), number(scratch.number(head, slot)) {
+    const int scratch_row = slot * Scratch::SLOT_ROWS;
     sequence_index = sequences.packed ? sequences.packed_tile<Scratch::SLOT_ROWS, false>(slot).sequence
                                       : scratch.batch_slots.quotient(slot);
-    head = heads.remainder(blockIdx.x), sequence = sequences.at(sequence_index);
+    sequence = sequences.at(sequence_index);
     first_row =
         scratch_row - scratch.origin(sequences, sequence_index, coordinate(), sequence.q_len, from_start);
     first_index = scratch.index(head, scratch_row);
   }
 
+  // That of this CTA. The CTAs go from last to first, so that prepare.cu leaves in L2 what a pass needs
+  // first, and finish.cu starts with what the pass left there.
+  static CK_DEVICE Slot of_cta(const Slots& slots) {
+    const Divisor& heads = slots.scratch.heads;
+    const u32 index = gridDim.x - 1 - blockIdx.x;
+    return Slot(slots.scratch, slots.sequences, slots.from_start, heads.remainder(index),
+                heads.quotient(index));
+  }
+
   CK_DEVICE int coordinate() const { return sequence.batch + sequence.q_start; }
+
+  // What the sums of dQ are cleared to.
+  CK_DEVICE float first_sum() const { return sequence.kv_len == BAD_LENGTH ? not_a_number() : 0.f; }
 };
 
 }  // namespace ck::attention
