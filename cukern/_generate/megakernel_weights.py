@@ -64,7 +64,7 @@ class Weights:
         self._copies: dict[_Part, Array] = {}
         for parts in self._kinds(layout):
             arrays = [self._source(params, part) for part in parts]
-            is_readable = parts[0][1] == "scales" or all(map(_has_aligned_rows, arrays))
+            is_readable = parts[0][1] == "scales" or all(map(memory.has_aligned_rows, arrays))
             if not is_readable or len(set(map(placement.allocation, arrays))) > 1:
                 first = arrays[0]
                 arrays = list(placement.empty((len(arrays), *first.shape), first.dtype, placement.location(first)))
@@ -107,8 +107,3 @@ class Weights:
 def _names(layer: Layer) -> list[str | None]:
     modules = layer.attention_norm, layer.mlp_norm, *projections(layer)
     return [*(name for module in modules for name in module), *(layer.head_norms or (None, None))]
-
-
-def _has_aligned_rows(x: Array) -> bool:
-    starts = placement.address(x), *x.strides[:-1]
-    return bool(x.strides[-1] == x.itemsize and not any(start % CHUNK_BYTES for start in starts))

@@ -130,11 +130,15 @@ def copy(x: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = N
     return _copy(device, x.shape if shape is None else shape, x, dtype or x.dtype, device)
 
 
+def has_aligned_rows(x: Array, alignment: int = CHUNK_BYTES) -> bool:
+    """Whether each run along the last axis is contiguous, and starts on a multiple of `alignment` bytes."""
+    strides = (stride for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size != 1)
+    return x.strides[-1] == x.itemsize and math.gcd(placement.address(x), *strides) % alignment == 0
+
+
 def has_whole_chunks(x: Array, chunk_bytes: int = CHUNK_BYTES) -> bool:
     """Whether each run along the last axis is contiguous, and starts and ends on a chunk's boundary."""
-    strides = (stride for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size != 1)
-    alignment = math.gcd(placement.address(x), x.shape[-1] * x.itemsize, *strides)
-    return x.strides[-1] == x.itemsize and alignment % chunk_bytes == 0
+    return has_aligned_rows(x, chunk_bytes) and x.shape[-1] * x.itemsize % chunk_bytes == 0
 
 
 def padded_copy(x: Array, shape: tuple[int, ...]) -> Array:

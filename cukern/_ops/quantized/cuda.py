@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import FLOAT32, FLOAT_NAMES, HALF_NAMES, DType, call_log
-from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, layout, layout_of, power_of_two, runtime
+from cukern._cuda import Grid, Kernel, ceil_div, layout, layout_of, power_of_two, runtime
 from cukern._dispatch import Array, Shape, placement
 from cukern._ops import memory
 from cukern._ops.quantized import array
@@ -72,7 +72,7 @@ def dequantize(q: Quantized, dtype: DType) -> Array:
     vectors = (
         columns % _VECTOR == 0
         and _is_whole_vectors(width, q.shape)
-        and _has_aligned_rows(q.values, _VECTOR // FORMATS[q.format].per_byte)
+        and memory.has_aligned_rows(q.values, _VECTOR // FORMATS[q.format].per_byte)
     )
     strips = _cells(q.shape, _STRIP_ROWS, _VECTOR if vectors else 1)
     DEQUANTIZE.launch(
@@ -130,14 +130,10 @@ def _launch_any_block(x: Array, q: Quantized, height: int, width: int) -> None:
 def _readable(x: Array) -> Array:
     """`x`, or a copy, as the kernels' Source."""
     dtype, columns = x.dtype if x.itemsize <= 4 else FLOAT32, x.shape[-1]
-    if dtype == x.dtype and columns % _VECTOR == 0 and _has_aligned_rows(x, CHUNK_BYTES):
+    if dtype == x.dtype and columns % _VECTOR == 0 and memory.has_aligned_rows(x):
         return x
     call_log.note("x is copied first: the kernels read aligned rows, a multiple of 8 long, of floats up to 32 bits")
     return memory.zero_padded_copy(x, _VECTOR, dtype)[..., :columns]
-
-
-def _has_aligned_rows(x: Array, unit: int) -> bool:
-    return x.strides[-1] == x.itemsize and math.gcd(x.data.ptr, *_strides(x)[:-1]) % unit == 0
 
 
 def _is_whole_vectors(width: int, shape: Shape) -> bool:
