@@ -1,21 +1,18 @@
-"""Chooses the kernel for a GEMM, and lays out batches of matrices for cuBLAS or kernels/gemm/integer.cu."""
+"""Chooses the kernel for a GEMM, and lays out batches of matrices for cuBLAS."""
 
 import math
 
 import numpy as np
 
-from cukern._base import FLOAT32, call_log, float_name, performance, unsigned_name
-from cukern._cuda import Grid, Kernel, blas, layout, layout_of, runtime
+from cukern._base import FLOAT32, call_log, float_name
+from cukern._cuda import Gpu, blas, layout, layout_of, runtime
 from cukern._dispatch import Array, Shape
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
-from cukern._ops.gemm import hopper, long_k, thin
+from cukern._ops.gemm import hopper, long_k, naive, thin
 from cukern._ops.reduce.primitive import sum_to
 
-_THREADS = 256
-INTEGERS = Kernel(
-    "integer_matmul", "kernels/gemm/integer.cu", element=("boolean", "uint8", "uint16", "uint32", "uint64")
-)
+_STACKED = 64  # the dot products that one GEMM computes
 
 
 def gemm(a: Array, b: Array, bias: Array | None) -> Array:
@@ -25,10 +22,17 @@ def gemm(a: Array, b: Array, bias: Array | None) -> Array:
     if result.size == 0 or k == 0:
         return engine.write(result, 0 if bias is None else bias)
     if not float_name(a.dtype):
-        _integer_gemm(result, a, b)
+        naive.gemm(a, b, result)
         return result if bias is None else engine.apply("add", result, bias, out=result)
     gpu = runtime.current_gpu()
-    if not (reason := hopper.unsupported_reason(gpu, a.dtype, math.prod(batch) * m, n, k)):
+    if bias is None and naive.is_faster(gpu, a.dtype, math.prod(batch), m, n, k):
+        call_log.note("the naive kernel, because the matrices are many and tiny")
+        naive.gemm(a, b, result)
+        return result
+    reason = hopper.unsupported_reason(gpu, a.dtype, math.prod(batch) * m, n, k)
+    if not reason and bias is None and _is_batch_for_cublas(gpu, a, b, batch):
+        reason = "the matrices are many, and much smaller than the Hopper kernel's tiles"
+    if not reason:
         if thin.takes(gpu, a, b):
             call_log.note("the thin kernel, because M is small and both operands are K-major")
             thin.gemm(gpu, a, b, bias, result)
@@ -48,11 +52,19 @@ def gemm(a: Array, b: Array, bias: Array | None) -> Array:
     return result
 
 
+def _is_batch_for_cublas(gpu: Gpu, a: Array, b: Array, batch: Shape) -> bool:
+    """Whether each SM would take many matrices that fill at most half of the smallest tile, and none needs a copy."""
+    shorter, longer = sorted((a.shape[-2], b.shape[-1]))
+    is_many = math.prod(batch) >= 8 * gpu.multiprocessors
+    return is_many and shorter <= 32 and longer <= 64 and all(_in_place(x, batch) for x in (a, b))
+
+
 def gemm_by_cublas(result: Array, a: Array, b: Array, *, add: bool) -> None:
     """`result` is contiguous, and may have the dtype that `a` and `b` compute in. No axis is empty."""
     if long_k.is_too_long(a.dtype, a.shape[-1]):
         call_log.note("in chunks of K, whose results are then added")
-        whole, *rest = (_sum_of_gemms(result.shape, *pair) for pair in long_k.chunks(a, b))
+        total = _sum_of_dot_products if result.shape[-2:] == (1, 1) and a.itemsize == 2 else _sum_of_gemms
+        whole, *rest = (total(result.shape, *pair) for pair in long_k.chunks(a, b))
         for term in (*rest, result) if add else rest:
             engine.apply("add", whole, term, out=whole)
         engine.write(result, whole)
@@ -69,8 +81,31 @@ def _sum_of_gemms(shape: Shape, a: Array, b: Array) -> Array:
     return sum_to(partials, (*shape[:-2], 1, *shape[-2:]), FLOAT32).reshape(shape)
 
 
+def _sum_of_dot_products(shape: Shape, a: Array, b: Array) -> Array:
+    """Like `_sum_of_gemms`, for M = N = 1, where cuBLAS's batches run at a fraction of the memory's speed.
+
+    Stacked as the rows of A and the columns of B, many dot products are the diagonal of one GEMM.
+    """
+    stacks, left = divmod(a.shape[-3], _STACKED)
+    if not stacks:
+        return _sum_of_gemms(shape, a, b)
+    rows, columns = (
+        x[..., : stacks * _STACKED, :].reshape(*x.shape[:-2], stacks, _STACKED, -1) for x in (a[..., 0, :], b[..., 0])
+    )
+    products = runtime.empty((*shape[:-2], stacks, _STACKED, _STACKED), FLOAT32)
+    gemm_by_cublas(products, rows, columns.swapaxes(-1, -2), add=False)
+    total = sum_to(products.reshape(*shape[:-2], stacks, -1)[..., :: _STACKED + 1], shape, FLOAT32)
+    if left:
+        engine.apply("add", total, _sum_of_gemms(shape, a[..., -left:, :, :], b[..., -left:, :, :]), out=total)
+    return total
+
+
 def _for_cublas(x: Array, batch: Shape) -> blas.Matrices:
     """`x` itself if cuBLAS can read it in place, and otherwise a copy."""
+    return _in_place(x, batch) or _for_cublas(memory.copy(x, (*batch, *x.shape[-2:])), batch)
+
+
+def _in_place(x: Array, batch: Shape) -> blas.Matrices | None:
     m, n = x.shape[-2:]
     *batch_strides, down, across = (stride // x.itemsize for stride in layout_of(x).strides_in((*batch, m, n)))
     batches = layout.merged(layout.axes_of(batch, batch_strides))
@@ -79,26 +114,4 @@ def _for_cublas(x: Array, batch: Shape) -> blas.Matrices:
         for by_columns, lines, line_stride, length, stride in ((False, m, down, n, across), (True, n, across, m, down)):
             if (stride == 1 or length == 1) and (line_stride >= length or lines == 1):
                 return blas.Matrices(x, by_columns, line_stride if lines > 1 else length, batch_stride)
-    return _for_cublas(memory.copy(x, (*batch, m, n)), batch)
-
-
-def _integer_gemm(result: Array, a: Array, b: Array) -> None:
-    if result.size * a.shape[-1] >= performance.LARGE_MULTIPLY_ADDS:
-        performance.warn_of_cliff(
-            "an integer matmul",
-            f"a matmul of {a.dtype} takes a simple kernel, many times slower than one of floats; cast the operands to "
-            "float32, which is exact while every sum is within 2**24, or to float64, which is exact within 2**53",
-        )
-    (*a_strides, a_stride), (*b_strides, b_stride, b_across) = (layout_of(x).strides_in(result.shape) for x in (a, b))
-    INTEGERS.launch(
-        Grid.covering(result.size, _THREADS),
-        unsigned_name(a.dtype),
-        result=result,
-        a=a,
-        b=b,
-        results=result.size,
-        k=a.shape[-1],
-        a_stride=a_stride,
-        b_stride=b_stride,
-        axes=layout.merged(layout.axes_of(result.shape, (*a_strides, 0), (*b_strides, 0, b_across))),
-    )
+    return None

@@ -5,7 +5,7 @@ import pytest
 
 import cukern as ck
 from cukern._dispatch import plans
-from cukern._ops.gemm import into, long_k
+from cukern._ops.gemm import cuda, into, long_k
 from tests.helpers.support import small
 
 LONG_K = 2**19 + 4104
@@ -28,6 +28,16 @@ def test_chunks_cover_k_of_any_view(place, a_batch, b_batch, k, dtype):
     product = ck.matmul(place.put(a)[..., ::-1], place.put(b).swapaxes(-1, -2))
     assert product.dtype == dtype
     assert (ck.asnumpy(product) == np.float64(a[..., ::-1]) @ np.float64(b).swapaxes(-1, -2)).all()
+
+
+@pytest.mark.usefixtures("short_limits")
+@pytest.mark.parametrize("k", [16, 48, 69])
+@pytest.mark.parametrize(("a_batch", "b_batch"), [((), ()), ((2, 1), (3,))])
+def test_stacked_chunks_of_a_dot_product_count_once(device, monkeypatch, a_batch, b_batch, k):
+    monkeypatch.setattr(cuda, "_STACKED", 3)
+    a, b = small(0, np.float16, (*a_batch, 1, k)), small(1, np.float16, (*b_batch, k, 1))
+    product = ck.matmul(device.put(a)[..., ::-1], device.put(b))
+    assert (ck.asnumpy(product) == np.float64(a[..., ::-1]) @ np.float64(b)).all()
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ck.bfloat16, np.float32])

@@ -38,7 +38,7 @@ CASES = {
     "cuBLAS": (LINEAR, layer(64, 48, 32, F32), "cublas"),
     "long K": (LINEAR, layer(8, 8, 2**20 + 8), "cublas"),
     "batched": (MATMUL, [((2, 3, 64, 40), BF16), ((2, 1, 64, 32), BF16), ((3, 32, 40), BF16)], "gemm_hopper"),
-    "integers": (ck.matmul, [((3, 5, 4), np.int16), ((4,), np.int16)], "integer_matmul"),
+    "integers": (ck.matmul, [((3, 5, 4), np.int16), ((4,), np.int16)], "gemm_naive"),
     "fused GELU": (MLP, mlp(4096, 768), "gemm_hopper"),
     "composed GELU": (MLP, mlp(3, 64), "gemm_thin"),
     "into": (gemm_into, [((4096, 3072), BF16), ((4096, 768), BF16), ((768, 3072), BF16)], "gemm_hopper"),
