@@ -48,6 +48,14 @@ OFF_GRID = [
     Shape(128, 1024, 1024),
     Shape(65536, 16, 1024),
     Shape(512, 512, 64, "batch of 256"),
+    Shape(4, 4, 4, "batch of 100000"),
+    Shape(16, 16, 16, "batch of 100000"),
+    Shape(1, 1, 2**26, "dot product"),
+]
+MID_SIZE = [
+    Shape(rows, *weight)
+    for weight in ((4096, 4096), (6144, 2048), (2048, 8192), (3072, 768))
+    for rows in (48, 128, 200, 300, 400, 640)
 ]
 
 
@@ -60,8 +68,11 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
     if call.startswith("linear"):
         ours, theirs = ck.linear, torch.nn.functional.linear
         tensors = [normal(rows, depth), normal(columns, depth), normal(columns)][: 3 if "bias" in call else 2]
+    elif call == "dot product":
+        ours, theirs, tensors = ck.matmul, torch.matmul, [normal(depth), normal(depth)]  # type: ignore[assignment]
     else:
-        ours, theirs, batch = ck.matmul, torch.matmul, [256] * ("batch" in call)  # type: ignore[assignment]
+        ours, theirs = ck.matmul, torch.matmul  # type: ignore[assignment]
+        batch = [int(call.split()[-1])] if "batch" in call else []
         tensors = [
             normal(*batch, rows, depth, by_columns="a.T" in call),
             normal(*batch, depth, columns, by_columns="b.T" in call),
@@ -72,7 +83,7 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
 
 def main() -> None:
     timer = DeviceTimer()
-    for shapes in (GRID, OFF_GRID):
+    for shapes in (GRID, OFF_GRID, MID_SIZE):
         print_header(timer, "TFLOP/s", "M x N x K", "Call", "cukern", "cuBLAS", "Ratio")
         ratios = []
         for shape in shapes:
@@ -81,7 +92,7 @@ def main() -> None:
             flop = 2 * calls["cukern"]()[0].size * shape.depth
             seconds = median_seconds(calls, timer)
             ratios.append(seconds["cuBLAS"] / seconds["cukern"])
-            rates = (f"{flop / each / 1e12:.0f}" for each in seconds.values())
+            rates = (f"{flop / each / 1e12:.3g}" for each in seconds.values())
             print_row(" x ".join(map(str, shape[:3])), shape.call, *rates, f"{ratios[-1]:.2f}")
         print(f"\nAgainst cuBLAS: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}\n")
 

@@ -43,6 +43,16 @@ struct MBarrier {
         : "memory");
   }
 
+  // The same for 16 bytes.
+  CK_DEVICE void send_to(u32 rank, float4& to, float4 quad) {
+    asm volatile(
+        "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [done]; "
+        "}" ::"r"(shared_address(&to)),
+        "r"(address()), "r"(rank), "f"(quad.x), "f"(quad.y), "f"(quad.z), "f"(quad.w)
+        : "memory");
+  }
+
   // Arrives once this thread's earlier cp.async copies have completed.
   CK_DEVICE void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");

@@ -81,8 +81,9 @@ def test_compiles_cleanly(kernel, variant, arch):
     if kernel in (forward.KERNEL, backward.KERNEL, gemm.KERNEL):
         code = sass.disassemble(cubin.image)
         is_fp8 = kernel is gemm.KERNEL and variant.scaling != "none"
-        for instruction in ("QGMMA" if is_fp8 else "HGMMA", "UTMALDG", "USETMAXREG"):
+        for instruction in ("QGMMA" if is_fp8 else "HGMMA", "UTMALDG"):
             assert instruction in code
+        assert ("USETMAXREG" in code) == (kernel is not gemm.KERNEL or variant.block_m > 64)
         # The exponentials must run while a product does. Given the chance, ptxas moves the wait for it ahead of them.
         overlaps = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
         if kernel is forward.KERNEL:
@@ -90,7 +91,8 @@ def test_compiles_cleanly(kernel, variant, arch):
             assert ("MULTICAST" in code) == variant.can_pair
             assert any(stretch.count("MUFU.EX2") >= variant.block_n // 2 for stretch in overlaps)
         elif kernel is gemm.KERNEL:
-            assert all(instruction in code for instruction in ("MULTICAST", "UBLKCP" if is_fp8 else "gsb0, 0x1"))
+            assert ("STAS" if variant.cluster_splits_k else "MULTICAST") in code
+            assert ("UBLKCP" if is_fp8 else "gsb0, 0x1") in code
             assert ("UTMASTG" in code) == (variant.epilogue != "Accumulate")
         else:
             assert ("UBLKRED" in code) == (variant.dq and variant.dk)

@@ -2,6 +2,7 @@
 // shared memory. The other epilogues that round build on it.
 #pragma once
 #include "kernels/gemm/config.cuh"
+#include "kernels/gemm/unaligned.cuh"
 
 namespace ck::gemm {
 
@@ -11,6 +12,13 @@ class AddBias {
   static constexpr int N = Config::BLOCK_N;
 
   static CK_DEVICE float half_of(u32 pair, int which) { return widen(Element{u16(pair >> 16 * which)}); }
+
+  // Where subtiles do not divide the tile, the last overlaps the one before it, because TMA's box has one
+  // width.
+  static CK_DEVICE constexpr int start_of(int subtile) {
+    return N % Config::SUBTILE_N && subtile == Config::SUBTILES - 1 ? N - Config::SUBTILE_N
+                                                                    : subtile * Config::SUBTILE_N;
+  }
 
   // This lane's pairs of the bias, for WIDTH columns of the tile from `first_column` on.
   template <int WIDTH>
@@ -62,10 +70,11 @@ class AddBias {
     unrolled<STEPS>([&](int subtile) {
       constexpr int count = Config::SUBTILE_N / 16;
       if (subtile != step) return;
-      unrolled<count>(
-          [&](int i) { buffer.store_fragment(0, 16 * i, lane, rounded.fragments[subtile * count + i]); });
+      unrolled<count>([&](int i) {
+        buffer.store_fragment(0, 16 * i, lane, rounded.fragments[start_of(subtile) / 16 + i]);
+      });
     });
-    store_buffer(step * Config::SUBTILE_N);
+    store_buffer(start_of(step));
   }
 
   // The whole epilogue at once, for the columns of a tile from `first` on.
@@ -120,7 +129,7 @@ class AddBias {
   CK_DEVICE void store_buffer(int first) const {
     finish_buffer();
     if (params.output == Output::unaligned || ends_group()) {
-      store_elements<Config::SUBTILE_N>(0, work.n + first, params.n);
+      store_to_array(buffer, work.n + first, params.n);
     } else {
       store_by_tma(first);
     }
@@ -137,23 +146,11 @@ class AddBias {
             int(work.outer * params.schedule.inner_batches.value + work.inner)};
   }
 
-  // Copies WIDTH columns of the buffer, starting at `from`, to the columns of Params::array from `first` up
-  // to `end`. It stores single elements, so rows need not start on 16 bytes. Neighbouring lanes write
-  // neighbouring elements, so the stores still coalesce.
-  template <int WIDTH>
-  CK_DEVICE void store_elements(int from, int first, int end) const {
-    const Origin origin = array_origin();
-    const int column = first + lane;
-    const int rows = min(end_m_of(params, work) - origin.row, 16), columns = end - column;
-    u8* to = params.array.at(origin) + 2 * i64(column);
-#pragma unroll 4
-    for (int row = 0; row < rows; ++row, to += params.array.row_stride) {
-      const auto values =
-          tabulate<WIDTH / 32>([&](int i) { return buffer.element(row, from + 32 * i + lane); });
-      unrolled<values.size>([&](int i) {
-        if (32 * i < columns) reinterpret_cast<u16*>(to)[32 * i] = values[i];
-      });
-    }
+  // Copies the buffer, or a slab of it, to the columns of Params::array from `first` up to `end`.
+  template <class Tile>
+  CK_DEVICE void store_to_array(const Tile& from, int first, int end) const {
+    u8* const to = params.array.at(array_origin()) + 2 * i64(first);
+    store_unaligned<16>(from, 0, to, params.array.row_stride, rows_left(), end - first, lane);
   }
 };
 

@@ -1,5 +1,6 @@
 // The tile sizes of one variant, the arguments of a launch, and the layout of shared memory.
 #pragma once
+#include "kernels/gemm/prefetch.cuh"
 #include "kernels/gemm/schedule.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/tma.cuh"
@@ -22,16 +23,23 @@ struct Config {
   static constexpr Grouping GROUPING = Grouping::CK_GROUPING;
   static constexpr Scaling SCALING = Scaling::CK_SCALING;
   static constexpr bool IS_GROUPED = GROUPING != Grouping::none, IS_FP8 = SCALING != Scaling::none;
+  static constexpr bool CLUSTER_SPLITS_K = CK_CLUSTER_SPLITS_K;  // See cluster_sum.cuh.
   // A K tile is one swizzled row deep, whatever the element's width.
-  static constexpr int BLOCK_M = 128, BLOCK_N = CK_BLOCK_N, BLOCK_K = SLAB_ROW_BYTES / (IS_FP8 ? 1 : 2);
+  static constexpr int BLOCK_M = CK_BLOCK_M, BLOCK_N = CK_BLOCK_N,
+                       BLOCK_K = SLAB_ROW_BYTES / (IS_FP8 ? 1 : 2);
   // The epilogue stores a tile as subtiles of this width, through a buffer in shared memory.
-  static constexpr int SUBTILE_N = CK_SUBTILE_N, SUBTILES = BLOCK_N / SUBTILE_N;
+  static constexpr int SUBTILE_N = CK_SUBTILE_N, SUBTILES = (BLOCK_N + SUBTILE_N - 1) / SUBTILE_N;
   // The scales of A and of B that a stage has.
   static constexpr int A_SCALES = BLOCK_M, B_SCALES = IS_FP8 && SCALING != Scaling::by_blocks ? BLOCK_N : 4;
   static constexpr int SPARE_BYTES = IS_FP8 ? 512 : 2048;  // for barriers and work tiles
-  static constexpr int STAGES = (MAX_SHARED_BYTES - SPARE_BYTES - 2 * BLOCK_M * SUBTILE_N) /
-                                (SLAB_ROW_BYTES * (BLOCK_M + BLOCK_N) + IS_FP8 * 4 * (A_SCALES + B_SCALES));
+  static constexpr int STAGES =
+      (MAX_SHARED_BYTES - SPARE_BYTES - BLOCK_M / 16 * sizeof(Tile<16, SUBTILE_N>)) /
+      (sizeof(Tile<64, BLOCK_M>) + sizeof(Tile<64, BLOCK_N>) + IS_FP8 * 4 * (A_SCALES + B_SCALES));
   static constexpr int CONSUMER_WARPS = BLOCK_M / 16, THREADS = WARPGROUP_THREADS + 32 * CONSUMER_WARPS;
+  // An iteration of the producer's loop, or of the general main loop, takes over 300 clocks, which a small
+  // tile's wgmmas do not hide. So four producers take turns, and the consumers have a leaner loop.
+  static constexpr bool IS_SMALL = BLOCK_M * BLOCK_N <= 128 * 128 && !IS_FP8 && !IS_GROUPED;
+  static constexpr int PRODUCER_TURNS = IS_SMALL ? 4 : 1;
 };
 
 // The FP8 main loop multiplies a tile in parts of this width, which share one scale in Scaling::by_blocks.
@@ -65,7 +73,6 @@ struct Fp8 {
   OperandScales a, b;
   Divisor b_block_lines;
   int last_k_tile;
-  int pairs_along_n;  // whether a cluster's CTAs have the same rows and share A, instead of sharing B
 };
 
 // See swiglu.cuh.
@@ -82,6 +89,13 @@ struct Streaming {
   int has_idle_consumer;  // whether the second warpgroup has no rows
 };
 
+// TMA is slow to zero-fill, so a tile that would reach past the result is moved back, and overlaps its
+// neighbour. Both then store the same bits.
+struct Overlap {
+  int is_on;
+  int last_m, last_n;  // the furthest that a tile may start, in multiples of 8
+};
+
 struct Params {
   TensorMap a, b, out[MAX_SHARES];
   // See Output. GeluBackward stores the column sums of every 16 rows here, unless it is null. With groups
@@ -96,10 +110,13 @@ struct Params {
   // that are left out hold garbage, which reaches only results that are never stored.
   u32 stage_bytes;
   int a_is_mn_major, b_is_mn_major;
+  int pairs_along_n;  // whether a cluster's CTAs have the same rows and share A, instead of sharing B
+  Overlap overlap;
   Streaming streaming;
   Groups groups;
   Fp8 fp8;
   Gating gating;
+  Prefetch prefetches[2];
 };
 
 // What the consumers need to know of a work tile when they cannot compute the schedule themselves.
@@ -154,14 +171,27 @@ struct Shared {
   union {
     StageScales scales[Config::IS_FP8 ? Config::STAGES : 1];
     Mailbox mailbox;
+    MBarrier partials_sent[Config::CONSUMER_WARPS];  // See cluster_sum.cuh.
   };
 };
 static_assert(sizeof(Shared) <= MAX_SHARED_BYTES);
 
+// Where a cluster splits K, its CTAs leave each other alone until the cluster barrier of cluster_sum.cuh.
+CK_DEVICE void wait_for_barriers() {
+  if constexpr (Config::CLUSTER_SPLITS_K) {
+    asm volatile("barrier.sync 1, %0;" ::"n"(Config::THREADS) : "memory");
+  } else {
+    cluster_wait<Config::THREADS>();
+  }
+}
+
+// The CTAs that fill each other's stages by multicast.
+CK_DEVICE u32 sharing_ctas() { return Config::CLUSTER_SPLITS_K ? 1 : cluster_size(); }
+
 // The cluster barrier keeps a CTA from signalling an mbarrier, its own or its partner's, that is not yet
 // initialised. The PDL wait keeps it out of global memory until the previous kernel has finished.
 CK_DEVICE void wait_to_start() {
-  cluster_wait<Config::THREADS>();
+  wait_for_barriers();
   ptx::pdl_wait();
 }
 

@@ -22,6 +22,7 @@
 //   MAY_OUTLAST_LOOP     Whether a work tile can have fewer K tiles than the epilogue has steps.
 //   IS_GATED             Whether a tile of B has the same rows of two matrices. See swiglu.cuh.
 #pragma once
+#include "kernels/gemm/cluster_sum.cuh"
 #include "kernels/gemm/multiply.cuh"
 
 namespace ck::gemm {
@@ -42,6 +43,8 @@ class Consumer {
   CK_DEVICE void run() {
     if constexpr (is_same<AnyWork, GroupedWorkTile>) {
       follow_producer();
+    } else if constexpr (Config::CLUSTER_SPLITS_K) {
+      main_loop(params.schedule.k_tiles);
     } else if (params.streaming.has_idle_consumer && warp >= 4) {
       return params.schedule.for_each([&](u32 index) { skip(params.schedule.k_tiles_of(index)); });
     } else {
@@ -108,16 +111,39 @@ class Consumer {
       }
       if (has_step) epilogue.run(i, fetched);
     };
-    const int iterations = Epilogue::MAY_OUTLAST_LOOP ? max(k_tiles, Epilogue::STEPS) : k_tiles;
+    int iterations = Epilogue::MAY_OUTLAST_LOOP ? max(k_tiles, Epilogue::STEPS) : k_tiles;
+    // With a small tile, this loop takes only the K tiles that have a step of the epilogue.
+    if (Config::IS_SMALL) iterations = is_epilogue_pending ? Epilogue::STEPS : 0;
     if (Multiplier::PEELS_FIRST) iterate(0, true);
 #pragma unroll(Multiplier::UNROLL)
     for (int i = Multiplier::PEELS_FIRST; i < iterations; ++i) iterate(i, !Multiplier::PEELS_FIRST && i <= 0);
+    if constexpr (Config::IS_SMALL) lean_loop(acc, previous, iterations, k_tiles);
 
     const auto take = epilogue.prepare(shared.work_tiles[previous.stage()]);
+    const int rows = params.m - shared.work_tiles[previous.stage()].m;
     multiplier.finish(acc, previous.stage());
     __syncwarp();  // Every lane must have read the work tile before the producer may overwrite it.
     release(previous, true);
+    if constexpr (Config::CLUSTER_SPLITS_K) {
+      if (!ClusterSum::add(shared, acc, warp, lane, 16 * warp < rows)) return;
+    }
     is_epilogue_pending = take(acc);
+  }
+
+  // The K tiles from `first` on, with no epilogue to run and no branch on the majors.
+  template <class Partial>
+  CK_DEVICE void lean_loop(Partial& acc, Position& previous, int first, int k_tiles) {
+    multiplier.with_majors([&](auto issue) {
+#pragma unroll 1
+      for (int i = first; i < k_tiles; ++i) {
+        const auto descriptors = multiplier.descriptors_of(next.stage());
+        shared.pipeline.wait(next);
+        issue(acc, descriptors, i == 0);
+        wgmma_wait_group<1>();  // The previous K tile's wgmmas have finished reading their stage.
+        release(previous, i > 0);
+        previous = next++;
+      }
+    });
   }
 
   CK_DEVICE auto store_totals() {
@@ -130,6 +156,7 @@ class Consumer {
 
   // Each producer of a cluster multicasts into both CTAs' stages, so it must hear from the consumers of both.
   CK_DEVICE void release(Position at, bool is_due) {
+    if constexpr (Config::CLUSTER_SPLITS_K) return shared.pipeline.release(at, lane, is_due);
     shared.pipeline.release_to_all(at, cluster_size(), lane, is_due);
   }
 };

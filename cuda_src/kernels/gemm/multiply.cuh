@@ -18,23 +18,31 @@ class Direct {
   CK_DEVICE Direct(const Params& params, Shared& shared, int warp, int)
       : params(params), shared(shared), warp(warp) {}
 
-  template <class Store, class Release>
-  CK_DEVICE void multiply(Partial& acc, u32 at, bool is_first, Store, Release release) const {
-    using Element = Config::Element;
-    const u32 a = descriptor_of_a(shared.stages[at], warp), b = descriptor(shared.stages[at].b.mn_major);
+  // wgmma takes the majors as immediates. Branching on them saves compiling a variant for each pair. This
+  // calls use(issue) in the right branch, where issue(acc, descriptors, is_first) starts the wgmmas of a K
+  // tile.
+  template <class Use>
+  CK_DEVICE void with_majors(Use use) const {
     constexpr bool ALONG_K = Config::GROUPING == Grouping::along_k;
     const bool a_is_mn_major = Config::IS_GROUPED ? ALONG_K : params.a_is_mn_major;
     const bool b_is_mn_major = ALONG_K || params.b_is_mn_major;
-    // wgmma takes the majors as immediates. Branching here saves compiling a variant for each pair.
     if (a_is_mn_major) {
-      b_is_mn_major ? wgmma_async_slab<Element, true, true>(acc, a, b, !is_first)
-                    : wgmma_async_slab<Element, true, false>(acc, a, b, !is_first);
+      b_is_mn_major ? use(issuer<true, true>()) : use(issuer<true, false>());
     } else {
-      b_is_mn_major ? wgmma_async_slab<Element, false, true>(acc, a, b, !is_first)
-                    : wgmma_async_slab<Element, false, false>(acc, a, b, !is_first);
+      b_is_mn_major ? use(issuer<false, true>()) : use(issuer<false, false>());
     }
+  }
+
+  template <class Store, class Release>
+  CK_DEVICE void multiply(Partial& acc, u32 at, bool is_first, Store, Release release) const {
+    const auto descriptors = descriptors_of(at);
+    with_majors([&](auto issue) { issue(acc, descriptors, is_first); });
     wgmma_wait_group<1>();  // The previous K tile's wgmmas have finished reading their stage.
     release();
+  }
+
+  CK_DEVICE Values<u32, 2> descriptors_of(u32 at) const {
+    return {descriptor_of_a(shared.stages[at], warp), descriptor(shared.stages[at].b.mn_major)};
   }
 
   CK_DEVICE void finish(Partial& acc, u32) const { wgmma_wait<0>(acc); }
@@ -46,6 +54,14 @@ class Direct {
   const Params& params;
   Shared& shared;
   const int warp;
+
+  template <bool A_MN_MAJOR, bool B_MN_MAJOR>
+  static CK_DEVICE auto issuer() {
+    return [](Partial& acc, Values<u32, 2> descriptors, bool is_first) {
+      wgmma_async_slab<Config::Element, A_MN_MAJOR, B_MN_MAJOR>(acc, descriptors[0], descriptors[1],
+                                                                !is_first);
+    };
+  }
 };
 
 }  // namespace ck::gemm

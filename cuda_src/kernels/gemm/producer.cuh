@@ -14,7 +14,7 @@ using Position = Cursor<Config::STAGES>;
 
 // The other CTA's consumers arrive on this CTA's barriers, so it must not exit before they have.
 CK_DEVICE void outlast_partner(Shared& shared, Position next) {
-  if (cluster_size() == 2) shared.pipeline.drain(next);
+  if (sharing_ctas() == 2) shared.pipeline.drain(next);
 }
 
 template <class Tile>
@@ -32,8 +32,7 @@ struct OperandLoader {
   const WorkTile& work;
   const Share& share = params.schedule.shares[Config::IS_FP8 ? 0 : work.share];
   const int m = share.first_m + work.m, n = share.first_n + work.n;
-  const bool shares_a = Config::IS_FP8 && params.fp8.pairs_along_n,
-             shares_b = cluster_size() == 2 && !shares_a;
+  const bool shares_a = params.pairs_along_n, shares_b = sharing_ctas() == 2 && !shares_a;
   const Evict b_policy = params.streaming.evicts_first ? Evict::FIRST : Evict::NORMAL;
 
   CK_DEVICE void fetch(int) const {}
@@ -54,12 +53,19 @@ struct OperandLoader {
 };
 
 CK_DEVICE WorkTile work_tile_at(const Params& params, u32 index) {
-  return params.schedule.work_tile<Config>(index, Config::IS_FP8 && params.fp8.pairs_along_n);
+  const ClusterAxis pairs = params.pairs_along_n ? ClusterAxis::n : ClusterAxis::m;
+  WorkTile work = params.schedule.work_tile<Config>(index, Config::CLUSTER_SPLITS_K ? ClusterAxis::k : pairs);
+  if (params.overlap.is_on)
+    work.m = min(work.m, params.overlap.last_m), work.n = min(work.n, params.overlap.last_n);
+  return work;
 }
 
-// A whole warp calls this.
+// A whole warp calls this. It loads every PRODUCER_TURNS-th K tile of the CTA, starting at `turn`.
 template <class Loader>
-CK_DEVICE void produce(const Params& params, Shared& shared) {
+CK_DEVICE void produce(const Params& params, Shared& shared, int turn = 0) {
+  constexpr int TURNS = Config::PRODUCER_TURNS;
+  // Otherwise a producer could be two phases ahead of a barrier, which the parity does not show.
+  static_assert(TURNS <= Config::STAGES);
   const Schedule& schedule = params.schedule;
   const WorkTile first_work = work_tile_at(params, schedule.first_index());
   asm volatile("" ::"r"(first_work.m), "r"(first_work.n));  // so that the wait hides this arithmetic
@@ -68,21 +74,24 @@ CK_DEVICE void produce(const Params& params, Shared& shared) {
   // issue slots.
   if (!elect_one()) return;
 
-  Position next;
+  Position next{TURNS > 1 ? u32(turn) : 0};
   schedule.for_each([&](u32 index) {
     const WorkTile work = index == schedule.first_index() ? first_work : work_tile_at(params, index);
     const int first = schedule.first_k_tile(index, work.split), last = first + schedule.k_tiles_of(index) - 1;
     Loader loader{params, shared, work};
 #pragma unroll 1
-    for (int k_tile = first; k_tile <= last; ++k_tile) {
+    for (int k_tile = first + (TURNS > 1 ? turn : 0); k_tile <= last; k_tile += TURNS) {
       loader.fetch(k_tile);
       shared.pipeline.acquire(next);
       const u32 bytes = loader.load(k_tile, k_tile == last, next.stage(), shared.pipeline.full[next.stage()]);
       // This comes last, because it also publishes what the thread has stored. Bytes may arrive before it.
-      shared.pipeline.expect(next++, bytes);
+      shared.pipeline.expect(next, bytes);
+      TURNS > 1 ? next.skip(TURNS) : void(next++);
     }
+    turn = u32(turn - (last + 1 - first)) % TURNS;
   });
-  outlast_partner(shared, next);
+  // Only the producer whose turn is next is at the first stage that was not filled.
+  if (turn == 0) outlast_partner(shared, next);
 }
 
 }  // namespace ck::gemm

@@ -1,7 +1,7 @@
 // The tile scheduler, which says what each persistent CTA computes, and in what order.
 //
-// A work tile is one output tile for each CTA of a cluster, over one split of K. The clusters take the work
-// tiles round-robin. A tile row is one row of work tiles, so it is BLOCK_M times the cluster size high.
+// A work tile is one output tile and one split of K for each CTA of a cluster. The clusters take the work
+// tiles round-robin. A tile row is one row of work tiles.
 #pragma once
 #include "core/divisor.cuh"
 #include "sm90/warp.cuh"
@@ -19,6 +19,9 @@ struct Share {
   Divisor matrix_tiles, group_tiles;  // the work tiles of one split of one matrix, and of one whole group
   Divisor last_group_rows;            // in tile rows
 };
+
+// The axis along which the CTAs of a cluster lie. Along M they share B, and along N they share A.
+enum class ClusterAxis { m, n, k };
 
 struct WorkTile {
   int share;
@@ -76,10 +79,9 @@ struct Schedule {
   }
 
   // Within a rasterisation group the index runs along M first and then along N, so that the tiles in flight
-  // cover a compact rectangle and share their operands in L2. If the CTAs of a cluster are paired along N, a
-  // work tile is one output tile high and two wide.
+  // cover a compact rectangle and share their operands in L2.
   template <class Config>
-  CK_DEVICE WorkTile work_tile(u32 index, bool pairs_along_n = false) const {
+  CK_DEVICE WorkTile work_tile(u32 index, ClusterAxis axis = ClusterAxis::m) const {
     WorkTile work;
     work.share = last_where(share_count, [&](int i) { return shares[i].first_index <= index; });
     const Share& share = shares[work.share];
@@ -94,12 +96,13 @@ struct Schedule {
     const Divisor height = group < share.whole_groups ? group_rows : share.last_group_rows;
 
     const u32 tile_row = group * group_rows.value + height.remainder(in_group);
-    work.m = (tile_row * sm90::cluster_size() + sm90::cluster_rank()) * Config::BLOCK_M;
-    work.n = height.quotient(in_group) * Config::BLOCK_N;
-    if (pairs_along_n)
-      work.m = tile_row * Config::BLOCK_M, work.n = 2 * work.n + sm90::cluster_rank() * Config::BLOCK_N;
+    const auto own = [&](ClusterAxis along, u32 at) {
+      return axis == along ? at * sm90::cluster_size() + sm90::cluster_rank() : at;
+    };
+    work.m = own(ClusterAxis::m, tile_row) * Config::BLOCK_M;
+    work.n = own(ClusterAxis::n, height.quotient(in_group)) * Config::BLOCK_N;
     const u32 batch = splits.quotient(matrix);
-    work.split = splits.remainder(matrix);
+    work.split = own(ClusterAxis::k, splits.remainder(matrix));
     work.inner = inner_batches.remainder(batch), work.outer = inner_batches.quotient(batch);
     return work;
   }

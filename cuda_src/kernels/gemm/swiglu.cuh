@@ -71,11 +71,11 @@ class GatedEpilogue : public AddBias {
 
   // Stores a slab of the buffer to one of the results, which lie side by side in Params::array.
   CK_DEVICE void store_slab(int slab, int result, int column) const {
+    const auto& from = reinterpret_cast<const Tile<16, SLAB_COLUMNS>*>(&buffer)[slab];
     if (ends_group()) {
       const int first = result * params.gating.hidden;
-      return store_elements<SLAB_COLUMNS>(slab * SLAB_COLUMNS, first + column, first + params.gating.hidden);
+      return store_to_array(from, first + column, first + params.gating.hidden);
     }
-    const auto& from = reinterpret_cast<const Tile<16, SLAB_COLUMNS>*>(&buffer)[slab];
     const int first_row = warp_uniform(work.m + 16 * warp), first_column = warp_uniform(column);
     if (elect_one()) store_tile(from, params.out[result], {first_row, 0, 0}, first_column);
   }

@@ -9,13 +9,14 @@ from cukern._base import FLOAT32, HALF_NAMES, DType, float_name
 from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, TensorMap, ceil_div, hopper_only, runtime
 from cukern._dispatch import Array, planned
 from cukern._ops import memory
-from cukern._ops.gemm import long_k, operands, tiling
+from cukern._ops.gemm import few_waves, long_k, operands, tiling
 from cukern._ops.gemm.operands import Operand
 from cukern._ops.gemm.tiling import BLOCK_M, K_TILE_BYTES, Tiling
 
-_THREADS, _SUM_THREADS, WARP_ROWS = 384, 128, 16
+_PRODUCER_THREADS, _SUM_THREADS, WARP_ROWS = 128, 128, 16
 # These epilogues have one BLOCK_N each, and never use split-K.
 _BLOCK_N = {"Gelu<ErfForm>": 192, "Gelu<TanhForm>": 192, "GeluBackward": 256, "Accumulate": 192}
+_PREFETCH_BYTES = 2 * 2**20
 GROUPED_BLOCK_NS, FP8_BLOCK_NS, SWIGLU_BLOCK_N = (256, 128), (256, 128, 64), 256
 
 
@@ -30,6 +31,8 @@ class Variant(NamedTuple):
     scaling: str = "none"
     a_is_e5m2: bool = False
     b_is_e5m2: bool = False
+    block_m: int = BLOCK_M
+    cluster_splits_k: bool = False
 
 
 def variant(
@@ -41,6 +44,11 @@ def variant(
     return Variant(element, block_n, subtile_n, epilogue, grouping, scaling)
 
 
+def dense_variant(element: str, block_m: int, block_n: int, epilogue: str = "AddBias", axis: str = "m") -> Variant:
+    subtile_n = tiling.subtile_n(block_n)
+    return Variant(element, block_n, subtile_n, epilogue, block_m=block_m, cluster_splits_k=axis == "k")
+
+
 def _variants(element: str) -> Iterator[Variant]:
     """Those with an e5m2 operand are left out, since they differ only in the name of one instruction."""
     for scaling in ("by_blocks", "by_column_tiles", "by_columns"):
@@ -48,7 +56,8 @@ def _variants(element: str) -> Iterator[Variant]:
     for grouping in ("along_m", "along_k"):
         yield from (variant(element, n, grouping=grouping) for n in GROUPED_BLOCK_NS)
     yield from (variant(element, SWIGLU_BLOCK_N, each, grouping="along_m") for each in ("Swiglu", "SwigluBackward"))
-    yield from (variant(element, n) for n in tiling.SUBTILE_N)
+    yield from (dense_variant(element, *tile) for tile in few_waves.TILES)
+    yield from (dense_variant(element, *tile, axis="k") for tile in few_waves.CLUSTER_SPLIT_TILES)
     yield from (variant(element, n, epilogue) for epilogue, n in _BLOCK_N.items())
 
 
@@ -92,7 +101,7 @@ def is_fast_unsplit(gpu: Gpu, dtype: DType, m: int, n: int, k: int) -> bool:
 
 
 def uses_split_k(gpu: Gpu, m: int, n: int, k: int) -> bool:
-    """Whether `gemm` would split K, for one matrix."""
+    """Whether `gemm` would split K, for one matrix and a float32 result."""
     return tiling.Problem(gpu.multiprocessors, 1, ((m, n),), k).best(may_split=True).partials > 1
 
 
@@ -101,9 +110,21 @@ def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> Non
     *batch, m, n = result.shape
     left, right = operands.readable(a, b, tuple(batch))
     outer, _, inner, _ = left.shape
-    chosen = tiling.Problem(gpu.multiprocessors, outer * inner, ((m, n),), a.shape[-1]).best(may_split=True)
-    multiply = partial(_launch_dense, left, right, chosen, [(0, 0, m, n)])
+    if result.dtype == FLOAT32:  # It is written as partials, which a cluster that splits K cannot store.
+        chosen = tiling.Problem(gpu.multiprocessors, outer * inner, ((m, n),), a.shape[-1]).best(may_split=True)
+    else:
+        chosen = few_waves.best(gpu.multiprocessors, outer * inner, m, n, a.shape[-1], right.is_mn_major)
+    is_small = outer * inner == 1 and few_waves.includes(gpu.multiprocessors, 1, m, n)
+    prefetches = _prefetches(left, right, chosen, m + n) if is_small else None
+    multiply = partial(_launch_dense, left, right, chosen, [(0, 0, m, n)], prefetches=prefetches)
     write_result(multiply, chosen, bias, result.reshape(outer, inner, m, n))
+
+
+def _prefetches(left: Operand, right: Operand, chosen: Tiling, lines: int) -> list[dict[str, Any]] | None:
+    """As many K tiles of each split as arrive while the producers start. `lines` is M + N."""
+    splits = chosen.splits * chosen.ctas_along("k")
+    k_tiles = min(_PREFETCH_BYTES // (splits * lines * K_TILE_BYTES), chosen.k_tiles)
+    return [x.prefetch(k_tiles, splits, chosen.k_tiles) for x in (left, right)] if k_tiles else None
 
 
 def write_result(multiply: Callable[..., None], chosen: Tiling, bias: Array | None, result: Array) -> None:
@@ -123,7 +144,7 @@ def write_result(multiply: Callable[..., None], chosen: Tiling, bias: Array | No
 def sum_splits(chosen: Tiling, partials: Array, bias: Array | None, result: Array) -> None:
     """`partials` is (split, batch, M, N), with N padded to a multiple of 8. `result` is contiguous and aligned."""
     quads = partials.size // len(partials) // 4
-    n_tiles = ceil_div(result.shape[-1], chosen.block_n)
+    n_tiles = ceil_div(result.shape[-1], chosen.work_n)
     cut_m_tile, cut_n_tile = divmod(chosen.tiles - chosen.stream_k.cut_tiles, n_tiles) if chosen.stream_k else (0, 0)
     _SUM_SPLITS.launch(
         Grid.covering(quads, _SUM_THREADS, pdl=True),
@@ -135,9 +156,9 @@ def sum_splits(chosen: Tiling, partials: Array, bias: Array | None, result: Arra
         quads=quads,
         splits=chosen.splits + bool(chosen.stream_k),
         n=result.shape[-1],
-        cut_m=cut_m_tile * BLOCK_M * chosen.cluster,
-        cut_n=cut_n_tile * chosen.block_n,
-        cluster_m=BLOCK_M * chosen.cluster,
+        cut_m=cut_m_tile * chosen.work_m,
+        cut_n=cut_n_tile * chosen.work_n,
+        cluster_m=chosen.work_m,
         cut_splits=chosen.partials,
     )
 
@@ -196,20 +217,24 @@ def _launch_dense(
 ) -> None:
     schedule = tiling.schedule(chosen, shares, outer=left.shape[0], inner=left.shape[2])
     *_, m, n = shares[0]  # Only the bias and the outputs that have one share read M and N.
-    is_plain = epilogue == "AddBias" and len(shares) == left.shape[0] == left.shape[2] == 1
+    is_plain, sharing_a, sharing_b = epilogue == "AddBias" and len(shares) == 1, *map(chosen.ctas_along, "nm")
+    last_m, last_n = (max(ceil_div(size, 8) * 8 - tile, 0) for size, tile in ((m, chosen.block_m), (n, chosen.block_n)))
     launch(
-        variant(left.array.dtype.name, chosen.block_n, epilogue),
+        dense_variant(left.array.dtype.name, chosen.block_m, chosen.block_n, epilogue, chosen.axis),
         schedule["work_tiles"],
         chosen.cluster,
-        a=left.tensor_map(BLOCK_M),
-        b=right.tensor_map(chosen.block_n, chosen.cluster),
+        a=left.tensor_map(chosen.block_m, sharing_a),
+        b=right.tensor_map(chosen.block_n, sharing_b),
         schedule=schedule,
         m=m,
         n=n,
-        stage_bytes=(left.loaded(BLOCK_M) + right.loaded(chosen.block_n)) * K_TILE_BYTES,
+        stage_bytes=(left.loaded(chosen.block_m, sharing_a) + right.loaded(chosen.block_n, sharing_b)) * K_TILE_BYTES,
         a_is_mn_major=left.is_mn_major,
         b_is_mn_major=right.is_mn_major,
-        streaming=streaming(m) if is_plain else None,
+        pairs_along_n=sharing_a > 1,
+        # With stream-K, neighbouring tiles may cut K differently.
+        overlap={"is_on": is_plain and not chosen.stream_k, "last_m": last_m, "last_n": last_n},
+        streaming=streaming(m) if is_plain and left.shape[0] == left.shape[2] == 1 else None,
         **fields,
     )
 
@@ -237,12 +262,29 @@ def launch(
     """
     if bias is not None and (bias.data.ptr % 4 or not bias.flags.c_contiguous):
         bias = memory.copy(bias)
-    clusters = min(work_tiles, runtime.current_gpu().multiprocessors // cluster)
+    # A cluster that splits K takes only one work tile, because it adds the partials in its stages.
+    clusters = (
+        work_tiles if chosen.cluster_splits_k else min(work_tiles, runtime.current_gpu().multiprocessors // cluster)
+    )
     KERNEL.launch(
-        Grid(clusters * cluster, _THREADS, cluster, pdl=pdl),
+        Grid(clusters * cluster, _PRODUCER_THREADS + 32 * chosen.block_m // WARP_ROWS, cluster, pdl=pdl),
         chosen,
         out=[_result_map(x) for x in out],
         array=None if array is None else _row_array(array),
         bias_pairs=bias,
-        **dict.fromkeys(("saved", "a_is_mn_major", "b_is_mn_major", "streaming", "groups", "fp8", "gating")) | fields,
+        **dict.fromkeys(
+            (
+                "saved",
+                "overlap",
+                "prefetches",
+                "pairs_along_n",
+                "a_is_mn_major",
+                "b_is_mn_major",
+                "streaming",
+                "groups",
+                "fp8",
+                "gating",
+            )
+        )
+        | fields,
     )

@@ -57,13 +57,13 @@ def _multiply(a: Quantized, b: Quantized, chosen: Tiling, element: str, **destin
         m=m,
         n=n,
         stage_bytes=(a_lines + b_lines) * K_TILE_BYTES,
+        pairs_along_n=pairs_along_n,
         streaming=hopper.streaming(m),
         fp8={
             "a": _operand_scales(a, by_lines=True),
             "b": _operand_scales(b, by_lines=variant.scaling != "by_blocks"),
             "b_block_lines": min(b.block[0], n),
             "last_k_tile": (k - 1) // K_TILE_BYTES,
-            "pairs_along_n": pairs_along_n,
         },
         **destination,
     )

@@ -1,13 +1,15 @@
 """Describes the operands of kernels/gemm/hopper.cu to TMA, and copies those that it cannot read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cukern._base import call_log
 from cukern._cuda import CHUNK_BYTES, TensorMap, ceil_div, layout, layout_of
 from cukern._cuda.tensor_map import has_addressable_strides
 from cukern._dispatch import Array, Shape
 from cukern._ops import memory
-from cukern._ops.gemm.tiling import BLOCK_K
+from cukern._ops.gemm.tiling import BLOCK_K, K_TILE_BYTES
+
+_PIECE_BYTES = 64  # as in gemm/prefetch.cuh
 
 
 class Operand(NamedTuple):
@@ -18,16 +20,33 @@ class Operand(NamedTuple):
     strides: Shape
     is_mn_major: bool  # whether the contiguous axis is M or N, and not K
 
-    def loaded(self, tile_size: int) -> int:
+    def loaded(self, tile_size: int, cluster: int = 1) -> int:
         """How much of BLOCK_M or BLOCK_N to load. TMA is slow to zero-fill, so a short operand gets a short box."""
-        return tile_size if self.is_mn_major else min(ceil_div(self.shape[1], 8) * 8, tile_size)
+        if self.is_mn_major:
+            return ceil_div(tile_size, BLOCK_K) * BLOCK_K  # in whole slabs
+        return tile_size if cluster > 1 else min(ceil_div(self.shape[1], 8) * 8, tile_size)
 
     def tensor_map(self, tile_size: int, cluster: int = 1) -> TensorMap:
         """Each CTA of a cluster loads an equal part of a tile's lines."""
-        return self.with_box((BLOCK_K if self.is_mn_major else self.loaded(tile_size)) // cluster)
+        return self.with_box((BLOCK_K if self.is_mn_major else self.loaded(tile_size, cluster)) // cluster)
 
     def with_box(self, lines: int) -> TensorMap:
         return TensorMap(self.array.data.ptr, self.shape, self.strides, lines)
+
+    def prefetch(self, k_tiles: int, splits: int, split_k_tiles: int) -> dict[str, Any]:
+        """The Prefetch of gemm/prefetch.cuh, for the first `k_tiles` of each split of one matrix."""
+        (_, lines, _, length), stride = self.shape, self.strides[1] if self.shape[1] > 1 else 0
+        line_bytes = length * self.array.itemsize
+        last_byte = (lines - 1) * stride + line_bytes - 1
+        if self.is_mn_major:
+            lines, split_stride = min(lines, k_tiles * BLOCK_K), split_k_tiles * BLOCK_K * stride
+        else:
+            line_bytes, split_stride = min(line_bytes, k_tiles * K_TILE_BYTES), split_k_tiles * K_TILE_BYTES
+        pieces = ceil_div(line_bytes, _PIECE_BYTES)
+        # The kernel's offsets have 32 bits. One that is cut short only prefetches the wrong piece.
+        offsets = {"line_stride": stride, "split_stride": split_stride, "last_byte": last_byte}
+        sizes = {"count": splits * lines * pieces, "line_pieces": pieces, "lines": lines}
+        return {"data": self.array, **sizes, **{name: min(x, 2**32 - 1) for name, x in offsets.items()}}
 
 
 def readable(a: Array, b: Array, batch: Shape = ()) -> tuple[Operand, Operand]:

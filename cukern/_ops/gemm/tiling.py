@@ -22,6 +22,11 @@ _GROUP_M = 16  # the tiles along M in a rasterisation group
 Share = tuple[int, ...]  # a rectangle of the result: its first row and column, and its M and N
 
 
+def subtile_n(block_n: int) -> int:
+    """For any width. Where subtiles do not divide it, the last overlaps the one before it."""
+    return SUBTILE_N.get(block_n, 64)
+
+
 class StreamK(NamedTuple):
     """The tails of K, which go to the clusters that split-K would leave idle. See StreamK in gemm/schedule.cuh."""
 
@@ -39,9 +44,23 @@ class Tiling(NamedTuple):
     block_n: int
     cluster: int
     tiles: int  # the work tiles of one split, in all batches and shares
-    splits: int  # of K, not counting the tail
-    k_tiles: int  # in each split
+    splits: int  # of K, not counting the tail, or those within a cluster
+    k_tiles: int  # of each CTA in each split
     stream_k: StreamK | None = None
+    block_m: int = BLOCK_M
+    axis: str = "m"  # along which a cluster's CTAs lie; see ClusterAxis in gemm/schedule.cuh
+
+    def ctas_along(self, axis: str) -> int:
+        return self.cluster if self.axis == axis else 1
+
+    @property
+    def work_m(self) -> int:
+        """The height of a work tile."""
+        return self.block_m * self.ctas_along("m")
+
+    @property
+    def work_n(self) -> int:
+        return self.block_n * self.ctas_along("n")
 
     @property
     def partials(self) -> int:
@@ -124,10 +143,10 @@ def _partial_clocks(each: Tiling) -> int:
 def schedule(chosen: Tiling, shares: Sequence[Share], outer: int, inner: int) -> dict[str, Any]:
     """The kernel's Schedule, for that many batches."""
     # With stream-K the order must be row-major, which is how sum_splits.cu finds the cut tiles.
-    group_rows = 1 if chosen.stream_k else _GROUP_M // chosen.cluster
+    group_rows = 1 if chosen.stream_k else _GROUP_M // chosen.ctas_along("m")
     described, tiles = [], 0
     for first_m, first_n, m, n in shares:
-        m_tiles, n_tiles = ceil_div(m, BLOCK_M * chosen.cluster), ceil_div(n, chosen.block_n)
+        m_tiles, n_tiles = ceil_div(m, chosen.work_m), ceil_div(n, chosen.work_n)
         described.append(
             {
                 "first_m": first_m,

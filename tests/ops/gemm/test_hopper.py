@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import cukern as ck
 from cukern._cuda import runtime
 from cukern._dispatch import plans
-from cukern._ops.gemm import hopper, operands, thin, tiling
+from cukern._ops.gemm import few_waves, hopper, operands, thin, tiling
 from tests.helpers import support
 from tests.helpers.corruptions import CORRUPTIONS, assert_caught, without_last
 from tests.helpers.support import BF16, F16, F32, FLOATS, each, same, small
@@ -39,6 +39,11 @@ def laid_out(xp, x, by_columns):
     return xp.asarray(x.swapaxes(-1, -2).copy()).swapaxes(-1, -2) if by_columns else xp.asarray(x)
 
 
+def force(monkeypatch, chosen):
+    monkeypatch.setattr(few_waves, "best", lambda *_: chosen)
+    monkeypatch.setattr(plans, "cache", type(plans.cache)())
+
+
 @each("k", [8, 20000])
 def test_a_wrong_region_and_a_lost_term_show_after_rounding(k):
     a, b = small(0, BF16, (20, k)), small(1, BF16, (k, 24))
@@ -60,6 +65,19 @@ def test_a_tiling_covers_k_with_no_idle_split(batches, sizes, may_split):
     assert chosen.cluster == 1 or n >= chosen.block_n
     assert chosen.stream_k or chosen.k_tiles >= chosen.block_n // tiling.SUBTILE_N[chosen.block_n]
     assert chosen.partials == 1 or (may_split and 4 * chosen.partials * batches * m * n < 2**26)
+
+
+@given(batches=st.integers(1, 40), sizes=st.tuples(*[st.integers(1, 300) | st.integers(1, 20000)] * 3))
+def test_every_candidate_for_few_waves_covers_the_gemm_with_a_declared_variant(batches, sizes):
+    m, n, k = sizes
+    for chosen in few_waves.candidates(132, batches, m, n, k):
+        variant = hopper.dense_variant("float16", chosen.block_m, chosen.block_n, axis=chosen.axis)
+        assert variant in hopper.KERNEL.variants
+        assert chosen.tiles == batches * math.ceil(m / chosen.work_m) * math.ceil(n / chosen.work_n)
+        assert chosen.splits * chosen.ctas_along("k") * chosen.k_tiles * 64 >= k
+        assert chosen.k_tiles * variant.subtile_n >= chosen.block_n or chosen.axis == "k"
+        assert chosen.ctas_along("m") == 1 or n >= chosen.block_n
+        assert chosen.ctas_along("n") == 1 or m >= chosen.block_m
 
 
 @given(sms=st.integers(8, 144), sizes=st.tuples(st.integers(1, 3000), st.integers(1, 1500), st.integers(500, 40000)))
@@ -133,7 +151,10 @@ def test_gemms_around_tile_edges(cupy, data, dtype, sides):
         (768, 768, 16384, 128, 2, True),
     ],
 )
-def test_each_tiling_with_many_work_tiles_for_each_cta(cupy, transposed, dtype, m, n, k, block_n, cluster, is_split):
+def test_each_tiling_with_many_work_tiles_for_each_cta(
+    cupy, monkeypatch, transposed, dtype, m, n, k, block_n, cluster, is_split
+):
+    force(monkeypatch, tiling.Problem(132, 1, ((m, n),), k).best(may_split=True))
     x, weight, bias = (small(i, dtype, shape) for i, shape in enumerate([(m, k), (n, k), 2 * n]))
     views = laid_out(cupy, x, transposed[0]), laid_out(cupy, weight, transposed[1]), cupy.asarray(bias)[1 : n + 1]
     report = ck.explain(ck.linear, *views)
@@ -141,6 +162,40 @@ def test_each_tiling_with_many_work_tiles_for_each_cta(cupy, transposed, dtype, 
     (launch,) = (each for call in report.calls for each in call.launches if each.kernel == "gemm_hopper")
     assert (launch.variant["block_n"], launch.cluster) == (block_n, cluster)
     assert ("gemm_sum_splits" in report.kernels) == is_split
+
+
+@pytest.mark.hopper
+def test_many_small_matrices_go_to_cublas(cupy):
+    a, b = small(0, BF16, (2000, 12, 20)), small(1, BF16, (2000, 9, 20)).swapaxes(1, 2)
+    report = ck.explain(ck.matmul, cupy.asarray(a), laid_out(cupy, b, True))
+    same(report.result, exact(a, b), BF16)
+    assert not report.kernels
+
+
+@pytest.mark.hopper
+@each("tile", few_waves.TILES)
+@pytest.mark.parametrize(("m", "n", "k"), [(203, 264, 1096), (1104, 4203, 200), (21, 24, 584)])
+def test_every_tiling_for_few_waves(cupy, monkeypatch, tile, m, n, k):
+    x, weight, bias = (small(i, BF16, shape) for i, shape in enumerate([(m, k), (n, k), n]))
+    expected, placed_bias = exact(x, weight.T, bias).tobytes(), cupy.asarray(bias)
+    layouts = [(laid_out(cupy, x, i > 1), laid_out(cupy, weight, i % 2)) for i in range(4)]
+    for chosen in few_waves.candidates(132, 1, m, n, k):
+        if (chosen.block_m, chosen.block_n) == tile:
+            force(monkeypatch, chosen)
+            assert all(ck.asnumpy(ck.linear(*pair, placed_bias)).tobytes() == expected for pair in layouts), chosen
+
+
+@pytest.mark.hopper
+def test_equal_rows_give_equal_bits_when_a_cluster_splits_k(cupy, monkeypatch):
+    """Each CTA adds up different rows, and the last tiles overlap their neighbours."""
+    row, weight = support.normal(0, F16, (1, 2048)), cupy.asarray(support.normal(1, F16, (2, 200, 2048)))
+    x = cupy.asarray(np.tile(row, (2, 100, 1)))
+    for chosen in few_waves.candidates(132, 2, 100, 200, 2048):
+        if chosen.axis == "k":
+            force(monkeypatch, chosen)
+            result = ck.asnumpy(ck.matmul(x, weight.swapaxes(1, 2)))
+            assert (result == result[:, :1]).all(), chosen
+            assert np.allclose(result[:, 0], ck.asnumpy(weight).astype(F32) @ row[0].astype(F32), 2e-3, 1e-2), chosen
 
 
 @pytest.mark.hopper
@@ -153,8 +208,7 @@ def test_every_tiling_with_stream_k(cupy, monkeypatch, sides):
     tilings = [chosen for chosen in problem.candidates(may_split=True) if chosen.stream_k]
     assert tilings
     for chosen in tilings:
-        monkeypatch.setattr(tiling.Problem, "best", lambda *_, chosen=chosen, **__: chosen)
-        monkeypatch.setattr(plans, "cache", type(plans.cache)())
+        force(monkeypatch, chosen)
         assert ck.asnumpy(ck.linear(*placed)).tobytes() == expected.tobytes(), chosen
 
 

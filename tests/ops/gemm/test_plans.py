@@ -33,11 +33,15 @@ CASES = {
     "hopper": (LINEAR, layer(4096, 3072, 768), "gemm_hopper"),
     "unaligned": (LINEAR, layer(4096, 1001, 77), "map_elements"),
     "thin": (LINEAR, layer(4, 512, 512), "gemm_thin"),
-    "split-K": (LINEAR, layer(250, 264, 9000), "gemm_sum_splits"),
-    "stream-K": (LINEAR, layer(3072, 768, 8192), "gemm_sum_splits"),
+    "split-K": (LINEAR, layer(120, 136, 30000), "gemm_sum_splits"),
+    "stream-K": (LINEAR, layer(3072, 768, 32768), "gemm_sum_splits"),
     "cuBLAS": (LINEAR, layer(64, 48, 32, F32), "cublas"),
     "long K": (LINEAR, layer(8, 8, 2**20 + 8), "cublas"),
     "batched": (MATMUL, [((2, 3, 64, 40), BF16), ((2, 1, 64, 32), BF16), ((3, 32, 40), BF16)], "gemm_hopper"),
+    "cluster split-K": (LINEAR, layer(100, 1000, 4096), "gemm_hopper"),
+    "small matrices": (ck.matmul, [((5000, 16, 16), BF16)] * 2, "cublas"),
+    "tiny matrices": (ck.matmul, [((5000, 4, 4), BF16)] * 2, "gemm_naive"),
+    "dot product": (ck.matmul, [((2**20 + 5000,), BF16)] * 2, "cublas"),
     "integers": (ck.matmul, [((3, 5, 4), np.int16), ((4,), np.int16)], "gemm_naive"),
     "fused GELU": (MLP, mlp(4096, 768), "gemm_hopper"),
     "composed GELU": (MLP, mlp(3, 64), "gemm_thin"),
@@ -46,6 +50,11 @@ CASES = {
         lambda *arrays: gemm_accumulate(*arrays, first=False),
         [((9000, 768), F32), ((9000, 512), BF16), ((512, 768), BF16)],
         "gemm_hopper",
+    ),
+    "small total": (
+        lambda *arrays: gemm_accumulate(*arrays, first=True),
+        [((600, 77), F32), ((600, 9001), BF16), ((9001, 77), BF16)],
+        "gemm_sum_splits",
     ),
     "shares": (two_shares, [((512, 64), BF16), ((64, 256), BF16), ((512, 256), BF16)], "gemm_hopper"),
 }
@@ -66,6 +75,15 @@ def test_a_replay_on_new_arrays_launches_what_the_steps_do(name):
         assert expected in [event.name for event in first]
         assert len(plans.cache) == count > 0
         assert all(plan for plan, _ in plans.cache.values())
+
+
+@pytest.mark.parametrize(("name", "in_cluster"), [("cluster split-K", True), ("small total", False)])
+def test_a_cluster_splits_k_only_for_a_rounded_result(name, in_cluster):
+    function, layouts, _ = CASES[name]
+    with dry_hopper.activate() as gpu:
+        events = gpu.record(lambda: function(*(gpu.cupy.empty(*each) for each in layouts)))
+    first = next(event for event in events if event.name == "gemm_hopper")
+    assert first.options["variant"]["CK_CLUSTER_SPLITS_K"] == in_cluster
 
 
 @each("name", ["hopper", "cuBLAS", "fused GELU", "composed GELU"])

@@ -3,6 +3,7 @@
 // While wgmmas run, a scheduler issues only about one other instruction in three clocks. So with a short tile
 // of X, the number of instructions in the main loop sets the speed.
 #pragma once
+#include "kernels/gemm/unaligned.cuh"
 #include "kernels/gemm/weight_only/hopper/fragments.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -117,7 +118,7 @@ class Consumer {
 
   // The warpgroup writes its results to a slab, and each warp then stores whole rows of that.
   CK_DEVICE void store_staged(const WorkTile& work, Values<float, 2> bias, auto sums_of) {
-    constexpr int WARP_ROWS = BLOCK_M / 4, AT_ONCE = 8;
+    constexpr int WARP_ROWS = BLOCK_M / 4;
     const Result& result = params.result;
     const int group = warp / 4;
     Cursor<X_STAGES> own = used_x = next_x;
@@ -131,20 +132,10 @@ class Consumer {
     });
     ptx::named_barrier(3 + group, WARPGROUP_THREADS);  // A row has results from all four warps.
 
-    const int first = warp % 4 * WARP_ROWS, end = min(first + WARP_ROWS, result.m - work.n);
-    const int column = work.m + group * SLAB_COLUMNS + lane;
-    u16* to = static_cast<u16*>(result.data) + i64(work.n + first) * result.n + column;
-#pragma unroll 1
-    for (int row = first; row < end; row += AT_ONCE) {
-      const auto values = tabulate<2 * AT_ONCE>([&](int i) {
-        const u32 at = row * SLAB_ROW_BYTES + swizzled(i / 2, 2 * (i % 2 * 32 + lane));
-        return *reinterpret_cast<const u16*>(slab + at);
-      });
-      unrolled<2 * AT_ONCE>([&](int i) {
-        if (row + i / 2 < end && column + i % 2 * 32 < result.n) to[i % 2 * 32] = values[i];
-        if (i % 2) to += result.n;
-      });
-    }
+    const int first = warp % 4 * WARP_ROWS, row = work.n + first, column = work.m + group * SLAB_COLUMNS;
+    store_unaligned<WARP_ROWS>(*reinterpret_cast<const Tile<BLOCK_M, SLAB_COLUMNS>*>(slab), first,
+                               static_cast<u8*>(result.data) + 2 * (i64(row) * result.n + column),
+                               2 * i64(result.n), result.m - row, result.n - column, lane);
     finish_reads_for_tma();
     unrolled<RESULT_STAGES>([&](int) { release_x(), used_x++; });
   }
