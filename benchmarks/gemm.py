@@ -2,6 +2,7 @@
 
 python -m benchmarks.gemm             # the grid, of `linear`
 python -m benchmarks.gemm --off-grid  # odd and small sizes, and other layouts
+python -m benchmarks.gemm --mid-size  # 48 to 640 rows
 
 Needs a Hopper GPU, and torch with CUDA.
 """
@@ -50,6 +51,14 @@ OFF_GRID = [
     Shape(128, 1024, 1024),
     Shape(65536, 16, 1024),
     Shape(512, 512, 64, "batch of 256"),
+    Shape(4, 4, 4, "batch of 100000"),
+    Shape(16, 16, 16, "batch of 100000"),
+    Shape(1, 1, 2**26, "dot product"),
+]
+MID_SIZE = [
+    Shape(rows, *weight)
+    for weight in ((4096, 4096), (6144, 2048), (2048, 8192), (3072, 768))
+    for rows in (48, 128, 200, 300, 400, 640)
 ]
 
 
@@ -62,8 +71,11 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
     if call.startswith("linear"):
         ours, theirs = ck.linear, torch.nn.functional.linear
         tensors = [normal(rows, depth), normal(columns, depth), normal(columns)][: 3 if "bias" in call else 2]
+    elif call == "dot product":
+        ours, theirs, tensors = ck.matmul, torch.matmul, [normal(depth), normal(depth)]  # type: ignore[assignment]
     else:
-        ours, theirs, batch = ck.matmul, torch.matmul, [256] * ("batch" in call)  # type: ignore[assignment]
+        ours, theirs = ck.matmul, torch.matmul  # type: ignore[assignment]
+        batch = [int(call.split()[-1])] if "batch" in call else []
         tensors = [
             normal(*batch, rows, depth, by_columns="a.T" in call),
             normal(*batch, depth, columns, by_columns="b.T" in call),
@@ -74,16 +86,17 @@ def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--off-grid", action="store_true")
-    off_grid = parser.parse_args().off_grid
-    table = Table("M x N x K", "Call", "cukern", "cuBLAS", "Ratio", omit=() if off_grid else ["Call"])
+    parser.add_argument("--off-grid", dest="shapes", action="store_const", const=OFF_GRID, default=GRID)
+    parser.add_argument("--mid-size", dest="shapes", action="store_const", const=MID_SIZE)
+    shapes = parser.parse_args().shapes
+    table = Table("M x N x K", "Call", "cukern", "cuBLAS", "Ratio", omit=() if shapes is OFF_GRID else ["Call"])
     timer = DeviceTimer()
-    for shape in OFF_GRID if off_grid else GRID:
+    for shape in shapes:
         calls = contenders(shape)
         check_agreement(calls, "cuBLAS")
         flop = 2 * calls["cukern"]()[0].size * shape.depth
         seconds = median_seconds(calls, timer)
-        rates = (f"{flop / each / 1e12:.0f}" for each in seconds.values())
+        rates = (f"{flop / each / 1e12:.3g}" for each in seconds.values())
         table.row(
             " x ".join(map(str, shape[:3])), shape.call, *rates, table.ratio(seconds["cuBLAS"] / seconds["cukern"])
         )
