@@ -28,4 +28,16 @@ CK_DEVICE float sampling_score(float logit, float temperature, u64 seed, u32 pos
   return temperature < 1 ? logit + temperature * noise : logit / temperature + noise;
 }
 
+// Makes a token that has been seen less likely. This is the repetition penalty of Keskar et al., "CTRL",
+// 2019, with transformers' rule for negative logits.
+CK_DEVICE float penalise(float logit, float penalty) { return logit < 0 ? logit * penalty : logit / penalty; }
+
+// An integer that orders floats as argmax does: NaN is the largest, and the two zeros are equal.
+CK_DEVICE u32 ordered(float x) {
+  const u32 bits = __float_as_uint(x == x ? x + 0.f : not_a_number());
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+CK_DEVICE float from_ordered(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+
 }  // namespace ck

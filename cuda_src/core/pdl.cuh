@@ -1,13 +1,16 @@
-// PDL for kernels whose CTAs are short. It hides the launch of a small grid, but its instructions slow the
-// start of each CTA, and with many of those that is what sets the speed.
+// Programmatic dependent launch (PDL) lets a kernel start before the previous one in its stream has finished,
+// which hides the latency of the launch. That pays for a small grid. But the PDL instructions delay the start
+// of every CTA, which slows a large grid of short CTAs. So such kernels use PDL only when the grid is small.
 #pragma once
 #include "core/ptx.cuh"
 
 namespace ck {
 
-constexpr int SMALL_GRID_CTAS = 1024;  // Python reads this, and asks for PDL only up to here.
+// Grid.with_pdl_if_small, in cukern/_cuda/kernel.py, reads this limit, so the launch and the kernel agree.
+constexpr int SMALL_GRID_CTAS = 1024;
 
-// Call this before the first access to global memory.
+// In a small grid, this waits until the previous kernel has finished, and then lets the next one start. Call
+// it before the first access to global memory.
 CK_DEVICE void pdl_if_small_grid() {
   if (gridDim.x <= SMALL_GRID_CTAS) ptx::pdl_wait(), ptx::pdl_launch_dependents();
 }

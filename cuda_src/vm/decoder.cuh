@@ -9,10 +9,7 @@ namespace ck::vm {
 
 // A sort key whose maximum is the argmax: the highest score wins, NaN beats all, and ties go to the first
 // token. No token has the key 0.
-CK_DEVICE u64 key_of(float score, u32 token) {
-  const u32 bits = __float_as_uint(score == score ? score + 0.f : not_a_number());
-  return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~token;
-}
+CK_DEVICE u64 key_of(float score, u32 token) { return u64(ordered(score)) << 32 | ~token; }
 
 CK_DEVICE u64 best_of(const Team& team, u64 key) {
   return team.reduce(key, 0, [](u64 a, u64 b) { return max(a, b); });
@@ -107,8 +104,7 @@ class ProductOp {
     const u32 position = context_.position(team_.sequence);
     const auto key = [&](int i) {
       const u32 token = 2 * matvec_.pair + i;
-      const float penalty = sequence.repetition_penalty;
-      const float logit = !seen_[i] ? logits[i] : logits[i] < 0 ? logits[i] * penalty : logits[i] / penalty;
+      const float logit = seen_[i] ? penalise(logits[i], sequence.repetition_penalty) : logits[i];
       return key_of(sampling_score(logit, sequence.temperature, sequence.seed, position, token), token);
     };
     const u64 best = best_of(team_, max(matvec_.has_even ? key(0) : 0, matvec_.has_odd ? key(1) : 0));

@@ -52,7 +52,8 @@ class Matvec {
       const float2 part = reinterpret_cast<const float2*>(sums_of(warp, team.sequence))[team.rank];
       total[0] += part.x, total[1] += part.y;
     });
-    const float unit = storage_ == Storage::int8 || storage_ == Storage::int4 ? INTEGER_UNIT<Element> : 1;
+    const float unit =
+        storage_ == Storage::int8 || storage_ == Storage::int4 ? sm80::INTEGER_UNIT<Element> : 1;
     return tabulate<2>([&](int i) { return fma(total[i] * (1 / unit), scales_[i], widen(bias_[i])); });
   }
 

@@ -46,13 +46,6 @@ struct Params {
 
 using Row = RowShare<CK_ELEMENT, CK_VECTORS>;
 
-// An integer that orders floats as argmax does: NaN is the largest, and the two zeros are equal.
-CK_DEVICE u32 ordered(float x) {
-  const u32 bits = __float_as_uint(x == x ? x + 0.f : not_a_number());
-  return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-
-CK_DEVICE float from_ordered(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
 CK_DEVICE float next_above(float x) { return from_ordered(ordered(x) + 1); }
 
 struct Scored {

@@ -1,16 +1,21 @@
-// The tokens that a thread looks at in one pass of sampling: its share of a row, or one token of a short
-// list.
+// The two sets of tokens that a pass of sampling.cu can loop over. A RowShare is one thread's part of a row
+// of logits. A Candidate is the one token that a thread holds once top-k has cut the row to a short list.
 //
-// Both have `each(floor, visit)`, which calls visit(logits, largest, first) for runs of neighbouring tokens
-// that start at the token `first`. It may skip runs whose largest logit is below `floor`. All lanes of a warp
-// make each call together, and a lane with nothing to show passes -inf.
+// Both have the method each(floor, visit), so a pass is written once for both. It calls
+// visit(logits, largest, first) for each run of consecutive tokens, with their logits, the largest of those,
+// and the index of the first token. It may skip a run whose logits are all below `floor`.
+//
+// All lanes of a warp call `visit` together, so it may use warp-wide instructions. A lane that has no tokens
+// left passes logits of -inf.
 #pragma once
+#include "blocks/sampling.cuh"
 #include "core/chunk.cuh"
 #include "core/team.cuh"
 
 namespace ck {
 
-// With VECTORS, the row is contiguous and made of whole, aligned runs, and so is its line of `seen`.
+// The threads take the row's runs of RUN tokens in turn. With VECTORS, a run is read by vector loads, which
+// requires that the logits and `seen` are contiguous and aligned, and that the width is a multiple of RUN.
 template <class Element, bool VECTORS>
 struct RowShare {
   static constexpr int RUN = 8, CHUNKS = RUN / PER_CHUNK<Element>;
@@ -18,17 +23,17 @@ struct RowShare {
   const u8* logits;
   i64 stride;  // in bytes
   u32 width;
-  const u8* seen;  // null if there is no penalty to apply
+  const u8* seen;  // a byte for each token, nonzero if it is to be penalised; null if none is
   float penalty;
   u32 rank, threads;           // this thread takes every `threads`-th run, from run number `rank`
-  float ceiling = infinity();  // no logit of this thread's is larger
+  float ceiling = infinity();  // an upper bound on this thread's logits, which lets it skip a pass
 
   struct Run {
     Values<Chunk, CHUNKS> chunks;
-    u64 marks;  // a byte of `seen` for each token
+    u64 marks;  // the run's bytes of `seen`
   };
 
-  // Tokens past the row's end have a logit of -inf.
+  // Loads the run that starts at token `first`. Tokens past the row's end have a logit of -inf.
   CK_DEVICE Run load(u32 first) const {
     constexpr int N = PER_CHUNK<Element>;
     const Element absent = narrow<Element>(-infinity());
@@ -48,20 +53,20 @@ struct RowShare {
     return run;
   }
 
-  // The repetition penalty is that of Keskar et al., "CTRL", 2019, with transformers' rule for negative
-  // logits.
+  // Returns the run's logits as floats, with the repetition penalty applied.
   CK_DEVICE Values<float, RUN> penalised(const Run& run) const {
     constexpr int N = PER_CHUNK<Element>;
     auto x = tabulate<RUN>([&](int i) { return widen(run.chunks[i / N].template get<Element>(i % N)); });
     if (run.marks) {
       unrolled<RUN>([&](int i) {
-        if (u8(run.marks >> 8 * i)) x[i] = x[i] < 0 ? x[i] * penalty : x[i] / penalty;
+        if (u8(run.marks >> 8 * i)) x[i] = penalise(x[i], penalty);
       });
     }
     return x;
   }
 
-  // A thread loads up to LOADS chunks at once. A pass with more arithmetic has registers for fewer.
+  // A thread keeps up to LOADS 16-byte loads in flight. A pass whose `visit` needs many registers asks for
+  // fewer.
   template <int LOADS, class Visit>
   CK_DEVICE void each(float floor, Visit visit) const {
     constexpr int IN_FLIGHT = VECTORS && LOADS > CHUNKS ? LOADS / CHUNKS : 1;
@@ -70,8 +75,9 @@ struct RowShare {
     const u32 step = threads * RUN, lane_offset = rank % 32 * RUN;
     for (u32 first = rank * RUN; first - lane_offset < width;) {
       auto runs = tabulate<IN_FLIGHT>([&](int i) { return load(has_any ? first + i * step : width); });
-      // The runs move up a queue, so that the code of `visit` exists once. A short kernel pays for every line
-      // of instructions that it fetches.
+      // Unrolling this loop would copy the code of `visit`, and fetching instructions is a large part of so
+      // short a kernel's time. Registers cannot be indexed at run time, so each turn takes runs[0] and then
+      // moves the other runs up.
 #pragma unroll 1
       for (int turn = 0; turn < IN_FLIGHT && first - lane_offset < width; ++turn, first += step) {
         const auto x = penalised(runs[0]);

@@ -2,8 +2,8 @@
 //
 //   (a, b) -> (a cos t - b sin t, b cos t + a sin t)
 //
-// The gradient is the rotation by -t. A thread takes N pairs of one token through several heads, so that it
-// computes each sine and cosine once for all of them.
+// The gradient is the rotation by -t. All heads of a token have the same angles, so a thread computes the
+// sines and cosines of N pairs once, and then rotates those pairs in several heads.
 //
 // Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding", arXiv:2104.09864.
 #include "core/chunk.cuh"
@@ -17,7 +17,7 @@ using Real = Wide<Element>;
 constexpr int THREADS = 128, N = CK_VECTORS ? PER_CHUNK<Element> : 1, BYTES = N * sizeof(Element);
 constexpr double TURNS_PER_RADIAN = 0.15915494309189535;
 
-// A (batches, tokens, pairs) array of any dtype, which is read as float64.
+// The positions or the frequencies, broadcast to (batches, tokens, pairs). Any dtype is read as float64.
 struct Numbers {
   const u8* data;  // null if the argument was left out
   i64 strides[3];
@@ -27,7 +27,8 @@ struct Numbers {
     return load_as<double>(dtype, address(batch, token, pair));
   }
 
-  // Those of N pairs. With the usual dtype their loads are all in flight at once, since no branch parts them.
+  // Returns the values for N consecutive pairs. at() branches on the dtype, which makes each load wait for
+  // the one before. So float64, the usual dtype, has a path with no branch, where the loads overlap.
   CK_DEVICE Values<double, N> from(i64 batch, i64 token, i64 pair) const {
     if (dtype != DType::float64) return tabulate<N>([&](int i) { return at(batch, token, pair + i); });
     return tabulate<N>(
@@ -45,16 +46,19 @@ struct Params {
   i64 strides[4];  // of x, in bytes
   Numbers positions, frequencies;
   i64 batches, heads, head_size, heads_per_thread;
-  WideDivisor groups, head_groups, tokens;  // a group has N pairs, and a head group the heads of one thread
-  double log2_ratio;                        // log2 of the ratio between neighbouring default frequencies
-  double direction;                         // 1, or -1 for the gradient
-  int interleaved;
+  // A thread takes one group of N pairs, in one group of `heads_per_thread` heads, of one token. These are
+  // the number of groups in a head, of head groups in a token, and of tokens in a sequence.
+  WideDivisor groups, head_groups, tokens;
+  double log2_ratio;  // without `frequencies`, pair i has the frequency 2^(i * log2_ratio)
+  double direction;   // 1, or -1 for the gradient
+  int interleaved;    // whether pair i is elements 2i and 2i + 1, rather than i and i + head_size / 2
 };
 
 CK_DEVICE void sincos_pi(float angle, float& sine, float& cosine) { sincospif(angle, &sine, &cosine); }
 CK_DEVICE void sincos_pi(double angle, double& sine, double& cosine) { sincospi(angle, &sine, &cosine); }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 6) rope(const __grid_constant__ Params params) {
+  // The thread's index is split into its coordinates, the innermost first. What remains is the batch.
   i64 batch = i64(blockIdx.x) * THREADS + threadIdx.x;
   const auto split_off = [&](const WideDivisor& size) {
     const i64 whole = batch;
@@ -68,8 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 6) rope(const __grid_const
   ptx::pdl_launch_dependents();
   if (batch >= params.batches) return;
 
-  // The angle is reduced to less than a turn in float64, because at position 100,000 a float32 angle would be
-  // off by 0.004 radians.
+  // The angle is computed in float64, and its whole turns are removed before it is rounded. At position
+  // 100,000, an angle computed in float32 would be off by 0.004 radians.
   const auto frequencies = params.frequencies.data
                                ? params.frequencies.from(batch, token, pair)
                                : tabulate<N>([&](int i) { return exp2(params.log2_ratio * (pair + i)); });

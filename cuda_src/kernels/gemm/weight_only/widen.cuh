@@ -1,8 +1,8 @@
 // Widens quantised weights to pairs of 16-bit floats, in registers and with no conversion instruction.
 //
-// A weight's bits are moved into a 16-bit float, and one FMA corrects the exponent and subtracts the zero
-// point. An integer of up to 8 bits is read as a subnormal, which in bfloat16 too is linear up to 255. All of
-// this is exact, except for the fraction of a zero point. The scales are applied later: see scales.cuh.
+// sm80/widen.cuh moves a weight's bits into a 16-bit float, and corrects the exponent with one FMA. This file
+// adds the zero points, which the same FMA subtracts. All of this is exact, except for the fraction of a zero
+// point. The scales are applied later: see scales.cuh.
 #pragma once
 #include "sm80/widen.cuh"
 
@@ -18,9 +18,8 @@ constexpr bool HAS_ZEROS = CK_HAS_ZEROS, IS_BFLOAT16 = is_same<Element, bfloat16
 constexpr int PER_BYTE = FORMAT == Format::int4 ? 2 : 1;
 using Bits = sm80::HalfBits<Element>;
 
-// What the integer 1 is widened to: Element's smallest subnormal times its largest power of two.
-constexpr float UNIT =
-    FORMAT == Format::int4 || FORMAT == Format::int8 ? 2.f / (1 << Bits::FRACTION_BITS) : 1;
+// What the weight 1 is widened to.
+constexpr float UNIT = FORMAT == Format::int4 || FORMAT == Format::int8 ? sm80::INTEGER_UNIT<Element> : 1;
 // An int8 is read as an unsigned code, which is this much larger.
 constexpr int CODE_OFFSET = FORMAT == Format::int8 ? 128 : 0, LARGEST_CODE = 255 >> 4 * (PER_BYTE - 1);
 
@@ -35,9 +34,7 @@ struct Zero {
   }
 
   // That of a format without zero points: 8 for int4, and the code 128 for int8.
-  static CK_DEVICE Zero implied() {
-    return {0x8000 | Bits::power_of_two((FORMAT == Format::int4 ? 3 : 7) + 1 - Bits::FRACTION_BITS)};
-  }
+  static CK_DEVICE Zero implied() { return {sm80::minus_middle_code<Element, 8 / PER_BYTE>()}; }
 
   // That of another lane of the quad.
   CK_DEVICE Zero from_lane(int in_quad) const {
@@ -45,12 +42,11 @@ struct Zero {
     return {__shfl_sync(ALL_LANES, parts, in_quad, 4)};
   }
 
-  // `codes` has a code in each half, which starts at bit LOW_SHIFT or HIGH_SHIFT of that half.
-  template <int LOW_SHIFT = 0, int HIGH_SHIFT = 0>
-  CK_DEVICE u32 subtract_from(u32 codes) const {
-    constexpr u32 FACTORS =
-        Bits::power_of_two(Bits::BIAS - HIGH_SHIFT) << 16 | Bits::power_of_two(Bits::BIAS - LOW_SHIFT);
-    const u32 whole = ptx::fma_pair<IS_BFLOAT16>(codes, FACTORS, __byte_perm(parts, 0, 0x1010));
+  // The nearest code in both halves, as the offsets that sm80/widen.cuh takes.
+  CK_DEVICE u32 offsets() const { return __byte_perm(parts, 0, 0x1010); }
+
+  // Subtracts the rest from a pair that was widened with offsets().
+  CK_DEVICE u32 subtract_rest(u32 whole) const {
     if constexpr (!HAS_ZEROS) return whole;
     return ptx::fma_pair<IS_BFLOAT16>(whole, twice(Bits::power_of_two(0)), __byte_perm(parts, 0, 0x3232));
   }
@@ -60,7 +56,7 @@ struct Zero {
 CK_DEVICE Values<u32, 2> widen_bytes(u32 word, Zero zero) {
   return tabulate<2>([&](int half) {
     if constexpr (FORMAT == Format::int8) {
-      return zero.subtract_from(__byte_perm(word ^ 0x80808080, 0, half ? 0x4342 : 0x4140));
+      return zero.subtract_rest(sm80::widen_int8<Element>(word, half, zero.offsets()));
     } else {
       return sm80::widen_floats<Element, Choose<FORMAT == Format::e4m3, e4m3, e5m2>>(word, half);
     }
@@ -69,15 +65,14 @@ CK_DEVICE Values<u32, 2> widen_bytes(u32 word, Zero zero) {
 
 // The eight weights of a word of int4. Pair i has weights i and i + 4, since those are 16 bits apart already.
 CK_DEVICE Values<u32, 4> widen_nibbles(u32 word, Zero zero) {
-  return tabulate<4>([&](int i) {
-    const u32 bytes = word >> i / 2 * 8;
-    return i % 2 ? zero.subtract_from<4, 4>(bytes & twice(0xf0)) : zero.subtract_from(bytes & twice(0xf));
-  });
+  return tabulate<4>(
+      [&](int i) { return zero.subtract_rest(sm80::widen_int4<Element>(word, i, zero.offsets())); });
 }
 
 // The two weights of one byte of a word of int4. Keeping their order takes a third more instructions.
 CK_DEVICE u32 widen_nibbles_of_byte(u32 word, int byte, Zero zero) {
-  return zero.subtract_from<0, 4>(ptx::prmt(word, 0, 0x1111 * byte) & 0x00f0000f);
+  const u32 codes = ptx::prmt(word, 0, 0x1111 * byte) & 0x00f0000f;
+  return zero.subtract_rest(sm80::widen_codes<Element, 0, 4>(codes, zero.offsets()));
 }
 
 }  // namespace ck::weight_only
