@@ -204,8 +204,9 @@ def _walk(variant: Variant, shape: Shape, operands: Sequence[Described], op: int
         blocks = rows * across
     else:
         # Loading 16 bytes for each thread keeps memory busy. Unrolling further would only cost registers.
-        loaded = max((sizes[k] for k in inputs if sizes[k] <= widest), default=0) or widest
-        unroll = min(widest // loaded, 4) if variant.specialised else 1
+        # If no input moves along the row, CTAs of one vector for each thread would end faster than they can start.
+        loaded = max((sizes[k] for k in inputs if row.strides[k] and sizes[k] <= widest), default=0)
+        unroll = 1 if not variant.specialised else min(widest // loaded, 4) if loaded else 2
         across = ceil_div(row.size + follow_alignment * (per_vector - 1), per_vector)
         down, rows = 1, math.prod(axis.size for axis in outer)
         blocks = ceil_div(rows * across, _THREADS * unroll)
