@@ -53,6 +53,7 @@ struct Cta {
   }
 
   CK_DEVICE void reduce() const {
+    problem.let_merge_start();
     const i64 split = params.tiles.quotient(blockIdx.x);
     const i64 first_vector = (blockIdx.x - split * params.tiles.value) * params.lanes;
     const Vector mine(params, first_vector + lane);
@@ -111,6 +112,8 @@ struct Cta {
     const i64 output = i64(blockIdx.x) * params.lanes + lane;
     const i64 end = output < problem.outputs ? problem.splits : 0;
     State state;
+    // The kernel that writes the partials may still be running.
+    ptx::pdl_wait();
     for (i64 split = layer; split < end; split += UNROLL * layers) {
       const auto parts = tabulate<UNROLL>([&](int u) {
         return split + u * layers < end ? problem.partials[(split + u * layers) * problem.outputs + output]

@@ -145,6 +145,11 @@ struct Problem {
     return unpack<Element, State::Input, N>(State::FLIPS ? result.flip(chunk) : chunk);
   }
 
+  // The second launch uses programmatic dependent launch, so that it is ready when the first one ends.
+  CK_DEVICE void let_merge_start() const {
+    if (splits > 1) ptx::pdl_launch_dependents();
+  }
+
   CK_DEVICE void write(const State& state, i64 split, i64 output, bool is_final) const {
     if (is_final) return state.write(result, kept.offsets(output)[1]);
     partials[split * outputs + output] = state;

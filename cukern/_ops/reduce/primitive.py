@@ -148,7 +148,7 @@ def _launch(kernel: Kernel, variant: Variant, grid: Grid, problem: dict[str, Any
     if splits > 1:
         lanes = power_of_two(outputs, 32 if splits <= 32 else 8)
         unused = dict.fromkeys(("width", "rows", "row_vectors", "tiles"))
-        grid = Grid(ceil_div(outputs, lanes), _THREADS)
+        grid = Grid(ceil_div(outputs, lanes), _THREADS, pdl=True)
         COLUMNS.launch(grid, variant, problem=problem, lanes=lanes, merging=True, **unused)
 
 
