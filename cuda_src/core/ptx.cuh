@@ -122,6 +122,13 @@ CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
                : "memory");
 }
 
+// Like store_global, but the bytes take no room in L1.
+CK_DEVICE void store_past_l1(void* at, const u32 (&words)[4]) {
+  asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Loads 16 bytes that are read only once. They bypass L1, and L2 fetches their whole 128-byte line.
 CK_DEVICE Values<u32, 4> load_once(const void* global) {
   Values<u32, 4> words;

@@ -117,6 +117,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, MIN_BLOCKS)
     if (params.weight) ptx::prefetch_l1(params.weight + column);
     if (params.bias) ptx::prefetch_l1(params.bias + column);
   }
+  // The results would push a weight and a bias out of L1, and every row reads those again. With only one of
+  // them, or with two inputs, stores are left as they are: bypassing L1 has a small cost of its own.
+  row.stores_past_l1 = CK_INPUTS == 1 && params.weight && params.bias;
   row.wait();
   CK_OP(params, row);
   row.team.leave();

@@ -55,6 +55,7 @@ class Row {
  public:
   Team team;
   const bool exists;  // false for the last CTA's spare teams, which take an empty row to join the shuffles
+  bool stores_past_l1 = false;
 
   // An op that wants to overlap other loads with the staging passes `waits` as false. It must then call
   // wait() before its first pass.
@@ -123,7 +124,9 @@ class Row {
   CK_DEVICE void write(Element* to, Pass pass) const {
     read([&](Index column, const auto&... values) {
       const auto results = pass(column, values...);
-      store_chunk<results.size * sizeof(Element)>(to + column, pack<Element>(results));
+      const Chunk chunk = pack<Element>(results);
+      if (results.size == N && stores_past_l1) return ptx::store_past_l1(to + column, chunk.words);
+      store_chunk<results.size * sizeof(Element)>(to + column, chunk);
     });
   }
 

@@ -44,6 +44,8 @@ CK_DEVICE void store_global(void* at, const u32 (&words)[4]) {
   *static_cast<uint4*>(at) = uint4{words[0], words[1], words[2], words[3]};
 }
 
+CK_DEVICE void store_past_l1(void* at, const u32 (&words)[4]) { store_global(at, words); }
+
 CK_DEVICE Values<u32, 4> load_once(const void* global) {
   const uint4 words = *static_cast<const uint4*>(global);
   return {words.x, words.y, words.z, words.w};
