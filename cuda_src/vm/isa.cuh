@@ -44,7 +44,6 @@ enum class Flag : u8 {
   // projection writes that row.
   at_position = 0x08,
   rotates = 0x10,
-  in_chunks = 0x20,  // a copy's columns are 16 bytes each, and aligned in its destination
   biased = 0x40,
   same_vectors = 0x80,  // the SM's last instruction has left this product's vectors in shared memory
 };
@@ -94,6 +93,8 @@ struct Tiles {
   i64 rows, columns;
   WideDivisor across, down, axis1;
   u8 lane_shift, is_wide;
+  u8 vector_size;  // the elements in a column; if several, they are contiguous, and aligned in the
+                   // destination
 };
 
 struct Copy {

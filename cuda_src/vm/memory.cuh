@@ -1,4 +1,8 @@
 // The COPY and ZERO instructions.
+//
+// A thread issues COPY_DEPTH loads before it uses any, so that their latencies overlap. Each access moves one
+// element, or else a vector: as many contiguous elements as fill 16 bytes of the wider operand.
+// cukern/_vm/memory.py chooses between them.
 #pragma once
 #include "core/chunk.cuh"
 #include "vm/formats.cuh"
@@ -14,10 +18,12 @@ struct Slice {
 
   CK_DEVICE u8* operator[](int i) const { return first + i * stride; }
 
+  CK_DEVICE Slice after(int skipped) const { return {(*this)[skipped], stride, count - skipped}; }
+
   template <int N = COPY_DEPTH, class Use>
-  CK_DEVICE void each(Use use, int from = 0) const {
+  CK_DEVICE void each(Use use) const {
     unrolled<N>([&](int i) {
-      if (from + i < count) use(i, (*this)[from + i]);
+      if (i < count) use(i, (*this)[i]);
     });
   }
 };
@@ -42,7 +48,7 @@ CK_DEVICE void for_each_tile(const Context& context, const Tiles& tiles, Use use
     const i64 steps = tiles.is_wide ? (columns_left - 1) >> shift : (rows_left - 1) >> (5 - shift);
     use([&](const LoadStoreIndex& operand) {
       View view = context.machine.view(operand);
-      if (context.instruction.has(Flag::in_chunks)) view.strides[3] = sizeof(Chunk);
+      view.strides[3] *= tiles.vector_size;
       return Slice{view.at(rest, i1, row, column),
                    row_stride * view.strides[2] + column_stride * view.strides[3],
                    int(min(steps + 1, i64(COPY_DEPTH)))};
@@ -64,6 +70,29 @@ CK_DEVICE void store_elements(Format format, const Slice& to, const Elements& x)
                [&]<class T>(T) { to.each([&](int i, u8* at) { *reinterpret_cast<T*>(at) = x[i]; }); });
 }
 
+// A batch is half of a thread's vectors in a tile. The registers hold two: the whole of the source, or half
+// of the source and the same half of the destination.
+constexpr int BATCH = COPY_DEPTH / 2;
+using Batch = Values<Chunk, BATCH>;
+
+template <class To, class From>
+constexpr int VECTOR_SIZE = PER_CHUNK<Choose<(sizeof(To) > sizeof(From)), To, From>>;
+
+// Loads a batch of vectors of 8 or 16 bytes. Each is put at the start of a chunk.
+CK_DEVICE Batch load_vectors(int bytes, const Slice& from) {
+  Batch x = {};
+  if ((misalignment(from[0]) | misalignment(from[1])) & (bytes - 1)) {
+    Values<Window, BATCH> windows = {};
+    from.each<BATCH>([&](int i, u8* at) { windows[i] = Window::load(at, {0, bytes}); });
+    unrolled<BATCH>([&](int i) { x[i] = windows[i].get(); });
+  } else if (bytes == 16) {
+    from.each<BATCH>([&](int i, u8* at) { x[i] = load_chunk(at); });
+  } else {
+    from.each<BATCH>([&](int i, u8* at) { x[i] = load_chunk<8>(at); });
+  }
+  return x;
+}
+
 struct ZeroOp {
   const Context& context;
 
@@ -71,7 +100,7 @@ struct ZeroOp {
     const Zero& zero = context.instruction.as<Zero>();
     for_each_tile(context, zero.tiles, [&](auto slice_of) {
       const Slice to = slice_of(zero.dst);
-      if (!context.instruction.has(Flag::in_chunks)) return store_elements(zero.dst.dtype, to, {});
+      if (zero.tiles.vector_size == 1) return store_elements(zero.dst.dtype, to, {});
       to.each([](int, u8* at) { store_chunk(at, {}); });
     });
   }
@@ -81,35 +110,86 @@ struct CopyOp {
   const Context& context;
   const Copy& copy = context.instruction.as<Copy>();
 
+  const Format format = copy.dst.dtype;
+  const Operation operation = copy.dst.operation;
+  const bool moves_bits = operation == Operation::store && format == copy.src.dtype;
+  const bool accumulates = operation == Operation::add || operation == Operation::subtract;
+
   CK_DEVICE void run() const {
     for_each_tile(context, copy.tiles, [&](auto slice_of) {
       const Slice to = slice_of(copy.dst), from = slice_of(copy.src);
-      if (context.instruction.has(Flag::in_chunks)) return move_chunks(to, from);
+      if (copy.tiles.vector_size > 1) return copy_vectors(to, from);
       apply(to, load_elements(copy.src.dtype, from));
     });
   }
 
-  // All loads come before the first store, so that they overlap.
-  static CK_DEVICE void move_chunks(const Slice& to, const Slice& from) {
-    if ((misalignment(from[0]) | misalignment(from[1])) == 0) {
-      Values<Chunk, COPY_DEPTH> chunks = {};
-      from.each([&](int i, u8* at) { chunks[i] = load_chunk(at); });
-      return to.each([&](int i, u8* at) { store_chunk(at, chunks[i]); });
-    }
-    constexpr int BATCH = COPY_DEPTH / 2;  // a misaligned Window takes twice the registers of a Chunk
+  // Unless they only move bits, vectors hold float32, bfloat16 or float16. Each pair of those has code of its
+  // own, because with so few warps, branching on the formats for each vector would set the speed.
+  CK_DEVICE void copy_vectors(Slice to, Slice from) const {
+    const Format source = copy.src.dtype;
+    const int size = copy.tiles.vector_size;
 #pragma unroll 1
-    for (int first = 0; first < from.count; first += BATCH) {
-      Values<Window, BATCH> windows = {};
-      from.each<BATCH>([&](int i, u8* at) { windows[i] = Window::load(at); }, first);
-      to.each<BATCH>([&](int i, u8* at) { store_chunk(at, windows[i].get()); }, first);
+    do {
+      const Batch first = load_vectors(size * size_of(source), from);
+      const Batch second =
+          load_vectors(size * size_of(accumulates ? format : source), accumulates ? to : from.after(BATCH));
+      const auto both = [&](int i) { return i < BATCH ? first[i % BATCH] : second[i % BATCH]; };
+      if (moves_bits) return to.each([&](int i, u8* at) { store_chunk(at, both(i)); });
+      with_float<float>(dtype_of(source), [&]<class From>(From) {
+        if (operation == Operation::atomic_add) return add_atomically<From>(to, from, both);
+        with_float<float>(dtype_of(format), [&]<class To>(To) {
+          if (accumulates) return accumulate<To, From>(to, first, second);
+          if constexpr (!is_same<To, From>) {
+            to.each(
+                [&](int i, u8* at) { store<To>(at, unpack<From, float, VECTOR_SIZE<To, From>>(both(i))); });
+          }
+        });
+      });
+      to = to.after(BATCH), from = from.after(BATCH);
+    } while (accumulates && to.count > 0);
+  }
+
+  template <class To, int N>
+  static CK_DEVICE void store(u8* at, const Values<float, N>& values) {
+    store_chunk<N * sizeof(To)>(at, pack<To>(values));
+  }
+
+  template <class To, class From>
+  CK_DEVICE void accumulate(const Slice& to, const Batch& operands, const Batch& olds) const {
+    constexpr int N = VECTOR_SIZE<To, From>;
+    const float sign = operation == Operation::subtract ? -1 : 1;
+    to.each<BATCH>([&](int i, u8* at) {
+      const auto x = unpack<From, float, N>(operands[i]), old = unpack<To, float, N>(olds[i]);
+      store<To>(at, tabulate<N>([&](int j) { return fma(x[j], sign, old[j]); }));
+    });
+  }
+
+  // Adds vector(i) to each of the slice's vectors of float32. Those with a tiny addend are put off to a loop
+  // that reads them again, so that the code for them exists only once.
+  template <class From, class Vector>
+  static CK_DEVICE void add_atomically(const Slice& to, const Slice& from, Vector vector) {
+    constexpr int N = PER_CHUNK<float>;
+    u32 put_off = 0;
+    to.each([&](int i, u8* at) {
+      const auto x = unpack<From, float, N>(vector(i));
+      bool is_exact = true;
+      unrolled<N>([&](int j) { is_exact &= hardware_adds_exactly(x[j]); });
+      if (is_exact) ptx::atomic_add(reinterpret_cast<float*>(at), x);
+      put_off |= u32(!is_exact) << i;
+    });
+    for (; put_off; put_off &= put_off - 1) {
+      const int i = __ffs(put_off) - 1;
+#pragma unroll 1
+      for (int j = 0; j < N; ++j) {
+        const float x = widen(reinterpret_cast<const From*>(from[i])[j]);
+        update_atomically(Format::float32, Operation::atomic_add, to[i] + j * sizeof(float),
+                          __float_as_uint(x));
+      }
     }
   }
 
   CK_DEVICE void apply(const Slice& to, Elements x) const {
-    const Format format = copy.dst.dtype;
-    const Operation operation = copy.dst.operation;
-    if (operation == Operation::store && format == copy.src.dtype) return store_elements(format, to, x);
-    const bool accumulates = operation == Operation::add || operation == Operation::subtract;
+    if (moves_bits) return store_elements(format, to, x);
     Elements old = {};
     if (accumulates) old = load_elements(format, to);
     decode(copy.src.dtype, x);
@@ -131,6 +211,10 @@ struct CopyOp {
     store_elements(format, to, x);
   }
 
+  // The hardware's atomic add flushes subnormals. With an addend this large, a subnormal old value would not
+  // change the sum, and the sum cannot be subnormal.
+  static CK_DEVICE bool hardware_adds_exactly(float x) { return fabs(x) >= 0x1p-100f; }
+
   static CK_DEVICE u32 sum(Format format, u32 a, u32 b, bool negates) {
     if (is_integer(format)) return negates ? a - b : a + b;
     return __float_as_uint(__uint_as_float(a) + __uint_as_float(b ^ u32(negates) << 31));
@@ -149,9 +233,7 @@ struct CopyOp {
       int* const whole = reinterpret_cast<int*>(at);
       return void(adds ? atomicAdd(whole, int(x)) : atomicMax(whole, int(x)));
     }
-    // The hardware's atomic add flushes subnormals. With an addend this large, a subnormal old value would
-    // not change the sum, and the sum cannot be subnormal.
-    if (format == Format::float32 && adds && fabs(__uint_as_float(x)) >= 0x1p-100f)
+    if (format == Format::float32 && adds && hardware_adds_exactly(__uint_as_float(x)))
       return void(atomicAdd(reinterpret_cast<float*>(at), __uint_as_float(x)));
 
     const u32 byte = misalignment(at) % 4, mask = ~0u >> (32 - 8 * size_of(format)) << 8 * byte;

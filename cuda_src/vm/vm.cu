@@ -11,6 +11,7 @@
 // CK_ELEMENT is the type of a model's 16-bit or 32-bit weights, and of attention on the tensor cores.
 // CK_HEAD_SIZE is the largest head size of that attention, or 0 if there is none.
 // CK_IS_BATCHED and CK_IS_QUANTIZED are 0 if no product needs that code, whose branches would delay each one.
+// CK_COPIES is 0 for a decoding step with no COPY, which runs faster without that code.
 #include "blocks/attention_partial_fma.cuh"
 #include "blocks/attention_partial_mma.cuh"
 #include "sm80/cp_async.cuh"
@@ -42,7 +43,8 @@ template <class Use>
 CK_DEVICE bool dispatch(const Context& context, Use use) {
   switch (context.instruction.header.opcode) {
     case Opcode::copy:
-      return use(CopyOp{context});
+      if constexpr (CK_COPIES) return use(CopyOp{context});
+      return use(WaitOp{context});
     case Opcode::zero:
       return use(ZeroOp{context});
     case Opcode::attention_partial:

@@ -28,10 +28,15 @@ class Variant(NamedTuple):
     head_size: int
     is_batched: bool = False
     is_quantized: bool = False
+    copies: bool = True
 
 
 _FLOAT32 = Variant("float32", 0)  # it has no attention on the tensor cores
-_SAMPLES = _FLOAT32._replace(is_batched=True), Variant("bfloat16", 64, True, True), Variant("float16", 128, False, True)
+_SAMPLES = (
+    _FLOAT32._replace(is_batched=True, copies=False),
+    Variant("bfloat16", 64, True, True, False),
+    Variant("float16", 128, False, True, False),
+)
 KERNEL = Kernel(
     "megakernel",
     "vm/vm.cu",
@@ -95,7 +100,9 @@ def _planned_launch(executable: Executable, gpu: Gpu) -> Callable[..., None]:
     """The cache of plans keeps this launch alive, so it must not close over the executable and its arrays."""
     needs, tensors, counters = executable.needs, len(executable.tensors), executable.counters
     variant = Variant(needs.element, max(needs.head_size, min(HEAD_SIZES))) if needs.element in HALF_NAMES else _FLOAT32
-    variant = variant._replace(is_batched=needs.is_batched, is_quantized=needs.is_quantized)
+    # Programs with no products all share the build that has COPY.
+    copies = not needs.streams_weights or isa.Opcode.copy in executable.instructions["header"]["opcode"]
+    variant = variant._replace(is_batched=needs.is_batched, is_quantized=needs.is_quantized, copies=copies)
     shared, can_deadlock = _shared_memory(needs, tensors, gpu), executable.can_deadlock
     grid = Grid(executable.sms, _THREADS, shared_bytes=shared.size, cooperative=True)
     tensors_offset = executable.instructions.nbytes

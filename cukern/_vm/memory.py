@@ -10,7 +10,7 @@ from cukern._cuda import CHUNK_BYTES, Axis, ceil_div, layout
 from cukern._dispatch import Array
 from cukern._vm import isa
 from cukern._vm.builder import Builder
-from cukern._vm.isa import CONSTANTS, Flag, Opcode, Operation
+from cukern._vm.isa import CONSTANTS, Format, Opcode, Operation
 from cukern._vm.operands import AXES, HostMemory, View, is_integer, view_of
 
 
@@ -42,40 +42,50 @@ def _add(builder: Builder, opcode: Any, views: list[View], operations: list[Any]
         # An axis of size 1 frees an index, so that the instructions share ids.
         if math.prod(axis.size for axis in outer[: 1 - AXES]) > 16:
             outer.insert(-2, Axis(1, (0,) * len(views)))
-    moves_bits = operations[0] == Operation.store and views[0].format == views[-1].format
     unrolled, parts = outer[: 1 - AXES], []
     for index in np.ndindex(*(axis.size for axis in unrolled)):
         starts = [
             view.address + sum(i * axis.strides[k] for i, axis in zip(index, unrolled, strict=True))
             for k, view in enumerate(views)
         ]
-        for first, size, in_chunks in _segments(views, starts[0], outer, inner, moves_bits):
+        for first, size, vector_size in _segments(views, operations[0], starts[0], outer, inner):
             box = [*outer[1 - AXES :], Axis(size, inner.strides)]
             operands = {}
             for k, (name, view, operation) in enumerate(zip(("dst", "src"), views, operations, strict=False)):
                 shape, strides = zip(*((axis.size, axis.strides[k]) for axis in box), strict=True)
                 part = view._replace(address=starts[k] + first * inner.strides[k], shape=shape, strides=strides)
                 operands[name] = builder.encode_view(part, operation)
-            columns = size * views[0].itemsize // CHUNK_BYTES if in_chunks else size
-            tiles = _tiles([axis.size for axis in box[:-1]], columns, builder.sms if sm is None else 1)
-            parts.append(isa.encode(opcode, len(tiles["first"]), in_chunks * Flag.in_chunks, **operands, tiles=tiles))
+            tiles = _tiles([axis.size for axis in box[:-1]], size // vector_size, builder.sms if sm is None else 1)
+            tiles["vector_size"] = vector_size
+            parts.append(isa.encode(opcode, len(tiles["first"]), **operands, tiles=tiles))
     for view, operation in zip(views, operations, strict=True):
         builder.access(view, operation)
     builder.add(parts, sm)
 
 
 def _segments(
-    views: list[View], address: int, outer: list[Axis], inner: Axis, moves_bits: bool
-) -> list[tuple[int, int, bool]]:
-    """Cuts a row into a head, a body of the destination's aligned chunks, and a tail: (first, size, in_chunks)."""
-    item, per_chunk = views[0].itemsize, CHUNK_BYTES // views[0].itemsize
-    head = -address % CHUNK_BYTES // item
-    body = (inner.size - head) // per_chunk * per_chunk
-    is_contiguous = set(inner.strides) == {item} and address % item == 0
-    if not (moves_bits and is_contiguous and layout.is_aligned(0, outer, 0) and body > 0):
-        return [(0, inner.size, False)]
-    segments = (0, head, False), (head, body, True), (head + body, inner.size - head - body, False)
+    views: list[View], operation: Any, address: int, outer: list[Axis], inner: Axis
+) -> list[tuple[int, int, int]]:
+    """Cuts a row into a head, a body of the destination's aligned vectors, and a tail: (first, size, vector size)."""
+    item, per_vector = views[0].itemsize, CHUNK_BYTES // max(view.itemsize for view in views)
+    head = -address % (per_vector * item) // item
+    body = (inner.size - head) // per_vector * per_vector
+    is_contiguous = inner.strides == tuple(view.itemsize for view in views) and address % item == 0
+    keeps_alignment = layout.is_aligned(0, outer, 0, per_vector * item)
+    if not (is_contiguous and keeps_alignment and body > 0 and _takes_vectors(views, operation)):
+        return [(0, inner.size, 1)]
+    segments = (0, head, 1), (head, body, per_vector), (head + body, inner.size - head - body, 1)
     return [each for each in segments if each[1]]
+
+
+def _takes_vectors(views: list[View], operation: Any) -> bool:
+    """Whether memory.cuh has code for vectors with these formats and this operation."""
+    formats = {view.format for view in views}
+    if operation == Operation.store and len(formats) == 1:
+        return True
+    if operation == Operation.atomic_max or (operation == Operation.atomic_add and views[0].format != Format.float32):
+        return False
+    return formats <= {Format.float32, Format.bfloat16, Format.float16}
 
 
 def _tile_shape(lane_shift: int, is_wide: bool) -> tuple[int, int]:
@@ -108,20 +118,19 @@ def _tiles(outer: list[int], columns: int, sms: int) -> dict[str, Any]:
     }
 
 
-def _own_tiles(host: HostMemory, flags: Any, tiles: Any, *operands: Any) -> Iterator[list[Array]]:
+def _own_tiles(host: HostMemory, tiles: Any, *operands: Any) -> Iterator[list[Array]]:
     grid = [tiles.axis1.value, tiles.down.value, tiles.across.value]
     grid.insert(0, tiles.count // math.prod(grid))
     height, width = _tile_shape(tiles.lane_shift, tiles.is_wide)
-    per_column = CHUNK_BYTES // host.view(operands[0], 0).itemsize if Flag.in_chunks in flags else 1
-    views = [host.view(each, *grid[:2], tiles.rows, tiles.columns * per_column) for each in operands]
-    width *= per_column
+    views = [host.view(each, *grid[:2], tiles.rows, tiles.columns * tiles.vector_size) for each in operands]
+    width *= tiles.vector_size
     numbers = (np.arange(tiles.first, tiles.count, tiles.step)[:, None] + np.arange(CONSTANTS.WARPS)).ravel()
     for i0, i1, down, across in np.transpose(np.unravel_index(numbers[numbers < tiles.count], grid)).tolist():
         yield [x[i0, i1, down * height : (down + 1) * height, across * width : (across + 1) * width] for x in views]
 
 
 def _interpret_zero(host: HostMemory, flags: Any, body: Any, iteration: isa.Iteration) -> None:
-    for (dst,) in _own_tiles(host, flags, body.tiles, body.dst):
+    for (dst,) in _own_tiles(host, body.tiles, body.dst):
         dst[...] = 0
 
 
@@ -135,7 +144,7 @@ _UPDATES = {
 
 def _interpret_copy(host: HostMemory, flags: Any, body: Any, iteration: isa.Iteration) -> None:
     update = _UPDATES.get(body.dst.operation)
-    for dst, src in _own_tiles(host, flags, body.tiles, body.dst, body.src):
+    for dst, src in _own_tiles(host, body.tiles, body.dst, body.src):
         values = dst.dtype if is_integer(body.dst.dtype) else np.float32
         if update:
             dst[...] = update(dst.astype(values), src.astype(values))

@@ -260,9 +260,10 @@ def virtual_machine(xp):
     """The cache is rewritten within each run, so attention that starts early, or reads stale lines, gets zeros."""
     (q, k, v), program = normal(xp, (2, 3, 8, 64), *[(2, 3000, 2, 64)] * 2), ck.vm.Program()
     out, cache = xp.empty(q.shape, BF16), xp.empty((2, *k.shape), BF16)
+    ck.fill(cache, 0)
     program.zero(out)
     program.copy(cache[0], k)
-    program.copy(cache[1], v)
+    program.copy(cache[1], ck.astype(v, np.float32), op="add")
     program.attention(out, q, cache[0], cache[1], causal=True)
     program.zero(cache)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cukern as ck
+from cukern._vm.isa import Opcode
 from tests.helpers import programs
 from tests.helpers.programs import E4M3, E5M2, FORMATS, I8, I32
 from tests.helpers.support import BF16, F16, F32, bits, each, same, wide
@@ -72,6 +73,50 @@ def test_e4m3_overflows_to_nan_and_e5m2_to_infinity(place):
 def test_every_pair_of_formats_on_random_bits(place, op):
     pairs = [pair for pair in itertools.product(FORMATS, repeat=2) if programs.can_take(*pair)]
     check(place, [(random_bits(1, dst, 300), random_bits(2, src, 300), op) for dst, src in pairs])
+
+
+# The views of the destination and of the source, in a larger array whose other elements must not change.
+LAYOUTS = {
+    "a row of several tiles": (np.s_[0, 16:-16], np.s_[1, 32:]),
+    "unaligned": (np.s_[:, 3:2500], np.s_[:, 6:2503]),
+    "short rows": (np.s_[..., 1:50], np.s_[..., :49]),
+    "a broadcast row": (np.s_[:, :700], np.s_[0, :700]),
+    "strided": (np.s_[:, :600:2], np.s_[:, :300]),
+}
+
+
+@each("name", LAYOUTS)
+@each("op", ["store", "subtract", "atomic_add"])
+def test_conversions_in_vectors_and_in_elements(place, name, op):
+    (to, read), rng, program, cases = LAYOUTS[name], np.random.default_rng(0), ck.vm.Program(), []
+    shape = (105, 80) if name == "short rows" else (3, 8400)
+    for dtypes in [*itertools.product([F32, BF16, F16], repeat=2), (E4M3, F32), (I32, I8)]:
+        dst, src = ((rng.standard_normal(shape) * 9).astype(dtype) for dtype in dtypes)
+        out, source = programs.upload(place, dst), programs.upload(place, src)
+        program.copy(programs.tagged(out, dst.dtype)[to], source[read], op=op)
+        dst[to] = programs.updated(dst[to], src[read], op)
+        cases.append((out, dst))
+    program.run()
+    for out, expected in cases:
+        programs.assert_same_values(programs.download(out, expected.dtype), expected)
+
+
+@pytest.mark.parametrize(
+    ("dst", "src", "op", "size"),
+    [
+        (BF16, F32, "store", 4),
+        (F16, F16, "add", 8),
+        (I8, I8, "store", 16),
+        (I8, I8, "subtract", 1),
+        (F32, F16, "atomic_add", 4),
+        (F32, F32, "atomic_max", 1),
+        (I32, I32, "atomic_add", 1),
+    ],
+)
+def test_a_vector_is_16_bytes_of_the_wider_operand(dst, src, op, size):
+    program = ck.vm.Program()
+    program.copy(np.zeros(256, dst), np.zeros(256, src), op=op)
+    assert programs.bodies(programs.encoded(program), Opcode.copy)["tiles"]["vector_size"].max() == size
 
 
 @each("dtype", FORMATS)
