@@ -36,6 +36,7 @@ _SAMPLES = (
     _FLOAT32._replace(is_batched=True, copies=False),
     Variant("bfloat16", 64, True, True, False),
     Variant("float16", 128, False, True, False),
+    *(Variant("bfloat16", head_size, copies=False) for head_size in (64, 128)),  # what `warmup` builds for generation
 )
 KERNEL = Kernel(
     "megakernel",
