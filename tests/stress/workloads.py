@@ -126,14 +126,15 @@ def few_queries(dtype, xp):
 
 def decoding(is_paged, xp, is_checked=False):
     q, k, v = normal(xp, (8, 2, 16, 128), *[(8, 2048, 4, 128)] * 2)
-    lengths, table = integers(xp, 2048, 8), None
+    lengths, nearly_equal, table = integers(xp, 2048, 8), xp.asarray(np.arange(2040, 2048)), None
     if is_paged:
         k, v, table = k.reshape(-1, 16, 4, 128), v.reshape(-1, 16, 4, 128), integers(xp, 1024, 8, 128)
 
     def call():
         with ck.checks(is_checked):
             out, lse = ck.attention_decode(q, k, v, lengths, page_table=table, return_lse=True)
-        return [out, lse, *ck.merge_attention([out, q], [lse, lse])]
+            even = ck.attention_decode(q, k, v, nearly_equal, page_table=table)
+        return [out, lse, even, *ck.merge_attention([out, q], [lse, lse])]
 
     return call
 

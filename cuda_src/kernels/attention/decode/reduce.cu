@@ -66,6 +66,9 @@ extern "C" __global__ void __launch_bounds__(128, PARTS == 1 ? 1 : 4)
   // If several boundaries fall within one sequence, the work tile of the first merges all its splits.
   const bool has_work =
       splits > 1 && (!params.is_by_boundary || first_partition == work_tile) && query < params.results.q_len;
+  // A warp with no work makes room for the CTAs that have not started yet. Those of CTA 0 stay and wait.
+  // Otherwise this kernel could end, and the next one start, before the first kernel has finished.
+  if (blockIdx.x > 0 && !__any_sync(ALL_LANES, has_work)) return;
   const ResultPart<Real, i64> result = {params.results, query, head, part};
   const SoftmaxState<Real>* const softmax =
       params.results.slot_softmax + result.row_in(span.slot(first_partition));
@@ -79,8 +82,6 @@ extern "C" __global__ void __launch_bounds__(128, PARTS == 1 ? 1 : 4)
 #pragma unroll 1
   for (int pass = PARTS > 1; pass < 2; ++pass) {
     const bool is_dry_run = pass == 0;
-    // Threads with no work wait too. Otherwise this kernel could end, and the next one start, before the
-    // first kernel has finished.
     if (!is_dry_run) ptx::pdl_wait();
     const Merged total = params.lanes.merge<4>(lane, has_work ? splits : 0, [&](u32 split) {
       Merged partial = {{0, 1}};

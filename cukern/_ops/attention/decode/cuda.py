@@ -191,6 +191,8 @@ def _launch(problem: Decoding, gpu: Gpu, out: Array, lse: Array | None) -> None:
         "splits": split.splits,
         "partitions": split.splits or split.partitions,
         "min_partition_tiles": split.min_partition_tiles,
+        "even_splits": split.even_splits or 1,
+        "may_be_even": split.even_splits > 0,
     }
     blocks = split.partitions * ctas_per_partition * split.cluster
     fields = {"inputs": inputs, "schedule": cuts, "results": results, "row_tiles": row_tiles, "kv_heads": kv_heads}
@@ -212,7 +214,7 @@ def _reduce(
     work_tiles, merges = min(sequences, split.partitions - 1), q_len * heads * parts
     threads = gpu.multiprocessors * _REDUCE_THREADS_PER_SM
     # With `splits` a result's bits must not depend on the batch, so neither may the order of merging.
-    shift = schedule.merge_shift(threads, merges * (1 if problem.splits else work_tiles), split.max_splits)
+    shift = schedule.merge_shift(threads, merges * (1 if problem.splits else work_tiles), split.usual_splits)
     ctas_per_work_tile = ceil_div(merges << shift, _REDUCE_THREADS)
     REDUCE.launch(
         Grid(work_tiles * ctas_per_work_tile, _REDUCE_THREADS, pdl=True),

@@ -30,7 +30,7 @@ class Variant(NamedTuple):
         """Of the struct Shared. In mma.cu that is Q, three stages of 16 keys, four parts of S and the spans."""
         if self.rows == HOPPER_ROWS:
             return HOPPER_SHARED_BYTES
-        return (self.rows + 3 * 16) * QK_DIM * 2 + 4 * self.rows * 16 * 4 + 4 * 24
+        return (self.rows + 3 * 16) * QK_DIM * 2 + 4 * self.rows * 16 * 4 + 4 * 28
 
 
 HOPPER = program.kernel(

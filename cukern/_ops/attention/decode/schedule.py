@@ -19,8 +19,9 @@ class Schedule(NamedTuple):
     splits: int  # for each sequence, or 0 to balance the whole batch
     partitions: int  # of the whole batch
     min_partition_tiles: int
-    max_splits: int  # that one sequence can end up with
+    usual_splits: int  # the most that a sequence of average length has. The merge is sized for them.
     cluster: int = 1  # the CTAs that share each partition, and merge through their shared memory
+    even_splits: int = 0  # for each sequence of a balanced batch, if the device finds their lengths nearly equal
 
 
 class Occupancy(NamedTuple):
@@ -41,7 +42,18 @@ def choose(occupancy: Occupancy, sequences: int, keys: int, is_ragged: bool, ask
         return Schedule(1, sequences, 1, 1)
     if not is_ragged and (equal := _split_equally(occupancy, sequences, tiles)):
         return equal
-    return Schedule(0, occupancy.resident, _MIN_PARTITION_TILES, occupancy.resident)
+    return _balance(occupancy, sequences)
+
+
+def _balance(occupancy: Occupancy, sequences: int) -> Schedule:
+    """Equal partitions of the whole batch. Their number suits equal lengths too, if one does."""
+    for partitions in occupancy.enough, occupancy.resident:
+        if 8 * sequences * (even_splits := partitions // sequences) >= 7 * partitions:
+            break
+    else:
+        even_splits = 0
+    usual_splits = min(partitions // sequences + 2, partitions)
+    return Schedule(0, partitions, _MIN_PARTITION_TILES, usual_splits, even_splits=even_splits)
 
 
 def _split_equally(occupancy: Occupancy, sequences: int, tiles: int) -> Schedule | None:

@@ -21,6 +21,12 @@ def test_more_splits_than_keys(place, dtype):
     kv_caches.check(eight, q, k, v, np.array([3]))
 
 
+@pytest.mark.parametrize("lengths", [[1500, 1500], [1500, 1410], [1500, 1100], [1400, 1500, 1470, 1399], [0, 0]])
+def test_lengths_that_are_nearly_equal_or_just_not(place, lengths):
+    q, k, v = oracle.normal(0, ck.bfloat16, (len(lengths), 1, 2, 8), *[(len(lengths), 1500, 1, 8)] * 2)
+    kv_caches.check(kv_caches.decode(place, q, k, v, np.array(lengths)), q, k, v, np.array(lengths))
+
+
 @BOTH_WARPS
 def test_queries_that_see_no_key(place, dtype):
     q, k, v = np.zeros((5, 1, 64), dtype), np.zeros((2, 1, 64), dtype), kv_caches.ramp(dtype, 2)
