@@ -11,6 +11,7 @@ from cukern._dispatch import Array, placement
 from cukern._ops.attention.problem import Fields, Problem
 
 _SEQUENCE_FIELDS = 6
+MAX_ORDERED = 512  # see tiled/packed_order.cuh
 KERNEL = Kernel("attention_sequences", "kernels/attention/sequences.cu")
 
 
@@ -45,17 +46,18 @@ def slots(problem: Problem, tokens: int, size: int) -> int:
     return extents(problem).slots(tokens, size)
 
 
-def describe(problem: Problem) -> Fields:
-    return of_extents(extents(problem))
+def describe(problem: Problem, order: Fields | None = None) -> Fields:
+    return of_extents(extents(problem), order)
 
 
-def of_extents(sizes: Extents) -> Fields:
-    """The struct Sequences. For packed sequences, this launches the kernel that builds their table."""
+def of_extents(sizes: Extents, order: Fields | None = None) -> Fields:
+    """The struct Sequences. For packed sequences, this launches the kernel that builds their table and `order`."""
     table, shared = None, {"kv_lengths": sizes.kv_lengths, "rows": sizes.rows, "keys": sizes.keys}
     if sizes.offsets:
         table = runtime.empty((sizes.count + 1, _SEQUENCE_FIELDS), INT64)
         offsets = {"q_offsets": sizes.offsets[0], "kv_offsets": sizes.offsets[1]}
-        KERNEL.launch(Grid(1, 256), table=table, count=sizes.count, **offsets, **shared)
+        grid = Grid.covering(order["capacity"] if order else 1, MAX_ORDERED)
+        KERNEL.launch(grid, table=table, count=sizes.count, order=order, **offsets, **shared)
     return {"packed": table, "count": sizes.count + bool(sizes.offsets), **shared}
 
 

@@ -176,3 +176,22 @@ def test_long_sequences_are_right_and_repeat_bit_for_bit(cupy, head_size, causal
         rows, keys = slice(row, row + 200), slice(row + 200 if causal else None)
         parts = (x[None, batch, part, head, None] for x, part in ((q, rows), (k, keys), (v, keys)))
         oracle.check(out[None, batch, rows, head, None], lse[None, None, batch, head, rows], *parts, causal=causal)
+
+
+def check_batch_against_single_calls(path, q, k, v, **chosen):
+    """A single sequence must be less than a wave of work tiles. The last head is also held to the definition."""
+    inputs = [path.put(x) for x in (q, k, v)]
+    out, lse = map(ck.asnumpy, ck.attention(*inputs, **chosen, return_lse=True))
+    for i in range(len(q)):
+        alone = ck.attention(*(x[i, None] for x in inputs), **chosen, return_lse=True)
+        assert same_bits([out[i, None], lse[i, None]], map(ck.asnumpy, alone))
+    oracle.check(out[-1:, :, -1:], lse[-1:, -1:], *(x[-1:, :, -1:] for x in (q, k, v)), **chosen)
+
+
+@on_hopper
+@pytest.mark.parametrize("chosen", [{"causal": True}, {"window": (200, 30)}, {"causal": True, "softcap": 5.0}])
+@pytest.mark.parametrize("head_size", [64, 96, 256])
+def test_diagonal_tiles_that_a_consumer_does_not_see(path, head_size, chosen):
+    """A CTA's first work tile is computed in full, so there must be several for each."""
+    inputs = oracle.normal(0, ck.bfloat16, (10, 700, 8, head_size), *[(10, 650, 1, head_size)] * 2)
+    check_batch_against_single_calls(path, *inputs, **chosen)

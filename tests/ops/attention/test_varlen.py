@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from cukern._ops.attention import sequences
 from tests.ops.attention import oracle, strategies
+from tests.ops.attention.gpu import on_hopper
 
 
 def both_passes(path, q, k, v, dout, dlse, q_offsets, kv_offsets, **options):
@@ -91,6 +93,45 @@ def test_more_sequences_than_a_block_has_threads(path):
     out, _, _, _, dv = both_passes(path, q, k, v, dout, dlse, path.put(offsets), path.put(offsets))
     ck.testing.assert_close(out, v.repeat(2, 1), rtol=0)
     ck.testing.assert_close(dv, dout.astype(np.float64).sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("is_windowed", [False, True])
+@pytest.mark.parametrize("final_keys", [0, 900, 10**6])
+@pytest.mark.parametrize("count", [0, 9, sequences.MAX_ORDERED - 1])
+def test_the_order_has_each_work_tile_once_and_ends_with_the_shortest(device, count, final_keys, is_windowed):
+    heads, block_m, random = 6, 16, np.random.default_rng(count)
+    q_lens, kv_lens = random.integers(0, 1 + 2000 // (count + 1), (2, count)) * (random.random((2, count)) < 0.8)
+    offsets = tuple(device.put(np.cumsum([0, *each])) for each in (q_lens, kv_lens))
+    sizes = sequences.Extents(count, heads, int(q_lens.sum()) + 20, int(kv_lens.sum()), 0, None, offsets)
+    capacity = heads * sizes.slots(sizes.rows, block_m)
+    tiles = device.put(np.full((capacity, 4), -1, np.int32))
+    order = {"tiles": tiles, "capacity": capacity, "heads": heads, "group": 2, "block_m": block_m}
+    limits = {"section_keys": 200, "final_keys": final_keys, "final_tiles": 10, "is_windowed": is_windowed}
+    sequences.of_extents(sizes, order | limits)
+
+    row_tiles = -(-np.append(q_lens, 20) // block_m)
+    expected = [(h, i, tile) for h in range(heads) for i, n in enumerate(row_tiles) for tile in range(n)]
+    tiles = ck.asnumpy(tiles)
+    assert (tiles[:, 3] == len(expected)).all()
+    assert sorted(map(tuple, tiles[: len(expected), :3].tolist())) == expected
+    _, sequence, tile, _ = tiles[: len(expected)].T
+    keys = np.append(kv_lens, 0)[sequence]
+    if final_keys == 10**6 or not is_windowed:
+        assert (np.diff(keys - is_windowed * block_m * tile) <= 0).all()
+
+
+@on_hopper
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("empty_sequences", [0, sequences.MAX_ORDERED])
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_enough_work_tiles_for_several_sections(path, head_size, empty_sequences, causal):
+    """With too many sequences, the work tiles are not ordered."""
+    offsets = np.cumsum([0, 300, 0, 5000, 1, 700, 129] + [0] * empty_sequences)
+    inputs = list(map(path.put, oracle.normal(0, ck.bfloat16, *[(offsets[-1], 16, head_size)] * 3)))
+    out = ck.attention_varlen(*inputs, offsets, offsets, causal=causal)
+    for begin, end in pairwise(np.unique(offsets)):
+        alone = ck.attention(*(x[None, begin:end] for x in inputs), causal=causal)
+        assert oracle.bits(out[begin:end]) == oracle.bits(alone[0])
 
 
 def test_a_narrow_offset_dtype_with_many_tokens(path):

@@ -69,7 +69,7 @@ struct Schedule {
   // The work tile at `index`, for a kernel that is not persistent. It may be an EMPTY_SLOT.
   template <class Config>
   CK_DEVICE WorkTile decode(u32 index, const Sequences& sequences, const Window<int>& window) const {
-    constexpr int M = Config::BLOCK_M, N = Config::BLOCK_N;
+    constexpr int M = Config::BLOCK_M;
     const bool is_final = index >= final_first_tile;
     const Divisor width = is_final ? final_heads : section_heads;
     const u32 inside = is_final ? index - final_first_tile : section_tiles.remainder(index);
@@ -77,7 +77,7 @@ struct Schedule {
     const u32 head = first_head + width.remainder(inside);
 
     SequenceTile<int> at{int(heads.quotient(head)), int(width.quotient(inside))};
-    Band band;
+    Band band = {};
     int cell_row = 0;
     if constexpr (MaskFunction::EXISTS) {
       const i64 first = at.sequence * bands.batch_stride;
@@ -88,8 +88,16 @@ struct Schedule {
     } else if (sequences.packed) {
       at = sequences.packed_tile<M, Config::ROWS_ARE_KEYS>(at.tile);
     }
+    return describe<Config>(heads.remainder(head), at, sequences, window, band, cell_row);
+  }
+
+  // The work tile that is one head's tile `at`. Without a mask function, a sequence's longest is its tile 0.
+  template <class Config>
+  static CK_DEVICE WorkTile describe(int head, SequenceTile<int> at, const Sequences& sequences,
+                                     const Window<int>& window, Band band = {}, int cell_row = 0) {
+    constexpr int M = Config::BLOCK_M, N = Config::BLOCK_N;
     const Sequence<int> sequence = sequences.at(at.sequence);
-    WorkTile work{int(heads.remainder(head)),
+    WorkTile work{head,
                   sequence.batch + sequence.q_start,
                   sequence.batch + sequence.kv_start,
                   at.sequence,

@@ -102,12 +102,15 @@ def int8_unsupported_reason(problem: Problem) -> str | None:
 
 def run(problem: Problem, out: Array, lse: Array | None) -> None:
     problem = pages.with_bad_lengths_marked(problem)
-    described = sequences.describe(problem)
+    gpu, q_len, variant = runtime.current_gpu(), problem.q.shape[1], _choose(problem)
+    block_m = WARPGROUP_ROWS * variant.consumers
+    order = None
+    if not (variant.can_pair or variant.program.int8 or variant.program.paged):
+        order = schedule.packed_order(problem, block_m)
+    described = sequences.describe(problem, order)
     problem = blocks.with_tables(operands.readable(problem, described), described, by_queries=True, by_keys=False)
     lse_terms = int8.empty_lse_terms(problem, lse)
     codes = int8.codes(problem, described, lse_terms) if problem.options.int8 else None
-    gpu, q_len, variant = runtime.current_gpu(), problem.q.shape[1], _choose(problem)
-    block_m = WARPGROUP_ROWS * variant.consumers
     constants = schedule.by_queries(problem, block_m)
     tiles, tiles_differ = constants["schedule"]["work_tiles"], schedule.tiles_differ(problem)
     # A cluster takes two neighbouring work tiles, so both must be of one head and visit the same keys.
@@ -119,7 +122,7 @@ def run(problem: Problem, out: Array, lse: Array | None) -> None:
 
     named = {"q": codes.q if codes else problem.q, "k": problem.k, "v": problem.v, "out": out}
     KERNEL.launch(
-        Grid(ctas, 128 * (1 + variant.consumers), cluster),
+        Grid(ctas, 128 * (1 + variant.consumers), cluster, pdl=order is not None),
         variant,
         q=operands.token_map(problem, named["q"], WARPGROUP_ROWS),
         steps=operands.ragged_steps(problem, named),
@@ -130,6 +133,7 @@ def run(problem: Problem, out: Array, lse: Array | None) -> None:
         out_rows=arrays.row_array(problem, out),
         lse=arrays.row_array(problem, lse),
         counter=steps.zeroed_counter(gpu.index) if needs_counter else None,
+        order=order and order["tiles"],
         sequences=described,
         constants=constants,
         program=program.inputs(problem, problem.seed),

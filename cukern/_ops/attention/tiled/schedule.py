@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from cukern._cuda import runtime
 from cukern._ops.attention import blocks, scores, sequences
 from cukern._ops.attention.problem import Fields, Problem
@@ -46,6 +48,26 @@ def by_queries(problem: Problem, block_m: int) -> Fields:
     _, q_len, heads, qk_dim = problem.q.shape
     kv_bytes = problem.keys * (qk_dim + problem.v.shape[3]) * problem.q.itemsize
     return constants(problem, heads, row_tiles(problem, q_len, block_m), problem.group, kv_bytes, rows_are_keys=False)
+
+
+def packed_order(problem: Problem, block_m: int) -> Fields | None:
+    """The struct PackedOrder, for work tiles of `block_m` queries, or None if the plain schedule orders them."""
+    if not problem.offsets or problem.mask_mod or sequences.count(problem) > sequences.MAX_ORDERED:
+        return None
+    gpu, (_, q_len, heads, qk_dim) = runtime.current_gpu(), problem.q.shape
+    capacity = heads * row_tiles(problem, q_len, block_m)
+    l2_keys = gpu.l2_bytes / ((qk_dim + problem.v.shape[3]) * problem.q.itemsize)
+    return {
+        "tiles": runtime.empty((capacity, 4), np.dtype(np.int32)),
+        "capacity": capacity,
+        "heads": heads,
+        "group": problem.group,
+        "block_m": block_m,
+        "section_keys": int(_SECTION_L2_SHARE * l2_keys),
+        "final_keys": int(_FINAL_SECTION_L2_SHARE * l2_keys),
+        "final_tiles": gpu.multiprocessors,
+        "is_windowed": problem.options.windowed,
+    }
 
 
 def constants(

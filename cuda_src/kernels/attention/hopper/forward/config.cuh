@@ -4,6 +4,7 @@
 #include "kernels/attention/hopper/bias.cuh"
 #include "kernels/attention/hopper/forward/pages.cuh"
 #include "kernels/attention/int8/layout.cuh"
+#include "kernels/attention/tiled/packed_order.cuh"
 
 namespace ck::attention {
 using namespace sm80;
@@ -44,8 +45,9 @@ struct Params {
   Bias bias;
   Mask mask;
   RowArray out_rows;
-  RowArray lse;  // one float32 column, or null
-  u32* counter;  // see Schedule::next
+  RowArray lse;              // one float32 column, or null
+  u32* counter;              // see Schedule::next
+  const OrderedTile* order;  // of packed sequences, or null
   Sequences sequences;
   Constants constants;
   MapSteps steps;

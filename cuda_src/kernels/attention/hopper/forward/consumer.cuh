@@ -68,7 +68,6 @@ class Consumer : public ConsumerBase {
     finish_softmax(shared.work_queue[finished], normaliser);
     wait_for_pv(v_at);
     end_work_tile(finished, normaliser);
-    wait_for_stores_to_read();  // shared memory is freed when the CTA exits, so TMA must have read O
   }
 
   CK_DEVICE void finish_softmax(const WorkTile work, float (&normaliser)[2]) {

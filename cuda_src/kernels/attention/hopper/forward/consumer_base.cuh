@@ -16,18 +16,32 @@ class ConsumerBase {
   template <class Derived>
   static CK_DEVICE void run(Derived&& self) {
     if (!self.begin_work_tile()) return;
-    self.first_iteration();
+    // Each round fills the pipeline, keeps it full for as many work tiles as it can, and drains it.
+    for (bool skips_tile = false;;) {
+      self.first_iteration();
+      if (skips_tile) self.release_stage(self.wait_for_stage());
 
-    while (true) {
-      if (!SKIPS_TILES && self.has_no_rows()) self.skip_work_tile();
       bool has_output = false;  // whether a P V of this work tile has been issued
+      WorkPosition finished;
+      bool has_more;
+      for (;; has_output = false) {
+        if (!SKIPS_TILES && self.has_no_rows()) self.skip_work_tile();
 #pragma unroll 1
-      for (; self.tiles_left > 0; has_output = true) self.iterate_within_work_tile(has_output);
-      const WorkPosition finished = self.work_at;
-      self.work_at++, self.q_at++;
-      if (!self.begin_work_tile()) return self.last_iteration(finished, has_output);
-      self.iterate_across_work_tiles(finished, has_output);
+        for (; self.tiles_left > 0; has_output = true) self.iterate_within_work_tile(has_output);
+        finished = self.work_at++, self.q_at++;
+        has_more = self.begin_work_tile();
+        skips_tile = has_more && self.first_tile_is_hidden();
+        if (!has_more || skips_tile) break;
+        self.iterate_across_work_tiles(finished, has_output);
+      }
+
+      // The last P V takes the turn of the hidden tile, and the first Q K^T takes the next.
+      if (skips_tile) self.finish_qk(self.wait_for_k()), self.pass_turn();
+      self.last_iteration(finished, has_output);
+      if (!has_more) break;
+      if (skips_tile) self.pass_turn();
     }
+    wait_for_stores_to_read();  // shared memory is freed when the CTA exits, so TMA must have read O
   }
 
  protected:
@@ -59,13 +73,25 @@ class ConsumerBase {
     return warp_uniform(work.first_row) + 64 * (ping_pong.group + 1) <= 0;
   }
 
+  // Under a causal mask, the tile on the diagonal may lie wholly to the right of an upper consumer's keys.
+  CK_DEVICE bool first_tile_is_hidden() const {
+    if (SKIPS_TILES || INT8 || Config::CAN_PAIR || Config::BLOCK_M - 64 < N) return false;
+    if (tiles_left == 1 || unmasked.end > first_key - N) return false;
+    const WorkTile& work = shared.work_queue[work_at];
+    const int last_row = work.first_row + 64 * ping_pong.group + 63;
+    const int end = work.visible_columns<Config>(last_row, params.constants.window).end;
+    return warp_uniform(end) <= first_key - N;
+  }
+
+  CK_DEVICE void pass_turn() const { ping_pong.take(), ping_pong.pass(); }
+
   // For a consumer whose rows all lie outside the sequence. It only passes on its turns and releases
   // its stages, so the other consumers finish sooner.
   CK_DEVICE void skip_work_tile() {
 #pragma unroll 1
     while (tiles_left > 0) {
       const KvPosition k_at = wait_for_k();
-      ping_pong.take(), ping_pong.pass();
+      pass_turn();
       release_stage(k_at);
       shared.q_pipeline[ping_pong.group].release(q_at, lane, --tiles_left == 0);
       release_stage(wait_for_stage());

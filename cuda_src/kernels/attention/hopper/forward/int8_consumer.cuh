@@ -70,7 +70,6 @@ class Consumer : public ConsumerBase {
     wait_for_pv<0>(v_at);
     softmax.promote(o);
     finish_work_tile(finished);
-    wait_for_stores_to_read();  // shared memory is freed when the CTA exits, so TMA must have read O
   }
 
   // Issues P V and then Q K^T, and promotes the first. Returns the K tile.

@@ -1,7 +1,7 @@
 // The producer's threads: one loads K and V, with help if they are paged, and one loads Q. Q has its own
 // thread because its buffers are released at other times than those of K and V.
 #pragma once
-#include "kernels/attention/hopper/forward/config.cuh"
+#include "kernels/attention/hopper/forward/work_source.cuh"
 
 namespace ck::attention {
 
@@ -87,19 +87,20 @@ class KvLoader {
 
 // Schedules the work tiles, announces them to the other roles, and loads their K/V tiles.
 CK_DEVICE void produce_keys_and_values(const Params& params, Shared& shared) {
-  const Constants& constants = params.constants;
+  WorkSource source(params);
   KvLoader loader(params, shared, 0);
   WorkQueue::Position next_work;
   prefetch_map(params.k), prefetch_map(params.v);
-  for (u32 index = blockIdx.x;;) {
-    const WorkTile work =
-        constants.schedule.take<Config>(index, params.counter, params.sequences, constants.window);
+  // The order of packed sequences may still be being written. The other roles wait for this thread.
+  ptx::pdl_wait();
+  while (true) {
+    const WorkTile work = source.take();
     shared.work_queue.announce(next_work++, work);
     if (work.column_tiles == 0) break;
     ColumnTiles<Config>{work, params.mask, work.head}.for_each([&](int key, bool is_last) {
       // Drawing the next index as late as possible balances the load best. The loader's two waits still hide
       // the atomic's latency.
-      if (is_last) index = constants.schedule.next(index, params.counter);
+      if (is_last) source.draw();
       loader.load(work, key, is_last);
     });
   }
