@@ -18,8 +18,8 @@ _recording: ContextVar["Graph | None"] = ContextVar("recording", default=None)
 recording = _recording.get  # the graph that this thread is recording, if any
 # A recording holds the arrays that its function can reach, which may be temporaries of another thread's recording.
 one_recording = threading.RLock()
-# Set in threads whose graphs wait for one another, and so cannot take turns at a function's recordings. It holds the
-# thread's own, by captured function.
+# The ranks of run_local wait for one another inside a replay, so they would deadlock on a captured function's lock.
+# Each therefore keeps its own recordings here, by captured function.
 own_recordings: ContextVar[weakref.WeakKeyDictionary[Any, Any] | None] = ContextVar("own_recordings", default=None)
 
 
@@ -111,7 +111,7 @@ class Graph:
             return self.unowned(x) if self.holds(x) else x
 
         args = trees.map_values(detached, args)
-        # In this order, an interrupt at any line leaves `record` a capture to end only if one has begun.
+        # The step is added first, because `record` ends a capture only while pieces do not outnumber steps.
         self._earlier_nodes = self._node_count()
         self._host_steps.append(partial(function, *args))
         self._pieces.append(libraries.driver().cuStreamEndCapture(self._stream.ptr))
@@ -132,7 +132,7 @@ class Graph:
             inside.use()
 
     def aside(self, function: Callable[[], _T]) -> _T:
-        """The same for operators, which also allocate, and must not know of the recording."""
+        """While recording: runs operators now, on the caller's stream and with its allocator, and not in the graph."""
 
         def unrecorded() -> _T:
             _recording.set(None)
@@ -195,7 +195,7 @@ def outside(function: Callable[..., Any], *args: Any) -> None:
 
 @contextmanager
 def letting_others_record() -> Iterator[None]:
-    """For a wait, perhaps inside a recording, for threads that may have to record first."""
+    """Releases `one_recording` during a wait for other threads, which may have to record before they can answer."""
     if not recording():
         yield
         return

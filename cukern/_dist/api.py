@@ -12,11 +12,11 @@ import numpy as np
 
 from cukern._base import Traced, Tree, untraced
 from cukern._cuda import runtime
-from cukern._dispatch import Array, checks, placement
+from cukern._dispatch import Array, checks
 from cukern._dist.group import ON_HOST, Group, checked
 from cukern._dist.ledger import require_same
 from cukern._dist.transport import Transport, shares
-from cukern._dist.tree_arguments import Stacked, TreeArgument, coalesced, facts_of, from_outline
+from cukern._dist.tree_arguments import Stacked, TreeArgument, coalesced, facts_of, from_outline, is_any_array
 
 _Collective = Callable[[Transport, Array], Array]
 
@@ -225,9 +225,7 @@ def _same_axis(root: int, owns: list[Any]) -> None:
 # Programs rely on these two rules, which are older than the collectives' trees.
 def _listed(x: Any) -> Any:
     """A tuple of arrays gives a list, and each item is stacked if it can be."""
-    if isinstance(x, list | tuple) and (
-        not x or any(placement.is_array(each) or hasattr(each, "__dlpack__") for each in x)
-    ):
+    if isinstance(x, list | tuple) and (not x or any(map(is_any_array, x))):
         return list(map(_stacked, x))
     return _stacked(x)
 

@@ -44,8 +44,8 @@ class Averager:
         """Replaces contiguous floats by their mean."""
         group, device = self._group, self._device
         self._buckets.append(bucket)
-        # Each bucket is a call of its own, which shows if the backward pass's collectives fall between other buckets
-        # on another rank.
+        # Each bucket is stated as a call, so the ledger notices if ranks order their buckets and the backward pass's
+        # own collectives differently.
         with checks.checks(False):
             group._agree(f"bucket {len(self._buckets)} of {self._op}", {"place": group._claim(device)})
             with group._in_step(self._op, device):

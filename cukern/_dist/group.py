@@ -60,8 +60,8 @@ class Group(ABC):
     def synchronize(self) -> None:
         """Waits for this rank's calls so far, and raises `GroupError` if one failed. Their results can then be trusted.
 
-        It is needed only after calls under `ck.checks(False)` or `ck.capture`. It is no barrier, so one rank may call
-        it alone, as before it saves a checkpoint.
+        It is needed only after calls under `ck.checks(False)` or `ck.capture`. It is not a barrier, so one rank may
+        call it alone, for example before it saves a checkpoint.
 
         >>> def rank(group):
         ...     with ck.checks(False):
@@ -107,10 +107,11 @@ class Group(ABC):
         ahead, all raise, and the group stays usable.
         """
         link, place, graph = self._link, facts.get("place"), graphs.recording()
-        if link.failure:
-            link.require_unbroken()
+        link.require_unbroken()
         can_go_ahead = not needs_others and place == ON_GPU
-        if place == ON_HOST:  # It runs only while recording, so it must not meet another rank's next plain call.
+        if place == ON_HOST:
+            # Under ck.capture a host call runs only while recording. If one rank records alone, that call would
+            # otherwise be matched with the others' next call outside the graph.
             facts = {**facts, "use of ck.capture": "a recording" if graph else "a plain call"}
         if graph:
             self._calls_in(graph).append((Statement(op, facts, own, place != ON_HOST), verify))

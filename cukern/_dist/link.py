@@ -32,7 +32,7 @@ class _Value(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """What a rank sends when it takes no further part. A wait for more than its `progress` cannot end well."""
+    """What a rank sends when it takes no further part. Any wait for more than its `progress` then fails."""
 
     progress: Progress
     reason: str
@@ -82,7 +82,7 @@ class Link(ABC):
     def _idle(self, late: Sequence[int], waited: float) -> None:
         """Lets a little time pass, in a wait for the ranks `late` that has lasted so many seconds."""
 
-    def _unreached(self) -> Sequence[int]:
+    def _pending_sends(self) -> Sequence[int]:
         """The ranks to which a message is still on its way, and needs this rank's polling to arrive."""
         return ()
 
@@ -125,9 +125,9 @@ class Link(ABC):
             while True:
                 with self._lock:
                     self.poll()
-                    late = awaited() or self._unreached()
+                    late = awaited() or self._pending_sends()
                     waited = deadline.waited((self.ledger.compared, min(self._finished_transfers)))
-                    self._require_hope(goal, late, waited)
+                    self._raise_if_lost_or_late(goal, late, waited)
                 if not late:
                     return
                 self._idle(late, waited)
@@ -135,7 +135,7 @@ class Link(ABC):
             self.fail_for(error, is_raised=True)
             raise
 
-    def _require_hope(self, goal: Progress, late: Sequence[int], waited: float) -> None:
+    def _raise_if_lost_or_late(self, goal: Progress, late: Sequence[int], waited: float) -> None:
         for notice in self._notices:
             if any(theirs < needed for theirs, needed in zip(notice.progress, goal, strict=True)):
                 raise GroupError(notice.reason)
@@ -181,7 +181,7 @@ class Link(ABC):
 
     def is_settled(self) -> bool:
         is_compared = self.ledger.compared == self.ledger.stated and not self.ledger.has_unsent()
-        return is_compared and min(self._finished_transfers) >= self.queued_transfers and not self._unreached()
+        return is_compared and min(self._finished_transfers) >= self.queued_transfers and not self._pending_sends()
 
     def _goal(self) -> Progress:
         return Progress(0, self.ledger.stated, self.queued_transfers)

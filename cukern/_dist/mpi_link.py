@@ -52,7 +52,7 @@ class MpiLink(Link):
                 requests.popleft()
                 yield peer, outcome[1]
 
-    def _unreached(self) -> list[int]:
+    def _pending_sends(self) -> list[int]:
         return sorted({peer for peer, _ in self._sends})
 
     def _idle(self, late: Sequence[int], waited: float) -> None:
@@ -113,7 +113,7 @@ class MpiLink(Link):
                     ):
                         waited = deadline.waited((count, bool(late)))
                         if late and self.is_watched:
-                            self._require_hope(self._goal(), missing or late, waited)
+                            self._raise_if_lost_or_late(self._goal(), missing or late, waited)
                 except Exception as error:
                     self.fail_for(error, is_raised=False)
         close(bool(self.failure))

@@ -10,11 +10,11 @@ from cukern._ops import memory, shapes
 
 def pack(arrays: Sequence[Array]) -> Array:
     """A new flat array. Each part starts on 16 bytes, as the fast kernels need, and zeros lie between."""
-    first, parts, zeros = arrays[0], [], None
+    parts, zeros = [], None
     for x in arrays:
         parts.append(x)
         if gap := _padded(x.size, x.itemsize) - x.size:
-            zeros = memory.full((CHUNK_BYTES,), 0, x.dtype, placement.location(first)) if zeros is None else zeros
+            zeros = memory.full((CHUNK_BYTES,), 0, x.dtype, placement.location(x)) if zeros is None else zeros
             parts.append(zeros[:gap])
     return shapes.concatenate(parts, None)
 

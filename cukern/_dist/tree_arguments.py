@@ -11,14 +11,14 @@ from cukern._dist import packing
 
 
 class Stacked:
-    """A list, such as one of plain numbers, that is one array and no tree."""
+    """A list, such as one of plain numbers, that counts as one array and not as a tree."""
 
     def __init__(self, values: Any) -> None:
         self.values = values
 
 
 class Slot:
-    """What stands for an array in the outline of a tree. With a shape, a dataclass takes it for one."""
+    """An array's placeholder in a tree's outline. It needs `shape`, by which a dataclass's arrays are recognised."""
 
     def __init__(self, position: int, shape: Shape, dtype: DType) -> None:
         self.position, self.shape, self.dtype = position, shape, dtype
@@ -28,7 +28,7 @@ class TreeArgument:
     """`arrays` are in the order of their paths, since the ranks' dicts may have their keys in different orders."""
 
     def __init__(self, x: Any) -> None:
-        self._tree = Stacked(x) if x is None else _marked(x)  # None alone is a mistake, and no empty tree
+        self._tree = Stacked(x) if x is None else _marked(x)  # so that a bare None is refused
         leaves = trees.leaves(self._tree, "x")
         self._paths = list(leaves)
         named = {path: x.values if isinstance(x, Stacked) else x for path, x in sorted(leaves.items())}
@@ -99,5 +99,9 @@ def _marked(x: Any) -> Tree:
 def _holds_branches(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return any(map(_holds_branches, x))
-    is_array = placement.is_array(x) or hasattr(x, "__dlpack__")
-    return is_array or (x is not None and trees.branches(x) is not None)
+    return is_any_array(x) or (x is not None and trees.branches(x) is not None)
+
+
+def is_any_array(x: Any) -> bool:
+    """Whether `x` is an array of any library."""
+    return placement.is_array(x) or hasattr(x, "__dlpack__")

@@ -62,11 +62,8 @@ def data_parallel(
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         with group._validating(_NAME):
             recording, value, seeds = objective.run(args, kwargs)
-            by_path = trees.by_path(
-                pair
-                for name, tree in zip(recording.names, recording.inputs, strict=True)
-                for pair in _leaves(name, tree)
-            )
+            named = zip(recording.names, recording.inputs, strict=True)
+            by_path = {path: x for name, tree in named for path, x in trees.leaves(tree, name).items()}
             # In the order of their paths, since the ranks' dicts may have their keys in different orders.
             inputs = dict(sorted(by_path.items()))
             device, _ = placement.place(**{path: x.value for path, x in inputs.items()})
@@ -82,10 +79,6 @@ def data_parallel(
         return trees.map_values(lambda aux: next(first, aux), value), objective.as_result(gradient_trees)
 
     return both
-
-
-def _leaves(name: str, tree: Tree) -> Any:
-    return trees.leaves(tree, name).items()
 
 
 def _as_array(loss: Any, device: int | None) -> Array:
