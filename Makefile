@@ -26,7 +26,7 @@ demo: $(DEMO)/ready
 test: $(TEST)/ready
 	OMP_NUM_THREADS=1 $(TEST)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
-# Rewrites the tables of docs/performance.md, and the chart. BENCHMARKS may name only some.
+# Rewrites the tables of docs/performance.md, and the README's figures and chart. BENCHMARKS may name only some.
 benchmarks: $(PEERS)/ready
 	set -f; $(PEERS)/bin/python -m benchmarks $(BENCHMARKS)
 

@@ -1,8 +1,8 @@
-"""Runs benchmarks, and writes their tables into docs/performance.md and their ratios into docs/ratios.svg.
+"""Runs benchmarks, and writes their tables into docs/performance.md and their ratios into the README and its chart.
 
 python -m benchmarks                           # all of them
 python -m benchmarks attention 'gemm*'         # by name or pattern; the other tables stay as they are
-python -m benchmarks decode --out FOLDER       # writes tables.md, the page and the chart there, not into docs/
+python -m benchmarks decode --out FOLDER       # writes those files and tables.md there instead
 python -m benchmarks --apply FOLDER/tables.md  # puts saved tables into the page, and needs no GPU
 
 A benchmark that fails, or lacks a peer, leaves its table as it was. The others still run, and then the command fails.
@@ -18,12 +18,12 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import page
-from benchmarks.catalog import BENCHMARKS, WHEELS, Benchmark
+from benchmarks import headlines, page
+from benchmarks.catalog import BENCHMARKS, FIGURES, WHEELS, Benchmark
 
 ROOT = Path(__file__).resolve().parent.parent
 DOCS = ROOT / "docs"
-PAGE, CHART, SAVED = "performance.md", "ratios.svg", "tables.md"
+PAGE, CHART, README, SAVED = "performance.md", "ratios.svg", "README.md", "tables.md"
 
 
 class BenchmarkError(Exception):
@@ -36,11 +36,12 @@ def chosen(patterns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name for pattern in patterns or ["*"] for name in fnmatch.filter(BENCHMARKS, pattern)))
 
 
-def run(benchmark: Benchmark) -> str:
+def run(benchmark: Benchmark, out: Path | None) -> str:
     """What it printed. Each has a process of its own, so none inherits another's memory or its CUDA error."""
     if missing := [WHEELS.get(name, name) for name in benchmark.needs if not importlib.util.find_spec(name)]:
         raise BenchmarkError(f"a peer is missing: pip install {' '.join(missing)}")
-    command = [sys.executable if word == "python" else word for word in shlex.split(benchmark.command)]
+    meanings = {"python": sys.executable} | {f"docs/{name}": str((out or DOCS).resolve() / name) for name in FIGURES}
+    command = [meanings.get(word, word) for word in shlex.split(benchmark.command)]
     output = ""
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, encoding="utf-8") as process:
         for line in process.stdout or ():
@@ -58,10 +59,13 @@ def write(tables: Mapping[str, str], out: Path | None) -> None:
     if out and (out / SAVED).exists():
         tables = {**page.regions((out / SAVED).read_text("utf-8")), **tables}
     text = page.with_regions((DOCS / PAGE).read_text("utf-8"), tables)
+    summary = {"summary": headlines.summary(page.regions(text))}
+    readme = page.with_regions((DOCS.parent / README).read_text("utf-8"), summary)
     if out:
         out.mkdir(parents=True, exist_ok=True)
         (out / SAVED).write_text("".join(f"{page.marked(*each)}\n" for each in tables.items()), "utf-8")
     ((out or DOCS) / PAGE).write_text(text, "utf-8")
+    ((out or DOCS.parent) / README).write_text(readme, "utf-8")
 
 
 def draw(folder: Path) -> None:
@@ -73,13 +77,14 @@ def draw(folder: Path) -> None:
 def measure(names: Sequence[str], out: Path | None) -> None:
     """Each table is written at once, so a run that is cut short keeps those that it has."""
     page.with_regions((DOCS / PAGE).read_text("utf-8"), dict.fromkeys(names, ""))  # fails now if one has no region
+    (out or DOCS).mkdir(parents=True, exist_ok=True)
     failures = []
     for name in names:
         print(f"== {name}: {BENCHMARKS[name].command}", flush=True)
         start = time.monotonic()
         try:
-            write({name: run(BENCHMARKS[name])}, out)
-        except (BenchmarkError, OSError) as error:
+            write({name: run(BENCHMARKS[name], out)}, out)
+        except (BenchmarkError, OSError, ValueError) as error:
             failures.append(f"{name}: {error}")
             print(f"== FAILED {failures[-1]}", flush=True)
         else:
@@ -99,6 +104,9 @@ def apply(files: Sequence[Path], out: Path | None) -> None:
             raise ValueError(f"{file} has no tables")
         tables |= found
     write(tables, out)
+    for figure in (file.with_name(name) for file in files for name in FIGURES):
+        if figure.exists():
+            ((out or DOCS) / figure.name).write_bytes(figure.read_bytes())
     draw(out or DOCS)
     print(f"Applied {', '.join(tables)}")
 
@@ -108,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "python -m benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("names", nargs="*", metavar="NAME")
-    parser.add_argument("--out", type=Path, metavar="FOLDER", help="write there, and not into docs/")
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="write there, and not into the checkout")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--apply", type=Path, nargs="+", metavar="FILE", help=f"each a {SAVED} that --out saved")
     instead.add_argument("--list", action="store_true", help="show each name's command and peers")

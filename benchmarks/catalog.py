@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 FA3, DEEP_GEMM, TRANSFORMERS, NCCL = "fa3_fwd_interface", "deep_gemm", "transformers", "nccl"
 WHEELS = {FA3: "fa3-fwd", DEEP_GEMM: "sgl-deep-gemm==0.1.3", NCCL: "nccl4py"}  # where that is not the module's name
+FIGURES = ["data_parallel.svg"]  # what commands draw into docs/, or into the folder of --out
 
 
 class Benchmark(NamedTuple):

@@ -13,7 +13,7 @@ import pytest
 
 import cukern as ck
 from benchmarks import __main__ as command
-from benchmarks import page, tables
+from benchmarks import headlines, page, tables
 from benchmarks.agreement import assert_agree, assert_same_noise
 from benchmarks.attention_variants import T5_BUCKETS, T5_FARTHEST, t5_buckets
 from benchmarks.catalog import BENCHMARKS, Benchmark
@@ -78,6 +78,7 @@ def test_the_buckets_are_those_of_t5():
 
 PAGE = (command.DOCS / command.PAGE).read_text("utf-8")
 REGIONS = page.regions(PAGE)
+README = (command.ROOT / command.README).read_text("utf-8")
 # Benchmarks that another launcher starts, such as mpirun, cannot run in this process.
 IN_PROCESS = [name for name, entry in BENCHMARKS.items() if re.match(r"(env \S+ )?python -m ", entry.command)]
 GPU_MODULES = [
@@ -118,6 +119,10 @@ def test_every_table_of_the_page_has_a_benchmark_and_names_its_card():
     assert page.with_regions(PAGE, REGIONS) == PAGE
     for name, region in REGIONS.items():
         assert "NVIDIA" in region or len(page.rows(region)) <= 1, name
+
+
+def test_the_readme_has_the_figures_of_the_page():
+    assert page.regions(README) == {"summary": headlines.summary(REGIONS)}, "the README's figures are generated"
 
 
 @pytest.mark.usefixtures("mocked_gpu")
@@ -194,7 +199,10 @@ def test_sustained_rates_leave_out_the_start_of_each_turn(monkeypatch):
     assert seconds == pytest.approx({"a": 2e-3, "b": 3e-3})
 
 
-NEW = "| Shape | Ratio |\n|---|---|\n| a \\1 µ | 1.50 |\n\nMeasured on NVIDIA H100 PCIe."
+NEW = (
+    "| Shape | Ratio |\n|---|---|\n| a \\1 µ | 1.50 |\n\nMeasured on NVIDIA H100 PCIe.\n"
+    "The ratio's geometric mean is **1.00** forward (worst 0.90) and **4.00** backward (worst 0.70)."
+)
 
 
 def printing(text, status=0, needs=()):
@@ -203,9 +211,10 @@ def printing(text, status=0, needs=()):
 
 @pytest.fixture
 def docs(tmp_path, monkeypatch):
-    """A copy of the page for the command to write, and quick benchmarks behind its names."""
+    """Copies of the page and the README for the command to write, and quick benchmarks behind its names."""
     (folder := tmp_path / "docs").mkdir()
     shutil.copy(command.DOCS / command.PAGE, folder)
+    shutil.copy(command.ROOT / command.README, tmp_path)
     monkeypatch.setattr(command, "DOCS", folder)
     monkeypatch.setattr(command, "BENCHMARKS", dict.fromkeys(BENCHMARKS, printing(NEW)))
     return folder
@@ -215,6 +224,9 @@ def assert_replaced(folder, *names):
     assert (folder / command.PAGE).read_text("utf-8") == page.with_regions(PAGE, dict.fromkeys(names, NEW))
     assert all(page.regions((folder / command.PAGE).read_text("utf-8"))[name] == NEW for name in names)
     assert (folder / command.CHART).exists() == bool(names)
+    readme = ((folder.parent if folder == command.DOCS else folder) / command.README).read_text("utf-8")
+    assert (readme == README) == (not names)
+    assert ("| Large matrix products | cuBLAS | 2.00 | 0.70 |" in readme) == ("gemm" in names)
 
 
 def test_a_run_replaces_only_the_named_tables_and_draws_the_chart(docs):
@@ -229,6 +241,7 @@ def test_a_run_replaces_only_the_named_tables_and_draws_the_chart(docs):
     [
         (printing(NEW, status=3), "ended with status 3"),
         (printing("| Shape | Ratio |"), "printed no table"),
+        (printing(NEW.rpartition("\n")[0]), "README needs a geometric mean from the table decode"),
         (printing(NEW, needs=("no_such_peer",)), "a peer is missing: pip install no_such_peer"),
         (Benchmark("./no-such-launcher python"), "no-such-launcher"),
     ],
@@ -251,15 +264,27 @@ def test_tables_saved_elsewhere_are_applied_without_undoing_newer_ones(docs, tmp
     assert_replaced(docs, "gemm", "decode", "attention")
 
 
+def test_a_figure_goes_where_its_table_does(docs, tmp_path):
+    figure, out = BENCHMARKS["data_parallel"].command.split()[-1], tmp_path / "out"
+    program = f"import pathlib, sys; pathlib.Path(sys.argv[1]).write_text('drawn'); print({NEW!r})"
+    program = f"import sys; assert sys.argv[1].startswith({str(tmp_path)!r}); {program}"
+    command.BENCHMARKS["data_parallel"] = Benchmark(shlex.join(["python", "-c", program, figure]))
+    command.main(["data_parallel", "--out", str(out)])
+    assert not (tmp_path / figure).exists()
+    command.main(["--apply", str(out / command.SAVED)])
+    assert (tmp_path / figure).read_text() == "drawn"
+
+
 @pytest.mark.parametrize(
     ("file", "text", "message"),
     [
         (command.SAVED, NEW, "has no tables"),
         (command.SAVED, page.marked("gemm", NEW)[:-5], "has no end"),
         (command.SAVED, f"{page.marked('gemm', NEW)}\n{page.marked('gem', NEW)}", "no region for gem$"),
+        (command.SAVED, page.marked("training", NEW), "README needs a row like"),
         (command.PAGE, PAGE, "old tables as well"),
     ],
-    ids=["unmarked", "cut short", "unknown", "a page"],
+    ids=["unmarked", "cut short", "unknown", "other rows", "a page"],
 )
 def test_a_bad_file_changes_nothing(docs, tmp_path, file, text, message):
     (tmp_path / file).write_text(text, "utf-8")
