@@ -75,8 +75,8 @@ struct MBarrier {
     return is_over;
   }
 
-  // The same without any wait.
-  CK_DEVICE bool has_completed(u32 parity) const {
+  // Like try_wait, but it returns at once.
+  CK_DEVICE bool test_wait(u32 parity) const {
     u32 is_over;
     asm volatile(
         "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

@@ -47,14 +47,14 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
         shared.vo_column_pipeline.init(Config::CONSUMER_WARPS);
     for (auto& pipeline : shared.bias_pipeline) pipeline.init(4);
     for (auto& barrier : shared.ds_stored) barrier.init(Config::CONSUMER_WARPS * RELEASING_LANES);
-    if (has_upkeep(params)) {
+    if (manages_dq_sums(params)) {
       for (auto& barrier : shared.sums_cleared) barrier.init(1);
       for (auto& barrier : shared.earlier_sums_added) barrier.init(Config::CONSUMER_WARPS * RELEASING_LANES);
       shared.is_ending.init(1);
     }
     // Work tiles are read by the consumer warps, by the producer threads for the rows and for the bias, and
     // by the warp that clears dQ's sums.
-    shared.work_queue.pipeline.init(Config::CONSUMER_WARPS + 1 + has_upkeep(params) +
+    shared.work_queue.pipeline.init(Config::CONSUMER_WARPS + 1 + manages_dq_sums(params) +
                                     stages_bias<Config>(params.bias));
     fence_barrier_init();
   }
@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(Config::THREADS, 1)
     if constexpr (Config::STAGES_BIAS)
       if (warp == 2 && params.bias.is_staged && elect_one())
         produce_bias<Config>(params, shared, params.pass.heads_per_work_tile);
-    if (has_upkeep(params)) {
+    if (manages_dq_sums(params)) {
       if (warp == 2) finish_sums(params, shared);
       if (warp == 3) clear_sums(params, shared, threadIdx.x % 32);
     }

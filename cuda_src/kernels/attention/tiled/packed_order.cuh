@@ -1,30 +1,32 @@
 // The order of packed sequences' work tiles. Only the device knows their lengths, so sequences.cu writes it.
 //
-// The sequences go from longest to shortest, which leaves short work tiles for the CTAs to finish together
-// on. Each sequence's heads are cut into sections that fit in L2, as in schedule.cuh. The last sequences that
-// fit in L2 together form one final section, in which the longest work tiles come first.
+// The sequences are sorted from longest to shortest, so the last work tiles are short, and the CTAs finish at
+// about the same time. Each sequence's heads are cut into sections whose K and V fit in L2, as in
+// schedule.cuh. The shortest sequences, as many as fit in L2 together, form one final section, in which the
+// longest work tiles come first.
 #pragma once
 #include "blocks/attention_sequences.cuh"
 
 namespace ck::attention {
 
-// One for each thread of a CTA. With more, each is a small part of the call, and the order matters little.
+// Each thread of a CTA ranks one sequence. A call with more sequences is not ordered: each is then a small
+// part of the work, so their order matters little.
 constexpr int MAX_ORDERED_SEQUENCES = 512;
 
 struct alignas(16) OrderedTile {
   int head;
   SequenceTile<int> at;
-  u32 work_tiles;  // of the whole call. The entries past those hold nothing else.
+  u32 work_tiles;  // in the whole call. Entries past the last work tile have only this field.
 };
 
 struct PackedOrder {
   OrderedTile* tiles;  // or null
   int capacity;
   int heads, group, block_m;
-  // How many keys, counted over all KV heads, a section and the final one may have.
+  // The most keys, summed over KV heads, in an ordinary section and in a final one.
   int section_keys, final_keys;
-  int final_tiles;  // the fewest work tiles in the final section of a sequence, if it has so many
-  int is_windowed;  // whether a sequence's later tiles are shorter
+  int final_tiles;  // a sequence's last section takes enough heads to have about this many work tiles
+  int is_windowed;  // whether a sequence's later tiles see fewer keys, as under a causal mask
 
   // The whole CTA calls this, and each thread writes one entry. Thread i has the lengths of sequence i.
   CK_DEVICE void write(int count, int q_len, int kv_len) const {
@@ -78,7 +80,7 @@ struct PackedOrder {
       const int in_section = inside - first_head * own.size.tiles;
       head = first_head + in_section % section_heads, tile = in_section / section_heads;
     } else if (is_windowed) {
-      // Its place is after the tiles that see more keys, and those of earlier sequences that see as many.
+      // The final section is sorted by how many keys a tile sees. Ties go to the sequence of lower rank.
       const int keys = own.size.keys - tile * block_m;
       int ahead = sorted[first_final].first_tile;
       for (int r = first_final; r < count; ++r) {

@@ -37,6 +37,7 @@ class Variant(NamedTuple):
     qk_held: int = 0
     vo_held: int = 0
     stores_ds: bool = False
+    manages_dq_sums: bool = False
     program: Features = PLAIN
 
 
@@ -98,8 +99,12 @@ def _variant(element: str, dim: int, gradients: str, masked: bool, features: Fea
         tiles = _TILES[128, "kv", masked]
     elif features.wanted and dim == 256:
         tiles = 32, 1, 1, 3, 3
-    held = _HELD.get((dim, gradients), (0, 0)) if not masked and features == PLAIN else (0, 0)
-    return Variant(element, dim, dq, dk, dv, masked, stages_bias, *tiles, *held, program=features)
+    variant = Variant(element, dim, dq, dk, dv, masked, stages_bias, *tiles, program=features)
+    # Options leave no registers to spare, and a mask may leave work tiles too short for managing the sums of dQ.
+    if masked or features != PLAIN:
+        return variant
+    qk_held, vo_held = _HELD.get((dim, gradients), (0, 0))
+    return variant._replace(qk_held=qk_held, vo_held=vo_held, manages_dq_sums=gradients == "qkv")
 
 
 KERNEL = program.kernel(
@@ -139,17 +144,11 @@ def _passes(problem: Problem, separate_dq: bool, features: Features) -> list[Pas
         "natural_lse": masked or problem.score_mod is not None,
         # Other scores are rounded like the LSE already, so a large one needs no extra care.
         "separates_large_lse": not problem.has_score_terms,
-        "has_dq_upkeep": not masked and features == PLAIN,  # Config::DQ_UPKEEP
     }
+    variants = {name: _variant(problem.q.dtype.name, dim, name, masked, features) for name in names}
     return [
-        PassPlan(
-            _variant(problem.q.dtype.name, dim, name, masked, features),
-            name,
-            _BLOCK_M,
-            _MICROSECONDS_PER_ELEMENT,
-            **scratch,
-        )
-        for name in names
+        PassPlan(variant, name, _BLOCK_M, _MICROSECONDS_PER_ELEMENT, **scratch, manages_dq_sums=variant.manages_dq_sums)
+        for name, variant in variants.items()
     ]
 
 

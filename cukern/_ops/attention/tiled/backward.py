@@ -20,7 +20,7 @@ SMALL_SCRATCH_BYTES = 2**24  # a scratch up to this size is always allowed
 # Rough costs: of the launches that add up partial sums, and of those sums' traffic.
 _LAUNCH_MICROSECONDS, _BYTES_PER_MICROSECOND = 20, 1.2e6
 
-_UPKEEP_QUERIES = 768  # in shorter work tiles, the consumers would wait for the warp that clears dQ's sums
+_FEWEST_QUERIES_TO_MANAGE = 768  # in shorter work tiles, the consumers would wait for the warp that clears dQ's sums
 _SLOPE_HEADROOM = 64  # by which a score function may enlarge a float16 dS that is at its estimated bound
 _SCORE_ERROR = 2**-20  # relative: how far a float32 score on the tensor cores may be from the portable kernel's
 
@@ -40,7 +40,7 @@ class PassPlan(NamedTuple):
     from_start: bool  # tiles are aligned to a sequence's start, or else to its end
     natural_lse: bool  # or else in base 2
     separates_large_lse: bool
-    has_dq_upkeep: bool = False  # it can clear and round the sums of dQ as it goes
+    manages_dq_sums: bool = False  # it can clear and round the sums of dQ as it goes
 
     @property
     def rows_are_keys(self) -> bool:
@@ -205,9 +205,9 @@ def _prepare(problem: Problem, outputs: Outputs, described: Fields, first: PassP
 def _clearing(problem: Problem, step: PassPlan, slots: int, batch_slots: int) -> tuple[int, int]:
     """How many slots of dQ's sums are cleared before the pass, and how many with each of its work tiles.
 
-    If the second is 0, the pass has no upkeep. See hopper/backward/dq_upkeep.cuh.
+    If the second is 0, the pass leaves all clearing and rounding to the other kernels. See hopper/backward/dq_sums.cuh.
     """
-    if not (step.has_dq_upkeep and step.dq_dim):
+    if not step.manages_dq_sums:
         return slots, 0
     order, (batches, q_len, heads, _) = _constants(problem, step)["schedule"], problem.q.shape
     work_tile_heads, typical_length = heads // order["heads"], batches * q_len // sequences.count(problem)
@@ -216,7 +216,7 @@ def _clearing(problem: Problem, step: PassPlan, slots: int, batch_slots: int) ->
     # Clearing stays ahead by the work tiles that run at once, and by a section, whose heads all start together.
     section_slots = max(order["section_heads"], order["final_heads"]) * work_tile_heads * batch_slots
     ahead = runtime.current_gpu().multiprocessors * per_work_tile + section_slots
-    return (ahead, per_work_tile) if queries >= _UPKEEP_QUERIES and ahead < slots else (slots, 0)
+    return (ahead, per_work_tile) if queries >= _FEWEST_QUERIES_TO_MANAGE and ahead < slots else (slots, 0)
 
 
 def _run_pass(

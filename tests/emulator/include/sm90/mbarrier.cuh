@@ -14,7 +14,7 @@ struct MBarrier {
   void arrive_at(u32 rank, bool condition);  // not emulated: a kernel that uses it does not link
   CK_DEVICE void arrive_expecting(u32 bytes) { emulator::arrive(this, bytes); }
   CK_DEVICE bool try_wait(u32 parity) const { return emulator::wait_for_phase(this, parity, true); }
-  bool has_completed(u32 parity) const;  // not emulated
+  bool test_wait(u32 parity) const;  // not emulated
   CK_DEVICE void wait(u32 parity) const { emulator::wait_for_phase(this, parity, false); }
 };
 

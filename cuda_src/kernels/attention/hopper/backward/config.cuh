@@ -33,6 +33,7 @@ struct Config {
   static constexpr int QK_COLUMN_STAGES = CK_QK_COLUMN_STAGES, VO_COLUMN_STAGES = CK_VO_COLUMN_STAGES;
   static constexpr int QK_HELD = CK_QK_HELD, VO_HELD = CK_VO_HELD;  // see held_rows.cuh
   static constexpr bool STORES_DS = CK_STORES_DS;                   // for backward_dq.cu
+  static constexpr bool MANAGES_DQ_SUMS = CK_MANAGES_DQ_SUMS;       // see dq_sums.cuh
 
   static constexpr bool ROWS_ARE_KEYS = DK || DV;
   // TMA can load a bias only from a key whose address is a multiple of 16 bytes.
@@ -44,10 +45,6 @@ struct Config {
   static constexpr bool SCALES_DS = NEEDS_DS && is_same<Element, float16>;  // see Scratch::ds_scale
   static constexpr bool ADDS_DQ = ROWS_ARE_KEYS && DQ;
   static constexpr int DQ_DIM = Tile<64, DIM>::SLABS * SLAB_COLUMNS;  // of the float32 sums
-  // See dq_upkeep.cuh. A mask may leave work tiles too short for it, and the others have no registers to
-  // spare.
-  static constexpr bool DQ_UPKEEP =
-      ADDS_DQ && !MASKED && !MaskFunction::EXISTS && !ScoreFunction::EXISTS && !DROPS;
   static constexpr int CONSUMERS = 2, CONSUMER_WARPS = 4 * CONSUMERS, BLOCK_M = 64 * CONSUMERS;
   static constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS);
   static_assert(!ADDS_DQ || BLOCK_N * DQ_DIM == CONSUMERS * 64 * 64, "each consumer makes 64 x 64 of dQ");
@@ -122,8 +119,9 @@ struct Shared {
   Pipeline<Config::VO_COLUMN_STAGES> vo_column_pipeline;
   Pipeline<Config::BIAS_STAGES> bias_pipeline[Config::CONSUMERS];
   MBarrier ds_stored[2];
-  // For dq_upkeep.cuh, at each position of the work queue: the work tile's sums of dQ are clear, and this
-  // CTA's earlier work tiles have all added to theirs.
+  // For dq_sums.cuh, with one of each for every stage of the work queue. The first completes when that work
+  // tile's sums of dQ have been cleared, and the second when this CTA's earlier work tiles have finished
+  // adding.
   MBarrier sums_cleared[WorkQueue::STAGES], earlier_sums_added[WorkQueue::STAGES];
   MBarrier is_ending;  // the last work tile's last column tile is being loaded
   int has_large_lse;   // in any row of the call

@@ -5,7 +5,7 @@
 // elementwise work overlaps the other's tensor core work.
 #pragma once
 #include "kernels/attention/hopper/backward/dq.cuh"
-#include "kernels/attention/hopper/backward/dq_upkeep.cuh"
+#include "kernels/attention/hopper/backward/dq_sums.cuh"
 #include "kernels/attention/hopper/backward/held_rows.cuh"
 #include "kernels/attention/tiled/backward/function_gradients.cuh"
 #include "kernels/attention/tiled/dropout.cuh"
@@ -126,9 +126,9 @@ class Consumer {
       wait_for_gradients<1>();
       wgmma_wait<0>(dq);
       shared.qk_row_pipeline.release(qk_row_at, lane, is_last);
-      if (Config::DQ_UPKEEP)
+      if (Config::MANAGES_DQ_SUMS)
         dq_adder.report_earlier_adds(shared.earlier_sums_added[work_at.stage()],
-                                     !accumulates & has_upkeep(params));
+                                     !accumulates & manages_dq_sums(params));
       dq_adder.add(dq, dq_sums);
     }
   }
@@ -156,7 +156,7 @@ class Consumer {
       shared.vo_row_pipeline.wait(vo_row_at);
       held_vo.load(shared.vo_rows[vo_row_at.stage()], warp, lane);
     }
-    if (has_upkeep(params)) shared.sums_cleared[work_at.stage()].wait(work_at.phase());
+    if (manages_dq_sums(params)) shared.sums_cleared[work_at.stage()].wait(work_at.phase());
     return true;
   }
 

@@ -36,11 +36,12 @@ class DqAdder {
     return scratch.piece(scratch.index(warp_uniform(info.head), row), Config::DQ_DIM, column_slab());
   }
 
-  // In a work tile's first iteration, arrives once the earlier work tiles' adds have been written. By then
-  // that takes no time, whereas at their end it would.
+  // Arrives on `added` once the bulk reductions of the earlier work tiles have been written. It is called an
+  // iteration into the next work tile (`is_first`), when they have usually finished, so that the wait is
+  // short.
   CK_DEVICE void report_earlier_adds(MBarrier& added, bool is_first) const {
     wait_for_stores_to_write(is_first);
-    __syncwarp();  // only the lane that issued the adds knows that
+    __syncwarp();  // only the lane that issued the reductions has waited for them
     added.arrive(is_first & (RELEASING_LANES > 1 || lane == 0));
   }
 

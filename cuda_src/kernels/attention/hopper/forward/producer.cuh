@@ -91,7 +91,8 @@ CK_DEVICE void produce_keys_and_values(const Params& params, Shared& shared) {
   KvLoader loader(params, shared, 0);
   WorkQueue::Position next_work;
   prefetch_map(params.k), prefetch_map(params.v);
-  // The order of packed sequences may still be being written. The other roles wait for this thread.
+  // The previous kernel may still be writing the order of packed sequences. The other roles need no such
+  // wait, because they get their work tiles from this thread.
   ptx::pdl_wait();
   while (true) {
     const WorkTile work = source.take();

@@ -31,8 +31,8 @@ class WorkSource {
   const Schedule& schedule = params.constants.schedule;
   u32 index = blockIdx.x;
 
-  // With 8-bit products or pages, the producer has no registers to spare for an order. In the variants that
-  // can pair, its code would slow short dense calls.
+  // With 8-bit products or pages, the producer has no registers to spare for reading the order. In the
+  // variants whose CTAs can pair up, the extra code would slow short dense calls.
   CK_DEVICE bool is_ordered() const {
     return !Config::CAN_PAIR && !SKIPS_TILES && !INT8 && !PAGED && params.order;
   }

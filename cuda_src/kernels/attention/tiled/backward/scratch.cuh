@@ -4,12 +4,12 @@
 
 namespace ck::attention {
 
-// How far a slot's sums of dQ have come, if the pass clears and rounds them. See
-// hopper/backward/dq_upkeep.cuh.
+// The counters of hopper/backward/dq_sums.cuh. The first two count for a run of one head's slots, and are
+// kept in the run's first slot.
 struct SlotProgress {
-  u32 cleared;        // in a head's first slot of a batch: how many of that head's slots there are clear
-  u32 added;          // in a head's first slot of a sequence: how many work tiles have added to that sequence
-  u32 finished_rows;  // how many of this slot's rows are in dQ already
+  u32 cleared;        // how many slots of this batch have been cleared
+  u32 added;          // how many work tiles of this sequence have finished adding
+  u32 finished_rows;  // how many of this slot's rows have been rounded and stored to dQ
 };
 
 // Each sequence owns whole slots of SLOT_ROWS rows, and is positioned in them so that no tile of its queries
@@ -31,7 +31,8 @@ struct Scratch {
   u32* ds_bounds;
   SlotProgress* progress;  // by the slots' numbers
   u32* next_to_clear;      // a slot's number
-  // prepare.cu clears the sums in this many slots. The pass clears the others, so many with each work tile.
+  // prepare.cu clears the sums in the first `slots_cleared_first` slots. The pass clears the others,
+  // `slots_per_work_tile` of them during each work tile.
   int slots_cleared_first, slots_per_work_tile;
   int lowest_ds_exponent;  // of an estimate that needs no scale
   int flag_count;
@@ -112,8 +113,8 @@ struct Slot {
     first_index = scratch.index(head, scratch_row);
   }
 
-  // That of this CTA. The CTAs go from last to first, so that prepare.cu leaves in L2 what a pass needs
-  // first, and finish.cu starts with what the pass left there.
+  // This CTA's slot. The CTAs take the slots from last to first, so that prepare.cu leaves in L2 what a pass
+  // needs first, and finish.cu starts with what the pass left there.
   static CK_DEVICE Slot of_cta(const Slots& slots) {
     const Divisor& heads = slots.scratch.heads;
     const u32 index = gridDim.x - 1 - blockIdx.x;

@@ -2,18 +2,21 @@
 // them, and round them to dQ once they are complete. That memory traffic then overlaps the GEMMs. prepare.cu
 // clears only the first slots, and finish.cu rounds those that are left at the end.
 //
-// No warp waits for a CTA that has not started, so two such kernels can share a GPU. Slots to clear are drawn
-// from a counter, so one that is not clear yet is either being cleared or free to take. A slot that is not
-// complete in time is left to finish.cu.
+// The unit of both jobs is a slot of the scratch: 128 queries of one head. A slot is complete once every work
+// tile of its sequence and head has added to it.
+//
+// No warp waits for a CTA that has not started, so two such kernels can share a GPU. The slots to clear are
+// drawn from a counter. So if a CTA needs a slot that is not clear yet, either a running warp is clearing it,
+// or the CTA can draw it itself. A slot that is still incomplete when its CTA ends is left to finish.cu.
 #pragma once
 #include "core/flags.cuh"
 #include "kernels/attention/hopper/backward/config.cuh"
 
 namespace ck::attention {
 
-// If not, prepare.cu has cleared all the sums, and finish.cu rounds them all.
-CK_DEVICE bool has_upkeep(const Params& params) {
-  return Config::DQ_UPKEEP && params.pass.scratch.slots_per_work_tile > 0;
+// Whether this launch clears and rounds sums itself. Otherwise prepare.cu and finish.cu do all of that.
+CK_DEVICE bool manages_dq_sums(const Params& params) {
+  return Config::MANAGES_DQ_SUMS && params.pass.scratch.slots_per_work_tile > 0;
 }
 
 // Orders ordinary accesses to global memory before later bulk reductions, which use the async proxy.
@@ -45,17 +48,19 @@ CK_DEVICE void clear_next_slot(const Pass& pass, int lane) {
     ptx::release_add(&scratch.progress[number - scratch.batch_slots.remainder(number)].cleared, 1);
 }
 
-// The warp that clears. It also tells all CTAs when one of this CTA's work tiles has been added.
+// The role of the warp that clears sums. It also counts each work tile that this CTA has finished adding,
+// from which the other CTAs learn that a slot is complete.
 CK_DEVICE void clear_sums(const Params& params, Shared& shared, int lane) {
   const Pass& pass = params.pass;
   const Scratch& scratch = pass.scratch;
   const u32 head_slots = scratch.batch_slots.value;
   WorkQueue::Position at;
-  int previous = -1;  // the number of the first slot of the previous work tile's sequence and first head
+  int previous = -1;  // `first` of the previous work tile
   shared.work_queue.follow<true>([&](const WorkTile& work) {
-    // Unless clearing has fallen behind, this loop only confirms that the work tile's heads are clear.
     const int first = scratch.number(work.head * pass.heads_per_work_tile,
                                      scratch.first_slot(pass.sequences, work.sequence, work.q_coordinate));
+    // The consumers may add only once all slots of the work tile's heads are clear. They usually are already;
+    // if clearing has fallen behind, this warp helps.
 #pragma unroll 1
     for (int head = 0; head < pass.heads_per_work_tile; ++head) {
       const u32 begin = first - scratch.batch_slots.remainder(first) + head * head_slots;
@@ -67,6 +72,7 @@ CK_DEVICE void clear_sums(const Params& params, Shared& shared, int lane) {
     fence_for_bulk_reductions();
     shared.sums_cleared[at.stage()].arrive(lane == 0);
 
+    // This is the work tile's share of the clearing that later work tiles need.
 #pragma unroll 1
     for (int i = 0; i < scratch.slots_per_work_tile; ++i) clear_next_slot(pass, lane);
 
@@ -92,10 +98,11 @@ CK_DEVICE bool is_complete(const Pass& pass, const Slot& slot) {
 }
 
 CK_DEVICE bool is_ending(const Shared& shared) {
-  return __any_sync(ALL_LANES, shared.is_ending.has_completed(0));
+  return __any_sync(ALL_LANES, shared.is_ending.test_wait(0));
 }
 
-// The warp that rounds. It stops as the CTA's last work tile ends, so that it never delays the kernel.
+// The role of the warp that rounds sums. It stops as the CTA's last work tile ends, so that it never delays
+// the kernel.
 CK_DEVICE void finish_sums(const Params& params, Shared& shared) {
   using Element = Config::Element;
   const Pass& pass = params.pass;
@@ -103,7 +110,8 @@ CK_DEVICE void finish_sums(const Params& params, Shared& shared) {
 #pragma unroll 1
   for (u32 number = blockIdx.x; number < scratch.flag_count; number += gridDim.x) {
     const Slot slot = slot_of(pass, number);
-    if (warp_uniform(slot.sequence.kv_len) <= 0) continue;  // no work tile makes sure that it gets cleared
+    // A sequence with no keys has no work tile, so nothing ensures that its slots have been cleared.
+    if (warp_uniform(slot.sequence.kv_len) <= 0) continue;
     while (!is_complete(pass, slot)) {
       if (is_ending(shared)) return;
       __nanosleep(1000);
