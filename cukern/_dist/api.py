@@ -233,9 +233,10 @@ def _listed(x: Any) -> Any:
 def _stacked(x: Any) -> Any:
     """Lists and tuples count as one array if NumPy can make one of them."""
     if isinstance(x, list | tuple):
+        # Not checks.from_python, whose error prints a tree's arrays, and so reads them back from the GPU.
         with suppress(TypeError, ValueError):
-            checks.from_python("x", x)
-            return Stacked(x)
+            if np.asarray(x).dtype != object:
+                return Stacked(x)
     return x
 
 

@@ -4,6 +4,7 @@ import collections
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -89,6 +90,20 @@ def test_lists_and_tuples_keep_the_results_of_the_first_release():
         assert type(dist.all_reduce(Pair(a, a), group)) is list
 
     dist.run_local(rank, 2)
+
+
+@each("op", [dist.all_reduce, dist.reduce, dist.broadcast])
+def test_a_tree_is_not_printed(device, op):
+    """CuPy reads an array back to print it, which would wait for the GPU, and which no graph can record."""
+    x = device.put(np.ones(2, F32))
+
+    def rank(group):
+        return [op(tree, group) for tree in ([{"w": x}] * 2, [x, (checks.Pair(x, x), None)])]
+
+    # CuPy's own class cannot be patched, but a read-back fails its recording.
+    with mock.patch.object(type(x), "__repr__", side_effect=AssertionError) if device.is_emulated else nullcontext():
+        results = ck.tree.leaves(dist.run_local(ck.capture(rank), 2)[0])
+    same(np.stack(list(map(ck.asnumpy, results))), np.full((5, 2), 1 if op is dist.broadcast else 2), F32)
 
 
 def test_gradients_pass_through_a_list_that_is_partly_constant(place):
