@@ -90,16 +90,17 @@ def _marked(x: Any) -> Tree:
         return {key: _marked(item) for key, item in x.items()}
     if not isinstance(x, list | tuple):
         return x
-    if x and not _holds_branches(x):
+    if not _holds_branches(x):
         return Stacked(x)
     items = list(map(_marked, x))
     return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
 
 
 def _holds_branches(x: Any) -> bool:
+    """None and an empty list are branches too, as a layer without parameters is."""
     if isinstance(x, list | tuple):
-        return any(map(_holds_branches, x))
-    return is_any_array(x) or (x is not None and trees.branches(x) is not None)
+        return not x or any(map(_holds_branches, x))
+    return is_any_array(x) or trees.branches(x) is not None
 
 
 def is_any_array(x: Any) -> bool:

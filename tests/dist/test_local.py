@@ -106,6 +106,13 @@ def test_a_tree_is_not_printed(device, op):
     same(np.stack(list(map(ck.asnumpy, results))), np.full((5, 2), 1 if op is dist.broadcast else 2), F32)
 
 
+@each("op", [dist.all_reduce, dist.reduce, dist.broadcast])
+def test_branches_that_hold_no_arrays_keep_their_form(op):
+    bare = {"biases": [None, None], "activations": [(), ()], "nested": ([None], [[]])}
+    result = dist.run_local(lambda group: op({"metrics": (1.5, None), **bare}, group), 2)[0]
+    assert result == {"metrics": (1.5 if op is dist.broadcast else 3, None), **bare}
+
+
 def test_gradients_pass_through_a_list_that_is_partly_constant(place):
     def rank(group):
         def loss(x, unused):
