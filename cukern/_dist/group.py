@@ -16,7 +16,7 @@ off neither waits. Under ck.capture the calls are only noted, and each launch of
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -242,6 +242,10 @@ class _Validating:
             return
         if kind := next((kind for kind in BAD_INPUT if isinstance(error, kind)), None):
             self._group._withdraw(Statement(self._op, {}, Refusal(kind, str(error)), False))
+        elif graphs.recording():  # Nothing has run, so the group breaks only if the other ranks do not fail alike.
+            failed = f"{self._op}, whose recording raised {type(error).__name__}"
+            with suppress(GroupError):  # this rank's own error says more
+                self._group._withdraw(Statement(failed, {}, None, False))
         else:
             self._group._link.fail_for(error, is_raised=True)
 

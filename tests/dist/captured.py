@@ -99,6 +99,15 @@ def a_failed_recording_leaves_the_group_usable(group, put):
     same(dist.all_reduce(x, group), np.full(2, group.size), F32)
 
 
+def a_recording_that_fails_inside_a_call_leaves_the_group_usable(group, put):
+    x = put(np.ones(2, F32))
+    with pytest.raises(ZeroDivisionError):
+        ck.capture(dist.data_parallel(lambda w: 1 / 0, group))(x)
+    with pytest.raises(RuntimeError, match="cannot be uploaded"):
+        ck.capture(lambda x: dist.all_reduce({"x": x, "count": 1}, group))(x)
+    same(ck.capture(dist.all_reduce)(x, group), np.full(2, group.size), F32)
+
+
 def host_arrays_travel_while_recording(group, put):
     def f(x):
         total = dist.all_reduce(x, group)
@@ -134,5 +143,6 @@ CHECKS = [
     a_rank_may_record_alone,
     a_function_that_is_recorded_twice_makes_its_calls_once,
     a_failed_recording_leaves_the_group_usable,
+    a_recording_that_fails_inside_a_call_leaves_the_group_usable,
     host_arrays_travel_while_recording,
 ]

@@ -83,6 +83,17 @@ def test_a_bad_argument_in_one_ranks_recording_does_not_put_the_ranks_out_of_ste
     dist.run_local(rank, 2)
 
 
+def test_a_loss_that_raises_in_one_ranks_recording_breaks_the_group_even_if_it_is_caught(device):
+    def rank(group):
+        step = ck.capture(dist.data_parallel(lambda w: 1 / 0 if group.rank else ck.sum(w), group))
+        with pytest.raises(ZeroDivisionError if group.rank else dist.GroupError) as caught:
+            step(device.put(np.ones(2, F32)))
+        checks.refuses(group)
+        return str(caught.value)
+
+    assert "rank 1 has data_parallel, whose recording raised ZeroDivisionError" in dist.run_local(rank, 2)[0]
+
+
 def test_a_host_call_in_a_recording_does_not_meet_a_plain_one(device):
     def rank(group):
         call = ck.capture(lambda x: ck.add(x, float(dist.all_reduce(1.0, group))))
