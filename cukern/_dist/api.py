@@ -234,7 +234,7 @@ def _stacked(x: Any) -> Any:
     """Lists and tuples count as one array if NumPy can make one of them."""
     if isinstance(x, list | tuple):
         # Not checks.from_python, whose error prints a tree's arrays, and so reads them back from the GPU.
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, RuntimeError):  # the last is torch's, for tensors that require grad
             if np.asarray(x).dtype != object:
                 return Stacked(x)
     return x

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-BAD_INPUT = (ValueError, TypeError, IndexError)
+import numpy as np
+
+BAD_INPUT = (np.exceptions.AxisError, ValueError, TypeError, IndexError)  # other ranks get the first that fits
 
 
 class GroupError(RuntimeError):

@@ -44,7 +44,7 @@ class TreeArgument:
 
     def outline(self) -> bytes | None:
         """The tree without its arrays, for ranks that have none. None if its classes cannot be pickled."""
-        with suppress(pickle.PicklingError, AttributeError, TypeError):
+        with suppress(Exception):  # a class may refuse with any error
             return pickle.dumps(self.rebuilt([Slot(i, x.shape, x.dtype) for i, x in enumerate(self.arrays)]))
         return None
 

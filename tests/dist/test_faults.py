@@ -37,6 +37,31 @@ def test_the_others_learn_which_rank_had_the_bad_argument():
     assert other == f"rank 1 gave all_gather a bad argument: {own}"
 
 
+def test_a_bad_axis_is_an_axis_error_on_every_rank():
+    def rank(group):
+        with pytest.raises(np.exceptions.AxisError, match="axis is 3"):
+            dist.scatter(None if group.rank else np.ones(2), group, axis=3)
+
+    dist.run_local(rank, 2)
+
+
+def test_a_list_of_tensors_that_require_grad_is_a_bad_argument():
+    class Parameter:
+        """As torch's."""
+
+        requires_grad, __dlpack__, __dlpack_device__ = True, None, None
+
+        def __array__(self, *_, **__):
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad")
+
+    def rank(group):
+        with pytest.raises(ValueError, match=r"x\[0\] requires grad"):
+            dist.broadcast(None if group.rank else [Parameter(), Parameter()], group)
+        return dist.all_reduce(1, group)
+
+    assert dist.run_local(rank, 2) == [2, 2]
+
+
 def test_different_operations_break_the_group():
     message = "disagree on the operation: rank 0 has all_reduce, and rank 2 has all_gather"
     dist.run_local(lambda group: fails(group, message, dist.all_gather if group.rank == 2 else dist.all_reduce), 3)

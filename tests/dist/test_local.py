@@ -77,6 +77,18 @@ def test_a_tree_that_cannot_be_pickled_needs_one_like_it_on_every_rank():
     assert dist.run_local(rank, 2) == [[1, 1]] * 2
 
 
+@each("error", [ValueError, RuntimeError])
+def test_any_error_of_pickling_is_harmless_if_all_ranks_pass_a_tree(error):
+    """ctypes' pointers raise the first, and multiprocessing's locks the second."""
+
+    class Key:
+        def __reduce__(self):
+            raise error
+
+    key = Key()
+    assert dist.run_local(lambda group: dist.broadcast({key: group.rank + 1}, group), 2) == [{key: 1}] * 2
+
+
 def test_lists_and_tuples_keep_the_results_of_the_first_release():
     def rank(group):
         same(dist.broadcast([np.ones(2), np.zeros(2)], group), [[1.0, 1.0], [0.0, 0.0]], np.float64)
