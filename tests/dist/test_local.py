@@ -4,6 +4,7 @@ import collections
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -76,6 +77,18 @@ def test_a_tree_that_cannot_be_pickled_needs_one_like_it_on_every_rank():
     assert dist.run_local(rank, 2) == [[1, 1]] * 2
 
 
+@each("error", [ValueError, RuntimeError])
+def test_any_error_of_pickling_is_harmless_if_all_ranks_pass_a_tree(error):
+    """ctypes' pointers raise the first, and multiprocessing's locks the second."""
+
+    class Key:
+        def __reduce__(self):
+            raise error
+
+    key = Key()
+    assert dist.run_local(lambda group: dist.broadcast({key: group.rank + 1}, group), 2) == [{key: 1}] * 2
+
+
 def test_lists_and_tuples_keep_the_results_of_the_first_release():
     def rank(group):
         same(dist.broadcast([np.ones(2), np.zeros(2)], group), [[1.0, 1.0], [0.0, 0.0]], np.float64)
@@ -89,6 +102,27 @@ def test_lists_and_tuples_keep_the_results_of_the_first_release():
         assert type(dist.all_reduce(Pair(a, a), group)) is list
 
     dist.run_local(rank, 2)
+
+
+@each("op", [dist.all_reduce, dist.reduce, dist.broadcast])
+def test_a_tree_is_not_printed(device, op):
+    """CuPy reads an array back to print it, which would wait for the GPU, and which no graph can record."""
+    x = device.put(np.ones(2, F32))
+
+    def rank(group):
+        return [op(tree, group) for tree in ([{"w": x}] * 2, [x, (checks.Pair(x, x), None)])]
+
+    # CuPy's own class cannot be patched, but a read-back fails its recording.
+    with mock.patch.object(type(x), "__repr__", side_effect=AssertionError) if device.is_emulated else nullcontext():
+        results = ck.tree.leaves(dist.run_local(ck.capture(rank), 2)[0])
+    same(np.stack(list(map(ck.asnumpy, results))), np.full((5, 2), 1 if op is dist.broadcast else 2), F32)
+
+
+@each("op", [dist.all_reduce, dist.reduce, dist.broadcast])
+def test_branches_that_hold_no_arrays_keep_their_form(op):
+    bare = {"biases": [None, None], "activations": [(), ()], "nested": ([None], [[]])}
+    result = dist.run_local(lambda group: op({"metrics": (1.5, None), **bare}, group), 2)[0]
+    assert result == {"metrics": (1.5 if op is dist.broadcast else 3, None), **bare}
 
 
 def test_gradients_pass_through_a_list_that_is_partly_constant(place):
