@@ -32,7 +32,7 @@ def choose(name: Any, call: Call, prompt_lengths: Sequence[int]) -> str:
     if name not in ("auto", *ENGINES):
         raise ValueError(f"engine must be one of {['auto', *ENGINES]}, got {name!r}")
     if name == "megakernel" and (reason := megakernel.unsupported_reason(call)):
-        raise ValueError(f'the engine "megakernel" cannot run this model: {reason}')
+        raise ValueError(f'the engine "megakernel" cannot run this call: {reason}')
     if name != "auto":
         return str(name)
     return "megakernel" if megakernel.is_fastest(call, prompt_lengths) else "ops"

@@ -38,7 +38,7 @@ def unsupported_reason(call: Call) -> str | None:
     model, limits = call.model, call.limits
     config, layout = model.config, model._layout
     if layout is None:
-        return "it takes neither experts nor any activation but SwiGLU and GELU"
+        return "it takes no experts, and only each family's usual activation: GELU in GPT-2, and SiLU in the others"
     if model.dtype == FLOAT64:
         return "it takes float32, bfloat16 and float16, and the model is float64"
     cuts = {"top_k": 0 < limits.top_k < config.vocab, "top_p": limits.top_p < 1, "min_p": limits.min_p > 0}

@@ -2,6 +2,7 @@
 
 import abc
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -16,6 +17,11 @@ from cukern._optim.per_leaf import PerLeaf
 from cukern._optim.slots import Slot
 
 _live: "weakref.WeakValueDictionary[int, Optimizer]" = weakref.WeakValueDictionary()
+# The constructors' settings other than lr, and the name that other libraries have for lr.
+_READ_ONCE = {
+    *("betas", "eps", "weight_decay", "lr_scale", "momentum", "nesterov", "dampening"),
+    *("ns_coefficients", "ns_steps", "adjust_lr_fn", "learning_rate"),
+}
 
 
 class Optimizer(abc.ABC):
@@ -75,6 +81,15 @@ class Optimizer(abc.ABC):
         slots = tuple(self._slots), tuple(self._slots.values())
         self._fixed = Fixed((self._update, self._device, *slots, self._leaf_settings, self._form()))
         _live[id(self)] = self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _READ_ONCE:  # Only a warning, since a program may keep attributes of its own here.
+            warnings.warn(
+                f"assigning {name} does not change {type(self).__name__}'s steps: only lr can be assigned, and the "
+                "other settings are passed to the constructor",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no graph or plan, and a weak reference cannot be pickled."""

@@ -1,5 +1,6 @@
 """What all four optimizers have: settings for each leaf, saved states, copies, plans and ck.capture."""
 
+import inspect
 import pickle
 
 import numpy as np
@@ -28,6 +29,18 @@ def make(name, params, lr=0.125, **options):
 def outcome(params, optimizer):
     state = optimizer.state_dict()
     return bits(leaves([params, state.pop("state")])), state
+
+
+@each("name", OPTIONS)
+def test_assigning_a_setting_that_has_no_effect_warns(name, recwarn):
+    optimizer = make(name, [np.ones((2, 2))])
+    optimizer.lr, optimizer.note = 0.5, "a program's own"
+    assert not recwarn
+    for setting in {*inspect.signature(type(optimizer)).parameters, "learning_rate"} - {"params", "lr"}:
+        with pytest.warns(UserWarning, match=f"assigning {setting} does not change {name}'s steps") as caught:
+            setattr(optimizer, setting, 0.25)
+        assert caught[0].filename == __file__
+    assert optimizer.lr == 0.5
 
 
 @each("name", OPTIONS)

@@ -40,8 +40,9 @@ def run() -> int:
     relative = np.linalg.norm(out[0] - exact) / np.linalg.norm(exact)
     passed = relative <= _ALLOWED_RELATIVE_ERROR
     print(
-        f"Error against float64 NumPy: {relative:.1e} relative, {np.abs(out[0] - exact).max():.1e} at most "
-        f"({'within' if passed else 'BEYOND'} bfloat16's rounding, {_ALLOWED_RELATIVE_ERROR:.1e})"
+        f"Relative error against float64 NumPy: {relative:.1e} "
+        f"({'within' if passed else 'BEYOND'} bfloat16's rounding, {_ALLOWED_RELATIVE_ERROR:.1e})\n"
+        f"Largest absolute error: {np.abs(out[0] - exact).max():.1e}"
     )
     if passed and device is not None:
         _show_speed(device, q.dtype)
