@@ -21,6 +21,7 @@ from functools import cache
 from typing import NamedTuple
 
 from cukern._cuda import sources
+from cukern._cuda.layout import round_up
 
 
 class Number(NamedTuple):
@@ -214,12 +215,12 @@ def _record(at: _Definition, arguments: list[_Definition]) -> Record:
                 raise _unreadable(_Definition(statement, at.file, scope))  # it declares a field as well
         elif not statement.startswith("static"):
             for name, kind in _fields(_Definition(statement, at.file, scope)):
-                size += -size % kind.alignment
+                size = round_up(size, kind.alignment)
                 fields[name] = Field(size, kind)
                 size, alignment = size + kind.size, max(alignment, kind.alignment)
     if not fields:
         raise _unreadable(at, "it has no fields")
-    return Record(head["name"], size + -size % alignment, alignment, fields)
+    return Record(head["name"], round_up(size, alignment), alignment, fields)
 
 
 def _fields(at: _Definition) -> Iterator[tuple[str, Type]]:

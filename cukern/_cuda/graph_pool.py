@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cukern._cuda import runtime
+from cukern._cuda.layout import power_of_two, round_up
 
 _ALIGNMENT = 512  # as in CuPy's pool
 
@@ -37,7 +38,7 @@ class Pool:
 
     def allocate(self, size: int, new_segment: Callable[[int], Any]) -> Any:
         self._reclaim()
-        rounded = size + -size % _ALIGNMENT
+        rounded = round_up(size, _ALIGNMENT)
         fitting = [block for block in self._free if block.size >= rounded] or [self._grow(rounded, new_segment)]
         segment, address, room = block = min(fitting, key=lambda block: block.size)
         n = bisect.bisect_left(self._free, block)
@@ -55,7 +56,7 @@ class Pool:
     def _grow(self, size: int, new_segment: Callable[[int], Any]) -> _Block:
         # Graphs hold addresses, so a segment can never be exchanged for a larger one. Once shapes are seen to vary,
         # the pool grows geometrically, which leaves room for the larger blocks of later shapes.
-        roomy = 1 << (max(size, sum(each for _, each in self.segments) // 8) - 1).bit_length()
+        roomy = power_of_two(max(size, sum(each for _, each in self.segments) // 8))
         try:
             memory, size = (new_segment(roomy), roomy) if self.is_reused else (new_segment(size), size)
         except MemoryError:

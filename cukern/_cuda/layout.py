@@ -70,9 +70,18 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def power_of_two(at_least: int, limit: int) -> int:
-    """The first power of two from `at_least` on, but at most `limit`."""
-    return min(1 << max(at_least - 1, 0).bit_length(), limit)
+def round_up(n: int, multiple: int) -> int:
+    return n + -n % multiple
+
+
+def power_of_two(n: int, limit: int = 2**63) -> int:
+    """The smallest power of two that is at least `n`, capped at `limit`."""
+    return min(1 << max(n - 1, 0).bit_length(), limit)
+
+
+def power_of_two_within(n: int) -> int:
+    """The largest power of two that is at most `n`, or 1 if there is none."""
+    return 1 << max(n, 1).bit_length() - 1
 
 
 def block_threads(lanes: int, for_small_teams: int) -> int:

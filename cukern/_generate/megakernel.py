@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cukern._base import FLOAT32, FLOAT64, INT64, UINT64
-from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, ceil_div, power_of_two, runtime
+from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, power_of_two, round_up, runtime
 from cukern._dispatch import Array, checks, placement
 from cukern._generate import kv_cache, megakernel_weights
 from cukern._generate.layout import Layer, Module
@@ -88,7 +88,7 @@ class MegakernelEngine:
         assert model._layout is not None
         self._config, self._device, self._layout = model.config, model._device, model._layout
         self._weights, self._has_stale_copies = megakernel_weights.Weights(call.params, self._layout), True
-        capacity = ceil_div(max(lengths), _UNSPLIT_KEYS) * _UNSPLIT_KEYS
+        capacity = round_up(max(lengths), _UNSPLIT_KEYS)
         self._x = self._empty(FLOAT32, rows, self._config.hidden)
         self._tokens, self._stop = self._empty(_INT32, rows, _TOKENS_PER_LAUNCH), self._empty(_INT32, 1)
         self.seen, self._is_end = self._empty(_UINT8, rows, self._config.vocab), self._empty(_INT8, self._config.vocab)
@@ -132,8 +132,7 @@ class MegakernelEngine:
         memory.fill(self._stop, 0)
 
         # A batch is filled up to a power of two with repeats of its last row, which write the same values as that.
-        last_row = len(batch.tokens) - 1
-        size, rows = 1 << last_row.bit_length(), np.minimum(np.arange(self.max_sequences), last_row)
+        size, rows = power_of_two(len(batch.tokens)), np.minimum(np.arange(self.max_sequences), len(batch.tokens) - 1)
         batch = Batch(*(each[rows] for each in batch))
         with checks.checks(False):
             fed, x = placement.move(np.stack([batch.tokens, batch.positions]), self._device), self._x

@@ -64,7 +64,7 @@ class OpsEngine:
         device, (size, entries) = self._device, batch.page_table.shape
         if device is not None:
             size = padded_size(max(size, min(call.sequences, _FEW_ROWS)))
-            entries = power_of_two(max(entries, _LEAST_ENTRIES), 2**31)
+            entries = power_of_two(max(entries, _LEAST_ENTRIES))
         state = self._padded(batch, size, entries)
         if (size, entries) not in self._states:
             self._states[size, entries] = placement.empty(state.shape, INT64, device)

@@ -46,7 +46,7 @@ class Prefill:
         """Feeds one chunk. On a GPU a short one is padded, and replayed as a graph."""
         count, feed = tokens.shape[1], self._feed
         if self._device is not None and count <= _GRAPH_TOKENS:
-            more_rows, more_entries = (power_of_two(size, 2**31) - size for size in page_table.shape)
+            more_rows, more_entries = (power_of_two(size) - size for size in page_table.shape)
             tokens = np.hstack([tokens, np.tile(list(_PADDING.values()), (padded_size(count) - count, 1)).T])
             ends = np.pad(ends, [(0, 0), (0, more_rows)], mode="edge")  # which adds empty sequences
             page_table, feed = np.pad(page_table, [(0, more_rows), (0, more_entries)]), self._graphs

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cukern._base import DType, dtypes, untraced
-from cukern._cuda import CHUNK_BYTES, ceil_div
+from cukern._cuda import CHUNK_BYTES, round_up
 from cukern._dispatch import Array, Primitive, checks, placement, planned, planned_with_late_floats
 from cukern._ops.elementwise import engine
 
@@ -149,7 +149,7 @@ def padded_copy(x: Array, shape: tuple[int, ...]) -> Array:
 def zero_padded_copy(x: Array, multiple: int, dtype: DType | None = None) -> Array:
     """A copy whose last axis is extended with zeros to a multiple of `multiple`."""
     size = x.shape[-1]
-    shape = *x.shape[:-1], ceil_div(size, multiple) * multiple
+    shape = *x.shape[:-1], round_up(size, multiple)
     padded = placement.empty(shape, x.dtype if dtype is None else dtype, placement.location(x))
     if size % multiple:
         engine.write(padded[..., size:], 0)
@@ -159,4 +159,4 @@ def zero_padded_copy(x: Array, multiple: int, dtype: DType | None = None) -> Arr
 
 def padded_empty(shape: tuple[int, ...], dtype: DType, device: int | None) -> Array:
     unit = CHUNK_BYTES // dtype.itemsize
-    return placement.empty((*shape[:-1], ceil_div(shape[-1], unit) * unit), dtype, device)[..., : shape[-1]]
+    return placement.empty((*shape[:-1], round_up(shape[-1], unit)), dtype, device)[..., : shape[-1]]

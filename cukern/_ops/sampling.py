@@ -9,7 +9,7 @@ import numpy as np
 
 from cukern._base import FLOAT32, FLOAT64, INT64, UINT64, untraced
 from cukern._cuda import Grid, Kernel, ceil_div, runtime
-from cukern._cuda.layout import power_of_two
+from cukern._cuda.layout import power_of_two, power_of_two_within
 from cukern._dispatch import Array, Primitive, checks, placement, planned_with_late_numbers
 from cukern._expr.functions import split_mix
 from cukern._ops import memory, views
@@ -243,7 +243,7 @@ def _grid(variant: Any, rows: int, width: int) -> Grid:
     if runs > threads:
         largest = KERNEL.largest_cluster(variant, gpu, threads=threads, shared_bytes=_SHARED_BYTES)
         most = min(largest, runs // threads, _CTAS_PER_SM * gpu.multiprocessors // rows)
-        cluster = 1 << max(most.bit_length() - 1, 0)
+        cluster = power_of_two_within(most)
     return Grid(rows * cluster, threads, cluster, pdl=True)
 
 

@@ -1,11 +1,12 @@
 """ATTENTION_PARTIAL and ATTENTION_REDUCE: how a call becomes instructions, and what those do in NumPy."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cukern._base import FLOAT32
-from cukern._cuda import ceil_div
+from cukern._cuda import ceil_div, round_up
 from cukern._dispatch import Array, placement
 from cukern._ops.attention import reference
 from cukern._ops.attention.decode import schedule
@@ -64,7 +65,7 @@ def attend(
     rows = _tile_rows(inputs.flags)
     tiles = sequences, k.shape[2], ceil_div(q_len * heads // k.shape[2], rows), max(ceil_div(size, _COLUMNS), 1)
     if splits is None:
-        splits = min((builder.sms if sm is None else 1) // int(np.prod(tiles)), len(inputs.keys) // _LEAST_SPLIT_KEYS)
+        splits = min((builder.sms if sm is None else 1) // math.prod(tiles), len(inputs.keys) // _LEAST_SPLIT_KEYS)
     splits = max(min(splits, len(inputs.keys)), 1)
 
     partials = results
@@ -174,7 +175,7 @@ def _interpret_partial(host: HostMemory, flags: Any, body: Any, iteration: isa.I
         page, stored = iteration.page(body.sequence), iteration.position(body.sequence) + 1
     kv_len, group = min(stored, body.kv_len), body.group.value
     stop = min(body.stop_key, kv_len)
-    share = ceil_div(ceil_div(max(stop - body.first_key, 1), CONSTANTS.SPLIT_KEYS), body.splits) * CONSTANTS.SPLIT_KEYS
+    share = round_up(ceil_div(max(stop - body.first_key, 1), body.splits), CONSTANTS.SPLIT_KEYS)
     begin = body.first_key + body.split * share
     end = min(begin + share, stop)
     stop_row = min(body.first_row + _tile_rows(flags), body.q_len * group)

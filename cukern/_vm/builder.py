@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import DType
-from cukern._cuda import ceil_div
+from cukern._cuda import round_up
 from cukern._dispatch import Array, placement
 from cukern._vm import isa
 from cukern._vm.hazards import Access, Hazards
@@ -76,7 +76,7 @@ class Builder:
         """Scratch is cut from slabs that double in size, so that the scratch of many calls takes few tensor ids."""
         if not (size := math.prod(shape) * dtype.itemsize):
             return placement.empty(shape, dtype, self.device)
-        room = ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        room = round_up(size, _SCRATCH_ALIGNMENT)
         if self._slab_used + room > len(self._slab):
             length = max(room, min(2 * len(self._slab), _MOST_SLAB_BYTES))
             self._slab, self._slab_used = placement.empty((length,), np.dtype(np.uint8), self.device), 0

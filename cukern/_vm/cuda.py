@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cukern._base import HALF_NAMES, UINT64
-from cukern._cuda import HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, ceil_div, graphs, peers, runtime, steps
+from cukern._cuda import HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, graphs, peers, round_up, runtime, steps
 from cukern._cuda.libraries import CudaUnavailableError
 from cukern._dispatch import Array, placement, planned
 from cukern._ops.attention.decode import cuda as decode
@@ -20,6 +20,7 @@ from cukern._vm.operands import MAX_TENSORS
 _THREADS = 32 * CONSTANTS.WARPS + 128
 _PAGE_BYTES: int = CONSTANTS.PAGE_ROWS * CONSTANTS.PAGE_PITCH
 _LEAST_PAGES = 2
+_ALIGNMENT = 128  # of the scratch and the pages in shared memory
 _TENSOR = isa.STRUCTS["Tensor"]
 
 
@@ -63,7 +64,7 @@ def unsupported_reason(gpu: Gpu, scratch_bytes: int = 0) -> str | None:
     if gpu.capability < (9, 0):
         return f"the VM needs bulk copies, from sm_90 (Hopper) on; {gpu.name} is {gpu.arch}"
     room = gpu.shared_bytes - _scratch_offset(MAX_TENSORS) - _LEAST_PAGES * _PAGE_BYTES
-    if _aligned(scratch_bytes) > room:
+    if round_up(scratch_bytes, _ALIGNMENT) > room:
         return f"its vectors need {scratch_bytes} bytes of shared memory, and {gpu.name} has room for {room}"
     return None
 
@@ -79,7 +80,7 @@ def check_fits(gpu: Gpu, sms: int) -> None:
 
 
 def _scratch_offset(tensors: int) -> int:
-    return _aligned(CONSTANTS.CONTROL_BYTES + tensors * _TENSOR.itemsize)
+    return round_up(CONSTANTS.CONTROL_BYTES + tensors * _TENSOR.itemsize, _ALIGNMENT)
 
 
 def _shared_memory(needs: Needs, tensors: int, gpu: Gpu) -> SharedMemory:
@@ -88,13 +89,9 @@ def _shared_memory(needs: Needs, tensors: int, gpu: Gpu) -> SharedMemory:
     room = gpu.shared_bytes - offset - needs.streams_weights * _LEAST_PAGES * _PAGE_BYTES
     warp = decode.Variant("", needs.head_size, 16, 1)
     attention = max(size for warps in range(needs.attention_warps + 1) if (size := warp.shared_bytes(warps)) <= room)
-    scratch = _aligned(max(attention, needs.scratch_bytes))
+    scratch = round_up(max(attention, needs.scratch_bytes), _ALIGNMENT)
     pages = min((gpu.shared_bytes - offset - scratch) // _PAGE_BYTES, CONSTANTS.MAX_PAGES)
     return SharedMemory(offset, scratch, pages * needs.streams_weights)
-
-
-def _aligned(size: int) -> int:
-    return ceil_div(size, 128) * 128
 
 
 def _planned_launch(executable: Executable, gpu: Gpu) -> Callable[..., None]:

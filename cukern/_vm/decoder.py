@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._cuda import ceil_div
+from cukern._cuda import ceil_div, round_up
 from cukern._dispatch import Array
 from cukern._vm import isa
 from cukern._vm.builder import Builder
@@ -128,7 +128,7 @@ def _encode(
     builder: Builder, opcode: Any, pairs: _Pairs, pieces: _Pieces, given: Input, pace: Pace, flags: int = 0, **body: Any
 ) -> Array:
     (batch, columns), storage = given.x.shape, pairs.even.storage
-    scales = ceil_div(int(pieces.counts.max()), _TILE_ROWS) * _TILE_ROWS * _scale_bytes(storage, columns)
+    scales = round_up(int(pieces.counts.max()), _TILE_ROWS) * _scale_bytes(storage, columns)
     scratch = max(builder.needs.scratch_bytes, CONSTANTS.PANEL_OFFSET + _panel_bytes(given, pace) + scales)
     builder.needs = builder.needs._replace(
         element=given.element.name,

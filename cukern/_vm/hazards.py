@@ -1,11 +1,13 @@
 """An index of the memory that a program's steps access, which finds the steps that a new access conflicts with."""
 
+import math
 from bisect import bisect_left, insort
 from collections import defaultdict
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from cukern._cuda import round_up
 from cukern._dispatch import placement
 from cukern._vm.isa import Operation
 from cukern._vm.operands import View
@@ -60,8 +62,8 @@ class Access(NamedTuple):
 
     def covers(self, other: "Access") -> bool:
         """Whether this access touches all that `other` does. It must be a write, whose elements are all distinct."""
-        is_dense = self.high - self.low == np.prod(self.shape) * self.itemsize
-        return self[1:] == other[1:] or bool(is_dense and self.low <= other.low and other.high <= self.high)
+        is_dense = self.high - self.low == math.prod(self.shape) * self.itemsize
+        return self[1:] == other[1:] or (is_dense and self.low <= other.low and other.high <= self.high)
 
     def width(self, pitch: int) -> int:
         """If memory is cut into rows of `pitch` bytes, the access lies in this many columns from low % pitch on."""
@@ -101,7 +103,7 @@ class Hazards:
         """`follows` has a bit for each step that this one follows. It replaces those that made the same access."""
         pitch = min((1, *filter(None, access.strides)), key=lambda pitch: min(access.width(pitch) / pitch, 1))
         first = access.low % pitch
-        rows = access.low - first, access.high + -access.high % pitch, pitch
+        rows = access.low - first, round_up(access.high, pitch), pitch
         by_columns = self._by_kind[access.kind].setdefault(rows, _Intervals())
         steps = by_columns.setdefault((first, first + access.width(pitch), access), [])
         while steps and follows >> steps[-1] & 1:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cukern._cuda import ceil_div
 from cukern._vm.isa import Opcode
 
 _COLOURS = (
@@ -71,7 +72,7 @@ class Timeline:
             parts.append(f'<path d="{bars}" stroke="{colours[opcode]}" stroke-width="{0.85 * row:.2f}"/>')
             parts.append(f'<rect x="{x}" y="{y - 10:.1f}" width="10" height="10" fill="{colours[opcode]}"/>')
             parts.append(_text(x + 14, y, opcode))
-        height = bottom + ((len(opcodes) + 3) // 4 + 2) * _LINE
+        height = bottom + (ceil_div(len(opcodes), 4) + 2) * _LINE
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height:.0f}" font-family="sans-serif" '
             f'font-size="12"><rect width="100%" height="100%" fill="#fff"/>{"".join(parts)}</svg>'

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT64, HALF_NAMES, call_log, compute_dtype, performance
-from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, layout_of, runtime
+from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, layout_of, round_up, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.experts import thin
@@ -107,7 +107,7 @@ def _portable(shape: tuple[int, ...], a: Array, b: Array, offsets: Array, splits
         b_is_mn_major = is_along_k or is_by_columns(b)
         a, b = _in_chunks(a, is_along_k), _in_chunks(b, b_is_mn_major)
         variant = _Variant(a.dtype.name, *("MN" if each else "K" for each in (is_along_k, b_is_mn_major)))
-        kernel, block, threads, padded = MMA, _MMA_BLOCK, 64 * a.itemsize, _whole_chunks(n, a.itemsize)
+        kernel, block, threads, padded = MMA, _MMA_BLOCK, 64 * a.itemsize, round_up(n, CHUNK_BYTES // a.itemsize)
     result = runtime.empty((*shape[:-1], padded), compute_dtype(a.dtype) if splits > 1 else a.dtype)
     slots = groups * splits * ceil_div(m, block) if is_along_k else m // block + groups
     group_stride, row_stride, _ = (0, *result.strides)[-3:]
@@ -134,10 +134,6 @@ def _warn_of_float64(multiply_adds: int) -> None:
 def _operand(x: Array) -> dict[str, Any]:
     group, mn, k = layout_of(x).strides_in((1, 1, 1))
     return {"data": x, "group_stride": group, "mn_stride": mn, "k_stride": k}
-
-
-def _whole_chunks(count: int, item_size: int) -> int:
-    return ceil_div(count * item_size, CHUNK_BYTES) * CHUNK_BYTES // item_size
 
 
 def _in_chunks(x: Array, is_mn_major: bool) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import FLOAT32, FLOAT_NAMES, call_log
-from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, runtime
+from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, round_up, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory, views
 from cukern._ops.index.cuda import sorted_by_index
@@ -45,8 +45,7 @@ def route(experts: Array, groups: int) -> Routing:
 def dispatch(x: Array, routing: Routing) -> Array:
     """Each token's row, once for each of its experts, in their order."""
     x = x if x.strides[1] == x.itemsize else memory.copy(x)
-    chunks = ceil_div(x.shape[1] * x.itemsize, CHUNK_BYTES)
-    padded = runtime.empty((len(routing.pair_of_row), chunks * CHUNK_BYTES // x.itemsize), x.dtype)
+    padded = runtime.empty((len(routing.pair_of_row), round_up(x.shape[1], CHUNK_BYTES // x.itemsize)), x.dtype)
     _permute(x, padded, routing, None, combines=False)
     return padded[:, : x.shape[1]]
 

@@ -82,7 +82,7 @@ def _microseconds(
     l2_lines = (a_lines / each.ctas_along("n") + b_lines * (_SHARED_B if shares_b else 1)) * each.cluster
     elements, lines = each.block_m * each.block_n, a_lines + b_lines
     k_tile = _soft_max(_ELEMENT * elements, _LINE * lines, _L2_LINE * l2_lines * min(clusters, resident), _ITERATION)
-    main_loops = math.ceil(clusters / resident) * (each.k_tiles * k_tile + _WORK_TILE)
+    main_loops = ceil_div(clusters, resident) * (each.k_tiles * k_tile + _WORK_TILE)
     total = _soft_max(main_loops, 2 * batches * (m + n) * k / (_BYTES * multiprocessors)) + _FIRST_LINE * lines
     if each.axis == "k":
         return total + _CLUSTER_SUM + _SENT_ELEMENT * elements * (1 - 1 / each.cluster)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cukern._base import FLOAT32, HALF_NAMES, DType, float_name
 from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, TensorMap, ceil_div, hopper_only, runtime
+from cukern._cuda.layout import round_up
 from cukern._dispatch import Array, planned
 from cukern._ops import memory
 from cukern._ops.gemm import few_waves, long_k, operands, tiling
@@ -136,7 +137,7 @@ def write_result(multiply: Callable[..., None], chosen: Tiling, bias: Array | No
         multiply(output="partials", array=result.reshape(-1, m, n))
     else:
         bias = None if bias is None else memory.contiguous(bias)
-        partials = runtime.empty((chosen.partials, math.prod(batch), m, ceil_div(n, 8) * 8), FLOAT32)
+        partials = runtime.empty((chosen.partials, math.prod(batch), m, round_up(n, 8)), FLOAT32)
         multiply(output="partials", array=partials)
         sum_splits(chosen, partials, bias, result)
 
@@ -218,7 +219,7 @@ def _launch_dense(
     schedule = tiling.schedule(chosen, shares, outer=left.shape[0], inner=left.shape[2])
     *_, m, n = shares[0]  # Only the bias and the outputs that have one share read M and N.
     is_plain, sharing_a, sharing_b = epilogue == "AddBias" and len(shares) == 1, *map(chosen.ctas_along, "nm")
-    last_m, last_n = (max(ceil_div(size, 8) * 8 - tile, 0) for size, tile in ((m, chosen.block_m), (n, chosen.block_n)))
+    last_m, last_n = (max(round_up(size, 8) - tile, 0) for size, tile in ((m, chosen.block_m), (n, chosen.block_n)))
     launch(
         dense_variant(left.array.dtype.name, chosen.block_m, chosen.block_n, epilogue, chosen.axis),
         schedule["work_tiles"],

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from cukern._base import FLOAT32, HALF_NAMES, DType, call_log, float_name
-from cukern._cuda import CHUNK_BYTES, Gpu, ceil_div, runtime
+from cukern._cuda import CHUNK_BYTES, Gpu, ceil_div, round_up, runtime
 from cukern._dispatch import Array
 from cukern._ops.elementwise import engine
 from cukern._ops.gemm import hopper, operands, tiling
@@ -93,6 +93,6 @@ def _operand_scales(x: Quantized, *, by_lines: bool) -> dict[str, Any]:
 def _repeated(scales: Array, times_down: int, times_across: int) -> Array:
     """A copy with each scale repeated, whose columns are contiguous and start on 16 bytes."""
     (down, across), unit = scales.shape, CHUNK_BYTES // scales.itemsize
-    room = runtime.empty((across, times_across, ceil_div(down, unit) * unit, times_down), FLOAT32)
+    room = runtime.empty((across, times_across, round_up(down, unit), times_down), FLOAT32)
     engine.write(room[:, :, :down], scales.T[:, None, :, None])
     return room.reshape(across * times_across, -1).T

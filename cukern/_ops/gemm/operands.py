@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from cukern._base import call_log
-from cukern._cuda import CHUNK_BYTES, TensorMap, ceil_div, layout, layout_of
+from cukern._cuda import CHUNK_BYTES, TensorMap, ceil_div, layout, layout_of, round_up
 from cukern._cuda.tensor_map import has_addressable_strides
 from cukern._dispatch import Array, Shape
 from cukern._ops import memory
@@ -23,8 +23,8 @@ class Operand(NamedTuple):
     def loaded(self, tile_size: int, cluster: int = 1) -> int:
         """How much of BLOCK_M or BLOCK_N to load. TMA is slow to zero-fill, so a short operand gets a short box."""
         if self.is_mn_major:
-            return ceil_div(tile_size, BLOCK_K) * BLOCK_K  # in whole slabs
-        return tile_size if cluster > 1 else min(ceil_div(self.shape[1], 8) * 8, tile_size)
+            return round_up(tile_size, BLOCK_K)  # in whole slabs
+        return tile_size if cluster > 1 else min(round_up(self.shape[1], 8), tile_size)
 
     def tensor_map(self, tile_size: int, cluster: int = 1) -> TensorMap:
         """Each CTA of a cluster loads an equal part of a tile's lines."""

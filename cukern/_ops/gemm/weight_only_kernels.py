@@ -5,7 +5,8 @@ from collections import namedtuple
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT32, DType
-from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, ceil_div, hopper_only, runtime
+from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, ceil_div, hopper_only, round_up, runtime
+from cukern._cuda.layout import power_of_two_within
 from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.gemm import hopper, long_k, operands, tiling
@@ -134,13 +135,13 @@ def group_k(weight: Quantized, longest: int) -> int:
 def multiply_thin(gpu: Gpu, x: Array, weight: Quantized, bias: Array | None) -> Array:
     (n, k), choices = weight.shape, _choices(x, weight, _THIN_SLICE_K)
     scale_bytes = 4 * _THIN_TILE_N * (_THIN_SLICE_K // choices[-1]) * (1 + (weight.zeros is not None))
-    stage_bytes = _THIN_TILE_N * _THIN_SLICE_K // FORMATS[weight.format].per_byte + ceil_div(scale_bytes, 128) * 128
+    stage_bytes = _THIN_TILE_N * _THIN_SLICE_K // FORMATS[weight.format].per_byte + round_up(scale_bytes, 128)
     # The tiles are shared out evenly, over as few waves of CTAs as the shared memory allows.
     slices, all_tiles = ceil_div(k, _THIN_SLICE_K), ceil_div(n, _THIN_TILE_N)
     ctas = gpu.multiprocessors * max(_THIN_MAX_WARPS // slices, 1)
     tiles = ceil_div(all_tiles, ctas * ceil_div(all_tiles, ctas * _THIN_MAX_TILES))
     warp_bytes = _THIN_STAGES * stage_bytes + tiles * _THIN_TILE_N * _THIN_BLOCK_M * 4
-    warps = min(slices, _THIN_MAX_WARPS, 1 << (gpu.shared_bytes // warp_bytes).bit_length() - 1)
+    warps = min(slices, _THIN_MAX_WARPS, power_of_two_within(gpu.shared_bytes // warp_bytes))
     result = _Result(x, n, bias, splits=1)
     THIN.launch(
         Grid(ceil_div(all_tiles, tiles), 32 * warps, shared_bytes=warps * warp_bytes, pdl=True),
@@ -190,7 +191,7 @@ def _launch_hopper(
     m, n, cluster = len(x), weight.shape[0], tile.cluster(len(x))
     tiles = ceil_div(n, tile.block_n * cluster) * ceil_div(m, tile.block_m)
     transposed = tiling.Tiling(tile.block_m, cluster, tiles, splits, k_tiles)
-    x_rows = min(ceil_div(m, 8) * 8, tile.block_m)  # TMA is slow to zero-fill, so a short x gets a short box.
+    x_rows = min(round_up(m, 8), tile.block_m)  # TMA is slow to zero-fill, so a short x gets a short box.
     HOPPER.launch(
         Grid(min(tiles * splits, gpu.multiprocessors // cluster) * cluster, _HOPPER_THREADS, cluster, pdl=True),
         (*_choices(x, weight, _HOPPER_GROUP_K), tile.block_m, scaled(weight, tile)),
@@ -210,7 +211,7 @@ class _Result:
         self._result, self._partials = runtime.empty((m, n), x.dtype), None
         self.fields = {"data": self._result, "bias": self._bias, "m": m, "n": n, "padded_n": 0}
         if splits > 1:
-            self._partials = runtime.empty((splits, 1, m, ceil_div(n, 8) * 8), FLOAT32)
+            self._partials = runtime.empty((splits, 1, m, round_up(n, 8)), FLOAT32)
             self.fields |= {"data": self._partials, "bias": None, "padded_n": self._partials.shape[-1]}
 
     def finish(self) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, layout, power_of_two
+from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, layout, power_of_two, round_up
 from cukern._cuda.kernel import MAX_CLUSTER
 from cukern._ops.rows.teams import MAX_LANES, SMALL_TEAMS_THREADS, TEAM_SCRATCH_BYTES
 
@@ -53,7 +53,7 @@ def choose(kernel: Kernel, variant: Any, gpu: Gpu, demand: Demand, most_blocks: 
     second_size = demand.streamed_bytes * demand.shares_rows
     team = _for_share(ceil_div(vectors, blocks), size + second_size, blocks)
     if team.slots * size > (_ROW_BYTES if demand.reduces else _USUAL_BYTES):  # Tiles cost a launch for each pass.
-        tile = 1 << max((_USUAL_BYTES if demand.reduces else _SHARE_BYTES) // size, 1).bit_length() - 1
+        tile = layout.power_of_two_within((_USUAL_BYTES if demand.reduces else _SHARE_BYTES) // size)
         team = _for_share(min(tile, vectors), size + second_size, 1)
     prefetches = bool(second_size) and team.slots * (size + second_size) <= _PREFETCHING_BYTES
     shared_bytes = TEAM_SCRATCH_BYTES + team.slots * (size + second_size * prefetches)
@@ -74,9 +74,7 @@ def _for_share(vectors: int, size: int, blocks: int) -> Team:
     each, threads = ceil_div(vectors, lanes), layout.block_threads(lanes, SMALL_TEAMS_THREADS)
     while threads > max(lanes, 32) and threads * each * size > _USUAL_BYTES:
         threads //= 2
-    return Team(
-        lanes, blocks, threads, each, ceil_div(vectors, 32) * 32 if threads == lanes * blocks else threads * each
-    )
+    return Team(lanes, blocks, threads, each, round_up(vectors, 32) if threads == lanes * blocks else threads * each)
 
 
 def groups(team: Team, ctas: int, rows: int, outer: int, accesses: Container[str], is_aligned: bool) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from cukern._base import DType, call_log, compute_dtype
 from cukern._base.tape import Fresh, Pullback, Traced, wants_gradient
-from cukern._cuda import ceil_div
+from cukern._cuda import ceil_div, round_up
 from cukern._dispatch import Array, Primitive, placement, planned
 from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
@@ -81,7 +81,7 @@ def _sweep(
     """
     device, wide, rows, classes = placement.location(x), compute_dtype(x.dtype), targets.size, len(weight)
     shape, x, targets = x.shape, views.reshape(x, (rows, x.shape[-1])), views.reshape(targets, -1)
-    row_stride = ceil_div(classes * x.itemsize, _LINE_BYTES) * _LINE_BYTES
+    row_stride = round_up(classes * x.itemsize, _LINE_BYTES)
     chunk = _chunk_rows(rows, row_stride)
     call_log.note(f"the logits are made {chunk} rows at a time")
     buffer = placement.empty((chunk, row_stride // x.itemsize), x.dtype, device)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import INT64, DType, call_log, float_name
-from cukern._cuda import Grid, Kernel, ceil_div, runtime, steps
+from cukern._cuda import Grid, Kernel, ceil_div, power_of_two, runtime, steps
 from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
@@ -67,7 +67,7 @@ def sort_rows(x: Array, request: Request) -> tuple[Array | None, Array | None]:
     x = x if x.strides[1] == x.itemsize else memory.copy(x)
     order, labels = _order(x.dtype, request.descending), None
     if kept <= min(_SELECT_THREADS * _ITEMS // 2, _BITONIC_WIDTH):
-        while x.shape[1] > max(_SELECT_ABOVE, 1 << (kept - 1).bit_length()):
+        while x.shape[1] > max(_SELECT_ABOVE, power_of_two(kept)):
             x, labels = _select(x, labels, order, kept)
     if x.shape[1] <= _BITONIC_WIDTH:
         _bitonic(x, labels, order, kept, values, indices)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cukern._cuda import ceil_div
 from cukern._dispatch import Array
 
 _EMPTY, _PARTIAL, _FULL = range(3)
@@ -21,7 +22,7 @@ def svg(cells: Array, title: str) -> str:
     width, height = (max(round(_SIDE * count / longest), _THINNEST) for count in (columns, rows))
     parts, step = [_text(0, 13, title)], max(width, _SIDE // 2) + _GAP
     for n, (b, h) in enumerate(planes):
-        pixels = _reduced(cells[b, h], -(-longest // _MOST_PIXELS))
+        pixels = _reduced(cells[b, h], ceil_div(longest, _MOST_PIXELS))
         scale = f"{width / pixels.shape[1]:.5g} {height / pixels.shape[0]:.5g}"
         parts.append(f'<g transform="translate({n * step} {_LINE + 2}) scale({scale})" shape-rendering="crispEdges">')
         parts.append(f'<rect width="{pixels.shape[1]}" height="{pixels.shape[0]}" fill="{_COLOURS[_EMPTY]}"/>')

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT32, HALF_NAMES, call_log
-from cukern._cuda import Grid, Kernel, ceil_div, runtime, steps
+from cukern._cuda import Grid, Kernel, ceil_div, round_up, runtime, steps
 from cukern._dispatch import Array
 from cukern._ops.attention import blocks, captured_gradients, portable, program, scores, sequences
 from cukern._ops.attention.problem import Fields, Gradients, Outputs, Problem
@@ -49,7 +49,7 @@ class PassPlan(NamedTuple):
     @property
     def dq_dim(self) -> int:
         """The width of the float32 sums to which it adds dQ, or 0."""
-        return ceil_div(self.variant.dim, _PIECE_COLUMNS) * _PIECE_COLUMNS * (self.gradients == "qkv")
+        return round_up(self.variant.dim, _PIECE_COLUMNS) * (self.gradients == "qkv")
 
 
 class PassLauncher(NamedTuple):
