@@ -18,13 +18,32 @@ class Layout(NamedTuple):
     misalignment: int
 
     def strides_in(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The strides of its broadcast to `shape`."""
-        own = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return (0,) * (len(shape) - len(self.shape)) + tuple(own)
+        return broadcast_strides(self, shape)
 
 
 def layout_of(x: Any) -> Layout:
     return Layout(x.dtype, x.shape, x.strides, x.data.ptr % CHUNK_BYTES)
+
+
+def broadcast_strides(x: Any, shape: tuple[int, ...] = ()) -> tuple[int, ...]:
+    """The strides of `x`, with 0 for each axis of size 1, and for each leading axis that only `shape` has."""
+    own = (0 if size == 1 else stride for size, stride in zip(x.shape, x.strides, strict=True))
+    return (0,) * (len(shape) - len(x.shape)) + tuple(own)
+
+
+def padded_shape(shape: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    """`shape` with ones in front, so that it has at least `ndim` axes."""
+    return (1,) * (ndim - len(shape)) + shape
+
+
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """The permutation of axes that undoes `order`."""
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def is_column_major(x: Any) -> bool:
+    """Whether the columns of a matrix, or of a batch of them, are contiguous and its rows are not."""
+    return bool(x.strides[-2] == x.itemsize != x.strides[-1])
 
 
 class Axis(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 
 from cukern._base.dtypes import FLOAT64, DType, compute_dtype, device_name, float_name, is_same_kind, ml_dtypes, promote
 from cukern._base.tape import untraced, wants_gradient
-from cukern._cuda import plan_builder, runtime
+from cukern._cuda import layout, plan_builder, runtime
 from cukern._dispatch.placement import Array, adopt, asnumpy, is_array, is_read_only, location, move, place
 
 _checking_values: ContextVar[bool] = ContextVar("checking_values", default=True)
@@ -238,7 +238,7 @@ def has_shape(name: str, x: Any, shape: tuple[int, ...], why: str) -> None:
 def broadcast_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     ndim = max(map(len, shapes.values()), default=0)
     result = []
-    for sizes in zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes.values()), strict=True):
+    for sizes in zip(*(layout.padded_shape(shape, ndim) for shape in shapes.values()), strict=True):
         others = set(sizes) - {1}
         if len(others) > 1:
             described = " and ".join(f"{name} has shape {shape}" for name, shape in shapes.items())

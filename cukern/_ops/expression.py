@@ -10,7 +10,7 @@ import numpy as np
 
 from cukern._base import DType, Pullback, float_name
 from cukern._base.atom import Atom
-from cukern._cuda import steps
+from cukern._cuda import layout, steps
 from cukern._dispatch import Array, Primitive, Shape, placement
 from cukern._expr import derivatives, graph, to_numpy
 from cukern._expr.graph import Node, Program
@@ -57,14 +57,10 @@ def _primitive(name: str, floats: int) -> Primitive:
     return Primitive(name, _numpy, _cuda, _gradient, floats, late=(float, int))
 
 
-def _padded(shape: Shape, rank: int) -> Shape:
-    return (1,) * (rank - len(shape)) + shape
-
-
 def _numpy(call: Call, *inputs: Any) -> tuple[Array, ...]:
     values, results = to_numpy.evaluate(call.program, inputs, call.shape[-1] if call.by_rows else 1), []
     for value, (shape, dtype) in zip(values, call.targets, strict=True):
-        padded = _padded(shape, len(call.shape))
+        padded = layout.padded_shape(shape, len(call.shape))
         terms = np.broadcast_to(value, call.shape[:-1] + padded[-1:] if call.by_rows else call.shape)
         if axes := tuple(axis for axis, size in enumerate(terms.shape) if size != padded[axis]):
             terms = terms.sum(axes, np.float64)
@@ -73,7 +69,7 @@ def _numpy(call: Call, *inputs: Any) -> tuple[Array, ...]:
 
 
 def _cuda(call: Call, *inputs: Any) -> tuple[Array, ...]:
-    targets = [(_padded(shape, len(call.shape)), dtype) for shape, dtype in call.targets]
+    targets = [(layout.padded_shape(shape, len(call.shape)), dtype) for shape, dtype in call.targets]
     if not math.prod(call.shape[:-1] if call.by_rows else call.shape):
         return tuple(steps.zeros(*target) for target in call.targets)
     if call.program.reduces or any(shape != call.shape for shape, _ in targets):

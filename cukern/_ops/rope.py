@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import FLOAT_NAMES, Pullback, compute_dtype
-from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, layout_of, runtime
+from cukern._cuda import CHUNK_BYTES, Grid, Kernel, broadcast_strides, ceil_div, runtime
 from cukern._dispatch import Array, Primitive, checks, placement, planned
 from cukern._ops import memory
 
@@ -87,7 +87,7 @@ def _cuda(x: Array, rotation: _Rotation) -> Array:
     if result.size == 0:
         return result
     batches, tokens, heads, head_size = x.shape
-    strides, half_bytes = layout_of(x).strides_in(x.shape), head_size // 2 * x.itemsize
+    strides, half_bytes = broadcast_strides(x), head_size // 2 * x.itemsize
     vectors = strides[3] == x.itemsize and math.gcd(x.data.ptr, half_bytes, *strides[:3]) % CHUNK_BYTES == 0
     groups = half_bytes // (CHUNK_BYTES if vectors else x.itemsize)
     is_small = batches * tokens * ceil_div(heads, _FEW_HEADS) * groups <= _SMALL_CALL_THREADS
@@ -118,7 +118,7 @@ def _cuda(x: Array, rotation: _Rotation) -> Array:
 
 def _numbers(x: Array | None) -> dict[str, Any] | None:
     """The kernel's struct Numbers, which broadcasts `x` to (B, S, D / 2). None makes its pointer null."""
-    return None if x is None else {"data": x, "strides": layout_of(x).strides_in((1, 1, 1)), "dtype": x.dtype}
+    return None if x is None else {"data": x, "strides": broadcast_strides(x, (1, 1, 1)), "dtype": x.dtype}
 
 
 def _gradient(wanted: list[bool], result: Array, x: Array, rotation: _Rotation) -> Pullback:

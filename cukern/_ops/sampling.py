@@ -90,7 +90,7 @@ def sample(
 
 @planned_with_late_numbers
 def _sample(logits: Array, seed: Any, limits: Limits) -> Array:
-    rows = views.in_shape(logits, (logits.size // logits.shape[-1], logits.shape[-1]))
+    rows = views.as_rows(logits)
     if rows.dtype == FLOAT64:  # Draws are made in float32, which holds the gaps between logits better than the logits.
         largest = reductions.max(rows, -1, keepdims=True)
         rows = elementwise.where(elementwise.isnan(largest), rows, elementwise.subtract(rows, largest))

@@ -35,6 +35,11 @@ def in_shape(x: Array, shape: Shape) -> Array:
     return x if x.shape == shape else reshape(x, shape)
 
 
+def as_rows(x: Array) -> Array:
+    """A matrix, with all axes but the last folded into its rows."""
+    return x if x.ndim == 2 else reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Array:
     """A view with the axes in the order given, or reversed.
 
@@ -134,7 +139,7 @@ def _reshape_gradient(wanted: list[bool], result: Array, x: Array, shape: tuple[
 
 
 def _transpose_gradient(wanted: list[bool], result: Array, x: Array, order: tuple[int, ...]) -> Pullback:
-    return lambda dy: (dy.transpose([order.index(axis) for axis in range(len(order))]), None)
+    return lambda dy: (dy.transpose(layout.inverse_order(order)), None)
 
 
 def _index_gradient(wanted: list[bool], result: Array, x: Array, key: tuple[Any, ...]) -> Pullback:

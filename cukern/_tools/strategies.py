@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cukern._base import DType, float_name, ml_dtypes
+from cukern._cuda.layout import inverse_order
 from cukern._dispatch import Array, placement
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ def _lay_out(
     stored = [extents[axis] + (padding if axis == order[-1] else 0) for axis in order]
 
     def view_of(buffer: Array) -> Array:
-        box = buffer[offset:].reshape(stored).transpose([order.index(axis) for axis in range(x.ndim)])
+        box = buffer[offset:].reshape(stored).transpose(inverse_order(order))
         return box[(*map(slice, extents), ...)][(*(slice(None, None, step) for step in steps), ...)]
 
     buffer = np.full((offset + math.prod(stored)) * x.itemsize, 0xFF, np.uint8).view(x.dtype)

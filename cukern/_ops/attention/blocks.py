@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import BOOL, UINT64
-from cukern._cuda import Grid, ceil_div, power_of_two, runtime, steps
+from cukern._cuda import Grid, broadcast_strides, ceil_div, power_of_two, runtime, steps
 from cukern._dispatch import Array, Primitive, Shape, placement
 from cukern._expr.graph import Node, Program
 from cukern._ops import memory
-from cukern._ops.attention import index_checks, program, scores, sequences
+from cukern._ops.attention import index_checks, program, sequences
 from cukern._ops.attention.functions import Bits, Blocks, Function, planned_with_functions
 from cukern._ops.attention.problem import Fields, Problem
 from cukern._ops.attention.sequences import Extents
@@ -91,7 +91,7 @@ def with_tables(problem: Problem, described: Fields, *, by_queries: bool, by_key
 
 def describe_cells(tables: Tables) -> Fields:
     """The struct Cells."""
-    batch, head, row, *_ = (stride // (4 * _CELL_WORD_FIELDS) for stride in scores.strides(tables.cells))
+    batch, head, row, *_ = (stride // (4 * _CELL_WORD_FIELDS) for stride in broadcast_strides(tables.cells))
     strides = {"batch_stride": batch, "head_stride": head, "row_stride": row}
     return {"words": tables.cells, "patterns": tables.patterns, **strides}
 

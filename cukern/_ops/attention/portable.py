@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT32, FLOAT64, DType, compute_dtype
-from cukern._cuda import ceil_div, layout_of, runtime
+from cukern._cuda import broadcast_strides, ceil_div, runtime
 from cukern._cuda.kernel import MAX_BLOCKS, Grid, Kernel
 from cukern._dispatch import Array
 from cukern._ops.attention import captured_gradients, pages, program, scores, sequences
@@ -199,6 +199,6 @@ def _view(x: Array | None) -> Fields | None:
     """The View of an array laid out as (batch, heads, rows, columns), where the last axis may be left out."""
     if x is None:
         return None
-    batch, head, row, column, *_ = *layout_of(x).strides_in(x.shape), 0
+    batch, head, row, column, *_ = *broadcast_strides(x), 0
     strides = {"batch_stride": batch, "head_stride": head, "row_stride": row, "column_stride": column}
     return {"data": x, "dtype": x.dtype, **strides}

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cukern._base import FLOAT32, FLOAT64, DType, compute_dtype
-from cukern._cuda import layout_of
+from cukern._cuda import broadcast_strides
 from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.attention.problem import Fields, Options
@@ -29,14 +29,13 @@ def has_ordinary_scale(options: Options) -> bool:
 
 
 def strides(x: Array) -> tuple[int, ...]:
-    """They are 0 along each axis that broadcasts."""
-    return layout_of(x).strides_in(x.shape)
+    return broadcast_strides(x)
 
 
 def score_array(x: Array | None) -> Fields | None:
     if x is None:
         return None
-    batch, head, query, key = strides(x)
+    batch, head, query, key = broadcast_strides(x)
     return {"data": x, "batch_stride": batch, "head_stride": head, "query_stride": query, "key_stride": key}
 
 
@@ -44,7 +43,7 @@ def bias_in(bias: Array | None, *dtypes: DType) -> Array | None:
     """The bias, converted to the first of `dtypes` unless it has one of them. No copy expands a broadcast."""
     if bias is None:
         return None
-    bias = bias[tuple(slice(None if stride else 1) for stride in strides(bias))]
+    bias = bias[tuple(slice(None if stride else 1) for stride in broadcast_strides(bias))]
     return bias if bias.dtype in dtypes else saturated(bias, dtypes[0])
 
 

@@ -126,7 +126,7 @@ def empty_in_order(shape: Shape, dtype: DType, order: list[int]) -> Array:
 
 
 def unpermuted(x: Array, order: list[int]) -> Array:
-    return x if order == sorted(order) else x.transpose([order.index(axis) for axis in range(len(order))])
+    return x if order == sorted(order) else x.transpose(layout.inverse_order(order))
 
 
 def _value_type(call: Call, widest: int) -> tuple[str, int]:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT64, HALF_NAMES, call_log, compute_dtype, performance
-from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, layout_of, round_up, runtime
+from cukern._cuda import CHUNK_BYTES, Grid, Kernel, broadcast_strides, ceil_div, round_up, runtime
+from cukern._cuda.layout import is_column_major
 from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.experts import thin
@@ -75,10 +76,6 @@ def _splits(rows: Array, groups: int, m: int, n: int) -> int:
     return splits
 
 
-def is_by_columns(weights: Array) -> bool:
-    return bool(weights.strides[1] == weights.itemsize != weights.strides[2])
-
-
 def weight_gradient(
     dy: Array, x: Array, offsets: Array, by_columns: bool, product: Callable[..., Array] = along_k
 ) -> Array:
@@ -104,7 +101,7 @@ def _portable(shape: tuple[int, ...], a: Array, b: Array, offsets: Array, splits
         _warn_of_float64(m * n * k)
         kernel, block, threads, padded = FMA, _FLOAT64_BLOCK, 256, n
     else:
-        b_is_mn_major = is_along_k or is_by_columns(b)
+        b_is_mn_major = is_along_k or is_column_major(b)
         a, b = _in_chunks(a, is_along_k), _in_chunks(b, b_is_mn_major)
         variant = _Variant(a.dtype.name, *("MN" if each else "K" for each in (is_along_k, b_is_mn_major)))
         kernel, block, threads, padded = MMA, _MMA_BLOCK, 64 * a.itemsize, round_up(n, CHUNK_BYTES // a.itemsize)
@@ -132,7 +129,7 @@ def _warn_of_float64(multiply_adds: int) -> None:
 
 
 def _operand(x: Array) -> dict[str, Any]:
-    group, mn, k = layout_of(x).strides_in((1, 1, 1))
+    group, mn, k = broadcast_strides(x, (1, 1, 1))
     return {"data": x, "group_stride": group, "mn_stride": mn, "k_stride": k}
 
 

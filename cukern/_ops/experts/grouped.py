@@ -7,6 +7,7 @@ import numpy as np
 
 from cukern._base import Pullback
 from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, runtime
+from cukern._cuda.layout import is_column_major
 from cukern._dispatch import Array, Primitive, placement
 from cukern._ops.experts import gemm, reference
 
@@ -36,7 +37,7 @@ def _forward(along_m: _Product, x: Array, weights: Array, offsets: Array) -> Arr
 
 def _gradient(wanted: list[bool], result: Array, x: Array, weights: Array, offsets: Array) -> Pullback:
     kept = x if wanted[1] else None, weights if wanted[0] else None
-    return partial(_gradients, placement.location(x), *kept, offsets, gemm.is_by_columns(weights))
+    return partial(_gradients, placement.location(x), *kept, offsets, is_column_major(weights))
 
 
 def _backward(

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from cukern._base import FLOAT32, FLOAT_NAMES, Pullback
 from cukern._cuda import Grid, Kernel, runtime
+from cukern._cuda.layout import is_column_major
 from cukern._dispatch import Array, Primitive, placement
 from cukern._ops import memory, views
 from cukern._ops.elementwise.api import swiglu
 from cukern._ops.experts import gemm, reference, thin
 from cukern._ops.experts.routing import Routing, combine, dispatch, gates_struct, route, rows_struct
 from cukern._ops.gemm import hopper_swiglu
-from cukern._ops.gemm.primitive import as_rows
 from cukern._ops.index.cuda import Lookup, gather
 from cukern._ops.reduce.primitive import sum_to
+from cukern._ops.views import as_rows
 
 _THREADS = 128
 SWIGLU_BACKWARD = Kernel("moe_swiglu_backward", "kernels/experts/swiglu_backward.cu", element=FLOAT_NAMES)
@@ -98,13 +99,13 @@ def _cuda_backward(
         if terms is not None:
             d_gates = _take(sum_to(terms, terms.shape[1:], gates.dtype), routing.row_of_pair.reshape(-1))
     if wants_down:
-        d_down = gemm.weight_gradient(d_outputs, hidden, routing.offsets, gemm.is_by_columns(down))
+        d_down = gemm.weight_gradient(d_outputs, hidden, routing.offsets, is_column_major(down))
     del d_outputs, hidden
     if wants_x:
         dx = combine(gemm.along_m(d_before, gate_up, routing.offsets), routing).reshape(x.shape)
     if wants_gate_up:
         inputs = dispatch(as_rows(x), routing)
-        d_gate_up = gemm.weight_gradient(d_before, inputs, routing.offsets, gemm.is_by_columns(gate_up))
+        d_gate_up = gemm.weight_gradient(d_before, inputs, routing.offsets, is_column_major(gate_up))
     return [dx, views.reshape(d_gates, gates.shape) if wants_gates else None, d_gate_up, d_down]
 
 

@@ -9,7 +9,7 @@ from cukern._base import compute_dtype
 from cukern._dispatch import Array
 from cukern._expr.functions import sigmoid, sigmoid_derivative
 from cukern._ops.gemm.api import matmul
-from cukern._ops.gemm.primitive import as_rows
+from cukern._ops.views import as_rows
 
 
 def _spans(offsets: Array, rows: int) -> list[slice] | None:

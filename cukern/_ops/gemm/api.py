@@ -9,10 +9,11 @@ from cukern._dispatch import Array, Shape, checks, placement, planned
 from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
 from cukern._ops.gemm import quantized
-from cukern._ops.gemm.primitive import as_rows, multiply
+from cukern._ops.gemm.primitive import multiply
 from cukern._ops.quantized import array
 from cukern._ops.quantized.array import Quantized
 from cukern._ops.quantized.formats import FLOAT8_NAMES
+from cukern._ops.views import as_rows
 
 
 @planned

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cukern._base import FLOAT32, call_log, float_name
-from cukern._cuda import Gpu, blas, layout, layout_of, runtime
+from cukern._cuda import Gpu, blas, broadcast_strides, layout, runtime
 from cukern._dispatch import Array, Shape
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
@@ -107,7 +107,7 @@ def _for_cublas(x: Array, batch: Shape) -> blas.Matrices:
 
 def _in_place(x: Array, batch: Shape) -> blas.Matrices | None:
     m, n = x.shape[-2:]
-    *batch_strides, down, across = (stride // x.itemsize for stride in layout_of(x).strides_in((*batch, m, n)))
+    *batch_strides, down, across = (stride // x.itemsize for stride in broadcast_strides(x, (*batch, m, n)))
     batches = layout.merged(layout.axes_of(batch, batch_strides))
     batch_stride = batches[0].strides[0] if batches else 0
     if len(batches) <= 1 and batch_stride >= 0:

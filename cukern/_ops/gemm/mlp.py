@@ -11,7 +11,8 @@ from cukern._ops import views
 from cukern._ops.elementwise.api import add, gelu, swiglu
 from cukern._ops.elementwise.primitive import gradients_of
 from cukern._ops.gemm import api, hopper, hopper_swiglu, primitive
-from cukern._ops.gemm.primitive import Form, as_rows, form_of
+from cukern._ops.gemm.primitive import Form, form_of
+from cukern._ops.views import as_rows
 
 
 @planned

@@ -1,7 +1,7 @@
 """Launches kernels/gemm/naive.cu, for integers and booleans, and for many tiny matrices of 16-bit floats."""
 
 from cukern._base import HALF_NAMES, DType, float_name, performance, unsigned_name
-from cukern._cuda import Gpu, Grid, Kernel, layout, layout_of
+from cukern._cuda import Gpu, Grid, Kernel, broadcast_strides, layout
 from cukern._dispatch import Array
 
 _THREADS = 256
@@ -26,7 +26,7 @@ def gemm(a: Array, b: Array, result: Array) -> None:
             f"a matmul of {a.dtype} takes a simple kernel, many times slower than one of floats; cast the operands to "
             "float32, which is exact while every sum is within 2**24, or to float64, which is exact within 2**53",
         )
-    (*a_strides, a_stride), (*b_strides, b_stride, b_across) = (layout_of(x).strides_in(result.shape) for x in (a, b))
+    (*a_strides, a_stride), (*b_strides, b_stride, b_across) = (broadcast_strides(x, result.shape) for x in (a, b))
     KERNEL.launch(
         Grid.covering(result.size, _THREADS),
         float_name(a.dtype) or unsigned_name(a.dtype),

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from cukern._base import call_log
-from cukern._cuda import CHUNK_BYTES, TensorMap, ceil_div, layout, layout_of, round_up
+from cukern._cuda import CHUNK_BYTES, TensorMap, broadcast_strides, ceil_div, layout, round_up
 from cukern._cuda.tensor_map import has_addressable_strides
 from cukern._dispatch import Array, Shape
 from cukern._ops import memory
@@ -51,7 +51,7 @@ class Operand(NamedTuple):
 
 def readable(a: Array, b: Array, batch: Shape = ()) -> tuple[Operand, Operand]:
     """Describes `a` and `b`, or copies of them."""
-    batch_strides = (layout_of(x).strides_in((*batch, *x.shape[-2:]))[:-2] for x in (a, b))
+    batch_strides = (broadcast_strides(x, (*batch, *x.shape[-2:]))[:-2] for x in (a, b))
     axes = layout.merged(layout.axes_of(batch, *batch_strides))
     if len(axes) > 2:
         a, b = _padded(a, batch), _padded(b, batch)

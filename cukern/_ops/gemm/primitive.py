@@ -1,6 +1,5 @@
 """The Primitive behind ck.matmul and ck.linear, and its backward pass."""
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,10 +7,12 @@ import numpy as np
 
 from cukern._base import DType, compute_dtype
 from cukern._base.tape import Pullback, Summed
+from cukern._cuda.layout import is_column_major
 from cukern._dispatch import Array, Primitive, placement
 from cukern._ops import views
 from cukern._ops.gemm import cuda, long_k
 from cukern._ops.reduce.primitive import sum_to
+from cukern._ops.views import as_rows
 
 
 class Form(NamedTuple):
@@ -23,14 +24,9 @@ class Form(NamedTuple):
     b_by_columns: bool
 
 
-def as_rows(x: Array) -> Array:
-    """Folds the batch axes into M, so that the other operand's gradient is a single GEMM."""
-    return x if x.ndim == 2 else views.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-
-
 def form_of(a: Array, b: Array, is_weight: bool) -> Form:
     """For the operands of the GEMM itself, after any folding and transposing."""
-    return Form(is_weight, b.ndim > 2, *(x.strides[-2] == x.itemsize != x.strides[-1] for x in (a, b)))
+    return Form(is_weight, b.ndim > 2, is_column_major(a), is_column_major(b))
 
 
 def gemm(a: Array, b: Array, bias: Array | None = None) -> Array:
@@ -51,7 +47,7 @@ def _forward(a: Array, b: Array, bias: Array | None, is_weight: bool) -> tuple[A
     """Returns a @ b + bias, then `a` as the backward pass should get it, so that folding never copies it twice."""
     if b.ndim > 2:
         return gemm(a, b, bias), a, form_of(a, b, is_weight)
-    rows, b = as_rows(a), b.T if is_weight else b
+    rows, b = as_rows(a), b.T if is_weight else b  # With the batch folded into M, b's gradient is a single GEMM.
     result = gemm(rows, b, bias).reshape(*a.shape[:-1], b.shape[1])
     return result, a if a.flags.c_contiguous else rows, form_of(rows, b, is_weight)
 

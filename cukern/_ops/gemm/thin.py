@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cukern._base import HALF_NAMES
-from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, ceil_div, hopper_only, power_of_two
+from cukern._cuda import CHUNK_BYTES, Gpu, Grid, Kernel, broadcast_strides, ceil_div, hopper_only, power_of_two
 from cukern._cuda.layout import power_of_two_within
 from cukern._dispatch import Array
 from cukern._ops import memory
@@ -37,7 +37,8 @@ def takes(gpu: Gpu, a: Array, b: Array) -> bool:
     """Whether this kernel can multiply 16-bit operands with no empty axis, and is the faster one for them."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     is_batched = math.prod(a.shape[:-2] + b.shape[:-2]) > 1
-    return not is_batched and is_faster(gpu.multiprocessors, m, n, k) and all((_lines(a, -2, -1), _lines(b, -1, -2)))
+    is_readable = memory.has_whole_chunks(a) and memory.has_whole_chunks(b.swapaxes(-1, -2))
+    return not is_batched and is_readable and is_faster(gpu.multiprocessors, m, n, k)
 
 
 def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> None:
@@ -48,8 +49,8 @@ def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> Non
     KERNEL.launch(
         grid(gpu, m_tiles * ceil_div(n, BLOCK_N), k),
         (a.dtype.name, block_m),
-        a=_lines(a, -2, -1),
-        b=_lines(b, -1, -2),
+        a=_operand(a, -2),
+        b=_operand(b, -1),
         result=result,
         bias=None if bias is None else memory.contiguous(bias),
         chunks=k * a.itemsize // CHUNK_BYTES,
@@ -64,9 +65,6 @@ def grid(gpu: Gpu, blocks: int, k: int, waves: int = 1) -> Grid:
     return Grid(blocks, 32 * warps, shared_bytes=KERNEL.dynamic_shared_bytes * warps // _MAX_WARPS, pdl=True)
 
 
-def _lines(x: Array, across: int, along: int) -> dict[str, Any] | None:
-    """`x` as the kernel's Operand, if each of its lines is whole, aligned chunks."""
-    stride = x.strides[across] if x.shape[across] > 1 else 0
-    if x.strides[along] != x.itemsize or math.gcd(x.data.ptr, stride, x.shape[along] * x.itemsize) % CHUNK_BYTES:
-        return None
-    return {"data": x, "stride": stride // CHUNK_BYTES, "count": x.shape[across]}
+def _operand(x: Array, axis: int) -> dict[str, Any]:
+    """The kernel's struct Operand. `axis` is that of M or N."""
+    return {"data": x, "stride": broadcast_strides(x)[axis] // CHUNK_BYTES, "count": x.shape[axis]}

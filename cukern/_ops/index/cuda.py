@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import BOOL, FLOAT_NAMES, INT64, call_log, compute_dtype, float_name, unsigned_name
-from cukern._cuda import CHUNK_BYTES, Axis, Grid, Kernel, ceil_div, layout, layout_of, params, runtime
+from cukern._cuda import CHUNK_BYTES, Axis, Grid, Kernel, ceil_div, layout, params, runtime
+from cukern._cuda.layout import broadcast_strides
 from cukern._dispatch import Array
 
 _THREADS, _GATHER_UNROLL = 256, 4
@@ -56,9 +57,9 @@ def gather(x: Array, indices: Array, lookup: Lookup) -> Array:
     result = runtime.empty(gathered_shape(x.shape, indices.shape, axis), x.dtype)
     if result.size == 0:
         return result
-    strides = list(layout_of(x).strides_in(x.shape))
+    strides = list(broadcast_strides(x))
     stride, strides[axis] = strides[axis], 0
-    axes = layout.merged(layout.axes_of(result.shape, layout_of(indices).strides_in(result.shape), strides))
+    axes = layout.merged(layout.axes_of(result.shape, broadcast_strides(indices, result.shape), strides))
     if axes and axes[-1].strides == (0, x.itemsize):  # adjacent elements share an index, so they can move together
         unit = math.gcd(CHUNK_BYTES, axes[-1].size * unit, x.data.ptr, stride, *(each.strides[1] for each in axes[:-1]))
         axes = _in_units(axes, unit, x.itemsize)
@@ -86,7 +87,7 @@ def add_into(result: Array, indices: Array, values: Array, lookup: Lookup) -> No
     shape = gathered_shape(result.shape, indices.shape, lookup.axis)
     if 0 in shape or result.size == 0:
         return
-    index_strides, value_strides = (layout_of(each).strides_in(shape) for each in (indices, values))
+    index_strides, value_strides = (broadcast_strides(each, shape) for each in (indices, values))
     in_row = [
         i for i, size in enumerate(shape) if i != lookup.axis and not index_strides[i] and result.shape[i] == size
     ]

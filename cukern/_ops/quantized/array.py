@@ -1,6 +1,5 @@
 """ck.Quantized: the values of an array in 8 or 4 bits, and their scales."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -111,8 +110,7 @@ def as_rows(q: Quantized) -> Quantized:
     rows, height, scales = q.shape[-2], q.block[0], q.scales
     if rows % height:
         scales, height = shapes.repeat(scales, min(height, rows), -2)[..., :rows, :], 1
-    values, scales = (views.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])) for x in (q.values, scales))
-    return replace(q, values=values, scales=scales, block=(height, q.block[1]))
+    return replace(q, values=views.as_rows(q.values), scales=views.as_rows(scales), block=(height, q.block[1]))
 
 
 def scales_shape(shape: Shape, block: Block) -> Shape:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import FLOAT32, FLOAT_NAMES, HALF_NAMES, DType, call_log
-from cukern._cuda import Grid, Kernel, ceil_div, layout, layout_of, power_of_two, runtime
+from cukern._cuda import Grid, Kernel, broadcast_strides, ceil_div, layout, power_of_two, runtime
 from cukern._dispatch import Array, Shape, placement
 from cukern._ops import memory
 from cukern._ops.quantized import array
@@ -50,7 +50,7 @@ def quantize(x: Array, format: str, block: Block) -> Quantized:
 
 def quantize_both_ways(x: Array, block: Block, plain: bool, transposed: bool) -> tuple[Any, Any]:
     """A matrix and its transpose in e4m3, or None for one that is not wanted. `block` is (1, 128) or (128, 128)."""
-    if x.strides[0] == x.itemsize != x.strides[1]:
+    if layout.is_column_major(x):
         return quantize_both_ways(x.T, block, transposed, plain)[::-1]
     if not transposed:
         return quantize(x, "e4m3", block) if plain else None, None
@@ -68,7 +68,7 @@ def dequantize(q: Quantized, dtype: DType) -> Array:
         return result
     (rows, columns), (height, width) = q.shape[-2:], _cut_short(q.block, q.shape)
     parts = {"values": q.values, "scales": q.scales, "zeros": q.zeros}
-    strides = {name: (0,) * len(q.shape) if x is None else _strides(x) for name, x in parts.items()}
+    strides = {name: (0,) * len(q.shape) if x is None else broadcast_strides(x) for name, x in parts.items()}
     vectors = (
         columns % _VECTOR == 0
         and _is_whole_vectors(width, q.shape)
@@ -145,10 +145,6 @@ def _cut_short(block: Block, shape: Shape) -> Block:
     return min(block[0], shape[-2]), min(block[1], shape[-1])
 
 
-def _strides(x: Array) -> Shape:
-    return layout_of(x).strides_in(x.shape)
-
-
 def _cells(shape: Shape, height: int, width: int) -> dict[str, int]:
     *_, down, across = grid = array.scales_shape(shape, (height, width))
     return {"down": down, "across": across, "count": math.prod(grid)}
@@ -156,7 +152,7 @@ def _cells(shape: Shape, height: int, width: int) -> dict[str, int]:
 
 def _fields(x: Array, q: Quantized) -> dict[str, Any]:
     """Those that all the quantising kernels have."""
-    *batch_strides, row_stride, _ = _strides(x)
+    *batch_strides, row_stride, _ = broadcast_strides(x)
     batches = layout.merged(layout.axes_of(x.shape[:-2], batch_strides))
     source = {"data": x, "batches": batches, "row_stride": row_stride, "rows": x.shape[-2], "columns": x.shape[-1]}
     return {"x": source, "q": _target(q), "format": q.format, "largest": FORMATS[q.format].largest}

@@ -12,8 +12,9 @@ from cukern._cuda import MAX_AXES
 from cukern._dispatch import Array, checks, planned
 from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
-from cukern._ops.reduce.gradients import PRIMITIVES, with_ones
+from cukern._ops.reduce.gradients import PRIMITIVES
 from cukern._ops.reduce.primitive import Reduction
+from cukern._ops.reduce.reference import keepdims_shape
 
 Axes = int | tuple[int, ...] | None
 
@@ -157,7 +158,7 @@ def _reduce(name: str, x: Any, axis: Axes, keepdims: bool, dtype: DType | None =
     device, x = checks.alone("x", x)
     axes = tuple(range(x.ndim) if axis is None else sorted(checks.axes("axis", axis, x.ndim)))
     kept = tuple(i for i in range(x.ndim) if i not in axes)
-    shape = with_ones(x.shape, axes) if checks.flag("keepdims", keepdims) else tuple(x.shape[i] for i in kept)
+    shape = keepdims_shape(x.shape, axes) if checks.flag("keepdims", keepdims) else tuple(x.shape[i] for i in kept)
     count = math.prod(x.shape[i] for i in axes)
     if count == 0 and name in ("max", "min", "argmax", "argmin"):
         raise ValueError(f"x has shape {x.shape}; ck.{name} needs an element along each axis that it reduces")

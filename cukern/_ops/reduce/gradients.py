@@ -10,10 +10,7 @@ from cukern._ops import expression, views
 from cukern._ops.elementwise import engine
 from cukern._ops.elementwise.primitive import compute
 from cukern._ops.reduce.primitive import Reduction, cuda_body, numpy_body, sum_to
-
-
-def with_ones(shape: Shape, axes: tuple[int, ...]) -> Shape:
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+from cukern._ops.reduce.reference import keepdims_shape
 
 
 def _sum_gradient(wanted: list[bool], result: Array, x: Array, reduction: Reduction) -> Pullback:
@@ -25,11 +22,11 @@ def _sum_gradient(wanted: list[bool], result: Array, x: Array, reduction: Reduct
 def _spread(dy: Array, shape: Shape, reduction: Reduction) -> Array:
     if reduction.name == "mean":
         dy = engine.apply("divide", dy, reduction.divisor(shape))
-    return placement.broadcast_to(views.reshape(dy, with_ones(shape, reduction.axes)), shape)
+    return placement.broadcast_to(views.reshape(dy, keepdims_shape(shape, reduction.axes)), shape)
 
 
 def _extreme_gradient(wanted: list[bool], result: Array, x: Array, reduction: Reduction) -> Pullback:
-    return lambda dy: (_share_among_ties(dy, result, x, with_ones(x.shape, reduction.axes)), None)
+    return lambda dy: (_share_among_ties(dy, result, x, keepdims_shape(x.shape, reduction.axes)), None)
 
 
 @planned
@@ -45,7 +42,7 @@ def _from_input(backward: Callable[[Array, Array, Reduction], Array]) -> Callabl
 
 def _terms(dy: Array, x: Array, reduction: Reduction, count: int) -> list[Array]:
     """`dy`, and then the reduction's terms, all in the shape that broadcasts to `x`."""
-    kept = with_ones(x.shape, reduction.axes)
+    kept = keepdims_shape(x.shape, reduction.axes)
     reduction = reduction._replace(shape=(*kept, count), dtype=compute_dtype(x.dtype), terms=True)
     terms = _TERMS[reduction.name](placement.location(x), x, reduction)
     return [views.reshape(dy, kept), *(terms[..., i] for i in range(count))]

@@ -9,7 +9,7 @@ from cukern._base import call_log
 from cukern._base.dtypes import FLOAT64, FLOAT_NAMES, INTEGER_NAMES, DType, device_name, float_name
 from cukern._cuda import CHUNK_BYTES, Axis, Grid, Kernel, ceil_div, layout, power_of_two, runtime
 from cukern._dispatch import Array, Primitive, placement, planned
-from cukern._ops.reduce.reference import Reduction, numpy_body
+from cukern._ops.reduce.reference import Reduction, keepdims_shape, numpy_body
 
 __all__ = ["Reduction", "cuda_body", "numpy_body", "sum_to"]
 
@@ -53,7 +53,7 @@ def cuda_body(x: Array, reduction: Reduction) -> Array:
     name, result = reduction.name, runtime.empty(reduction.shape, reduction.dtype)
     if not result.size:
         return result
-    kept_shape = [1 if axis in reduction.axes else size for axis, size in enumerate(x.shape)]
+    kept_shape = keepdims_shape(x.shape, reduction.axes)
     output_bytes = reduction.dtype.itemsize * (reduction.shape[-1] if reduction.terms else 1)
     kept = layout.axes_of(kept_shape, x.strides, layout.contiguous_strides(kept_shape, output_bytes))
     kept = layout.merged(layout.in_memory_order(kept))
@@ -158,6 +158,5 @@ _sum = Primitive("sum", numpy_body, cuda_body)
 @planned
 def sum_to(x: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     """A new array: `x` summed over the axes along which `shape` broadcasts to it."""
-    padded = (1,) * (x.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    axes = tuple(axis for axis, size in enumerate(layout.padded_shape(shape, x.ndim)) if size == 1)
     return _sum(placement.location(x), x, Reduction("sum", axes, shape, dtype))

@@ -31,6 +31,10 @@ class Reduction(NamedTuple):
         return max(count - self.ddof, 0) if self.name in ("mean", "var", "std") else 1
 
 
+def keepdims_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
 def numpy_body(x: Array, reduction: Reduction) -> Array:
     name, axes, dtype = reduction.name, reduction.axes, reduction.dtype
     x = x.astype(compute_dtype(x.dtype), copy=False)

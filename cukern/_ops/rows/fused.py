@@ -81,7 +81,7 @@ def run(
     if not all(readable := list(map(is_readable, described, row.strides[count:]))):
         call_log.note("an input is copied first, because its rows are not contiguous")
         inputs = [x if is_fine else _copy(x, order) for x, is_fine in zip(inputs, readable, strict=True)]
-        original = [(tuple(target[order.index(i)] for i in range(len(order))), dtype) for target, dtype in targets]
+        original = [(tuple(target[axis] for axis in layout.inverse_order(order)), dtype) for target, dtype in targets]
         return run(program, shape, original, inputs, by_rows)
     if not by_rows:
         outputs = zip(program.outputs, row.strides, strict=False)
@@ -97,7 +97,7 @@ def _permuted_strides(x: Described, shape: Shape, order: list[int]) -> Shape:
 
 
 def _copy(x: Array, order: list[int]) -> Array:
-    shape = (1,) * (len(order) - x.ndim) + x.shape
+    shape = layout.padded_shape(x.shape, len(order))
     call = elementwise.Call("move", shape, x.dtype, x.dtype)
     return elementwise.run(call, elementwise.empty_in_order(shape, x.dtype, order), x)
 

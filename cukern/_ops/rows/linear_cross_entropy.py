@@ -8,6 +8,7 @@ import numpy as np
 from cukern._base import DType, call_log, compute_dtype
 from cukern._base.tape import Fresh, Pullback, Traced, wants_gradient
 from cukern._cuda import ceil_div, round_up
+from cukern._cuda.layout import is_column_major
 from cukern._dispatch import Array, Primitive, placement, planned
 from cukern._ops import memory, views
 from cukern._ops.elementwise import engine
@@ -103,7 +104,7 @@ def _sweep(
 def _empty_like(matrix: Array, dtype: DType) -> Array:
     """The result is column-major if `matrix` is, so that a transposed weight's gradient has the weight's layout."""
     device = placement.location(matrix)
-    if matrix.strides[0] == matrix.itemsize != matrix.strides[1]:
+    if is_column_major(matrix):
         return placement.empty(matrix.shape[::-1], dtype, device).T
     return placement.empty(matrix.shape, dtype, device)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT_NAMES, call_log
-from cukern._cuda import CHUNK_BYTES, MAX_AXES, ceil_div, layout, layout_of, power_of_two, runtime
+from cukern._cuda import CHUNK_BYTES, MAX_AXES, broadcast_strides, ceil_div, layout, power_of_two, runtime
 from cukern._cuda.kernel import MAX_CLUSTER, Grid, Kernel
 from cukern._dispatch import Array
 from cukern._ops import memory
@@ -95,7 +95,7 @@ def row_axes(first: Array, second: Array) -> list[layout.Axis]:
 
 
 def _are_in_phase(arrays: Sequence[Array], shape: tuple[int, ...]) -> bool:
-    offsets = ((x.data.ptr, *layout_of(x).strides_in(shape)[:-1]) for x in arrays)
+    offsets = ((x.data.ptr, *broadcast_strides(x, shape)[:-1]) for x in arrays)
     return len({tuple(offset % CHUNK_BYTES for offset in each) for each in offsets}) == 1
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cukern._base import Pullback, compute_dtype
+from cukern._cuda import layout
 from cukern._dispatch import Array, Primitive, checks, placement, planned
 from cukern._ops import memory
 from cukern._ops.rows import skeleton
@@ -45,7 +46,7 @@ def _along(body: Callable[..., Array], op: str, axis: int, *inputs: Array) -> Ar
     """Runs a body, which works along the last axis, along `axis`."""
     order = [*range(axis), *range(axis + 1, inputs[0].ndim), axis]
     result = body(op, [x.transpose(order) for x in inputs])
-    return result if axis == result.ndim - 1 else result.transpose([order.index(i) for i in range(result.ndim)])
+    return result if axis == result.ndim - 1 else result.transpose(layout.inverse_order(order))
 
 
 def row_sum(x: Array) -> Array:

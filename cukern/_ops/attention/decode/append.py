@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import FLOAT32, INT64
-from cukern._cuda import Grid, Kernel, ceil_div, layout_of, params, power_of_two
+from cukern._cuda import Grid, Kernel, broadcast_strides, ceil_div, params, power_of_two
 from cukern._dispatch import Array, Primitive, Shape, checks, placement, planned, value_checks
 from cukern._ops import memory
 from cukern._ops.attention import arguments, pages
@@ -208,7 +208,7 @@ def _launch(slots: _Slots, heads: int, lanes: int, copies: list[Fields], flag: A
     sequences, tokens = slots.shape
     if not sequences * tokens * heads:
         return
-    sequence_stride, token_stride = layout_of(slots.positions).strides_in(slots.shape)
+    sequence_stride, token_stride = broadcast_strides(slots.positions, slots.shape)
     KERNEL.launch(
         Grid(2 * ceil_div(sequences * tokens * heads * lanes, _THREADS), _THREADS, pdl=True),
         copies=copies,

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from cukern._cuda import Grid, Kernel, ceil_div, runtime
+from cukern._cuda import Grid, Kernel, broadcast_strides, ceil_div, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory
-from cukern._ops.attention import blocks, scores
+from cukern._ops.attention import blocks
 from cukern._ops.attention.problem import Fields, Problem
 
 _CELL, _CELL_WORDS = 64, 128  # a cell is 64 x 64 scores, whose bits take one word for each thread of a warpgroup
@@ -25,7 +25,7 @@ def describe(problem: Problem, *, rows_are_keys: bool, block_m: int, block_n: in
 def pack(mask: Array, rows_are_keys: bool, block_m: int, block_n: int) -> Fields:
     """Packs an array into bits."""
     block_m, block_n = max(block_m, _CELL), max(block_n, _CELL)
-    batch_stride, head_stride, *strides = all_strides = scores.strides(mask)
+    batch_stride, head_stride, *strides = all_strides = broadcast_strides(mask)
     batches, heads, *sizes = (size if stride else 1 for size, stride in zip(mask.shape, all_strides, strict=True))
     in_order = slice(None, None, -1 if rows_are_keys else 1)  # from (queries, keys) to (rows, columns), and back
     (rows, columns), (row_stride, column_stride) = sizes[in_order], strides[in_order]
@@ -65,5 +65,5 @@ def pack(mask: Array, rows_are_keys: bool, block_m: int, block_n: int) -> Fields
 
 
 def _word_strides(table: Array) -> Fields:
-    batch, head, row, _ = (stride // _WORD.itemsize for stride in scores.strides(table))
+    batch, head, row, _ = (stride // _WORD.itemsize for stride in broadcast_strides(table))
     return {"batch": batch, "head": head, "row": row}
