@@ -10,7 +10,9 @@ DType = np.dtype[Any]
 HALF_NAMES = ("float16", "bfloat16")
 FLOAT_NAMES = (*HALF_NAMES, "float32", "float64")
 INTEGER_NAMES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
-BOOL, INT64, UINT64 = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.uint64)
+BOOL = np.dtype(np.bool_)
+INT8, INT32, INT64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
+UINT8, UINT32, UINT64 = np.dtype(np.uint8), np.dtype(np.uint32), np.dtype(np.uint64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -19,6 +21,11 @@ def ml_dtypes() -> Any:
     import ml_dtypes
 
     return ml_dtypes
+
+
+def finfo(dtype: DType) -> Any:
+    """`np.finfo`, which also takes bfloat16."""
+    return (ml_dtypes() if dtype.name == "bfloat16" else np).finfo(dtype)
 
 
 @cache  # `dtype.name` takes microseconds

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cukern._base import compute_dtype, float_name
+from cukern._base.dtypes import UINT8
 from cukern._cuda import graphs, libraries, runtime, steps
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
@@ -60,7 +59,7 @@ def multiply(out: Any, a: Matrices, b: Matrices, sizes: tuple[int, int, int, int
     batches, m, n, k = sizes
     # The workspace is a temporary like any other, so it belongs to this stream, graph or allocator. With one that
     # streams share, cuBLAS could choose other kernels while they run at once, and give other bits.
-    workspace = runtime.empty((_WORKSPACE_BYTES,), np.dtype(np.uint8))
+    workspace = runtime.empty((_WORKSPACE_BYTES,), UINT8)
     # cuBLAS stores by columns, so it is asked for the transpose, b^T a^T.
     gemm = _bound_gemm(b, a, Matrices(out, False, n, m * n), (batches, n, m, k), add)
     steps.call(graphs.call_opaque, gemm, steps.stream(), *map(steps.address, (workspace, b.array, a.array, out)))

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from cukern._base import DType
+from cukern._base.dtypes import UINT32
 from cukern._cuda import counters, libraries, plan_builder, runtime
 from cukern._cuda.plan_builder import Late
 
@@ -60,6 +59,6 @@ def zeroed_counter(device: int) -> Any:
     if not builder:
         return counters.zeroed_counter(device)
     if not builder.library.can_keep_memory:
-        return zeros((), np.dtype(np.uint32))
+        return zeros((), UINT32)
     counter = builder.call(counters.zeroed_counter, device)
     return Late(builder.library.array_address.format(counter.source))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cukern._base import dtypes
 from cukern._base.dtypes import FLOAT64, DType, compute_dtype, device_name, float_name, is_same_kind, ml_dtypes, promote
 from cukern._base.tape import untraced, wants_gradient
 from cukern._cuda import layout, plan_builder, runtime
@@ -145,18 +146,15 @@ def fits(name: str, x: int, dtype: DType) -> None:
 
 def floats_fit(name: str, x: Array, dtype: DType) -> None:
     """Raises if a cast to `dtype` would turn a finite value of `x` into infinity."""
-    if x.dtype == dtype or _largest(x.dtype) <= _largest(dtype):
+    largest = float(dtypes.finfo(dtype).max)
+    if float(dtypes.finfo(x.dtype).max) <= largest:
         return
     values = asnumpy(x).astype(compute_dtype(x.dtype), copy=False)  # NumPy is slow at 16 bits
-    large = values[np.abs(values) > _largest(dtype)]
+    large = values[np.abs(values) > largest]
     with np.errstate(over="ignore"):
         lost = large[np.isfinite(large) & np.isinf(large.astype(dtype))]  # the rest round to a finite value
     if lost.size:
         raise ValueError(f"{name} holds {lost[0]:g}, which overflows {dtype}; use a dtype with a wider range")
-
-
-def _largest(dtype: DType) -> float:
-    return float((ml_dtypes() if dtype.name == "bfloat16" else np).finfo(dtype).max)
 
 
 def same_kind(source_name: str, source: DType, target_name: str, target: DType) -> None:
@@ -198,8 +196,8 @@ def arrays(named: dict[str, Any]) -> tuple[int | None, dict[str, Array]]:
 
 def common_float_dtype(**operands: Any) -> DType:
     """The promoted dtype of adopted arguments, in which lists have no say. With no array it is float64."""
-    dtypes = [float_dtype(name, x.dtype) for name, x in operands.items() if is_array(x)]
-    return promote(*dtypes) if dtypes else FLOAT64
+    given = [float_dtype(name, x.dtype) for name, x in operands.items() if is_array(x)]
+    return promote(*given) if given else FLOAT64
 
 
 def floats(name: str, x: Any, list_dtype: DType, device: int | None) -> Array:

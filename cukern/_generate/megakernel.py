@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cukern._base import FLOAT32, FLOAT64, INT64, UINT64
+from cukern._base import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, UINT64
 from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, power_of_two, round_up, runtime
 from cukern._dispatch import Array, checks, placement
 from cukern._generate import kv_cache, megakernel_weights
@@ -21,7 +21,6 @@ from cukern._vm.builder import Builder
 from cukern._vm.isa import CONSTANTS, Flag, Level, Storage
 from cukern._vm.machine import Machine
 
-_INT8, _UINT8, _INT32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int32)
 _TOKENS_PER_LAUNCH = 256  # keeps each launch too short to trigger a display's watchdog
 # Up to this many keys, one SM per KV head beats flash-decoding, which splits the keys over all SMs and then reduces.
 _UNSPLIT_KEYS = 512
@@ -90,8 +89,8 @@ class MegakernelEngine:
         self._weights, self._has_stale_copies = megakernel_weights.Weights(call.params, self._layout), True
         capacity = round_up(max(lengths), _UNSPLIT_KEYS)
         self._x = self._empty(FLOAT32, rows, self._config.hidden)
-        self._tokens, self._stop = self._empty(_INT32, rows, _TOKENS_PER_LAUNCH), self._empty(_INT32, 1)
-        self.seen, self._is_end = self._empty(_UINT8, rows, self._config.vocab), self._empty(_INT8, self._config.vocab)
+        self._tokens, self._stop = self._empty(INT32, rows, _TOKENS_PER_LAUNCH), self._empty(INT32, 1)
+        self.seen, self._is_end = self._empty(UINT8, rows, self._config.vocab), self._empty(INT8, self._config.vocab)
         self._end_ids: tuple[int, ...] | None = None  # those that `_is_end` marks
         self.cache = kv_cache.allocate(model, capacity, 1, min(len(lengths), rows))
         self._rotations = None
@@ -125,7 +124,7 @@ class MegakernelEngine:
             self._weights.fill_copies(call.params)
             self._has_stale_copies = False
         if self._end_ids != call.end_ids:
-            is_end = np.zeros(self._config.vocab, _INT8)
+            is_end = np.zeros(self._config.vocab, INT8)
             is_end[list(call.end_ids)] = 1
             memory.copyto(self._is_end, placement.move(is_end, self._device))
             self._end_ids = call.end_ids
@@ -143,7 +142,7 @@ class MegakernelEngine:
         places = {"position": batch.positions, "page": batch.page_table[:, 0], "slot": batch.slots}
         settings = {"temperature": call.limits.temperature, "repetition_penalty": call.limits.repetition_penalty}
         isa.assign(sequences, {"seed": batch.seeds.view(UINT64), **places, **settings})
-        return self._machine(size, int(batch.positions.max())), placement.move(sequences.view(_UINT8), self._device)
+        return self._machine(size, int(batch.positions.max())), placement.move(sequences.view(UINT8), self._device)
 
     def _machine(self, size: int, position: int) -> Machine:
         spread = machine.default_sms(self._device) // (size * self._config.kv_heads)
@@ -158,7 +157,7 @@ class MegakernelEngine:
     def _build(self, size: int, splits: int) -> Machine:
         config, layout, weights, builder = self._config, self._layout, self._weights, Builder()
         builder.device, builder.sms = self._device, machine.default_sms(self._device)
-        x, seen, dtype = self._x[:size], self.seen.view(_INT8), self.cache.dtype
+        x, seen, dtype = self._x[:size], self.seen.view(INT8), self.cache.dtype
         q, attended, raw_q = (builder.scratch((size, 1, config.heads, config.head_size), dtype) for _ in range(3))
         raw_k = builder.scratch((size, 1, config.kv_heads, config.head_size), dtype)
         hidden = builder.scratch((size, config.intermediate), dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cukern._base import INT64
+from cukern._base import INT64, UINT8
 from cukern._cuda import ceil_div, power_of_two, runtime
 from cukern._dispatch import Array, placement
 from cukern._generate import kv_cache
@@ -39,7 +39,7 @@ class OpsEngine:
         model, self._device = call.model, call.model._device
         # With checks off, a GPU's kernels skip what lies past a sequence's pages, whereas NumPy's would raise.
         self.spare_steps = 0 if self._device is None else _SPARE_STEPS
-        seen = placement.empty((self.max_sequences, model.config.vocab), np.dtype(np.uint8), self._device)
+        seen = placement.empty((self.max_sequences, model.config.vocab), UINT8, self._device)
         least = ceil_div(max(lengths), _PAGE_SIZE)
         wanted = padded_size(max(self._pages(lengths), _LEAST_ENTRIES))  # so that it suits a chat that grows
         # The rows that pad a batch have one more page to themselves.

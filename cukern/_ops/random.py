@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from cukern._base import FLOAT64, UINT64, DType, compute_dtype, ml_dtypes, symbolic
+from cukern._base import FLOAT64, UINT32, UINT64, DType, compute_dtype, dtypes, symbolic
 from cukern._dispatch import Array, Shape, checks, placement
 from cukern._expr.graph import Node
 from cukern._expr.inputs import Positions
 from cukern._ops import expression
 
-UINT32 = np.dtype(np.uint32)
 _DRAWS, _SEEDS, _MORE_BITS = range(3)  # the streams
 _DROPOUT_BITS = 24  # as in a uniform float32
 
@@ -159,7 +158,7 @@ def _seeds(dtype: DType, positions: Node, seed: Node) -> Node:
 
 def _uniform(dtype: DType, positions: Node, seed: Node) -> Node:
     """It takes as many bits as the dtype holds exactly, so nothing is rounded up to 1."""
-    precision = (ml_dtypes() if dtype.name == "bfloat16" else np).finfo(dtype).nmant + 1
+    precision = dtypes.finfo(dtype).nmant + 1
     return _fraction(_bits(seed, positions), precision, dtype)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._base import DType
+from cukern._base import UINT8, DType
 from cukern._cuda import round_up
 from cukern._dispatch import Array, placement
 from cukern._vm import isa
@@ -79,7 +79,7 @@ class Builder:
         room = round_up(size, _SCRATCH_ALIGNMENT)
         if self._slab_used + room > len(self._slab):
             length = max(room, min(2 * len(self._slab), _MOST_SLAB_BYTES))
-            self._slab, self._slab_used = placement.empty((length,), np.dtype(np.uint8), self.device), 0
+            self._slab, self._slab_used = placement.empty((length,), UINT8, self.device), 0
         start, self._slab_used = self._slab_used, self._slab_used + room
         return self._slab[start : start + size].view(dtype).reshape(shape)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cukern._base import HALF_NAMES, UINT64
+from cukern._base import HALF_NAMES, UINT32, UINT64
 from cukern._cuda import HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, graphs, peers, round_up, runtime, steps
 from cukern._cuda.libraries import CudaUnavailableError
 from cukern._dispatch import Array, placement, planned
@@ -142,7 +142,7 @@ class Launcher:
             for x in executable.arrays:
                 peers.reach(x.data, gpu.index)
             self._tables = runtime.upload(np.concatenate(tables), gpu.index)
-            self._state = runtime.empty((executable.counters + 1 + 2 * executable.sms,), np.dtype(np.uint32))
+            self._state = runtime.empty((executable.counters + 1 + 2 * executable.sms,), UINT32)
             runtime.synchronize_stream(runtime.current_stream())  # a later run may be on another stream
 
     def run(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cukern._base import INT32
 from cukern._cuda import ceil_div, round_up
 from cukern._dispatch import Array
 from cukern._vm import isa
@@ -224,7 +225,7 @@ def norm_score(builder: Builder, given: Input, weight: Matrix, seen: Array, pace
     pairs = _neighbours(weight)
     (pieces,) = _cut(builder.sms, [pairs], given, pace)
     count = len(pieces.firsts)
-    candidates = builder.scratch((len(given.x), 2 * count), np.dtype(np.int32))
+    candidates = builder.scratch((len(given.x), 2 * count), INT32)
     body = builder.flats(Operation.store, candidates=candidates) | builder.flats(Operation.load, seen=seen)
     body |= {"column": np.arange(count), "columns": count, "vocab": pairs.total}
     builder.add([_encode(builder, Opcode.norm_score, pairs, pieces, given, pace, **body)], groups=pieces.sms)

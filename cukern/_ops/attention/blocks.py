@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._base import BOOL, UINT64
+from cukern._base import BOOL, INT32, UINT32, UINT64
 from cukern._cuda import Grid, broadcast_strides, ceil_div, power_of_two, runtime, steps
 from cukern._dispatch import Array, Primitive, Shape, placement
 from cukern._expr.graph import Node, Program
@@ -17,9 +17,9 @@ from cukern._ops.attention.problem import Fields, Problem
 from cukern._ops.attention.sequences import Extents
 
 CELL, BAND, _WORD_CELLS, _THREADS = 64, 128, 32, 256
-_WORD, _COUNT = np.dtype(np.uint32), np.dtype(np.int32)
-_OPEN_SIDE, MAX_TOKENS = 2**30, 2**29
-_PATTERN_WORDS, _CELL_WORD_FIELDS = 128, 4
+PATTERN_WORDS = 128  # The bits of a cell take one word for each thread of a warpgroup.
+_CELL_WORD_FIELDS = 4
+MAX_TOKENS, OPEN_SIDE = 2**29, 2**30  # A position plus a window's side must fit in int32.
 _PATTERNS_PER_ROW = 32  # the room, on average, for a row of cells. That is 256 bytes for each token.
 _MOST_PATTERNS = 2**22
 _FEWEST_PATTERNS = 1024  # Room is rounded up, so that similar masks have equal shapes and share launch plans.
@@ -42,7 +42,7 @@ class Tables(NamedTuple):
 class _Job(NamedTuple):
     function: Function
     extents: Extents
-    window: tuple[int, int] = _OPEN_SIDE, _OPEN_SIDE
+    window: tuple[int, int] = OPEN_SIDE, OPEN_SIDE
 
 
 def build(function: Function, shape: Shape, device: int | None) -> Blocks:
@@ -84,7 +84,7 @@ def with_tables(problem: Problem, described: Fields, *, by_queries: bool, by_key
         return problem
     if problem.blocks:
         return problem._replace(mask_mod=_NEVER_EVALUATED) if problem.blocks[0].has_all_patterns else problem
-    job = _Job(problem.mask_mod, sequences.extents(problem), problem.options.window(_OPEN_SIDE))
+    job = _Job(problem.mask_mod, sequences.extents(problem), problem.options.window(OPEN_SIDE))
     tables, counters = _cuda_classify(job, described, (by_queries, by_keys))
     return problem._replace(blocks=_cuda_finish(job, tables, counters, _room_for_patterns(job), described))
 
@@ -133,8 +133,8 @@ def _cuda_classify(
     def empty_tables(rows_are_keys: bool) -> Tables:
         batches, _, cell_rows, _ = shape = _shape(job, rows_are_keys)
         bands = batches, cell_rows * CELL // BAND
-        cells = steps.zeros((*shape, _CELL_WORD_FIELDS), _WORD)
-        return Tables(cells, steps.zeros((*bands, 3), _COUNT), runtime.empty(bands, _COUNT))
+        cells = steps.zeros((*shape, _CELL_WORD_FIELDS), UINT32)
+        return Tables(cells, steps.zeros((*bands, 3), INT32), runtime.empty(bands, INT32))
 
     tables = tuple(empty_tables(bool(n)) if is_wanted else None for n, is_wanted in enumerate(wanted))
     counters = steps.zeros((3,), UINT64)
@@ -145,7 +145,7 @@ def _cuda_classify(
 def _cuda_finish(
     job: _Job, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None = None
 ) -> tuple[Tables | None, ...]:
-    tables = tuple(x and x._replace(patterns=runtime.empty((room, _PATTERN_WORDS), _WORD)) for x in tables)
+    tables = tuple(x and x._replace(patterns=runtime.empty((room, PATTERN_WORDS), UINT32)) for x in tables)
     for step, each in zip(("finish_queries", "finish_keys"), tables, strict=True):
         if each:
             _launch(step, job, tables, counters, room, described)

@@ -3,13 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
-from cukern._base import FLOAT64, DType, float_name
+from cukern._base import FLOAT16, FLOAT32, FLOAT64, DType, float_name
 from cukern._expr import derivatives, graph
 from cukern._expr.graph import Node, Program
 
-_FLOAT16 = np.dtype(np.float16)
 # Rounding an operand of these changes the result by no more than rounding the result would.
 _WELL_CONDITIONED = {"multiply", "divide", "divide_by", "negative", "abs", "convert", "where", "sqrt", "square"}
 
@@ -31,7 +28,7 @@ def narrowed(program: Program, dtype: DType) -> Node:
     precision of the scores. What gives an index or a condition is left alone, as is what could cancel in the values
     of a float64 array.
     """
-    real, nodes = _FLOAT16 if dtype.itemsize == 2 else dtype, program.nodes  # a 16-bit node allows a faster exp
+    real, nodes = FLOAT16 if dtype.itemsize == 2 else dtype, program.nodes  # a 16-bit node allows a faster exp
     of_score = depending_on(nodes, {x for x in program.inputs if x.key == "score"})
     of_wide_array = depending_on(nodes, {x for x in nodes if x.op == "take" and x.dtype == FLOAT64})
     new: dict[Node, Node] = {}
@@ -43,7 +40,7 @@ def narrowed(program: Program, dtype: DType) -> Node:
         else:
             op = "convert" if node.op == "cast" and narrow != node.dtype else node.op
             new[node] = Node(op, tuple(new[x] for x in node.args), narrow, node.key)
-            if narrow == _FLOAT16 and node in of_score:
+            if narrow == FLOAT16 and node in of_score:
                 new[node] = _cheaper(new[node], is_divisor_shared=of_score.isdisjoint(node.args[1:]))
     return new[program.outputs[0]]
 
@@ -95,7 +92,7 @@ def with_distance(outputs: list[Node]) -> tuple[Node, ...]:
     Its conversion to float32 becomes the input "real_d", which a kernel gets by one addition.
     """
     new: dict[Node, Node] = {}
-    real_d = graph.leaf(np.dtype(np.float32), "real_d")
+    real_d = graph.leaf(FLOAT32, "real_d")
     as_float: dict[Node, Node] = {}  # for d, -d, |d| and so on
     for node in graph.ordered(outputs):
         args = tuple(new[x] for x in node.args)

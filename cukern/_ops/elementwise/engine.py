@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cukern._base import BOOL, FLOAT64, UINT64, DType, compute_dtype, dtypes, float_name
+from cukern._base import BOOL, FLOAT64, INT8, UINT64, DType, compute_dtype, dtypes, float_name
 from cukern._base.tape import untraced, wants_gradient
 from cukern._cuda import plan_builder, steps
 from cukern._cuda.plan_builder import Late
@@ -89,7 +89,7 @@ def _arithmetic_dtype(name: str, common: DType) -> DType:
         raise TypeError(f"x has dtype bool, for which ck.{name} is not defined; use the logical ops or ck.astype")
     if op.typing is Typing.BITS and float_name(common):
         raise TypeError(f"the common dtype of {' and '.join(op.names)} is {common}; ck.{name} takes integers and bool")
-    return np.dtype(np.int8) if op.typing is Typing.NUMBER and common == BOOL else common
+    return INT8 if op.typing is Typing.NUMBER and common == BOOL else common
 
 
 def _comparable(dtype: DType, array_dtypes: list[DType], operands: list[Any]) -> tuple[DType, list[Any]]:

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
-from cukern._base import Pullback
+from cukern._base import INT32, Pullback
 from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, runtime
 from cukern._cuda.layout import is_column_major
 from cukern._dispatch import Array, Primitive, placement
@@ -21,7 +19,7 @@ _Product = Callable[[Array, Array, Array], Array]
 def _checked(product: _Product, a: Array, b: Array, offsets: Array) -> Array:
     """One of the GPU's products, with offsets of any integer dtype and any values."""
     given = {"values": offsets, "limit": len(a), "groups": len(offsets) - 1}
-    safe = runtime.empty(offsets.shape, np.dtype(np.int32))
+    safe = runtime.empty(offsets.shape, INT32)
     _SAFE_OFFSETS.launch(Grid(1, _THREADS, pdl=True), given=given, safe=safe)
     result = product(a, b, safe)
     most = _FILLERS_PER_SM * runtime.current_gpu().multiprocessors

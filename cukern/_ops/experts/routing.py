@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cukern._base import FLOAT32, FLOAT_NAMES, call_log
+from cukern._base import FLOAT32, FLOAT_NAMES, INT32, call_log
 from cukern._cuda import CHUNK_BYTES, Grid, Kernel, ceil_div, round_up, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory, views
@@ -28,7 +26,7 @@ class Routing(NamedTuple):
 def route(experts: Array, groups: int) -> Routing:
     """`experts` is (tokens, k), and not empty."""
     flat, pairs = views.reshape(experts, (experts.size,)), experts.size
-    routing = Routing(*(runtime.empty(shape, np.dtype(np.int32)) for shape in ((groups + 1,), (pairs,), experts.shape)))
+    routing = Routing(*(runtime.empty(shape, INT32) for shape in ((groups + 1,), (pairs,), experts.shape)))
     is_few = pairs <= _MOST_UNSORTED
     call_log.note("the pairs are ranked by counting" if is_few else "the pairs are sorted by expert")
     ROUTE.launch(

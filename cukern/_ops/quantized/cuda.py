@@ -3,9 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cukern._base import FLOAT32, FLOAT_NAMES, HALF_NAMES, DType, call_log
+from cukern._base import FLOAT32, FLOAT_NAMES, HALF_NAMES, UINT32, DType, call_log
 from cukern._cuda import Grid, Kernel, broadcast_strides, ceil_div, layout, power_of_two, runtime
 from cukern._dispatch import Array, Shape, placement
 from cukern._ops import memory
@@ -111,7 +109,7 @@ def _launch_tiles(x: Array, q: Any, transposed: Any) -> None:
 
 
 def _launch_any_block(x: Array, q: Quantized, height: int, width: int) -> None:
-    amaxes = memory.full(q.scales.shape, 0, np.dtype(np.uint32), placement.location(x))
+    amaxes = memory.full(q.scales.shape, 0, UINT32, placement.location(x))
     strips = _cells(x.shape, _STRIP_ROWS, _VECTOR)
     for encodes in False, True:
         ANY_BLOCK.launch(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._base import DType, ml_dtypes
+from cukern._base import INT8, UINT8, DType, ml_dtypes
 from cukern._dispatch import checks
 
 Block = tuple[int, int]  # the rows and columns that share a scale
@@ -18,10 +18,10 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "e4m3": Format(np.dtype(np.uint8), 448),
-    "e5m2": Format(np.dtype(np.uint8), 57344),
-    "int8": Format(np.dtype(np.int8), 127),
-    "int4": Format(np.dtype(np.uint8), 7, per_byte=2, zero=8),
+    "e4m3": Format(UINT8, 448),
+    "e5m2": Format(UINT8, 57344),
+    "int8": Format(INT8, 127),
+    "int4": Format(UINT8, 7, per_byte=2, zero=8),
 }
 FLOAT8_NAMES = "e4m3", "e5m2"
 

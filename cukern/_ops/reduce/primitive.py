@@ -3,10 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cukern._base import call_log
-from cukern._base.dtypes import FLOAT64, FLOAT_NAMES, INTEGER_NAMES, DType, device_name, float_name
+from cukern._base.dtypes import FLOAT64, FLOAT_NAMES, INTEGER_NAMES, UINT8, DType, device_name, float_name
 from cukern._cuda import CHUNK_BYTES, Axis, Grid, Kernel, ceil_div, layout, power_of_two, runtime
 from cukern._dispatch import Array, Primitive, placement, planned
 from cukern._ops.reduce.reference import Reduction, keepdims_shape, numpy_body
@@ -14,7 +12,7 @@ from cukern._ops.reduce.reference import Reduction, keepdims_shape, numpy_body
 __all__ = ["Reduction", "cuda_body", "numpy_body", "sum_to"]
 
 _THREADS, _UNROLL = 256, 4
-_BYTE, _STATE_BYTES = np.dtype(np.uint8), 32  # enough for the partial result of any reduction
+_STATE_BYTES = 32  # enough for the partial result of any reduction
 # The reduced axes are split to reach this many CTAs for each SM. For columns, that is one wave.
 _ROW_CTAS, _COLUMN_CTAS = 8, 3
 _COLUMN_LANES = 16
@@ -142,7 +140,7 @@ def _split(steps: int, per_iteration: int, ctas: int, ctas_per_sm: int) -> tuple
 def _launch(kernel: Kernel, variant: Variant, grid: Grid, problem: dict[str, Any], reason: str, **fields: Any) -> None:
     """Launches the kernel that reads the input. If that is split, a second launch merges the partial results."""
     outputs, splits = problem["outputs"], problem["splits"]
-    problem = {**problem, "partials": runtime.empty((outputs * splits, _STATE_BYTES), _BYTE) if splits > 1 else None}
+    problem = {**problem, "partials": runtime.empty((outputs * splits, _STATE_BYTES), UINT8) if splits > 1 else None}
     call_log.note(reason + f", in {splits} splits to fill the GPU" * (splits > 1))
     kernel.launch(grid, variant, problem=problem, **fields)
     if splits > 1:

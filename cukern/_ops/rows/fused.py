@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cukern._base import BOOL, DType, call_log, compute_dtype, device_name
+from cukern._base import BOOL, FLOAT32, DType, call_log, compute_dtype, device_name
 from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, MAX_AXES, Axis, ceil_div, layout, runtime
 from cukern._cuda.kernel import Kernel
 from cukern._cuda.layout import Layout
@@ -39,7 +37,7 @@ def _functor(variant: Variant) -> str:
 
 def _example() -> Variant:
     """A declared variant, which stands for the generated ones wherever all kernels are compiled."""
-    x = graph.leaf(np.dtype(np.float32), 0)
+    x = graph.leaf(FLOAT32, 0)
     return Variant(4, 1, 1, 0, ("float32",) * 2, ("summed", "contiguous"), Program((x / x.reduce("add"),)))
 
 

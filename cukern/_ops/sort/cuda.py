@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._base import INT64, DType, call_log, float_name
+from cukern._base import INT64, UINT32, UINT64, DType, call_log, float_name
 from cukern._cuda import Grid, Kernel, ceil_div, power_of_two, runtime, steps
 from cukern._dispatch import Array
 from cukern._ops import memory
@@ -145,7 +145,7 @@ def _bitonic(x: Array, labels: Array | None, order: dict[str, int], kept: int, v
 
 def _radix(x: Array, order: dict[str, int], values: Array | None, indices: Array | None) -> None:
     (rows, width), passes = x.shape, x.itemsize
-    position = np.dtype(np.uint32 if width < _WIDE_FROM else np.uint64)
+    position = UINT32 if width < _WIDE_FROM else UINT64
     variant = _reorder_variant(x.itemsize, position.name)
     tile = _DIGITS * (variant.items if runtime.current_gpu().capability >= (9, 0) else _ITEMS)  # as in reorder.cu
     run_length = tile * _tiles_per_run(rows, ceil_div(width, tile), variant.ctas)

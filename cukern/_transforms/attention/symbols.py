@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from cukern._base import DType
+from cukern._base import INT8, DType
 from cukern._base.symbolic import Symbolic
 from cukern._dispatch import Array, Shape
 from cukern._ops.elementwise.engine import apply
@@ -30,7 +30,7 @@ def _shifted(x: Any, count: Any, is_left: bool) -> Any:
         raise TypeError(
             str(error).replace("ck.right_shift takes integers and bool", "a shift takes integers")
         ) from None
-    dtype = np.dtype(np.int8) if dtype.kind == "b" else dtype
+    dtype = INT8 if dtype.kind == "b" else dtype
     bits, unsigned = 8 * dtype.itemsize, np.dtype(f"u{dtype.itemsize}")
     x = x.astype(dtype) if isinstance(x, Scalar) and x.dtype != dtype else x
     if isinstance(count, int | np.integer):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cukern._base import BOOL, FLOAT64, DType, Tree
+from cukern._base import BOOL, FLOAT64, INT32, DType, Tree
 from cukern._base.tape import untraced
 from cukern._dispatch import Array, checks, placement
 from cukern._expr import graph
@@ -20,8 +20,7 @@ from cukern._transforms.fuse.rules import ELEMENTWISE, RULES
 from cukern._transforms.fuse.trace import Symbol, Trace, within
 from cukern._transforms.fuse.values import Value
 
-_INT32 = np.dtype(np.int32)
-_INDICES = {key: Value(graph.leaf(_INT32, key), (), ()) for key in "bhij"}
+_INDICES = {key: Value(graph.leaf(INT32, key), (), ()) for key in "bhij"}
 _SCORE_AND_INDICES = {"score": Value(graph.leaf(FLOAT64, "score"), (), ()), **_INDICES}
 
 
@@ -185,8 +184,8 @@ def _value(node: Node) -> Value:
 def _element(position: int, dtype: DType, *indices: Value | int) -> Value:
     for index in indices:
         if isinstance(index, int):
-            checks.fits("an index", index, _INT32)
-    nodes = ((values.number(index, _INT32) if isinstance(index, int) else index).node for index in indices)
+            checks.fits("an index", index, INT32)
+    nodes = ((values.number(index, INT32) if isinstance(index, int) else index).node for index in indices)
     return _value(Node("take", (graph.leaf(dtype, ("array", position)), *nodes), dtype))
 
 

@@ -5,9 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from cukern._base import Tree, trees
+from cukern._base import UINT8, Tree, trees
 from cukern._cuda import dlpack, graphs, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory
@@ -109,7 +107,7 @@ class Replay:
         for i, stand_in in self._stand_ins.items():  # a graph does not say what it writes
             if i not in self._read_only:
                 staging.copy(arrays[i], stand_in)
-        copies = [runtime.empty((high - low,), np.dtype(np.uint8)).data for low, high in self._spans]
+        copies = [runtime.empty((high - low,), UINT8).data for low, high in self._spans]
         for target, (low, high) in zip(copies, self._spans, strict=True):
             graphs.copy_bytes(target.ptr, low, high - low)
 

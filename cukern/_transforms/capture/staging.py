@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cukern._base import DType
+from cukern._base import UINT8, DType
 from cukern._cuda import graphs, runtime
 from cukern._dispatch import Array, Shape, placement
 from cukern._ops.elementwise import engine
@@ -77,7 +75,7 @@ def stand_ins(group: Group, arrays: Sequence[Array]) -> list[Array]:
     """New arrays for the group's members, in one allocation. They are not filled."""
     if group.layouts is None:
         return [runtime.empty(arrays[i].shape, arrays[i].dtype) for i in group.members]
-    memory = runtime.empty((group.size,), np.dtype(np.uint8)).data
+    memory = runtime.empty((group.size,), UINT8).data
     return [layout.over(memory) for layout in group.layouts]
 
 

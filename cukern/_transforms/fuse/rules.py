@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from cukern._base import FLOAT64, UINT64, DType, compute_dtype, float_name
+from cukern._base import FLOAT64, UINT32, UINT64, DType, compute_dtype, float_name
 from cukern._base.symbolic import Symbolic
 from cukern._dispatch import checks
 from cukern._expr.graph import Node
@@ -117,7 +117,7 @@ def _dropout(context: Context) -> Value:
     x = context.value_of(checks.floats("x", context.arguments["x"], FLOAT64, context.device))
     dtype, seed = x.node.dtype, random.checked_seed(context.arguments["seed"])
     threshold, scale = random.dropout_factors(context.arguments["rate"])
-    numbers = number(threshold, random.UINT32), number(scale, dtype)
+    numbers = number(threshold, UINT32), number(scale, dtype)
     seed = number(seed, UINT64) if isinstance(seed, int) else context.value_of(seed)
     return combine(random.dropped, x, seed, values.positions(x.shape), *numbers)
 

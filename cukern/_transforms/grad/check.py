@@ -80,7 +80,7 @@ def _check_direction(
 
 
 def _epsilon(dtype: DType) -> float:
-    return float(dtypes.ml_dtypes().finfo(dtype).eps)
+    return float(dtypes.finfo(dtype).eps)
 
 
 def _wide(x: Any) -> Array:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cukern._base import FLOAT32, FLOAT64, DType
+from cukern._base import FLOAT32, FLOAT64, HALF_NAMES, UINT8, DType
 from cukern._cuda import CHUNK_BYTES, Grid, Kernel, TensorMap, runtime
 from cukern._dispatch import Array, placement
 from cukern._ops import memory
@@ -14,7 +14,7 @@ from cukern._ops.attention.problem import Fields, Problem
 from cukern._ops.attention.tiled import arrays
 from cukern._ops.elementwise import engine
 
-_DIMS, _BYTES = (64, 128, 256), np.dtype(np.uint8)
+_DIMS = 64, 128, 256
 _FLOAT16_GAIN = 0.25  # k less its centre may be twice float16's largest value, and more once it is rounded
 
 
@@ -27,8 +27,8 @@ class Variant(NamedTuple):
 KERNEL = Kernel(
     "attention_quantize",
     "kernels/attention/int8/quantize.cu",
-    [Variant(element, dim, True) for element in ("float16", "bfloat16", "float32") for dim in _DIMS]
-    + [Variant(element, dim, False) for element in ("float16", "bfloat16") for dim in _DIMS[:2]],
+    [Variant(element, dim, True) for element in (*HALF_NAMES, "float32") for dim in _DIMS]
+    + [Variant(element, dim, False) for element in HALF_NAMES for dim in _DIMS[:2]],
 )
 
 
@@ -67,8 +67,8 @@ def codes(problem: Problem, described: Fields, lse_terms: Array | None) -> Codes
     (batches, q_len, heads, _), kv_heads, dim = problem.q.shape, problem.k.shape[2], padded_head_size(problem)
     per_batch = sequences.slots(problem, problem.keys, KEY_BLOCK)
     total = kv_heads * batches * per_batch
-    q = runtime.empty((batches, q_len, heads, dim), _BYTES)
-    k, v = runtime.empty((total, KEY_BLOCK, dim), _BYTES), runtime.empty((total, dim + 1, KEY_BLOCK), _BYTES)
+    q = runtime.empty((batches, q_len, heads, dim), UINT8)
+    k, v = runtime.empty((total, KEY_BLOCK, dim), UINT8), runtime.empty((total, dim + 1, KEY_BLOCK), UINT8)
     scales = {
         "q": arrays.row_array(problem, runtime.empty((batches, heads, q_len), FLOAT32)),
         "slots": {"scales": runtime.empty((total, 2), FLOAT32), "count": total // kv_heads, "per_sequence": per_batch},

@@ -1,15 +1,12 @@
 """Describes a mask for tiled/mask.cuh."""
 
-import numpy as np
-
+from cukern._base import UINT32
 from cukern._cuda import Grid, Kernel, broadcast_strides, ceil_div, runtime
 from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.attention import blocks
+from cukern._ops.attention.blocks import CELL, PATTERN_WORDS
 from cukern._ops.attention.problem import Fields, Problem
-
-_CELL, _CELL_WORDS = 64, 128  # a cell is 64 x 64 scores, whose bits take one word for each thread of a warpgroup
-_WORD = np.dtype(np.uint32)
 
 PACK_MASK = Kernel("attention_pack_mask", "kernels/attention/tiled/pack_mask.cu")
 
@@ -24,22 +21,22 @@ def describe(problem: Problem, *, rows_are_keys: bool, block_m: int, block_n: in
 
 def pack(mask: Array, rows_are_keys: bool, block_m: int, block_n: int) -> Fields:
     """Packs an array into bits."""
-    block_m, block_n = max(block_m, _CELL), max(block_n, _CELL)
+    block_m, block_n = max(block_m, CELL), max(block_n, CELL)
     batch_stride, head_stride, *strides = all_strides = broadcast_strides(mask)
     batches, heads, *sizes = (size if stride else 1 for size, stride in zip(mask.shape, all_strides, strict=True))
     in_order = slice(None, None, -1 if rows_are_keys else 1)  # from (queries, keys) to (rows, columns), and back
     (rows, columns), (row_stride, column_stride) = sizes[in_order], strides[in_order]
     row_tiles, column_tiles = ceil_div(rows, block_m), ceil_div(columns, block_n)
-    cells = [row_tiles * block_m // _CELL if row_stride else 1, column_tiles * block_n // _CELL if column_stride else 1]
+    cells = [row_tiles * block_m // CELL if row_stride else 1, column_tiles * block_n // CELL if column_stride else 1]
 
-    bits = runtime.empty((batches, heads, cells[0], cells[1] * _CELL_WORDS), _WORD)
-    occupied = memory.full((batches, heads, row_tiles, ceil_div(column_tiles, 32)), 0, _WORD, mask.data.device_id)
+    bits = runtime.empty((batches, heads, cells[0], cells[1] * PATTERN_WORDS), UINT32)
+    occupied = memory.full((batches, heads, row_tiles, ceil_div(column_tiles, 32)), 0, UINT32, mask.data.device_id)
     queries, keys = (
-        {"stride": stride, "size": size if stride else _CELL, "cells": count}
+        {"stride": stride, "size": size if stride else CELL, "cells": count}
         for stride, size, count in zip(strides, sizes, cells[in_order], strict=True)
     )
     PACK_MASK.launch(
-        Grid(bits.size // _CELL_WORDS, _CELL_WORDS),
+        Grid(bits.size // PATTERN_WORDS, PATTERN_WORDS),
         mask=mask,
         bits=bits,
         occupied=occupied,
@@ -49,8 +46,8 @@ def pack(mask: Array, rows_are_keys: bool, block_m: int, block_n: int) -> Fields
         keys=keys,
         heads=heads,
         rows_are_keys=rows_are_keys,
-        row_tile_cells=block_m // _CELL,
-        column_tile_cells=block_n // _CELL,
+        row_tile_cells=block_m // CELL,
+        column_tile_cells=block_n // CELL,
         row_tiles=row_tiles,
         words=occupied.shape[3],
     )
@@ -65,5 +62,5 @@ def pack(mask: Array, rows_are_keys: bool, block_m: int, block_n: int) -> Fields
 
 
 def _word_strides(table: Array) -> Fields:
-    batch, head, row, _ = (stride // _WORD.itemsize for stride in broadcast_strides(table))
+    batch, head, row, _ = (stride // UINT32.itemsize for stride in broadcast_strides(table))
     return {"batch": batch, "head": head, "row": row}

@@ -2,13 +2,11 @@
 
 import math
 
-import numpy as np
-
+from cukern._base import INT32
 from cukern._cuda import runtime
 from cukern._ops.attention import blocks, scores, sequences
 from cukern._ops.attention.problem import Fields, Problem
 
-_MAX_LENGTH = 2**29  # a position plus a window's side must fit in int32
 # The share of L2 that a section's column tiles may fill. The rest is for the rows, which pass through L2 too.
 _SECTION_L2_SHARE, _FINAL_SECTION_L2_SHARE = 0.3, 0.5
 
@@ -23,7 +21,7 @@ def unsupported_reason(problem: Problem) -> str | None:
         return "there are no queries"
     if 0 in (problem.keys, len(problem.k)):
         return "there are no keys"
-    if max(128, heads) * batches * sequences.slots(problem, max(q_len, capacity), 128) >= _MAX_LENGTH:
+    if max(128, heads) * batches * sequences.slots(problem, max(q_len, capacity), 128) >= blocks.MAX_TOKENS:
         return "its tokens or tiles are too many for 32-bit coordinates"
     if not scores.has_ordinary_scale(problem.options):
         return "scale or softcap is not between 1e-12 and 1e12"
@@ -58,7 +56,7 @@ def packed_order(problem: Problem, block_m: int) -> Fields | None:
     capacity = heads * row_tiles(problem, q_len, block_m)
     l2_keys = gpu.l2_bytes / ((qk_dim + problem.v.shape[3]) * problem.q.itemsize)
     return {
-        "tiles": runtime.empty((capacity, 4), np.dtype(np.int32)),
+        "tiles": runtime.empty((capacity, 4), INT32),
         "capacity": capacity,
         "heads": heads,
         "group": problem.group,
@@ -97,7 +95,7 @@ def constants(
         "final_first_head": final_first_head,
         "bands": blocks.describe_bands(problem.blocks[rows_are_keys]) if problem.blocks else None,
     }
-    left, right = options.window(open_side=2 * _MAX_LENGTH)
+    left, right = options.window(open_side=blocks.OPEN_SIDE)
     policy = scores.policy(options, problem.q.dtype)
     natural_scale = 1 if problem.has_score_terms else policy["scale"]
     return {
