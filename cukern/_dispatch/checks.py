@@ -2,10 +2,12 @@
 
 import math
 import numbers
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,6 +47,24 @@ def flag(name: str, value: Any) -> bool:
     if isinstance(value, np.bool_ | numbers.Integral) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} must be True or False, got {_summary(value)}")
+
+
+def one_of(name: str, value: Any, choices: Collection[str | None]) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        *others, last = map(repr, choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, got {shown(value)}")
+    return value
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, got a {type(value).__name__}")
+
+
+def path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a path, got a {type(value).__name__}")
+    return Path(value).expanduser()
 
 
 def finite_number(name: str, value: Any) -> float:
@@ -188,6 +208,12 @@ def array(name: str, x: Any, device: int | None) -> Array:
     return move(x, device)
 
 
+def require_array(name: str, x: Any) -> None:
+    """Raises unless an adopted argument is an array, for calls that convert no scalar or list."""
+    if not is_array(x):
+        raise TypeError(f"{name} must be an array, got a {type(x).__name__}")
+
+
 def arrays(named: dict[str, Any]) -> tuple[int | None, dict[str, Array]]:
     """The device of a call, and all its arguments as arrays there."""
     device, adopted = place(**named)
@@ -259,13 +285,18 @@ def can_read_back(device: int | None) -> bool:
     return _checking_values.get() and not (device is not None and runtime.is_capturing(device))
 
 
+def refuse_upload_in_graph(name: str, device: int | None) -> None:
+    """Raises for an argument on the host if `device` is capturing a graph, which cannot record an upload."""
+    if device is not None and runtime.is_capturing(device):
+        raise TypeError(f"{name} must be an array on the GPU while a CUDA graph is being captured")
+
+
 def integer_array(name: str, x: Any, device: int | None) -> Array:
     """An adopted argument as an integer array. A list stays on the host, to be checked there and moved later."""
     if not is_array(x):
         x = from_python(name, x)
         x = x if x.size else x.astype(np.int64)
-        if device is not None and runtime.is_capturing(device):
-            raise TypeError(f"{name} must be an array on the GPU while a CUDA graph is being captured")
+        refuse_upload_in_graph(name, device)
     if x.dtype.kind not in "iu":
         raise TypeError(f"{name} has dtype {x.dtype}; it must hold integers")
     return x

@@ -13,7 +13,7 @@ from cukern._models import checkpoint, weights
 from cukern._models.families import parse, uninitialised
 from cukern._models.model import Model
 
-_FORMATS = "int8", "int4", "e4m3"
+_FORMATS = "int8", "int4", "e4m3", None
 
 
 def load(
@@ -38,7 +38,7 @@ def load(
     <Llama: 2 layers, 6,800 bfloat16 weights on the host>
     """
     dtype, gpu = None if dtype is None else _dtype(dtype), placement.named_device(device)
-    return checkpoint.read(name_or_folder, dtype, gpu, _format(quantize))
+    return checkpoint.read(name_or_folder, dtype, gpu, checks.one_of("quantize", quantize, _FORMATS))
 
 
 def from_config(
@@ -54,19 +54,13 @@ def from_config(
     >>> model([1, 2, 3]).shape
     (3, 50)
     """
-    seed, quantize = checked_seed(seed), _format(quantize)
+    seed, quantize = checked_seed(seed), checks.one_of("quantize", quantize, _FORMATS)
     parsed, dtype, gpu = parse(config), _dtype(dtype), placement.named_device(device)
     if gpu is None:
         weights.check_host_memory(parsed, dtype, quantize)
     model = uninitialised(parsed, dtype, gpu, quantize)
     weights.fill(model.params, parsed, dtype, weights.random_pieces(parsed, seed))
     return model
-
-
-def _format(quantize: Any) -> str | None:
-    if quantize is None or (isinstance(quantize, str) and quantize in _FORMATS):
-        return quantize
-    raise ValueError(f"quantize must be 'int8', 'int4', 'e4m3' or None, got {checks.shown(quantize)}")
 
 
 def _dtype(dtype: Any) -> DType:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from cukern._base import atomic
+from cukern._dispatch import checks
 from cukern._models.hub import Repository
 
 CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
@@ -21,9 +22,7 @@ class Files(ExitStack):
 
     def __init__(self, name_or_folder: Any) -> None:
         super().__init__()
-        if not isinstance(name_or_folder, str | os.PathLike):
-            raise TypeError(f"name_or_folder must be a string or a path, got a {type(name_or_folder).__name__}")
-        self.name, self._folder = os.fspath(name_or_folder), Path(name_or_folder).expanduser()
+        self._folder, self.name = checks.path("name_or_folder", name_or_folder), os.fspath(name_or_folder)
         if self._folder.is_file():
             raise NotADirectoryError(f"{self.name} is a file; pass the folder that holds config.json and the weights")
         is_folder = self.name and self._folder.is_dir()

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from cukern._base import INT64, DType
-from cukern._cuda import runtime
 from cukern._dispatch import Array, checks, placement, value_checks
 from cukern._generate.api import Generating
 from cukern._generate.layout import Layout
@@ -148,8 +147,8 @@ class Model(Generating, ABC):
         x, device = checks.integer_array(name, placement.adopt(name, x), self._device), self._device
         if placement.location(x) is not None:
             weights.check_location(name, x, device)
-        elif device is not None and runtime.is_capturing(device):
-            raise TypeError(f"{name} must be an array on the GPU while a CUDA graph is being captured")
+        else:
+            checks.refuse_upload_in_graph(name, device)
         return x
 
     def _tokens(self, name: str, x: Any) -> Array:
@@ -167,8 +166,7 @@ class Model(Generating, ABC):
             raise ValueError(f"{what} need {length} positions; the model has {most}, its n_positions")
 
     def _check_reduction(self, reduction: Any) -> None:
-        if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
-            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {checks.shown(reduction)}")
+        checks.one_of("reduction", reduction, ("mean", "sum", "none"))
         if reduction != "mean" and self._has_auxiliary_loss:
             raise ValueError(
                 f"reduction is {reduction!r}, but the config's output_router_logits adds the router's auxiliary loss, "

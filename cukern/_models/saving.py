@@ -21,12 +21,11 @@ from cukern._ops.quantized.array import Quantized
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id")
 
 
-def write(folder: Any, params: Params, config: Config, dtype: DType) -> None:
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(f"folder must be a string or a path, got a {type(folder).__name__}")
-    if not os.fspath(folder):
+def write(given: Any, params: Params, config: Config, dtype: DType) -> None:
+    folder = checks.path("folder", given)
+    if not os.fspath(given):
         raise ValueError("folder is empty; for the current one pass '.'")
-    if (folder := Path(folder).expanduser()).exists() and not folder.is_dir():
+    if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; pass a folder for config.json and the weights")
     for name, weight in params.items():
         if isinstance(checks.constant(f"params[{name!r}]", weight), Quantized):

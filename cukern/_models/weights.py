@@ -166,8 +166,7 @@ def checked(params: Any, config: Config, dtype: DType, device: int | None) -> Pa
             result[name] = _checked_quantized(label, params[name], _quantized_shape(config, name), device)
             continue
         x = result[name] = placement.adopt(label, params[name])
-        if not placement.is_array(x):
-            raise TypeError(f"{label} must be an array, got a {type(x).__name__}")
+        checks.require_array(label, x)
         check_location(label, x, device)
         if x.dtype != dtype:
             raise TypeError(f"{label} has dtype {x.dtype}; it must be {dtype}, that of the model")

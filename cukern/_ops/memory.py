@@ -105,7 +105,12 @@ def operand_for(name: str, x: Any, shape: tuple[int, ...], dtype: DType, target:
 def float_operands(device: int | None, **operands: Any) -> list[Array]:
     """Adopted arguments as arrays of one float dtype. Lists take the dtype and place of the arrays beside them."""
     dtype = checks.common_float_dtype(**operands)
-    return [in_dtype(checks.floats(name, x, dtype, device), dtype) for name, x in operands.items()]
+    return [float_operand(name, x, dtype, device) for name, x in operands.items()]
+
+
+def float_operand(name: str, x: Any, dtype: DType, device: int | None) -> Array:
+    """An adopted argument, which must be a list or an array of floats, as an array of `dtype`."""
+    return in_dtype(checks.floats(name, x, dtype, device), dtype)
 
 
 def in_dtype(x: Array, dtype: DType) -> Array:

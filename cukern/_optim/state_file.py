@@ -2,20 +2,19 @@
 
 import io
 import json
-import os
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from cukern._base import atomic
+from cukern._dispatch import checks
 
 _HEADER = "header"
 
 
 def write(path: Any, state_dict: dict[str, Any]) -> None:
     """The arrays must be on the host. The file is replaced atomically, so a failure leaves the old one whole."""
-    path = _as_path(path).resolve()
+    path = checks.path("path", path).resolve()
     header = {key: value for key, value in state_dict.items() if key != "state"}
     arrays = {name + leaf: x for leaf, state in state_dict["state"].items() for name, x in state.items()}
     arrays[_HEADER] = np.array(json.dumps(header))
@@ -26,7 +25,7 @@ def write(path: Any, state_dict: dict[str, Any]) -> None:
 
 def read(path: Any) -> dict[str, Any]:
     state: dict[str, dict[str, Any]] = {}
-    with _as_path(path).open("rb") as file:
+    with checks.path("path", path).open("rb") as file:
         try:
             arrays = _read_arrays(file)
             state_dict = {**json.loads(arrays.pop(_HEADER).item()), "state": state}
@@ -52,9 +51,3 @@ def _read_arrays(file: BinaryIO) -> dict[str, Any]:
         if any(member.comment for member in members):  # a damaged comment length swallows the members that follow
             raise ValueError("its list of arrays is broken")
         return {member.filename.removesuffix(".npy"): np.load(io.BytesIO(archive.read(member))) for member in members}
-
-
-def _as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a string or a path, got a {type(path).__name__}")
-    return Path(path).expanduser()

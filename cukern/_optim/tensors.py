@@ -29,8 +29,7 @@ def changeable(name: str, tree: trees.Tree) -> tuple[int | None, dict[str, Array
 def float_array(name: str, x: Any, shape: tuple[int, ...]) -> Array:
     """Validates a gradient or a moment."""
     x = checks.constant(name, placement.adopt(name, x))
-    if not placement.is_array(x):
-        raise TypeError(f"{name} must be an array, got a {type(x).__name__}")
+    checks.require_array(name, x)
     checks.float_dtype(name, x.dtype)
     checks.has_shape(name, x, shape, "as its parameter has")
     return x

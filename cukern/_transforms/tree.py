@@ -5,6 +5,7 @@ from typing import Any
 
 from cukern._base import Tree
 from cukern._base import trees as _trees
+from cukern._dispatch import checks
 
 
 def map(f: Callable[..., Any], *trees: Tree) -> Tree:
@@ -15,8 +16,7 @@ def map(f: Callable[..., Any], *trees: Tree) -> Tree:
     >>> ck.tree.map(lambda w, g: w - 0.5 * g, {"w": np.ones(2), "b": [1.0]}, {"b": [2.0], "w": np.ones(2)})
     {'w': array([0.5, 0.5]), 'b': [0.0]}
     """
-    if not callable(f):
-        raise TypeError(f"f must be a function, got a {type(f).__name__}")
+    checks.function("f", f)
     if not trees:
         raise TypeError("ck.tree.map needs at least one tree after f")
     first, outline = _trees.flatten(trees[0])

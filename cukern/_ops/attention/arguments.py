@@ -61,16 +61,29 @@ def check_packed_shapes(q: Shape, k: Shape, v: Shape) -> None:
     check_shapes(q, k, v, _PACKED_LAYOUT)
 
 
+def check_pool(name: str, shape: Shape) -> None:
+    if len(shape) != 4 or shape[1] == 0:
+        raise ValueError(
+            f"{name} has shape {shape}; with a page_table it must be (pages, page size, heads, head size), "
+            "with a page size of at least 1"
+        )
+
+
+def check_unpaged_cache(k_cache: Shape, name: str, shape: Shape) -> None:
+    """Checks the batch axis of a cache against that of the argument `name`."""
+    if len(k_cache) != len(shape) or k_cache[:-3] != shape[:-3]:
+        raise ValueError(
+            f"k_cache has shape {k_cache} and {name} has {shape}; with no page_table they must have the same batch "
+            "axis, or both have none"
+        )
+
+
 def paged(
     device: int | None, q: Shape, k: Shape, v: Shape, page_table: Any, sequences: Shape, k_name: str = "k"
 ) -> Array:
     """Checks the shapes of a call with a page table, whose leading axes are `sequences`, and returns that in 2-D."""
     table = checks.integer_array("page_table", page_table, device)
-    if len(k) != 4 or k[1] == 0:
-        raise ValueError(
-            f"{k_name} has shape {k}; with a page_table it must be (pages, page size, heads, head size), "
-            "with a page size of at least 1"
-        )
+    check_pool(k_name, k)
     if not table.ndim or table.shape[:-1] != sequences:
         needed = (
             f"({sequences[0]}, entries), a row for each sequence" if sequences else "(entries,), as q has no batch axis"
@@ -210,10 +223,8 @@ def with_terms(
 
 
 def with_precision(problem: Problem, precision: Any) -> Problem:
-    if precision is None:
+    if checks.one_of("precision", precision, ("int8", None)) is None:
         return problem
-    if not (isinstance(precision, str) and precision == "int8"):
-        raise ValueError(f"precision must be 'int8' or None, got {checks.shown(precision)}")
     if (size := max(problem.q.shape[-1], problem.v.shape[-1])) > MAX_HEAD_SIZE:
         raise ValueError(f"precision='int8' takes head sizes up to {MAX_HEAD_SIZE}, got {size}")
     if max(problem.q.shape[-3], problem.keys) >= blocks.MAX_TOKENS:

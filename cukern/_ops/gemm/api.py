@@ -52,8 +52,8 @@ def linear(x: Any, weight: Any, bias: Any = None, *, precision: str | None = Non
     """
     if out_dtype is not None and not isinstance(x, Quantized):
         raise ValueError("out_dtype is only for a quantised x; otherwise the result has the dtype of the arrays")
-    if precision is not None:
-        return _linear_in_fp8(x, weight, bias, precision)
+    if checks.one_of("precision", precision, ("fp8", None)):
+        return _linear_in_fp8(x, weight, bias)
     if isinstance(x, Quantized):
         return _linear_of_float8(x, weight, bias, "bfloat16" if out_dtype is None else out_dtype)
     if isinstance(weight, Quantized):
@@ -63,9 +63,7 @@ def linear(x: Any, weight: Any, bias: Any = None, *, precision: str | None = Non
     return multiply(device, x, weight, bias, True)[0]
 
 
-def _linear_in_fp8(x: Any, weight: Any, bias: Any, precision: Any) -> Array:
-    if not (isinstance(precision, str) and precision == "fp8"):
-        raise ValueError(f"precision must be 'fp8' or None, got {checks.shown(precision)}")
+def _linear_in_fp8(x: Any, weight: Any, bias: Any) -> Array:
     if isinstance(x, Quantized) or isinstance(weight, Quantized):
         raise ValueError("precision='fp8' quantises plain arrays; leave it out, and pass both x and weight quantised")
     device, (x, weight, bias) = placement.place(x=x, weight=weight, bias=bias)
@@ -96,13 +94,13 @@ def _linear_of_quantized_weight(x: Any, weight: Quantized, bias: Any) -> Array:
     weight = array.adopted("weight", weight)
     device, (x, _, bias) = placement.place(x=x, weight=weight.values, bias=bias)
     dtype = checks.common_float_dtype(x=x, bias=bias)
-    x, bias = memory.in_dtype(checks.floats("x", x, dtype, device), dtype), _bias_in(dtype, bias, device)
+    x, bias = memory.float_operand("x", x, dtype, device), _bias_in(dtype, bias, device)
     check_layer("x", x.shape, "", weight, bias)
     return _unfolded(quantized.multiply(device, as_rows(x), weight, bias, dtype), x.shape)
 
 
 def _bias_in(dtype: DType, bias: Any, device: int | None) -> Array | None:
-    return None if bias is None else memory.in_dtype(checks.floats("bias", bias, dtype, device), dtype)
+    return None if bias is None else memory.float_operand("bias", bias, dtype, device)
 
 
 def _unfolded(rows: Array, x_shape: Shape) -> Array:

@@ -76,13 +76,13 @@ def _item(name: str, item: Any, device: int | None) -> Any:
     if not is_on_host and (here := placement.location(item)) != device:
         error = TypeError if device is None else ValueError
         raise error(f"{name} is on {placement.describe(here)} but the array is on {placement.describe(device)}")
-    if (is_on_host or item.dtype == BOOL) and device is not None and runtime.is_capturing(device):
-        if item.dtype == BOOL:
-            raise TypeError(
-                f"{name} is a boolean mask, so the result's shape depends on values, which a CUDA graph cannot "
-                "read back while it is being captured; use ck.where, or integer indices on the GPU"
-            )
-        raise TypeError(f"{name} must be an array on the GPU while a CUDA graph is being captured")
+    if item.dtype == BOOL and device is not None and runtime.is_capturing(device):
+        raise TypeError(
+            f"{name} is a boolean mask, so the result's shape depends on values, which a CUDA graph cannot "
+            "read back while it is being captured; use ck.where, or integer indices on the GPU"
+        )
+    if is_on_host:
+        checks.refuse_upload_in_graph(name, device)
     return item
 
 

@@ -35,7 +35,7 @@ def quantize(x: Any, format: str, *, block: Any = None) -> Quantized:
     (x,) = memory.float_operands(device, x=untraced(x))
     if x.ndim < 2:
         raise ValueError(f"x has shape {x.shape}; it must have at least two axes, which the blocks divide")
-    format = formats.checked_format(format)
+    format = checks.one_of("format", format, formats.FORMATS)
     q: Quantized = _quantize(device, x, format, formats.checked_block(block, format, x.shape[-1]))
     return q
 

@@ -72,13 +72,13 @@ class Quantized(Bundle):
         >>> ck.dequantize(q, np.float32)
         array([[3.5, 0.5]], dtype=float32)
         """
-        format = formats.checked_format(format)
+        format = checks.one_of("format", format, FORMATS)
         device, (values, scales, zeros) = placement.place(values=values, scales=scales, zeros=zeros)
         if not placement.is_array(values):
             raise TypeError(f"values must be an array of {FORMATS[format].storage}, got a {type(values).__name__}")
         if format in FLOAT8_NAMES and values.dtype == formats.float8_dtype(format):
             values = values.view(FORMATS[format].storage)
-        scales = memory.in_dtype(checks.floats("scales", checks.constant("scales", scales), FLOAT32, device), FLOAT32)
+        scales = memory.float_operand("scales", checks.constant("scales", scales), FLOAT32, device)
         if zeros is not None:
             zeros = memory.in_dtype(checks.array("zeros", checks.constant("zeros", zeros), device), FLOAT32)
         columns = values.shape[-1] * FORMATS[format].per_byte if values.ndim else 0
@@ -125,8 +125,8 @@ def adopted(name: str, q: Quantized) -> Quantized:
     """An op's argument, with plain arrays in one place. They are checked, since `ck.tree.map` may have made them."""
     parts = {f"{name}.{part}": getattr(q, part) for part in ("values", "scales", "zeros")}
     for part, x in zip(parts, arrays := placement.place(**parts)[1], strict=True):
-        if x is not None and not placement.is_array(x):
-            raise TypeError(f"{part} must be an array, got a {type(x).__name__}")
+        if x is not None:
+            checks.require_array(part, x)
     values, scales, zeros = map(checks.constant, parts, arrays)
     return _checked(f"{name}.", replace(q, values=values, scales=scales, zeros=zeros))
 

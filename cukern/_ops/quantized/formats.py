@@ -30,12 +30,6 @@ def float8_dtype(format: str) -> DType:
     return np.dtype(ml_dtypes().float8_e4m3fn if format == "e4m3" else ml_dtypes().float8_e5m2)  # type: ignore[no-any-return]
 
 
-def checked_format(format: Any) -> str:
-    if not isinstance(format, str) or format not in FORMATS:
-        raise ValueError(f"format must be 'e4m3', 'e5m2', 'int8' or 'int4', got {checks.shown(format)}")
-    return format
-
-
 def checked_block(block: Any, format: str, columns: int) -> Block:
     if block is None:
         return 1, 128 if format == "int4" else max(columns, 1)

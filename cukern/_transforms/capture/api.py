@@ -10,6 +10,7 @@ from cukern._base import Traced, call_log
 from cukern._base.symbolic import Symbolic
 from cukern._cuda import graph_addresses, graphs, libraries, runtime
 from cukern._cuda.graph_pool import Pool
+from cukern._dispatch import checks
 from cukern._optim import api as optimizers
 from cukern._transforms.capture.arguments import Arguments
 from cukern._transforms.capture.closure import Ranges, extent
@@ -53,8 +54,7 @@ def capture(f: Callable[_P, _R]) -> Callable[_P, _R]:
     >>> [round(float(step(np.ones(2))), 3) for _ in range(2)]
     [2.0, 0.5]
     """
-    if not callable(f):
-        raise TypeError(f"f must be a function, got a {type(f).__name__}")
+    checks.function("f", f)
     shared = _Caches()
 
     @functools.wraps(f, updated=())

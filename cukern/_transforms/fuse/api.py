@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast
 
+from cukern._dispatch import checks
 from cukern._transforms.fuse import trace
 
 _P = ParamSpec("_P")
@@ -27,8 +28,7 @@ def fuse(f: Callable[_P, _R]) -> Callable[_P, _R]:
     >>> mish(x), ck.grad(lambda x: mish(x).sum())(x)
     (array([  0., 100.]), array([0.6, 1. ]))
     """
-    if not callable(f):
-        raise TypeError(f"f must be a function, got a {type(f).__name__}")
+    checks.function("f", f)
 
     @functools.wraps(f, updated=())
     def fused(*args: _P.args, **kwargs: _P.kwargs) -> _R:

@@ -195,8 +195,7 @@ def _seed(name: str, cotangent: Any, output: Traced) -> Array:
         _, (_, cotangent) = placement.place(**{"the result": output.value, name: cotangent})
         cotangent = checks.constant(name, cotangent)
     cotangent = checks.array(name, cotangent, device)
-    if cotangent.shape != output.shape:
-        raise ValueError(f"{name} has shape {cotangent.shape}; it must be {output.shape}, as the result has")
+    checks.has_shape(name, cotangent, output.shape, "as the result has")
     return memory.in_dtype(cotangent, output.dtype)
 
 

@@ -33,8 +33,7 @@ def checkpoint(f: Callable[_P, _R]) -> Callable[_P, _R]:
     >>> ck.grad(lambda w: block(np.array([1.0, -1.0]), w).sum())(np.array(3.0))
     array(6.)
     """
-    if not callable(f):
-        raise TypeError(f"f must be a function, got a {type(f).__name__}")
+    checks.function("f", f)
 
     @functools.wraps(f, updated=())
     def checkpointed(*args: _P.args, **kwargs: _P.kwargs) -> _R:

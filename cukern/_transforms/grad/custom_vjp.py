@@ -32,8 +32,7 @@ class custom_vjp:
     """
 
     def __init__(self, f: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> None:
-        if not callable(f):
-            raise TypeError(f"f must be a function, got a {type(f).__name__}")
+        checks.function("f", f)
         functools.update_wrapper(self, f, updated=())
         self._f, self._name = f, getattr(f, "__name__", type(f).__name__)
         self._nondiff = checks.integers("nondiff_argnums", nondiff_argnums)
@@ -49,9 +48,8 @@ class custom_vjp:
                 C-contiguous, aligned to 16 bytes and in the result's dtypes, and `bwd` may write to them. It has None
                 where the result has no floats.
         """
-        for name, rule in (("fwd", fwd), ("bwd", bwd)):
-            if not callable(rule):
-                raise TypeError(f"{name} must be a function, got a {type(rule).__name__}")
+        checks.function("fwd", fwd)
+        checks.function("bwd", bwd)
         self._rules = fwd, bwd
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

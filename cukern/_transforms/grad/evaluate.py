@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from cukern._base import Tree, float_name, trees
 from cukern._base.symbolic import Symbolic
 from cukern._base.tape import Node, Pullback, Tape, Traced
-from cukern._dispatch import placement
+from cukern._dispatch import checks, placement
 from cukern._transforms.grad.tracer import Tracer
 from cukern._transforms.numpy_calls import UnsupportedError
 
@@ -27,8 +27,7 @@ def evaluate(f: Callable[_P, _R]) -> Callable[_P, _R]:
     >>> float(x.sum()), float(ck.evaluate(lambda x: x.sum())(x))
     (256.0, 4096.0)
     """
-    if not callable(f):
-        raise TypeError(f"f must be a function, got a {type(f).__name__}")
+    checks.function("f", f)
 
     @functools.wraps(f, updated=())
     def evaluated(*args: _P.args, **kwargs: _P.kwargs) -> _R:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cukern._dispatch import Array, Shape, checks
+from cukern._dispatch import Array, checks
 from cukern._ops import memory
 from cukern._ops.attention import arguments
 from cukern._ops.attention.arguments import with_axes
@@ -68,7 +68,7 @@ def attention_decode(
     )
     k, v = (cache if isinstance(cache, Quantized) else x for cache, x in ((k_cache, k), (v_cache, v)))
     dtype = checks.common_float_dtype(q=q, k_cache=k, v_cache=v)
-    q = memory.in_dtype(checks.floats("q", q, dtype, device), dtype)
+    q = memory.float_operand("q", q, dtype, device)
     # The caches are not converted, since they may be far larger than the part in use.
     k, v = (
         x if isinstance(x, Quantized) else checks.floats(name, x, dtype, device)
@@ -76,7 +76,8 @@ def attention_decode(
     )
     arguments.check_axes("q", q.shape)
     if page_table is None:
-        _check_unpaged(q.shape, k.shape, v.shape)
+        arguments.check_unpaged_cache(k.shape, "q", q.shape)
+        arguments.check_heads(q.shape, k.shape, v.shape, "k_cache", "v_cache", "heads are the last axis but one")
     else:
         page_table = arguments.paged(device, q.shape, k.shape, v.shape, page_table, q.shape[:-3], "k_cache")
     parsed = arguments.options(
@@ -89,12 +90,3 @@ def attention_decode(
     out, lse = primitive.forward(device, problem, splits)
     out = with_axes(out, q.ndim)
     return (out, with_axes(lse, q.ndim - 1)) if parsed.return_lse else out
-
-
-def _check_unpaged(q: Shape, k: Shape, v: Shape) -> None:
-    if len(k) != len(q) or k[:-3] != q[:-3]:
-        raise ValueError(
-            f"k_cache has shape {k} and q has {q}; with no page_table they must have the same batch axis, "
-            "or both have none"
-        )
-    arguments.check_heads(q, k, v, "k_cache", "v_cache", "heads are the last axis but one")

@@ -94,18 +94,11 @@ def _check_shapes(k_cache: Shape, v_cache: Shape, k: Shape, v: Shape, positions:
     arguments.check_axes("k", k)
     batch, tokens = k[:-3], k[-3]
     if table is None:
-        if len(k_cache) != len(k) or k_cache[:-3] != batch:
-            raise ValueError(
-                f"k_cache has shape {k_cache} and k has {k}; with no page_table they must have the same batch axis, "
-                "or both have none"
-            )
-    elif len(k_cache) != 4 or k_cache[1] == 0:
-        raise ValueError(
-            f"k_cache has shape {k_cache}; with a page_table it must be (pages, page size, heads, head size), "
-            "with a page size of at least 1"
-        )
-    elif not table.ndim or table.shape[:-1] != batch:
-        raise ValueError(f"page_table has shape {table.shape} and k has {k}; it must have a row for each sequence")
+        arguments.check_unpaged_cache(k_cache, "k", k)
+    else:
+        arguments.check_pool("k_cache", k_cache)
+        if not table.ndim or table.shape[:-1] != batch:
+            raise ValueError(f"page_table has shape {table.shape} and k has {k}; it must have a row for each sequence")
     if v_cache[:-1] != k_cache[:-1]:
         raise ValueError(
             f"v_cache has shape {v_cache} and k_cache has {k_cache}; they must agree on all axes but the last"

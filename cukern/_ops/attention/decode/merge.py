@@ -8,7 +8,7 @@ import numpy as np
 
 from cukern._base import FLOAT_NAMES, Pullback, compute_dtype
 from cukern._cuda import CHUNK_BYTES, Grid, Kernel, runtime
-from cukern._dispatch import Array, Primitive, Shape, checks, placement, planned
+from cukern._dispatch import Array, Primitive, Shape, placement, planned
 from cukern._ops import memory, shapes, views
 from cukern._ops.attention.arguments import with_axes
 from cukern._ops.attention.decode import schedule
@@ -45,8 +45,7 @@ def merge_attention(outs: Any, lses: Any) -> tuple[Array, Array]:
     outs = memory.float_operands(device, **dict(zip(named_outs, placed, strict=False)))
     real = compute_dtype(outs[0].dtype)
     lses = [
-        memory.in_dtype(checks.floats(name, x, real, device), real)
-        for name, x in zip(named_lses, placed[len(outs) :], strict=True)
+        memory.float_operand(name, x, real, device) for name, x in zip(named_lses, placed[len(outs) :], strict=True)
     ]
     shape = _checked_shape(_stack_shapes(named_outs, outs), _stack_shapes(named_lses, lses))
     out, lse = _merge(device, len(shape), len(outs), *outs, *lses)
