@@ -76,10 +76,10 @@ class Library:
         current_stream = libraries.cupy().cuda.get_current_stream
         return lambda: current_stream(device).ptr
 
-    def memory_maker(self, device: int, size: int) -> Callable[[], Any]:
+    def memory_maker(self, size: int) -> Callable[[], Any]:
         return partial(libraries.cupy().cuda.alloc, size)
 
-    def array_maker(self, device: int, like: Any) -> Callable[[], Any]:
+    def array_maker(self, like: Any) -> Callable[[], Any]:
         """For arrays with the layout of a placeholder that fills its buffer."""
         ndarray, alloc = libraries.cupy().ndarray, libraries.cupy().cuda.alloc
         shape, dtype, size = like.shape, like.dtype, like.nbytes
@@ -267,9 +267,9 @@ class Builder:
     def _allocation(self, index: int) -> str:
         buffer, library, name = self._buffers[index], self.library, f"b{index}"
         if buffer.array is None:
-            maker, address = library.memory_maker(self.device, buffer.size), library.memory_address
+            maker, address = library.memory_maker(buffer.size), library.memory_address
         else:
-            maker, address = library.array_maker(self.device, buffer.array), library.array_address
+            maker, address = library.array_maker(buffer.array), library.array_address
         return f"{name} = {self.constant(maker)}(); p{index} = {address.format(name)}"
 
 

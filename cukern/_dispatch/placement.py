@@ -1,5 +1,6 @@
 """Where a call runs, as decided by its arrays."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -121,6 +122,15 @@ def named_device(device: Any) -> int | None:
     if device is None:
         return support.default_device()
     return None if device == "cpu" else runtime.current_gpu().index
+
+
+def memory_bytes(device: int | None) -> int:
+    """All of a device's memory. The host would grant more than it has, and kill the process once that was used."""
+    if device is not None:
+        return runtime.gpu(device).memory_bytes
+    if not hasattr(os, "sysconf"):  # Windows does not overcommit, so it needs no limit.
+        return 2**63
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def move(x: Array, device: int | None) -> Array:

@@ -36,7 +36,7 @@ class Fixed(tuple[Any, ...]):
     @cached_property
     def contents(self) -> tuple[object, list[Any]]:
         """What stands for them in a signature, and their arrays."""
-        return object(), list(filter(runtime.is_device_array, trees.flatten(self)[0]))
+        return object(), list(filter(runtime.is_device_array, trees.values(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fixed, (tuple(self),)  # a copy has other arrays

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cukern._base import trees
-from cukern._dispatch import Array
-from cukern._generate import kv_cache, megakernel
+from cukern._dispatch import Array, placement
+from cukern._generate import megakernel
 from cukern._generate.ops_engine import OpsEngine
 from cukern._generate.protocols import Call, Engine, LanguageModel, Params
 
@@ -42,7 +42,7 @@ def take(name: str, call: Call, lengths: Sequence[int]) -> Engine:
     """The model's spare engine if that suits, and otherwise a new one."""
     spares = _spares.setdefault(call.model, {})
     spare = spares.pop(name, None)  # removed while in use, so that no other thread or stream gets it too
-    if spare and spare.was_made_for(call.params) and spare.engine.suits(call, lengths):
+    if spare and spare.was_made_for(call.params) and spare.engine.suits(lengths):
         return spare.engine
     del spare  # frees its cache before the next is allocated
     if spares:
@@ -55,7 +55,7 @@ def take(name: str, call: Call, lengths: Sequence[int]) -> Engine:
 def keep(name: str, call: Call, engine: Engine) -> None:
     """Makes an idle engine the model's spare one, unless it is large."""
     device, spares = call.model._device, _spares.setdefault(call.model, {})
-    if engine.nbytes <= max(_SPARE_BYTES, 0 if device is None else _SPARE_SHARE * kv_cache.memory_bytes(device)):
+    if engine.nbytes <= max(_SPARE_BYTES, 0 if device is None else _SPARE_SHARE * placement.memory_bytes(device)):
         # Graphs keep the weights' memory alive, so the engine goes as soon as one of its weights does.
         drop = partial(_drop, weakref.ref(call.model), name)
         spares[name] = _Spare(engine, [weakref.ref(x, drop) for x in trees.values(call.params)])

@@ -1,10 +1,8 @@
 """The paged KV cache that all engines use, and how large it can be."""
 
 import math
-import os
 from contextlib import suppress
 
-from cukern._cuda import runtime
 from cukern._dispatch import Array, Shape, placement
 from cukern._generate.protocols import LanguageModel, Pair
 
@@ -22,7 +20,7 @@ def allocate(model: LanguageModel, page_size: int, least: int, wanted: int) -> A
         return config.layers, 2, pages, config.kv_heads, page_size, config.head_size
 
     page_bytes = math.prod(shape(1)) * model.dtype.itemsize
-    most = memory_bytes(device) // page_bytes
+    most = placement.memory_bytes(device) // page_bytes
     # Only trying tells what an allocator will give: it may have a limit of its own, or hold free blocks.
     pages = min(wanted, most // 2 if device is None else most)
     while pages > least:
@@ -37,13 +35,6 @@ def allocate(model: LanguageModel, page_size: int, least: int, wanted: int) -> A
     raise MemoryError(
         f"a KV cache of {least * page_bytes / 2**20:,.1f} MiB does not fit on {placement.describe(device)}"
     )
-
-
-def memory_bytes(device: int | None) -> int:
-    """All of a device's memory. The host would grant more than it has, and kill the process once that was used."""
-    if device is not None:
-        return runtime.gpu(device).memory_bytes
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**63
 
 
 def page_count(cache: Array) -> int:

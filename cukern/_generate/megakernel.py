@@ -103,7 +103,7 @@ class MegakernelEngine:
     def nbytes(self) -> int:
         return int(self.cache.nbytes) + self._weights.copied_bytes
 
-    def suits(self, call: Call, lengths: Sequence[int]) -> bool:
+    def suits(self, lengths: Sequence[int]) -> bool:
         self._has_stale_copies = True  # between calls, the weights may have been changed in place
         pages = min(len(lengths), self.max_sequences)
         return max(lengths) <= kv_cache.page_size(self.cache) and pages <= kv_cache.page_count(self.cache)

@@ -57,7 +57,7 @@ class OpsEngine:
         """Enough for any of the sequences to run together."""
         return sum(ceil_div(length, _PAGE_SIZE) for length in sorted(lengths)[-self.max_sequences :])
 
-    def suits(self, call: Call, lengths: Sequence[int]) -> bool:
+    def suits(self, lengths: Sequence[int]) -> bool:
         return self._pages(lengths) <= kv_cache.page_count(self.cache)
 
     def decode(self, call: Call, batch: Batch, steps: int) -> Array:

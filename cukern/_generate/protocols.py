@@ -85,8 +85,8 @@ class Engine(Protocol):
     def nbytes(self) -> int:
         """The memory of its cache, and of any copies of weights."""
 
-    def suits(self, call: Call, lengths: Sequence[int]) -> bool:
-        """Whether it serves this call as a new engine would. The model and its weight arrays are the same.
+    def suits(self, lengths: Sequence[int]) -> bool:
+        """Whether it serves these sequences as a new engine would. The model and its weight arrays are the same.
 
         Their values may have changed, so an engine that has copied some must copy them again.
         """

@@ -43,14 +43,12 @@ def formats(params: Any) -> list[str]:
 
 def check_host_memory(config: Config, dtype: DType, format: str | None) -> None:
     """The OS overcommits memory: it would grant every allocation, and kill the process while they were filled."""
-    if not hasattr(os, "sysconf"):  # Windows does not overcommit
-        return
     needed = sum(
         math.prod(shape)
         * (1 / FORMATS[format].per_byte if format and config._can_be_quantized(name) else dtype.itemsize)
         for name, shape in config._shapes.items()
     )
-    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if needed > (memory := placement.memory_bytes(None)):
         raise MemoryError(
             f"the weights need {needed / 2**30:,.1f} GiB, and the host has {memory / 2**30:,.1f}: {config}"
         )

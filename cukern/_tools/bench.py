@@ -51,7 +51,7 @@ def bench(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Timing:
     """
     call = partial(fn, *args, **kwargs)
     with call_log.recording() as calls:
-        found = [device_of(x) for _, x in trees.keyed_leaves([args, kwargs, call()])]
+        found = [device_of(x) for x in trees.values([args, kwargs, call()])]
     devices = [device for device in (*found, *(each.device for each in calls)) if device is not None]
     host_seconds = _wall_time(call)
     if not devices:

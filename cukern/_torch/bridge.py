@@ -87,10 +87,10 @@ class TensorLibrary(Library):
         current_stream = torch._C._cuda_getCurrentRawStream  # torch.cuda.current_stream would build an object
         return lambda: current_stream(device) or LEGACY_STREAM
 
-    def memory_maker(self, device: int, size: int) -> Callable[[], Any]:
+    def memory_maker(self, size: int) -> Callable[[], Any]:
         return partial(torch.UntypedStorage, size, device=self._device)
 
-    def array_maker(self, device: int, like: Any) -> Callable[[], Any]:
+    def array_maker(self, like: Any) -> Callable[[], Any]:
         dtype = _torch_dtype(like.dtype)
         return partial(torch.empty_strided, like.shape, _element_strides(like), dtype=dtype, device=self._device)
 

@@ -44,6 +44,15 @@ def _shortcut(name: str, positional: int = 1, keywords: Set[str] = frozenset(["a
     return method
 
 
+def refusal(what: str, remedy: str = "use cukern's functions on it") -> Callable[..., NoReturn]:
+    """A method that raises by way of the class's `_refuse`, whatever its arguments."""
+
+    def refuse(self: "NumpyStyle", *_: Any, **__: Any) -> NoReturn:
+        self._refuse(what, remedy)
+
+    return refuse
+
+
 def _one_or_all(arguments: tuple[Any, ...]) -> Any:
     """Methods take a shape or axes either as one tuple or as separate arguments."""
     return arguments[0] if len(arguments) == 1 else arguments
@@ -149,12 +158,12 @@ class NumpyStyle:
 
     def __array_function__(self, function: Function, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if (result := numpy_calls.function(function, args, options)) is NotImplemented:
-            self._refuse_function("np", function.__name__)
+            self._refuse_function(function.__name__)
         return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if (result := numpy_calls.ufunc(ufunc, method, inputs, options)) is NotImplemented:
-            self._refuse_function("np", ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}")
+            self._refuse_function(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}")
         return result
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **options: Any) -> Any:
@@ -174,8 +183,8 @@ class NumpyStyle:
         options = {"axis": axis, "dtype": dtype, "out": out, "keepdims": keepdims}
         return numpy_calls.reduce(f"cupy.{name}", name, self, options)
 
-    def _refuse_function(self, library: str, name: str) -> NoReturn:
-        self._refuse(f"{library}.{name}", _remedy(name))
+    def _refuse_function(self, name: str) -> NoReturn:
+        self._refuse(f"np.{name}", _remedy(name))
 
     def _refuse_kernel(self, name: str) -> NoReturn:
         self._refuse(f"CuPy's kernel {name}", _remedy(name.removeprefix("cupyx_scipy_special_")))

@@ -18,6 +18,11 @@ _PRODUCER_THREADS, _SUM_THREADS, WARP_ROWS = 128, 128, 16
 # These epilogues have one BLOCK_N each, and never use split-K.
 _BLOCK_N = {"Gelu<ErfForm>": 192, "Gelu<TanhForm>": 192, "GeluBackward": 256, "Accumulate": 192}
 _PREFETCH_BYTES = 2 * 2**20
+# The fields of Params that only some variants read. They are zero unless a launch gives them.
+_OPTIONAL_FIELDS = (
+    *("saved", "overlap", "prefetches", "pairs_along_n", "a_is_mn_major", "b_is_mn_major"),
+    *("streaming", "groups", "fp8", "gating"),
+)
 GROUPED_BLOCK_NS, FP8_BLOCK_NS, SWIGLU_BLOCK_N = (256, 128), (256, 128, 64), 256
 
 
@@ -273,19 +278,5 @@ def launch(
         out=[_result_map(x) for x in out],
         array=None if array is None else _row_array(array),
         bias_pairs=bias,
-        **dict.fromkeys(
-            (
-                "saved",
-                "overlap",
-                "prefetches",
-                "pairs_along_n",
-                "a_is_mn_major",
-                "b_is_mn_major",
-                "streaming",
-                "groups",
-                "fp8",
-                "gating",
-            )
-        )
-        | fields,
+        **dict.fromkeys(_OPTIONAL_FIELDS) | fields,
     )

@@ -11,8 +11,8 @@ from cukern._base.symbolic import Symbolic
 from cukern._dispatch import Array, Shape
 from cukern._ops.elementwise.engine import apply
 from cukern._transforms.attention import stand_ins
-from cukern._transforms.fuse.trace import Symbol, Trace, refusal
-from cukern._transforms.numpy_style import NumpyStyle
+from cukern._transforms.fuse.trace import Symbol, Trace
+from cukern._transforms.numpy_style import NumpyStyle, refusal
 
 _ALL = slice(None)
 _UNREACHED = (

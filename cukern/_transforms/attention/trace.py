@@ -46,7 +46,7 @@ class _Trace(Trace):
             raise TypeError(f"{self.name} must be a function f({', '.join(parameters)}), got a {type(f).__name__}")
         scope, symbols = stand_ins.Scope(), tuple([Scalar(value, self) for value in parameters.values()])
         try:
-            output = within(self, lambda: self._output(scope.run(f, symbols), dtype), (), {})
+            output = within(self, lambda: self._output(scope.run(f, symbols), dtype))
         except TypeError:
             self._check_parameters(f, parameters)
             raise

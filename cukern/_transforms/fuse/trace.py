@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,7 +16,7 @@ from cukern._transforms import numpy_calls
 from cukern._transforms.fuse import values
 from cukern._transforms.fuse.rules import RULES, Context
 from cukern._transforms.fuse.values import Value
-from cukern._transforms.numpy_style import NumpyStyle
+from cukern._transforms.numpy_style import NumpyStyle, refusal
 
 # A function is traced at every call, so that it sees the current values of whatever it closes over. That is quick,
 # because a call that an earlier trace made with the same values is looked up here.
@@ -38,13 +38,14 @@ def run(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     args, kwargs = trees.map_checked(trace.argument, args, "args"), trees.map_checked(trace.argument, kwargs, "kwargs")
     if outer:
         return f(*args, **kwargs)
-    return within(trace, lambda: trace.compute(f(*args, **kwargs)), (), {})
+    return within(trace, lambda: trace.compute(f(*args, **kwargs)))
 
 
-def within(trace: "Trace | None", f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def within(trace: "Trace | None", f: Callable[[], Any]) -> Any:
+    """Calls `f` with `trace` as the current one."""
     token = _current.set(trace)
     try:
-        return f(*args, **kwargs)
+        return f()
     finally:
         _current.reset(token)
 
@@ -156,13 +157,6 @@ def _key(parts: list[Any], arguments: list[Any]) -> Hashable:
     return tuple(parts)
 
 
-def refusal(what: str, remedy: str) -> Callable[..., NoReturn]:
-    def refuse(self: "Symbol", *_: Any, **__: Any) -> NoReturn:
-        self._refuse(what, remedy)
-
-    return refuse
-
-
 def _in_place(name: str) -> Callable[["Symbol", Any], Any]:
     """Python would rebind the name, and so silently leave the caller's array as it was."""
 
@@ -193,7 +187,7 @@ class Symbol(Symbolic, NumpyStyle):
 
     def call_on_data(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = self.trace.compute((args, kwargs))
-        result = trees.map_checked(self.trace.argument, within(None, function, args, kwargs), "the result")
+        result = trees.map_checked(self.trace.argument, within(None, partial(function, *args, **kwargs)), "the result")
         return trees.map_values(lambda x: Symbol(x.value, self.trace) if isinstance(x, Symbol) else x, result)
 
     def _refuse(self, what: str, remedy: str) -> NoReturn:

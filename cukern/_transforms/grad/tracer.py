@@ -1,6 +1,6 @@
 """What a function sees in place of an array while it is being differentiated."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,16 +10,9 @@ from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.index import advanced
 from cukern._transforms.numpy_calls import UnsupportedError
-from cukern._transforms.numpy_style import NumpyStyle
+from cukern._transforms.numpy_style import NumpyStyle, refusal
 
 _LIKE = np.empty_like, np.full_like, np.ones_like, np.zeros_like
-
-
-def _refusal(what: str) -> Callable[..., NoReturn]:
-    def refuse(self: "Tracer", *_: Any, **__: Any) -> NoReturn:
-        self._refuse(what, "use cukern's functions on it")
-
-    return refuse
 
 
 class Tracer(Traced, NumpyStyle):
@@ -27,9 +20,9 @@ class Tracer(Traced, NumpyStyle):
 
     __getitem__ = advanced.index
 
-    __array__ = _refusal("NumPy or CuPy")
-    __float__ = __complex__ = item = tolist = _refusal("a Python number")
-    __setitem__ = _refusal("assigning to elements")
+    __array__ = refusal("NumPy or CuPy")
+    __float__ = __complex__ = item = tolist = refusal("a Python number")
+    __setitem__ = refusal("assigning to elements")
 
     def _refuse(self, what: str, remedy: str) -> NoReturn:
         raise UnsupportedError(
