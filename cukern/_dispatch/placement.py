@@ -18,11 +18,11 @@ Array: TypeAlias = Any  # a NumPy or CuPy array; CuPy is optional, so its type c
 Shape = tuple[int, ...]
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
-_NOT_CUPYS = np.ndarray | Traced | Symbolic  # made once, because that takes longer than the test
+_ARRAY_TYPES = np.ndarray | Traced | Symbolic  # besides CuPy's; building the union takes longer than testing it
 
 
 def is_array(x: object) -> bool:
-    return isinstance(x, _NOT_CUPYS) or runtime.is_device_array(x)
+    return isinstance(x, _ARRAY_TYPES) or runtime.is_device_array(x)
 
 
 def device_of(x: Any) -> int | None:

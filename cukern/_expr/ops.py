@@ -50,36 +50,36 @@ class Op(NamedTuple):
         return self.typing in (COMPARISON, LOGICAL, TEST)
 
 
-def _silu_slope(x: Any) -> Any:
+def _silu_derivative(x: Any) -> Any:
     return x.sigmoid() + x * x.sigmoid_derivative()
 
 
-def _gelu_tanh_slope(x: Any) -> Any:
+def _gelu_tanh_derivative(x: Any) -> Any:
     square = (x * x).fmin(1e6)  # past this the sigmoid's derivative is 0, and 0 times infinity would be NaN
     inner = x * (f.GELU_LINEAR + f.GELU_CUBIC * square)
     return inner.sigmoid() + x * inner.sigmoid_derivative() * (f.GELU_LINEAR + 3 * f.GELU_CUBIC * square)
 
 
-def _of_power(dy: Any, x: Any, y: Any) -> tuple[Any, Any]:
+def _power_gradients(dy: Any, x: Any, y: Any) -> tuple[Any, Any]:
     is_flat = x.equal(0).logical_and(y >= 0)
     return y.equal(0).where(0, dy * (y * x.power(y - 1))), is_flat.where(0, dy * (x.power(y) * x.log()))
 
 
-def _to_larger(dy: Any, x: Any, y: Any) -> Any:
+def _dy_if_larger(dy: Any, x: Any, y: Any) -> Any:
     return (x < y).where(0, x.equal(y).where(dy * 0.5, dy))
 
 
-def _of_logaddexp(dy: Any, x: Any, y: Any) -> tuple[Any, Any]:
+def _logaddexp_gradients(dy: Any, x: Any, y: Any) -> tuple[Any, Any]:
     gap = x.equal(y).where(0, x - y)  # equal infinities share the gradient too
     return dy * gap.sigmoid(), dy * (-gap).sigmoid()
 
 
-def _of_clip(dy: Any, x: Any, low: Any, high: Any) -> tuple[Any, Any, Any]:
+def _clip_gradients(dy: Any, x: Any, low: Any, high: Any) -> tuple[Any, Any, Any]:
     is_low, is_high = x < low, x.maximum(low) > high
     return is_low.logical_or(is_high).where(0, dy), is_high.where(0, is_low.where(dy, 0)), is_high.where(dy, 0)
 
 
-_LN2, _ERF_SLOPE = math.log(2), 2 / math.sqrt(math.pi)
+_LN2, _ERF_SCALE = math.log(2), 2 / math.sqrt(math.pi)
 
 # The ops that can be called on arrays. Small calls share kernels that hold them all, with their derivatives.
 # fmt: off
@@ -106,15 +106,15 @@ CALLABLE = {
     "sin": Op("x", FLOAT, np.sin, "sin(x)", lambda dy, x: dy * x.cos()),
     "cos": Op("x", FLOAT, np.cos, "cos(x)", lambda dy, x: -dy * x.sin()),
     "tanh": Op("x", FLOAT, np.tanh, "M::tanh(x)", lambda dy, x: dy * (4 * (2 * x).sigmoid_derivative())),
-    "erf": Op("x", FLOAT, f.erf, "erf(x)", lambda dy, x: dy * (_ERF_SLOPE * (-x * x).exp())),
+    "erf": Op("x", FLOAT, f.erf, "erf(x)", lambda dy, x: dy * (_ERF_SCALE * (-x * x).exp())),
     "sigmoid": Op("x", FLOAT, f.sigmoid, "M::sigmoid(x)", lambda dy, x: dy * x.sigmoid_derivative()),
     "softplus": Op("x", FLOAT, f.softplus, "M::softplus(x)", lambda dy, x: dy * x.sigmoid()),
     "log_sigmoid": Op("x", FLOAT, lambda x: -f.softplus(-x), "-M::softplus(-x)", lambda dy, x: dy * (-x).sigmoid()),
     "relu": Op("x", SAME, lambda x: np.where(x <= 0, 0, x), "x <= 0 ? 0 : x", lambda dy, x: (x <= 0).where(0, dy)),
-    "silu": Op("x", FLOAT, lambda x: x * f.sigmoid(x), "x * M::sigmoid(x)", lambda dy, x: dy * _silu_slope(x)),
+    "silu": Op("x", FLOAT, lambda x: x * f.sigmoid(x), "x * M::sigmoid(x)", lambda dy, x: dy * _silu_derivative(x)),
     "gelu": Op("x", FLOAT, lambda x: x * f.normal_cdf(x), "x * M::normal_cdf(x)",
                lambda dy, x: dy * (x.normal_cdf() + x * ((-0.5 * x * x).exp() * (2 * math.pi) ** -0.5))),
-    "gelu_tanh": Op("x", FLOAT, f.gelu_tanh, "M::gelu_tanh(x)", lambda dy, x: dy * _gelu_tanh_slope(x)),
+    "gelu_tanh": Op("x", FLOAT, f.gelu_tanh, "M::gelu_tanh(x)", lambda dy, x: dy * _gelu_tanh_derivative(x)),
     "invert": Op("x", BITS, np.invert, "~bits(x)"),
     "logical_not": Op("x", LOGICAL, np.logical_not, "x == 0"),
     "isnan": Op("x", TEST, np.isnan, ("x != x", "false")),
@@ -127,18 +127,18 @@ CALLABLE = {
     "divide": Op("x y", QUOTIENT, np.divide, "x / y", lambda dy, x, y: (dy / y, -dy * (x / y / y))),
     "floor_divide": Op("x y", NUMBER, np.floor_divide, "divmod(x, y).quotient"),
     "remainder": Op("x y", NUMBER, np.remainder, "divmod(x, y).rest", lambda dy, x, y: (dy, -dy * x.floor_divide(y))),
-    "power": Op("x y", NUMBER, f.power, ("power(x, y)", "integer_power(x, y)"), _of_power),
-    "logaddexp": Op("x y", FLOAT, np.logaddexp, "M::logaddexp(x, y)", _of_logaddexp),
+    "power": Op("x y", NUMBER, f.power, ("power(x, y)", "integer_power(x, y)"), _power_gradients),
+    "logaddexp": Op("x y", FLOAT, np.logaddexp, "M::logaddexp(x, y)", _logaddexp_gradients),
     "maximum": Op("x y", SAME, np.maximum, "larger(x, y)",
-                  lambda dy, x, y: (_to_larger(dy, x, y), _to_larger(dy, y, x))),
+                  lambda dy, x, y: (_dy_if_larger(dy, x, y), _dy_if_larger(dy, y, x))),
     "minimum": Op("x y", SAME, np.minimum, "smaller(x, y)",
-                  lambda dy, x, y: (_to_larger(dy, y, x), _to_larger(dy, x, y))),
+                  lambda dy, x, y: (_dy_if_larger(dy, y, x), _dy_if_larger(dy, x, y))),
     "clip_below": Op("x min", SAME, np.maximum, "larger(x, min)",
                      lambda dy, x, low: ((x < low).where(0, dy), (x < low).where(dy, 0))),
     "clip_above": Op("x max", SAME, np.minimum, "smaller(x, max)",
                      lambda dy, x, high: ((high < x).where(0, dy), (high < x).where(dy, 0))),
     "swiglu": Op("gate up", FLOAT, lambda gate, up: gate * f.sigmoid(gate) * up, "gate * M::sigmoid(gate) * up",
-                 lambda dy, gate, up: (dy * up * _silu_slope(gate), gate.swiglu(dy))),
+                 lambda dy, gate, up: (dy * up * _silu_derivative(gate), gate.swiglu(dy))),
     "average": Op("x y", QUOTIENT, lambda x, y: np.where(y == 0, 0, x / y), "y == 0 ? 0 : x / y"),
     "bitwise_and": Op("x y", BITS, np.bitwise_and, "x & y"),
     "bitwise_or": Op("x y", BITS, np.bitwise_or, "x | y"),
@@ -157,7 +157,7 @@ CALLABLE = {
     "where": Op("cond x y", SAME, np.where, "cond != 0 ? x : y",
                 lambda dy, cond, x, y: (None, cond.where(dy, 0), cond.where(0, dy))),
     "clip": Op("x min max", SAME, lambda x, low, high: np.minimum(np.maximum(x, low), high),
-               "smaller(larger(x, min), max)", _of_clip),
+               "smaller(larger(x, min), max)", _clip_gradients),
     "round_scaled": Op("x up down", FLOAT, f.round_scaled, "round_scaled(x, up, down)"),
     "add_scaled": Op("dst grad rate", FLOAT, lambda dst, grad, rate: dst + grad.astype(float) * rate,
                      "fma(grad, rate, dst)"),

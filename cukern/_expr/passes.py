@@ -52,7 +52,7 @@ def schedule(program: Program, in_rows: tuple[bool, ...]) -> Schedule:
     first_pass: dict[Node, int] = {}
 
     def is_at_hand(node: Node) -> bool:
-        if node in first_pass and (node in compared or _cost(_cone([node], varying, kept)) > _MOST_RECOMPUTED):
+        if node in first_pass and (node in compared or _cost(_work_for([node], varying, kept)) > _MOST_RECOMPUTED):
             kept[node] = first_pass[node]
         return node not in varying or node in kept
 
@@ -75,12 +75,14 @@ def _as_early_as_possible(program: Program, outputs: list[Node]) -> list[Pass]:
         if node.op == "reduce":
             while number < len(passes) and not _has_room(passes[number], node):
                 number += 1
-            passes += [Pass()] * (number == len(passes))
+            if number == len(passes):
+                passes.append(Pass())
             passes[number].reductions.append(node)
             number += 1
         known_from[node] = number
     if outputs:
-        passes += [Pass()] * (max(map(known_from.__getitem__, outputs)) == len(passes))
+        if max(known_from[y] for y in outputs) == len(passes):
+            passes.append(Pass())
         passes[-1].outputs = outputs
     return passes
 
@@ -94,12 +96,15 @@ def _move_to_shared_work(passes: list[Pass], varying: set[Node]) -> None:
             for later in passes[number + 1 :]:
                 if reduction in ordered(later.targets):
                     break
-                choices += [later] * (bool(later.reductions) and _has_room(later, reduction))
-            added = [_cost(_cone(reduction.args, varying, _cone(each.targets, varying, ()))) for each in choices]
+                if later.reductions and _has_room(later, reduction):
+                    choices.append(later)
+            added = [
+                _cost(_work_for(reduction.args, varying, _work_for(each.targets, varying, ()))) for each in choices
+            ]
             choices[added.index(min(added)) if passes[number].reductions else 0].reductions.append(reduction)
 
 
-def _cone(targets: Iterable[Node], varying: set[Node], at_hand: Container[Node]) -> set[Node]:
+def _work_for(targets: Iterable[Node], varying: set[Node], at_hand: Container[Node]) -> set[Node]:
     return set(ordered(targets, lambda node: node not in varying or node in at_hand))
 
 

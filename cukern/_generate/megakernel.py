@@ -29,7 +29,7 @@ _MOST_IDLE_BYTES = 32 * 2**20
 _ATTENTION_WARPS = 4  # each warp's K/V stages take shared memory away from the ring of weight pages
 # How many pages of weights the loaders may have in flight while an instruction still waits for its inputs, and after
 # that. Around attention, latency sets the time, and the ring fills even at the slower pace.
-_BRISK, _SLOW, _PAGES_IN_FLIGHT = 2, 1, 3
+_FAST, _SLOW, _PAGES_IN_FLIGHT = 2, 1, 3
 _PANEL_BYTES: int = CONSTANTS.LEAST_PANEL_BYTES  # of scratch, for a product's vectors
 
 
@@ -161,9 +161,9 @@ class MegakernelEngine:
         q, attended, raw_q = (builder.scratch((size, 1, config.heads, config.head_size), dtype) for _ in range(3))
         raw_k = builder.scratch((size, 1, config.kv_heads, config.head_size), dtype)
         hidden = builder.scratch((size, config.intermediate), dtype)
-        brisk, slow = (decoder.Pace(early, _PAGES_IN_FLIGHT, self._panel_bytes()) for early in (_BRISK, _SLOW))
+        fast, slow = (decoder.Pace(early, _PAGES_IN_FLIGHT, self._panel_bytes()) for early in (_FAST, _SLOW))
         # With more sequences or fewer bits, the waits are long enough for the slower pace everywhere in a layer.
-        pace = brisk if size == 1 and weights.matrix(layout.layers[0].down).storage == Storage.plain else slow
+        pace = fast if size == 1 and weights.matrix(layout.layers[0].down).storage == Storage.plain else slow
 
         def normed(norm: Module) -> decoder.Input:
             return decoder.Input(x, weights.plain(norm.weight), weights.plain(norm.bias), config.norm_eps)
@@ -197,7 +197,7 @@ class MegakernelEngine:
                 decoder.norm_gelu(builder, hidden, given, up, layout.activation == "tanh_gelu", slow)
             decoder.project_add(builder, x, weights.matrix(layer.down), hidden, pace)
         head = weights.matrix(Module(layout.head))
-        candidates = decoder.norm_score(builder, normed(layout.final_norm), head, seen, brisk)
+        candidates = decoder.norm_score(builder, normed(layout.final_norm), head, seen, fast)
         tables = weights.plain(layout.embedding), weights.plain(layout.position_embedding)
         decoder.next_token(builder, candidates, *tables, self._is_end, self._stop, tokens=self._tokens, x=x, seen=seen)
         builder.sync(Level.grid)

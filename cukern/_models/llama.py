@@ -225,7 +225,8 @@ class Llama(Model):
         h, routings = rms_norm(x, params[_name(0, "input_layernorm.weight")], eps=eps), []
         for layer in range(config.layers):
             h, x, routing = run.layer(partial(block, layer))(h, x)
-            routings += [routing] if routing else []
+            if routing:
+                routings.append(routing)
         if config._experts and routings:
             return h, experts.balancing_loss(config._experts, routings, run.is_counted)
         return h, None

@@ -76,20 +76,20 @@ def flip(x: Any, axis: int | Sequence[int] | None = None) -> Array:
     return _flip(device, x, (*(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)), ...))
 
 
-def diagonal(x: Array, places: Shape) -> Array:
-    """The view in which axis i of `x` runs along axis `places[i]`. Axes that share a place have the same size."""
-    return _diagonal(placement.location(x), x, places)
+def diagonal(x: Array, new_axes: Shape) -> Array:
+    """The view in which axis i of `x` runs along axis `new_axes[i]`. Axes that are merged have the same size."""
+    return _diagonal(placement.location(x), x, new_axes)
 
 
-def _on_diagonal(x: Array, places: Shape) -> Array:
-    axes = range(max(places) + 1)
-    strides = (sum(stride for stride, at in zip(x.strides, places, strict=True) if at == axis) for axis in axes)
-    return placement.as_strided(x, tuple(x.shape[places.index(axis)] for axis in axes), tuple(strides))
+def _on_diagonal(x: Array, new_axes: Shape) -> Array:
+    axes = range(max(new_axes) + 1)
+    strides = (sum(stride for stride, at in zip(x.strides, new_axes, strict=True) if at == axis) for axis in axes)
+    return placement.as_strided(x, tuple(x.shape[new_axes.index(axis)] for axis in axes), tuple(strides))
 
 
-def _diagonal_gradient(wanted: list[bool], result: Array, x: Array, places: Shape) -> Pullback:
+def _diagonal_gradient(wanted: list[bool], result: Array, x: Array, new_axes: Shape) -> Pullback:
     def add_to(total: Array, dy: Array) -> None:
-        part = _on_diagonal(total, places)
+        part = _on_diagonal(total, new_axes)
         engine.apply("add", part, dy, out=part)
 
     return lambda dy: (Sparse(lambda total: add_to(total, dy), placement.location(dy)), None)

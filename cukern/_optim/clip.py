@@ -53,8 +53,9 @@ def _clip(leaves: list[Any], max_norm: float | None) -> Array:
 def _numpy(arrays: Sequence[Array], max_norm: float | None, dtype: DType) -> Array:
     norm = np.sqrt(sum(np.square(x.astype(np.float64)).sum() for x in arrays))
     factor = 1 if max_norm is None else max_norm / (norm + 1e-6)
-    for x in () if factor >= 1 else arrays:
-        x[...] = x.astype(compute_dtype(x.dtype)) * float(factor)
+    if not factor >= 1:  # A NaN norm scales too.
+        for x in arrays:
+            x[...] = x.astype(compute_dtype(x.dtype)) * float(factor)
     return np.array(norm, dtype)
 
 
@@ -70,8 +71,9 @@ def _cuda(arrays: Sequence[Array], max_norm: float | None, dtype: DType) -> Arra
         launch("measure", batch, squares[start:])
         start += batch.grid.blocks
     total = sum_to(squares, (), FLOAT64)
-    for batch in () if max_norm is None else batches:
-        launch("scale", batch, total)
+    if max_norm is not None:
+        for batch in batches:
+            launch("scale", batch, total)
     for x, scaled in zip(arrays, plain, strict=True):
         if scaled is not x:
             engine.write(x, scaled)

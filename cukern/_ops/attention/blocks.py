@@ -39,7 +39,7 @@ class Tables(NamedTuple):
     has_all_patterns: bool = False
 
 
-class _Job(NamedTuple):
+class _Masking(NamedTuple):
     function: Function
     extents: Extents
     window: tuple[int, int] = OPEN_SIDE, OPEN_SIDE
@@ -50,23 +50,23 @@ def build(function: Function, shape: Shape, device: int | None) -> Blocks:
     if max(shape) >= MAX_TOKENS:
         raise ValueError(f"shape is {shape}; each size must be under 2^29")
     function = function._replace(arrays=tuple(map(memory.copy, function.arrays)))
-    job = _Job(function, Extents(shape[0], shape[1], shape[2], shape[3], shape[3]))
-    tables, counters = _checked_classes(device, job)
+    masking = _Masking(function, Extents(shape[0], shape[1], shape[2], shape[3], shape[3]))
+    tables, counters = _checked_classes(device, masking)
     if device is None:
         return Blocks(function, shape, tables)
-    room, has_all = _room_for_patterns(job), False
+    room, has_all = _room_for_patterns(masking), False
     if not runtime.is_capturing(device):
         count = int(placement.asnumpy(counters)[0])
         room = power_of_two(max(count, _FEWEST_PATTERNS), room)
         has_all = count <= room
-    tables = _finish(device, job, tables, counters, room)
+    tables = _finish(device, masking, tables, counters, room)
     return Blocks(function, shape, tuple(x._replace(has_all_patterns=has_all) for x in tables))
 
 
 @planned_with_functions
-def _checked_classes(device: int | None, job: _Job) -> Any:
-    index_checks.check("f", job.function, job.extents, device)
-    return _classify(device, job)
+def _checked_classes(device: int | None, masking: _Masking) -> Any:
+    index_checks.check("f", masking.function, masking.extents, device)
+    return _classify(device, masking)
 
 
 def cells(blocks: Blocks) -> Array:
@@ -84,9 +84,9 @@ def with_tables(problem: Problem, described: Fields, *, by_queries: bool, by_key
         return problem
     if problem.blocks:
         return problem._replace(mask_mod=_NEVER_EVALUATED) if problem.blocks[0].has_all_patterns else problem
-    job = _Job(problem.mask_mod, sequences.extents(problem), problem.options.window(OPEN_SIDE))
-    tables, counters = _cuda_classify(job, described, (by_queries, by_keys))
-    return problem._replace(blocks=_cuda_finish(job, tables, counters, _room_for_patterns(job), described))
+    masking = _Masking(problem.mask_mod, sequences.extents(problem), problem.options.window(OPEN_SIDE))
+    tables, counters = _cuda_classify(masking, described, (by_queries, by_keys))
+    return problem._replace(blocks=_cuda_finish(masking, tables, counters, _room_for_patterns(masking), described))
 
 
 def describe_cells(tables: Tables) -> Fields:
@@ -102,9 +102,9 @@ def describe_bands(tables: Tables) -> Fields:
     return {"bands": tables.bands, "order": tables.order, "batch_stride": bands * (batches > 1)}
 
 
-def _room_for_patterns(job: _Job) -> int:
+def _room_for_patterns(masking: _Masking) -> int:
     """The most that are stored, for each set of tables."""
-    (batches, heads, query_cells, _), key_cells = _shape(job, False), _shape(job, True)[2]
+    (batches, heads, query_cells, _), key_cells = _shape(masking, False), _shape(masking, True)[2]
     room = max(_PATTERNS_PER_ROW * batches * heads * max(query_cells, key_cells), _FEWEST_PATTERNS)
     return min(room, batches * heads * query_cells * key_cells, _MOST_PATTERNS)
 
@@ -115,9 +115,9 @@ def _planes(function: Function, extents: Extents) -> tuple[int, int]:
     return extents.count if is_by_batch else 1, extents.heads if function.reads("h") else 1
 
 
-def _numpy(job: _Job) -> tuple[tuple[Array], None]:
-    extents = job.extents
-    function, starts = job.function.widened(), np.arange(0, extents.keys, CELL)
+def _numpy(masking: _Masking) -> tuple[tuple[Array], None]:
+    extents = masking.extents
+    function, starts = masking.function.widened(), np.arange(0, extents.keys, CELL)
     found = np.zeros((*_planes(function, extents), ceil_div(extents.rows, CELL), len(starts)), np.uint8)
     for b, h, row in np.ndindex(found.shape[:3] if found.size else 0):
         i, j = np.arange(row * CELL, min((row + 1) * CELL, extents.rows))[:, None], np.arange(extents.keys)
@@ -128,44 +128,44 @@ def _numpy(job: _Job) -> tuple[tuple[Array], None]:
 
 
 def _cuda_classify(
-    job: _Job, described: Fields | None = None, wanted: tuple[bool, bool] = (True, True)
+    masking: _Masking, described: Fields | None = None, wanted: tuple[bool, bool] = (True, True)
 ) -> tuple[tuple[Tables | None, ...], Array]:
     def empty_tables(rows_are_keys: bool) -> Tables:
-        batches, _, cell_rows, _ = shape = _shape(job, rows_are_keys)
+        batches, _, cell_rows, _ = shape = _shape(masking, rows_are_keys)
         bands = batches, cell_rows * CELL // BAND
         cells = steps.zeros((*shape, _CELL_WORD_FIELDS), UINT32)
         return Tables(cells, steps.zeros((*bands, 3), INT32), runtime.empty(bands, INT32))
 
     tables = tuple(empty_tables(bool(n)) if is_wanted else None for n, is_wanted in enumerate(wanted))
     counters = steps.zeros((3,), UINT64)
-    _launch("classify", job, tables, counters, 0, described)
+    _launch("classify", masking, tables, counters, 0, described)
     return tables, counters
 
 
 def _cuda_finish(
-    job: _Job, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None = None
+    masking: _Masking, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None = None
 ) -> tuple[Tables | None, ...]:
     tables = tuple(x and x._replace(patterns=runtime.empty((room, PATTERN_WORDS), UINT32)) for x in tables)
     for step, each in zip(("finish_queries", "finish_keys"), tables, strict=True):
         if each:
-            _launch(step, job, tables, counters, room, described)
+            _launch(step, masking, tables, counters, room, described)
     return tables
 
 
-def _shape(job: _Job, rows_are_keys: bool) -> tuple[int, int, int, int]:
+def _shape(masking: _Masking, rows_are_keys: bool) -> tuple[int, int, int, int]:
     """Of Tables.cells."""
-    extents = job.extents
+    extents = masking.extents
     rows, columns = (extents.keys, extents.rows) if rows_are_keys else (extents.rows, extents.capacity)
     cell_rows = extents.slots(rows, BAND) * BAND // CELL
-    return *_planes(job.function, extents), cell_rows, ceil_div(columns, CELL * _WORD_CELLS)
+    return *_planes(masking.function, extents), cell_rows, ceil_div(columns, CELL * _WORD_CELLS)
 
 
 def _launch(
-    step: str, job: _Job, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None
+    step: str, masking: _Masking, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None
 ) -> None:
-    _, heads, cell_rows, words = shape = _shape(job, rows_are_keys=step == "finish_keys")
+    _, heads, cell_rows, words = shape = _shape(masking, rows_are_keys=step == "finish_keys")
     by_queries, by_keys = (x and {"cells": describe_cells(x), "bands": describe_bands(x)} for x in tables)
-    features, inputs = program.as_mask(job.function, job.function.program.outputs[0])
+    features, inputs = program.as_mask(masking.function, masking.function.program.outputs[0])
     KERNEL.launch(
         Grid(math.prod(shape), _THREADS),
         program.Variant(features),
@@ -173,8 +173,8 @@ def _launch(
         by_keys=by_keys,
         counters=counters,
         pattern_capacity=room,
-        sequences=described or sequences.of_extents(job.extents),
-        window={"left": job.window[0], "right": job.window[1]},
+        sequences=described or sequences.of_extents(masking.extents),
+        window={"left": masking.window[0], "right": masking.window[1]},
         words=words,
         cell_rows=cell_rows,
         heads=heads,

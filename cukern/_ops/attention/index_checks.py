@@ -28,17 +28,17 @@ KERNEL = program.kernel("attention_check_indices", "check_indices.cu", [program.
 
 def check(name: str, function: Function, extents: Extents, device: int | None) -> None:
     function = function._replace(arrays=tuple(map(untraced, function.arrays)))
-    if not (doubtful := tuple(_doubtful(name, function, extents))) or not (extents.heads and extents.rows):
+    if not (unproven := tuple(_unproven_indices(name, function, extents))) or not (extents.heads and extents.rows):
         return
-    explain = functools.partial(_explain, name, doubtful)
+    explain = functools.partial(_explain, name, unproven)
     if device is None:
         if checks.can_read_back(device):
             explain(function, extents)
     else:
-        value_checks.queue(device, functools.partial(_launch, function, doubtful, extents), explain, function, extents)
+        value_checks.queue(device, functools.partial(_launch, function, unproven, extents), explain, function, extents)
 
 
-def _doubtful(name: str, function: Function, extents: Extents) -> Iterator[Node]:
+def _unproven_indices(name: str, function: Function, extents: Extents) -> Iterator[Node]:
     """A node for each index that may be out of range, which is true where it is. Its key is the axis."""
     limits = {"b": extents.count, "h": extents.heads, "i": extents.rows, "j": extents.capacity}
     for take in (node for node in function.program.nodes if node.op == "take"):
@@ -52,15 +52,15 @@ def _doubtful(name: str, function: Function, extents: Extents) -> Iterator[Node]
                 yield Node("outside", (take.args[0], index), BOOL, axis)
 
 
-def _varies_with_pairs(doubtful: tuple[Node, ...]) -> bool:
+def _varies_with_pairs(unproven: tuple[Node, ...]) -> bool:
     """If not, the first row and the first column of a score matrix hold every value that an index takes."""
-    return any(functor.axis_of(lowering.with_distance([node])) == "pair" for node in doubtful)
+    return any(functor.axis_of(lowering.with_distance([node])) == "pair" for node in unproven)
 
 
-def _launch(function: Function, doubtful: tuple[Node, ...], extents: Extents, flag: Any) -> None:
-    any_outside = functools.reduce(lambda x, y: graph.apply("logical_or", x, y), doubtful)
+def _launch(function: Function, unproven: tuple[Node, ...], extents: Extents, flag: Any) -> None:
+    any_outside = functools.reduce(lambda x, y: graph.apply("logical_or", x, y), unproven)
     features, inputs = program.as_mask(function, any_outside)
-    heads, all_pairs = extents.heads if "h" in lowering.coordinates(any_outside) else 1, _varies_with_pairs(doubtful)
+    heads, all_pairs = extents.heads if "h" in lowering.coordinates(any_outside) else 1, _varies_with_pairs(unproven)
     is_alike = extents.offsets is None and extents.kv_lengths is None and "b" not in lowering.coordinates(any_outside)
     planes = (min(extents.count, 1) if is_alike else extents.count) * heads
     points = extents.rows * extents.capacity if all_pairs else extents.rows + extents.capacity
@@ -78,9 +78,9 @@ def _launch(function: Function, doubtful: tuple[Node, ...], extents: Extents, fl
     )
 
 
-def _explain(name: str, doubtful: tuple[Node, ...], function: Function, extents: Extents) -> None:
+def _explain(name: str, unproven: tuple[Node, ...], function: Function, extents: Extents) -> None:
     function = function._replace(arrays=tuple(map(placement.asnumpy, function.arrays))).widened()
-    indices, all_pairs = tuple(node.args[1] for node in doubtful), _varies_with_pairs(doubtful)
+    indices, all_pairs = tuple(node.args[1] for node in unproven), _varies_with_pairs(unproven)
     heads = range(extents.heads if any("h" in lowering.coordinates(x) for x in indices) else 1)
     for sequence, h in itertools.product(sequences.on_host(extents), heads):
         i, j = np.arange(len(sequence.rows))[:, None], np.arange(len(sequence.keys or ()))
@@ -89,7 +89,7 @@ def _explain(name: str, doubtful: tuple[Node, ...], function: Function, extents:
         for rows, keys in parts:
             with np.errstate(all="ignore"):
                 values = function.evaluate(indices, b=sequence.index, h=h, i=rows, j=keys)
-            for node, value in zip(doubtful, values, strict=True):
+            for node, value in zip(unproven, values, strict=True):
                 shape = function.arrays[lowering.array_number(node)].shape
                 index = np.broadcast_to(value, (len(rows), len(keys)))
                 if (is_bad := to_numpy.is_outside(index, shape[node.key])).any():

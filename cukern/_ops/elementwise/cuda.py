@@ -146,10 +146,10 @@ def configure(call: Call, operands: Sequence[Described]) -> Launch:
     variant, program = Variant(value, widest, len(operands) - 1), call.program(np.dtype(value))
     if math.prod(call.shape) >= SPECIALISED_FROM:
         variant = variant._replace(specialised=True, moves=call.op == "move", program=program)
-        return _walk(variant, call.shape, operands)
+        return _choose_traversal(variant, call.shape, operands)
     # Case 0 copies bits, so a cast, which has the same program, takes any other number and so the default case.
     number = programs.shared(np.dtype(value), variant.inputs).index(program)
-    return _walk(variant, call.shape, operands, -1 if call.op == "cast" else number)
+    return _choose_traversal(variant, call.shape, operands, -1 if call.op == "cast" else number)
 
 
 def configure_fused(program: Program, shape: Shape, operands: Sequence[Described]) -> Launch:
@@ -159,14 +159,14 @@ def configure_fused(program: Program, shape: Shape, operands: Sequence[Described
     in_rows = [x for x in operands[count:] if isinstance(x, Layout) and last is not None and x.strides_in(shape)[last]]
     widest = max(x.dtype.itemsize for x in (*operands[:count], *in_rows) if x)
     variant = Variant("", widest, len(program.inputs), count, specialised=True, any_size=True, program=program)
-    return _walk(variant, shape, operands)
+    return _choose_traversal(variant, shape, operands)
 
 
 def _strides(x: Described, shape: Shape) -> Shape:
     return x.strides_in(shape) if x else (0,) * len(shape)
 
 
-def _walk(variant: Variant, shape: Shape, operands: Sequence[Described], op: int = 0) -> Launch:
+def _choose_traversal(variant: Variant, shape: Shape, operands: Sequence[Described], op: int = 0) -> Launch:
     """Chooses how the threads go through the elements, and completes the variant."""
     axes = layout.merged(layout.in_memory_order(layout.axes_of(shape, *(_strides(x, shape) for x in operands))))
     sizes = [x.dtype.itemsize if isinstance(x, Layout) else 0 for x in operands]

@@ -165,10 +165,10 @@ def _would_be_overwritten(x: Any, out: Array) -> bool:
         return False
     is_alike = (x.itemsize, x.shape, x.strides) == (out.itemsize, out.shape, out.strides)
     facts = *placement.reach(x), *placement.reach(out), is_alike
-    return steps.ask(_clash, facts, [placement.address(x), placement.address(out)])
+    return steps.ask(_overlaps_unsafely, facts, [placement.address(x), placement.address(out)])
 
 
-def _clash(facts: tuple[int, int, int, int, bool], x: int, out: int) -> bool:
+def _overlaps_unsafely(facts: tuple[int, int, int, int, bool], x: int, out: int) -> bool:
     x_low, x_high, out_low, out_high, is_alike = facts
     return x + x_low < out + out_high and out + out_low < x + x_high and not (is_alike and x == out)
 

@@ -33,10 +33,10 @@ def _composed_into(out: Array, a: Array, b: Array) -> Array:
 
 
 def _composed_total(total: Array, a: Array, b: Array, first: bool) -> Array:
-    return _include(total, matmul(memory.in_dtype(a, total.dtype), memory.in_dtype(b, total.dtype)), first)
+    return _set_or_add(total, matmul(memory.in_dtype(a, total.dtype), memory.in_dtype(b, total.dtype)), first)
 
 
-def _include(total: Array, term: Array, first: bool) -> Array:
+def _set_or_add(total: Array, term: Array, first: bool) -> Array:
     return engine.write(total, term) if first else engine.apply("add", total, term, out=total)
 
 
@@ -67,7 +67,7 @@ def _cuda_total(total: Array, a: Array, b: Array, first: bool) -> Array:
         is_direct = first and total.flags.c_contiguous and _has_rows_on(total, CHUNK_BYTES)
         term = total if is_direct else runtime.empty(total.shape, total.dtype)
         hopper.gemm(gpu, a, b, None, term)
-        return total if is_direct else _include(total, term, first)
+        return total if is_direct else _set_or_add(total, term, first)
     if total.shape[1] % 2 or not _has_rows_on(total, 2 * total.itemsize):  # the kernel takes columns in pairs
         return _composed_total(total, a, b, first)
     hopper.gemm_unsplit(a, b, "Accumulate", "store_f32" if first else "add_f32", array=total)

@@ -35,18 +35,18 @@ def index(x: Array, key: Any) -> Array:
 
     basic: list[Any] = []  # gives a view in which each index array has an axis of its own
     lookups: list[tuple[str, Array, int, int]] = []  # an index array's name, itself, and its axis in x and in the view
-    advanced: dict[int, int] = {}  # for the place in the key of each array and integer, the axes of the view before it
+    advanced: dict[int, int] = {}  # by each array's and integer's position in the key: the view's axes before it
     axis = view_axis = 0
     added: list[Any]
-    for place, (name, item) in enumerate(zip(names, items, strict=True)):
+    for position, (name, item) in enumerate(zip(names, items, strict=True)):
         if isinstance(item, int):
-            advanced[place], added = view_axis, [item]
+            advanced[position], added = view_axis, [item]
         elif type(item) in _BASIC:
             added = [_ALL] * spare if item is ... else [item]
         else:
             arrays = _true_positions(name, item, x.shape, axis) if item.dtype == BOOL else [item]
             lookups += [(name, each, axis + i, view_axis + i) for i, each in enumerate(arrays)]
-            advanced[place], added = view_axis, [_ALL] * len(arrays) if _axes_taken(item) else [None]
+            advanced[position], added = view_axis, [_ALL] * len(arrays) if _axes_taken(item) else [None]
         basic += added
         axis += sum(each is not None for each in added)
         view_axis += sum(not isinstance(each, int) for each in added)

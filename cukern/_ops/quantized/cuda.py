@@ -35,7 +35,7 @@ def quantize(x: Array, format: str, block: Block) -> Quantized:
     q = array.empty(x.shape, format, block, placement.location(x))
     if x.size == 0:
         return q
-    x, (height, width) = _readable(x), _cut_short(block, x.shape)
+    x, (height, width) = _readable(x), _clamped_block(block, x.shape)
     if block == (_TILE, _TILE) or (block == (1, _TILE) and x.shape[-2] >= _TILE):
         _launch_tiles(x, q, None)
     elif height == 1 and width <= _WIDEST_FOR_A_TEAM and _is_whole_vectors(width, x.shape):
@@ -64,7 +64,7 @@ def dequantize(q: Quantized, dtype: DType) -> Array:
     result = runtime.empty(q.shape, dtype)
     if result.size == 0:
         return result
-    (rows, columns), (height, width) = q.shape[-2:], _cut_short(q.block, q.shape)
+    (rows, columns), (height, width) = q.shape[-2:], _clamped_block(q.block, q.shape)
     parts = {"values": q.values, "scales": q.scales, "zeros": q.zeros}
     strides = {name: (0,) * len(q.shape) if x is None else broadcast_strides(x) for name, x in parts.items()}
     vectors = (
@@ -139,7 +139,7 @@ def _is_whole_vectors(width: int, shape: Shape) -> bool:
     return width % _VECTOR == 0 or width == shape[-1]
 
 
-def _cut_short(block: Block, shape: Shape) -> Block:
+def _clamped_block(block: Block, shape: Shape) -> Block:
     return min(block[0], shape[-2]), min(block[1], shape[-1])
 
 

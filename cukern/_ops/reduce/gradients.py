@@ -56,18 +56,18 @@ def _times_softmax(dy: Array, x: Array, reduction: Reduction) -> Array:
 
 @planned
 def _times_deviation(dy: Array, x: Array, reduction: Reduction) -> Array:
-    formula = _of_variance if reduction.name == "var" else _of_deviation
+    formula = _variance_gradient if reduction.name == "var" else _std_gradient
     return _in_one_pass(formula, x, reduction, *_terms(dy, x, reduction, 3), float(reduction.divisor(x.shape)))
 
 
 @planned
 def _times_direction(dy: Array, x: Array, reduction: Reduction) -> Array:
-    return _in_one_pass(_of_norm, x, reduction, *_terms(dy, x, reduction, 2))
+    return _in_one_pass(_norm_gradient, x, reduction, *_terms(dy, x, reduction, 2))
 
 
 @planned
 def _times_others(dy: Array, x: Array, reduction: Reduction) -> Array:
-    return _in_one_pass(_of_product, x, reduction, *_terms(dy, x, reduction, 3))
+    return _in_one_pass(_product_gradient, x, reduction, *_terms(dy, x, reduction, 3))
 
 
 def _in_one_pass(formula: Callable[..., Node], x: Array, reduction: Reduction, *others: Any) -> Array:
@@ -75,21 +75,21 @@ def _in_one_pass(formula: Callable[..., Node], x: Array, reduction: Reduction, *
     return expression.compute(f"{reduction.name}_grad", formula, x.shape, x.dtype, placement.location(x), *inputs)
 
 
-def _of_variance(x: Node, dy: Node, centre: Node, rest: Node, variance: Node, divisor: Node) -> Node:
+def _variance_gradient(x: Node, dy: Node, centre: Node, rest: Node, variance: Node, divisor: Node) -> Node:
     """The mean is centre + rest."""
     return (x - centre - rest) * (2 * dy / divisor)
 
 
-def _of_deviation(x: Node, dy: Node, centre: Node, rest: Node, variance: Node, divisor: Node) -> Node:
+def _std_gradient(x: Node, dy: Node, centre: Node, rest: Node, variance: Node, divisor: Node) -> Node:
     return (x - centre - rest) * _quotient_or_zero(dy, variance.sqrt() * divisor)
 
 
-def _of_norm(x: Node, dy: Node, scale: Node, norm: Node) -> Node:
+def _norm_gradient(x: Node, dy: Node, scale: Node, norm: Node) -> Node:
     """dy * x / norm(x), with both scaled so that the norm is in range."""
     return x * scale * _quotient_or_zero(dy, norm)
 
 
-def _of_product(x: Node, dy: Node, first: Node, second: Node, at_zero: Node) -> Node:
+def _product_gradient(x: Node, dy: Node, first: Node, second: Node, at_zero: Node) -> Node:
     """dy times the product of the other elements, which is first / x * second unless x is zero."""
     return x.equal(0).where(at_zero, first / x) * (second * dy)
 

@@ -118,7 +118,7 @@ def gradient(
     return lambda dy: (_backward(placement.location(dy), dy, count, logits, targets, statistics, options), *others)
 
 
-def _span(options: Options) -> tuple[int, int]:
+def _class_range(options: Options) -> tuple[int, int]:
     """On the host: the class of the logits' first column, and the number of classes."""
     if options.all_columns is None:
         return 0, options.classes
@@ -132,7 +132,7 @@ def _one_hot(logits: Array, targets: Array, first_class: int) -> tuple[Array, Ar
 
 
 def _numpy_summaries(logits: Array, targets: Array, options: Options) -> Array:
-    first_class, classes = _span(options)
+    first_class, classes = _class_range(options)
     x, is_target = _one_hot(logits[..., : max(classes - first_class, 0)], targets, first_class)
     top = x.max(-1, keepdims=True, initial=np.finfo(x.dtype).min)  # finite, so that a shard of -inf sums to 0
     seen = np.full_like(top, x.shape[1] / max(classes, 1))
@@ -144,7 +144,7 @@ def _numpy_merge(summaries: Array, targets: Array, options: Options) -> Array:
     tops, sums, seen, gaps, chosen = np.moveaxis(summaries, -1, 0)
     top, counts = tops.max(0), targets != options.ignore_index
     total = (sums * np.exp(tops - top)).sum(0)
-    total = np.where((targets >= 0) & (targets < _span(options)[1]) & (total != 0), total, np.nan)
+    total = np.where((targets >= 0) & (targets < _class_range(options)[1]) & (total != 0), total, np.nan)
     loss = np.log(total)
     if options.smoothing < 1:
         loss += (1 - options.smoothing) * (top - chosen.sum(0))
@@ -154,7 +154,7 @@ def _numpy_merge(summaries: Array, targets: Array, options: Options) -> Array:
 
 
 def _numpy_backward(logits: Array, targets: Array, statistics: Array, scales: Array, options: Options) -> Array:
-    first_class, classes = _span(options)
+    first_class, classes = _class_range(options)
     (x, is_target), (_, counts, top, total) = _one_hot(logits, targets, first_class), statistics[..., None]
     gradient = np.exp(x - top) / total - options.smoothing / max(classes, 1)
     gradient[is_target] -= 1 - options.smoothing

@@ -34,7 +34,7 @@ class Arguments:
             if x is None:
                 return None
             if isinstance(x, dict):
-                return dict, *((_exactly(key), self._describe(item, (*path, key))) for key, item in x.items())
+                return dict, *((_exact_key(key), self._describe(item, (*path, key))) for key, item in x.items())
             if isinstance(x, list | tuple):
                 return type(x), *(self._describe(item, (*path, i)) for i, item in enumerate(x))
             if not placement.is_array(x) and not isinstance(x, int | float | str | type):
@@ -62,7 +62,7 @@ class Arguments:
         return type(x), self._describe(branches, path), *settings
 
     def _describe_value(self, x: Any, path: tuple[Any, ...]) -> Hashable:
-        description: Hashable = _exactly(x)
+        description: Hashable = _exact_key(x)
         if _is_hashable(description):
             return description
         self._unhashable = self._unhashable or f"{_name(path)} is a {type(x).__name__}"
@@ -112,12 +112,12 @@ def _is_hashable(x: Any) -> bool:
     return True
 
 
-def _exactly(x: Any) -> Any:
+def _exact_key(x: Any) -> Any:
     """Tells apart equal values and dict keys that `f` may compute differently with, such as (1,) and (1.0,)."""
     if type(x) is str:
         return x
     if isinstance(x, tuple):
-        return type(x), *map(_exactly, x)
+        return type(x), *map(_exact_key, x)
     if isinstance(x, np.generic):
         return type(x), x.tobytes()
     # As values, 0.0 equals -0.0, and NaN does not equal itself.

@@ -141,7 +141,8 @@ def compute(
         inputs = []
         for key in keys:
             if isinstance(key, _Earlier):
-                known.update({} if key.value in known else compute((key.value,), arguments, device, known))
+                if key.value not in known:
+                    known.update(compute((key.value,), arguments, device, known))
                 inputs.append(views.in_shape(known[key.value], key.shape))
             elif isinstance(key, _Argument):
                 inputs.append(views.in_shape(arguments[key.position], key.shape))

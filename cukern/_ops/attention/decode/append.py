@@ -73,7 +73,7 @@ def append_kv(
 
     is_batched, with_batch = k.ndim == 4, partial(with_axes, ndim=4)
     targets = caches.mapped(with_batch, k_cache), caches.mapped(with_batch, v_cache)
-    tokens = [_apart_from(targets, with_batch(x)) for x in (k, v)]
+    tokens = [_unaliased(targets, with_batch(x)) for x in (k, v)]
     slots = _Slots(positions, with_axes(table, 2), tokens[0].shape[:2], targets[0].shape[:2])
     _append(device, targets, tokens, _checked(device, slots, is_batched))
 
@@ -114,7 +114,7 @@ def _is_same_view(a: Array, b: Array) -> bool:
     return bool(a.size) and (a.shape, a.strides) == (b.shape, b.strides) and placement.have_same_address(a, b)
 
 
-def _apart_from(targets: Sequence[Array], x: Array) -> Array:
+def _unaliased(targets: Sequence[Array], x: Array) -> Array:
     """`x`, or a copy if it may lie in a cache."""
     written = [part for cache in targets for part in caches.parts(cache)]
     return memory.copy(x) if any(first == 0 for first, _ in placement.overlaps([x, *written])) else x
