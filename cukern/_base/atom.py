@@ -2,4 +2,4 @@
 
 
 class Atom:
-    """A base for immutable, hashable values that hold no arrays. One is a leaf of a tree, and a fact of a signature."""
+    """A base for immutable, hashable values with no arrays. Trees take them as leaves, and plans key on their value."""

@@ -1,4 +1,4 @@
-"""Warns of a large call that takes a path several times slower than its neighbour's."""
+"""Warns of a large call that falls onto a path several times slower than that of a similar call."""
 
 import inspect
 import warnings

@@ -46,7 +46,7 @@ class Grid(NamedTuple):
         return cls(ceil_div(count, threads), threads, pdl=pdl)
 
     def with_pdl_if_small(self) -> "Grid":
-        """For a kernel that calls pdl_if_small_grid, of core/pdl.cuh."""
+        """Turns PDL on for a small grid. The kernel must call pdl_if_small_grid, of core/pdl.cuh."""
         return self._replace(pdl=self.blocks <= _small_grid_ctas())
 
 
@@ -92,7 +92,7 @@ class Kernel:
 
     @cached_property
     def params(self) -> "params.Struct":
-        """For the lengths of its arrays, where all variants have the same."""
+        """The first variant's Params. Use it to read the length of an array that is the same in all variants."""
         return params.struct(self.source, macros=macros(self.variants[0]))
 
     def variants_for(self, arch: str) -> list[Any]:

@@ -10,7 +10,7 @@ MAX_AXES = 8
 
 
 class Layout(NamedTuple):
-    """What a launch may depend on, of an array."""
+    """The properties of an array that a launch may depend on. `misalignment` is its address modulo CHUNK_BYTES."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -56,7 +56,7 @@ def axes_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
-    """The same walk with no axes of size 1, and with neighbours joined where every array allows it."""
+    """Drops axes of size 1, and joins neighbours whose strides allow it in every array. Elements keep their order."""
     result: list[Axis] = []
     for size, strides in axes:
         if size == 1:

@@ -41,7 +41,7 @@ class Unplannable(BaseException):
 
 
 def refuse() -> None:
-    """For whatever a plan cannot replay, such as reading an array back."""
+    """Abandons any plan that is being made. Call it before a step that cannot be replayed, such as a read-back."""
     if current():
         raise Unplannable
 
@@ -80,14 +80,14 @@ class Library:
         return partial(libraries.cupy().cuda.alloc, size)
 
     def array_maker(self, like: Any) -> Callable[[], Any]:
-        """For arrays with the layout of a placeholder that fills its buffer."""
+        """A function that allocates an array with the layout of the placeholder `like`, which fills its buffer."""
         ndarray, alloc = libraries.cupy().ndarray, libraries.cupy().cuda.alloc
         shape, dtype, size = like.shape, like.dtype, like.nbytes
         strides = None if like.flags.c_contiguous else like.strides
         return lambda: ndarray(shape, dtype, alloc(size), strides)  # faster than letting ndarray allocate
 
     def view_maker(self, like: Any, offset: int) -> Callable[[Any], Any]:
-        """For arrays with the layout of a placeholder, `offset` bytes into an array or into memory."""
+        """A function that makes a view like the placeholder `like`, `offset` bytes into an array or into memory."""
         ndarray, shape, dtype, strides = libraries.cupy().ndarray, like.shape, like.dtype, like.strides
         return lambda owner: ndarray(shape, dtype, getattr(owner, "data", owner) + offset, strides)
 

@@ -192,7 +192,7 @@ def constant(name: str, x: Any) -> Any:
 
 
 def alone(name: str, x: Any) -> tuple[int | None, Array]:
-    """The device of a call's only array argument, and that as an array."""
+    """Adopts a call's only array argument. Returns its device, and the argument as an array."""
     x = adopt(name, x)
     device = location(x) if is_array(x) else None
     return device, array(name, x, device)

@@ -162,7 +162,7 @@ def address(x: Array) -> int:
 
 
 def reach(x: Array) -> tuple[int, int]:
-    """From the lowest byte of the array to just past its highest, counted from its first element."""
+    """The offsets, from its first element, of the array's lowest byte and of the byte just past its highest."""
     if x.size == 0 or x.flags.c_contiguous:
         return 0, x.nbytes
     low = high = 0
@@ -217,7 +217,7 @@ def stand_in(
 
 
 def share_memory(a: Array, b: Array) -> bool:
-    """Exactly, by NumPy's solver."""
+    """Whether two arrays have a byte in common. Unlike `overlaps`, it tells interleaved views apart."""
     return steps.ask(_share_memory, [(x.shape, x.strides, x.itemsize) for x in (a, b)], [address(a), address(b)])
 
 

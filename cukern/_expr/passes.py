@@ -105,6 +105,7 @@ def _move_to_shared_work(passes: list[Pass], varying: set[Node]) -> None:
 
 
 def _work_for(targets: Iterable[Node], varying: set[Node], at_hand: Container[Node]) -> set[Node]:
+    """The nodes to compute for each element to get `targets`, if those in `at_hand` are already known."""
     return set(ordered(targets, lambda node: node not in varying or node in at_hand))
 
 

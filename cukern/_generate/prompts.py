@@ -20,7 +20,7 @@ class Prompts(NamedTuple):
     shape: tuple[int, ...] | None  # of ids, or None if the result is a list
 
     def name(self, row: int) -> str:
-        """For messages."""
+        """Describes a prompt, for an error message."""
         where = "" if self.shape and len(self.shape) == 1 else f"ids[{row}]: "
         return f"{where}a prompt of {len(self.fed[row])} and {self.counts[row]} new tokens"
 

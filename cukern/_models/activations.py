@@ -33,7 +33,7 @@ NAMES = tuple(sorted(_FUNCTIONS | _SYNONYMS))
 
 
 def parse(entries: Entries, key: str, default: str) -> str:
-    """One name for each function."""
+    """The activation that the config names under `key`, with a synonym replaced by its usual name."""
     entries.refuse_unsupported({key: NAMES})
     name: str = entries.get(key, default)
     return _SYNONYMS.get(name, name)

@@ -131,7 +131,7 @@ class Optimizer(abc.ABC):
             self._steps += 1
 
     def _next_factors(self, lr: float | None) -> tuple[float, ...]:
-        """With no `lr`, they are left for `factors.apply_lr` to complete."""
+        """The factors of the coming step. With no `lr`, `factors.apply_lr` must complete them on the GPU."""
         divisor = self._lr_divisor()
         return self._factors(0.0, divisor) if lr is None else self._factors(lr, lr / divisor)
 

@@ -97,12 +97,12 @@ def _scale_bytes(storage: Any, columns: int) -> int:
 
 
 def _panel_bytes(given: Input, pace: Pace) -> int:
-    """Less than the pace allows if the whole vectors fit."""
+    """The shared memory that the vectors take: their own size, or the most that the pace allows."""
     return min(int(given.x.size * given.element.itemsize), pace.panel_bytes)
 
 
 def most_scratch_bytes(columns: int, has_int4: bool) -> int:
-    """With the smallest panel."""
+    """The most scratch that a product over `columns` needs, if its panel is the smallest."""
     scales = has_int4 * max(_SCALE_BYTES, _TILE_ROWS * _scale_bytes(Storage.int4, columns))
     return int(CONSTANTS.PANEL_OFFSET + CONSTANTS.LEAST_PANEL_BYTES + scales)
 

@@ -30,7 +30,7 @@ _NEVER_EVALUATED = Function(Program((Node("literal", (), BOOL, True),)), (), ())
 
 
 class Tables(NamedTuple):
-    """For kernels whose rows are queries, or for those whose rows are keys. An axis that broadcasts has size 1."""
+    """A mask's tables, for kernels whose rows are queries or else keys. An axis that broadcasts has size 1."""
 
     cells: Array  # (batch, head, row of cells, word): the struct CellWord
     bands: Array  # (batch, band): the struct Band
@@ -40,13 +40,15 @@ class Tables(NamedTuple):
 
 
 class _Masking(NamedTuple):
+    """A mask function, and the scores that it is applied to."""
+
     function: Function
     extents: Extents
     window: tuple[int, int] = OPEN_SIDE, OPEN_SIDE
 
 
 def build(function: Function, shape: Shape, device: int | None) -> Blocks:
-    """It copies the function's arrays, so that a later change to them cannot contradict the tables."""
+    """Makes a block mask. It copies the function's arrays, so that a later change cannot contradict the tables."""
     if max(shape) >= MAX_TOKENS:
         raise ValueError(f"shape is {shape}; each size must be under 2^29")
     function = function._replace(arrays=tuple(map(memory.copy, function.arrays)))
@@ -153,7 +155,7 @@ def _cuda_finish(
 
 
 def _shape(masking: _Masking, rows_are_keys: bool) -> tuple[int, int, int, int]:
-    """Of Tables.cells."""
+    """The shape of Tables.cells, without its last axis."""
     extents = masking.extents
     rows, columns = (extents.keys, extents.rows) if rows_are_keys else (extents.rows, extents.capacity)
     cell_rows = extents.slots(rows, BAND) * BAND // CELL

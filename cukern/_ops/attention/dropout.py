@@ -9,7 +9,7 @@ _QUERY_STEP, _KEY_STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B1, 0x85EBCA77, 
 
 
 def kept(seed: int, dropped: int, b: int, h: Array, i: Array, j: Array) -> Array:
-    """For index arrays that broadcast."""
+    """Whether dropout keeps each element of P. The index arrays broadcast together."""
     state = split_mix(seed, (b << 32) + h.astype(np.uint64))
     (query_pair, query_half), (key_pair, key_half) = map(_pair_and_half, (i, j))
     x = query_pair * np.uint32(_QUERY_STEP) + state.astype(np.uint32)

@@ -37,12 +37,12 @@ class Bits(int):
 
 
 def planned_with_functions(operator: _F) -> _F:
-    """For an operator that takes traced functions, or a seed."""
+    """`planned` with `Bits` late, so that new numbers in a traced function, or a new seed, need no new plan."""
     return planned(operator, late=(Bits,))
 
 
 class Function(NamedTuple):
-    """Its program has one output: a float64 score, or a bool."""
+    """A traced function and its inputs. The program has one output: a float64 score, or a bool."""
 
     program: Program
     arrays: tuple[Array, ...]  # adopted; only those of a score function may be traced
@@ -52,7 +52,7 @@ class Function(NamedTuple):
         return any(node.key == key for node in self.program.inputs)
 
     def widened(self) -> "Function":
-        """With host arrays in the dtypes of their arithmetic, so that `evaluate` need not convert them."""
+        """A copy whose host arrays are in their compute dtypes, so that `evaluate` need not convert them each time."""
         return self._replace(arrays=tuple(np.asarray(x, compute_dtype(x.dtype)) for x in self.arrays))
 
     def evaluate(self, outputs: tuple[Node, ...], **coordinates: Array) -> list[Array]:

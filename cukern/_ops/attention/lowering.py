@@ -55,7 +55,7 @@ def _cheaper(node: Node, *, is_divisor_shared: bool) -> Node:
 
 
 class Derivatives(NamedTuple):
-    """Of a score function's result."""
+    """The derivatives of a score function's result."""
 
     slope: Node | None  # by the score, or None if that is 1
     terms: dict[Node, Node]  # by each "take" that reads a wanted array

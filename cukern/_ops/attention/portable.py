@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """For a kernel that computes only scores."""
+    """The variant of a kernel that computes only scores."""
 
     real: str
     program: Features = PLAIN

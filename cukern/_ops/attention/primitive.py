@@ -50,7 +50,7 @@ def unpack(qkv: Array, kv_heads: int) -> tuple[Array, Array, Array]:
 
 
 def canonical(given: Problem, kv_heads: int | None = None) -> Problem:
-    """With four axes in each of q, k, v, the mask and the bias."""
+    """The same problem with four axes in each of q, k, v, the mask and the bias."""
     inputs = given[:3] if kv_heads is None else unpack(with_axes(given.q, 4), kv_heads)
     q, k, v, mask, bias = (with_axes(x, 4) for x in (*inputs, given.mask, given.bias))
     return given._replace(q=q, k=k, v=v, mask=mask, bias=bias)

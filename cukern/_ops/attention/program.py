@@ -66,7 +66,7 @@ PLAIN = Features()
 
 
 class Variant(NamedTuple):
-    """Of a kernel that has no other choice."""
+    """The variant of a kernel whose only compile-time choice is its features."""
 
     program: Features = PLAIN
 
@@ -117,7 +117,7 @@ def features(call: Call, *, paged: bool = False) -> Features:
 
 
 def as_mask(function: Function, value: Node) -> tuple[Features, Fields]:
-    """For a kernel that only evaluates one boolean expression of a function's inputs."""
+    """The features and inputs for a kernel that only evaluates `value`, a boolean over the function's inputs."""
     fields = _function_inputs(function) | dict.fromkeys(("dropout", "sinks", "gradients"))
     return Features(mask=value, mask_inputs=_counts(function)), fields
 

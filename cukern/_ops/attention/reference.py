@@ -155,7 +155,7 @@ def _matmul(problem: Problem, a: Array, b: Array) -> Array:
 
 
 class _Scores(NamedTuple):
-    """They may be wider than q."""
+    """A tile of scores, and what their gradient needs. They may be in a wider dtype than q."""
 
     s: Array  # -inf where masked
     tanh: Array | None  # of the softcap
@@ -163,7 +163,7 @@ class _Scores(NamedTuple):
 
 
 def _scores(problem: Problem, work: _WorkTile, keys: slice, shown: Array | None, q: Array, k: Array) -> _Scores:
-    """For grouped queries and keys."""
+    """The scores of one tile. `q` and `k` are laid out as `_grouped` gives them."""
     options, tanh, unmodified = problem.options, None, None
     s = _matmul(problem, q, k.swapaxes(2, 3))
     s *= options.scale

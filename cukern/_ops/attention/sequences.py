@@ -62,7 +62,7 @@ def of_extents(sizes: Extents, order: Fields | None = None) -> Fields:
 
 
 class Sequence(NamedTuple):
-    """Its tokens, counted along the whole axis."""
+    """One sequence on the host. Its ranges index the whole token axis."""
 
     index: int  # type: ignore[assignment]
     batch: int

@@ -141,7 +141,7 @@ def _value_type(call: Call, widest: int) -> tuple[str, int]:
 
 
 def configure(call: Call, operands: Sequence[Described]) -> Launch:
-    """For a single op. The result is the first operand."""
+    """Chooses the launch for a single op. The result is the first operand."""
     value, widest = _value_type(call, max(each.dtype.itemsize for each in operands if each))
     variant, program = Variant(value, widest, len(operands) - 1), call.program(np.dtype(value))
     if math.prod(call.shape) >= SPECIALISED_FROM:

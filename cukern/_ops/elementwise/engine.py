@@ -73,6 +73,7 @@ def _for_validation(x: Any) -> Any:
 
 
 def _end_of_range(x: int) -> int:
+    """The nearest limit of an integer dtype that is at least as far from 0 as `x`."""
     for bits in (7, 8, 15, 16, 31, 32, 63, 64, 1023):  # 1023 for those that only a float holds
         if -(1 << bits) <= x < 1 << bits:
             return -(1 << bits) if x < 0 else (1 << bits) - 1

@@ -78,7 +78,7 @@ def _pull(name: str, passed: list[int], wanted: tuple[_Wanted, ...], saved: list
 
 @planned_with_late_floats
 def _gradients(name: str, wanted: tuple[_Wanted, ...], dy: Array, *operands: Any) -> list[Array]:
-    """Each is summed to its input's shape before it is rounded."""
+    """Computes the wanted gradients. Each is summed to its input's shape before it is rounded."""
     device, wide = placement.location(dy), compute_dtype(dy.dtype)
 
     def read(by: tuple[int, ...]) -> list[Any]:

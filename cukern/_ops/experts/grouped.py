@@ -17,7 +17,7 @@ _Product = Callable[[Array, Array, Array], Array]
 
 
 def _checked(product: _Product, a: Array, b: Array, offsets: Array) -> Array:
-    """One of the GPU's products, with offsets of any integer dtype and any values."""
+    """Runs a grouped GEMM on sanitised offsets, so the given ones may have any integer dtype and any values."""
     given = {"values": offsets, "limit": len(a), "groups": len(offsets) - 1}
     safe = runtime.empty(offsets.shape, INT32)
     _SAFE_OFFSETS.launch(Grid(1, _THREADS, pdl=True), given=given, safe=safe)

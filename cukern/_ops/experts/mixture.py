@@ -35,7 +35,7 @@ class _Saved(NamedTuple):
 
 
 def _numpy(x: Array, experts: Array, gates: Array, gate_up: Array, down: Array, saves: bool) -> tuple[Array, Array]:
-    """Its backward pass computes everything again, and needs only the experts."""
+    """Saves only the experts, since the backward pass on the host computes everything else again."""
     return reference.moe(x, experts, gates, gate_up, down), experts
 
 

@@ -135,7 +135,7 @@ def _contracted(a: _Term, b: _Term, needed: set[int], innermost: Labels) -> _Ter
 
 
 def _multiplied(a: _Term, b: _Term, kept: Labels, summed: list[int]) -> _Term:
-    """For no sum, and for dot products, whose 1 x 1 results would leave a GEMM's tiles empty."""
+    """Contracts without a GEMM: if there is no sum, or for dot products, which would leave a GEMM's tiles empty."""
     x, y = (term.grouped([[label] for label in (*kept, *summed)]) for term in (a, b))
     if summed and x.dtype == y.dtype and float_name(x.dtype):
         product = compute("multiply", x, x, y, dtype=compute_dtype(x.dtype))

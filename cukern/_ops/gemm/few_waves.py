@@ -32,7 +32,7 @@ _BYTES, _PARTIAL_BYTES = 32_500, 16_300  # for each SM and microsecond
 
 
 def best(multiprocessors: int, batches: int, m: int, n: int, k: int, b_is_mn_major: bool = False) -> Tiling:
-    """For a GEMM of any size."""
+    """The fastest tiling of any GEMM. One that has many waves gets the choice of tiling.py."""
     usual = tiling.Problem(multiprocessors, batches, ((m, n),), k).best(may_split=True)
     if not includes(multiprocessors, batches, m, n):
         return usual
@@ -75,7 +75,7 @@ def _resident_clusters(multiprocessors: int, cluster: int) -> int:
 def _microseconds(
     multiprocessors: int, batches: int, m: int, n: int, k: int, b_is_mn_major: bool, each: Tiling
 ) -> float:
-    """It leaves out the launch, which all tilings share."""
+    """Estimates a tiling's time, without the launch, which costs the same for all."""
     clusters, resident = each.tiles * each.splits, _resident_clusters(multiprocessors, each.cluster)
     a_lines, b_lines = min(each.block_m, m), each.block_n if b_is_mn_major else min(each.block_n, n)
     shares_b = each.axis == "m" and m > each.block_m

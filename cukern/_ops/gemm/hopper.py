@@ -56,7 +56,7 @@ def dense_variant(element: str, block_m: int, block_n: int, epilogue: str = "Add
 
 
 def _variants(element: str) -> Iterator[Variant]:
-    """Those with an e5m2 operand are left out, since they differ only in the name of one instruction."""
+    """The declared variants. Those with an e5m2 operand are left out, as only one instruction's name differs."""
     for scaling in ("by_blocks", "by_column_tiles", "by_columns"):
         yield from (variant(element, n, "StoreTotals", scaling=scaling) for n in FP8_BLOCK_NS)
     for grouping in ("along_m", "along_k"):
@@ -127,7 +127,7 @@ def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> Non
 
 
 def _prefetches(left: Operand, right: Operand, chosen: Tiling, lines: int) -> list[dict[str, Any]] | None:
-    """As many K tiles of each split as arrive while the producers start. `lines` is M + N."""
+    """Prefetches as many K tiles of each split as can arrive while the producers start. `lines` is M + N."""
     splits = chosen.splits * chosen.ctas_along("k")
     k_tiles = min(_PREFETCH_BYTES // (splits * lines * K_TILE_BYTES), chosen.k_tiles)
     return [x.prefetch(k_tiles, splits, chosen.k_tiles) for x in (left, right)] if k_tiles else None
@@ -195,7 +195,7 @@ def gemm_shares(a: Array, b: Array, axis: int, shares: Sequence[tuple[int, Array
 
 
 def _result_map(x: Array) -> TensorMap:
-    """For a matrix, or an (outer batch, inner batch, M, N) array, whose rows are contiguous and start on 16 bytes."""
+    """The tensor map of a matrix, or of (outer batch, inner batch, M, N). Rows are contiguous and start on 16 bytes."""
     x = (x if x.ndim == 4 else x[None, None]).swapaxes(1, 2)
     return TensorMap(x.data.ptr, x.shape, x.strides, WARP_ROWS)
 

@@ -25,7 +25,7 @@ class Form(NamedTuple):
 
 
 def form_of(a: Array, b: Array, is_weight: bool) -> Form:
-    """For the operands of the GEMM itself, after any folding and transposing."""
+    """`a` and `b` are the operands of the GEMM itself, after any folding and transposing."""
     return Form(is_weight, b.ndim > 2, is_column_major(a), is_column_major(b))
 
 

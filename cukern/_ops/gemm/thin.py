@@ -59,7 +59,7 @@ def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> Non
 
 
 def grid(gpu: Gpu, blocks: int, k: int, waves: int = 1) -> Grid:
-    """For a kernel on thin.cuh. Each CTA has as many warps to split K as fill the GPU `waves` times."""
+    """The grid of a kernel built on thin.cuh. Each CTA splits K over enough warps to fill the GPU `waves` times."""
     fitting = power_of_two_within(max(waves * gpu.multiprocessors * _WARPS_PER_SM // blocks, 2))
     warps = min(power_of_two(ceil_div(k, _WARP_K), _MAX_WARPS), fitting)
     return Grid(blocks, 32 * warps, shared_bytes=KERNEL.dynamic_shared_bytes * warps // _MAX_WARPS, pdl=True)

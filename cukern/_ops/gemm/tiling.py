@@ -23,7 +23,7 @@ Share = tuple[int, ...]  # a rectangle of the result: its first row and column, 
 
 
 def subtile_n(block_n: int) -> int:
-    """For any width. Where subtiles do not divide it, the last overlaps the one before it."""
+    """The width of the epilogue's subtiles. If it does not divide `block_n`, the last overlaps the one before it."""
     return SUBTILE_N.get(block_n, 64)
 
 
@@ -131,7 +131,7 @@ class Problem:
 
 
 def block_n_for_groups(multiprocessors: int, rows: int, n: int, groups: int, block_ns: Iterable[int]) -> int:
-    """For groups along M. The host does not know their sizes, so this takes them to be about equal."""
+    """Chooses BLOCK_N for groups along M. The host does not know their sizes, so it takes them to be about equal."""
     m_tiles = max(min(groups, rows), ceil_div(rows, BLOCK_M) + groups // 2 * (rows > groups * BLOCK_M))
     return min(block_ns, key=lambda x: ceil_div(m_tiles * ceil_div(n, x), multiprocessors) * _K_TILE_CLOCKS[x])
 

@@ -96,13 +96,16 @@ def unsupported_reason(x: Array, weight: Quantized) -> str | None:
 
 
 def thin_takes(x: Array, weight: Quantized) -> bool:
-    """Its registers cannot hold a slice of 8-bit weights beside the scales and zeros of the shortest groups."""
+    """Whether the thin kernel can take this product.
+
+    Its registers cannot hold a slice of 8-bit weights beside the scales and zeros of the shortest groups.
+    """
     is_too_much = weight.format == "int8" and weight.zeros is not None and group_k(weight, 64) == SHORTEST_GROUP
     return len(x) <= _THIN_BLOCK_M and not _is_ragged(weight) and not is_too_much
 
 
 def mma_tiles(gpu: Gpu) -> list[MmaTile]:
-    """Each has as many of its stages as fit. Those of int4 are the largest, since they hold the most of x."""
+    """The tiles of mma.cu, each with as many stages as fit. int4 sets the limit, since its stages hold most of x."""
 
     def fitted(tile: MmaTile) -> MmaTile:
         fits = tile.shared_bytes("int4") <= gpu.shared_bytes
@@ -112,7 +115,7 @@ def mma_tiles(gpu: Gpu) -> list[MmaTile]:
 
 
 def hopper_tiles(gpu: Gpu, dtype: DType, weight: Quantized) -> list[HopperTile]:
-    """Those that can take this weight. Scaling an infinity of e5m2 in two parts would make it a NaN."""
+    """The tiles that can take this weight. Scaling an infinity of e5m2 in two parts would make it a NaN."""
     if gpu.capability != (9, 0) or long_k.is_too_long(dtype, weight.shape[1]):
         return []
     return [tile for tile in _HOPPER_TILES if weight.format != "e5m2" or scaled(weight, tile) != "weights"]
@@ -156,7 +159,7 @@ def multiply_thin(gpu: Gpu, x: Array, weight: Quantized, bias: Array | None) -> 
 
 
 def multiply(gpu: Gpu, x: Array, weight: Quantized, bias: Array | None, tile: Tile, splits: int) -> Array:
-    """By the kernel that `tile` belongs to, with K in at most that many splits."""
+    """Multiplies with the kernel that `tile` belongs to, and splits K into at most `splits` parts."""
     n, k = weight.shape
     all_k_tiles = ceil_div(k, tile.block_k(weight.format))
     k_tiles = ceil_div(all_k_tiles, splits)

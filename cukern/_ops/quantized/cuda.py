@@ -149,7 +149,7 @@ def _cells(shape: Shape, height: int, width: int) -> dict[str, int]:
 
 
 def _fields(x: Array, q: Quantized) -> dict[str, Any]:
-    """Those that all the quantising kernels have."""
+    """The fields of Params that all the quantising kernels have."""
     *batch_strides, row_stride, _ = broadcast_strides(x)
     batches = layout.merged(layout.axes_of(x.shape[:-2], batch_strides))
     source = {"data": x, "batches": batches, "row_stride": row_stride, "rows": x.shape[-2], "columns": x.shape[-1]}

@@ -28,7 +28,7 @@ class Demand(NamedTuple):
 
 
 class Team(NamedTuple):
-    """It depends on the width alone, so a row's result does not depend on how many others there are."""
+    """The threads that share a row. They depend on its width alone, so its result does not depend on other rows."""
 
     lanes: int
     blocks: int
@@ -66,7 +66,7 @@ def choose(kernel: Kernel, variant: Any, gpu: Gpu, demand: Demand, most_blocks: 
 
 
 def _for_share(vectors: int, size: int, blocks: int) -> Team:
-    """For the vectors of a row that one CTA takes, each of `size` bytes."""
+    """Sizes the team for the `vectors` of a row that one CTA takes, each of `size` bytes."""
     # The CTAs of a cluster hold one team each. With very many operands, a warp has room for only one row.
     fewest = 64 if blocks > 1 else 32 if size > 32 * CHUNK_BYTES else power_of_two(vectors, _FEWEST_LANES)
     wanted = min(max(_THREAD_BYTES // size, _FEWEST_VECTORS), _MOST_VECTORS)

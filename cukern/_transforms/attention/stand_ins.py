@@ -123,7 +123,7 @@ class _Globals(dict[str, Any]):
 
 
 def _stand_in_class(x: Any) -> "type[StandIn] | None":
-    """None for what leads to no array, or has to be itself."""
+    """The class of the stand-in for `x`. None if `x` cannot lead to an array, or works only as itself."""
     kind = type(x)
     if kind is tuple and len(x) <= _MOST_SCALARS and _SCALARS.issuperset(map(type, x)):
         return None
@@ -225,7 +225,7 @@ def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Any, Any]
 
 
 class StandIn:
-    """It has no operators that work in place, so `x += 1` leaves the user's array as it was."""
+    """A proxy for an object. It has no in-place operators, so `x += 1` leaves the user's array as it was."""
 
     __slots__ = ("_real_", "_scope_")  # names that hide none of the object's own
     _real_: Any

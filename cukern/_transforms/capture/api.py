@@ -76,7 +76,7 @@ def capture(f: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def _device_to_record_on(arguments: Arguments) -> int | None:
-    """None if `f` is just to be called: on the host, or as part of a transform, an explanation or another graph."""
+    """The GPU to record on. None to just call `f`: on the host, or inside a transform, ck.explain or another graph."""
     if call_log.listener() is not None or any(isinstance(x, Traced | Symbolic) for x in arguments.arrays):
         return None
     device = arguments.device() if arguments.arrays else _current_device()

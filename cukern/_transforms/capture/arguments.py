@@ -49,7 +49,7 @@ class Arguments:
         return x.shape, x.dtype, isinstance(x, self._array_type) and dlpack.is_read_only(x)
 
     def _describe_dataclass(self, x: Any, path: tuple[Any, ...]) -> Hashable:
-        """One that can be hashed is a plain value, like any other object, since `f` may rely on its identity."""
+        """A hashable dataclass is a plain value, like any other object, since `f` may rely on its identity."""
         leaves = trees.values(x)
         is_cyclic = len(leaves) == 1 and leaves[0] is x
         if is_cyclic or (_is_hashable(x) and not any(isinstance(leaf, Traced) for leaf in leaves)):
@@ -69,7 +69,7 @@ class Arguments:
         return None
 
     def device(self) -> int | None:
-        """That of all the arrays, of which there is at least one."""
+        """The device that all the arrays are on. There must be at least one array."""
         places = set(map(placement.location, self.arrays))
         if len(places) > 1:
             names = map(_name, self._paths)

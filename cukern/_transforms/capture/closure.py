@@ -29,7 +29,7 @@ _LEAVES = frozenset([type(None), bool, int, float, str, bytes, np.ndarray, CodeT
 
 
 def extent(x: Array) -> tuple[int, int]:
-    """All that a pointer into the same allocation as `x` might reach."""
+    """The range of addresses that a pointer into the same allocation as `x` might reach."""
     first, last = placement.byte_range(x)
     # CuPy miscounts the size of memory that came by DLPack, and a read-only view copies that size.
     if type(x.data.mem).__name__ == "DLPackMemory" or dlpack.is_read_only(x):
@@ -55,7 +55,7 @@ class Ranges:
 
 
 class Closure:
-    """Made before the function runs, since that may drop an array which it has used."""
+    """The arrays and generators that a function can reach. Make it before the run, which may drop an array it used."""
 
     def __init__(self, *roots: Any) -> None:
         found, array_type = list(_reachable(roots)), runtime.array_type()

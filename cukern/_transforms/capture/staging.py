@@ -80,7 +80,7 @@ def stand_ins(group: Group, arrays: Sequence[Array]) -> list[Array]:
 
 
 def copy(target: Array, source: Array) -> None:
-    """Element by element, so that the gaps in a view are left alone."""
+    """Copies only the elements, so that the gaps in a view are left alone."""
     if not target.size:
         return
     if target.flags.c_contiguous and source.flags.c_contiguous:

@@ -70,9 +70,10 @@ def rms_norm(x: Node, share: Node, eps: Node) -> Node:
 
 
 def first_position(x: Node, columns: Node, merge: str) -> Node:
-    """Of the row's "maximum" or "minimum"."""
+    """The first position of each row's extreme. `merge` is "maximum" or "minimum"."""
     return x.equal_or_both_nan(x.reduce(merge)).where(columns, 2**63 - 1).reduce("minimum")
 
 
 def holds(x: Node, merge: str) -> Node:
+    """Whether any element of a row is true, if `merge` is "maximum", or all are, if it is "minimum"."""
     return x.to(BOOL).reduce(merge)

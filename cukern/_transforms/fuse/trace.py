@@ -88,7 +88,7 @@ class Trace:
             self.refuse("a gradient inside the function", "take it outside")
 
     def _symbol(self, name: str, x: Array) -> "Symbol":
-        """For an adopted array that the function reads."""
+        """Makes the symbol for an adopted array that the function reads."""
         self._check_tape(x)
         if not self._arrays:
             self._device = placement.location(x)
@@ -143,7 +143,7 @@ class Trace:
 
 
 def _key(parts: list[Any], arguments: list[Any]) -> Hashable:
-    """None if an argument cannot be part of one. As values, 1 equals 1.0 and True, and 0.0 equals -0.0."""
+    """The key of a call in `_results`, or None if it has none. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
     for x in arguments:
         kind = type(x)
         if isinstance(x, Symbol):

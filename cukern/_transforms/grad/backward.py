@@ -66,7 +66,7 @@ class Sums:
             self.add(node, seed)
 
     def gradient_of(self, x: Traced) -> Array:
-        """For an input all of whose uses have been walked. It may share memory with another's."""
+        """The gradient of an input, once all its uses have been walked. It may share memory with another's."""
         return self.take(x.node) if x.node in self.totals else memory.full(x.shape, 0, x.dtype, placement.location(x))
 
     def add(self, node: Node, term: Any) -> None:

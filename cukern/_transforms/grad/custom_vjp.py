@@ -176,7 +176,7 @@ class _Pullback:
         return gradients
 
     def _cotangent(self, arrays: list[Array | None]) -> Tree:
-        """It empties the list, so that a cotangent which `bwd` returns has no other user."""
+        """Moves the arrays into the result's tree. The list is emptied, so one that `bwd` returns has no other user."""
 
         def take(form: _Form) -> Array:
             x = arrays.pop()

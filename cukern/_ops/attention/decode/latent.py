@@ -27,7 +27,7 @@ class Variant(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """Of the struct Shared. In mma.cu that is Q, three stages of 16 keys, four parts of S and the spans."""
+        """The size of Shared, which in mma.cu holds Q, three stages of 16 keys, four parts of S and the spans."""
         if self.rows == HOPPER_ROWS:
             return HOPPER_SHARED_BYTES
         return (self.rows + 3 * 16) * QK_DIM * 2 + 4 * self.rows * 16 * 4 + 4 * 28
@@ -58,7 +58,7 @@ def without_wgmma() -> Iterator[None]:
 
 
 def fitting_variants(problem: Decoding, gpu: Gpu) -> list[Variant]:
-    """With the fewest rows first. The head sizes must be multiples of 8."""
+    """The variants that can take the call, the fewest rows first. The head sizes must be multiples of 8."""
     if problem.k.shape[3] > QK_DIM or problem.v.shape[3] > V_DIM:
         return []
     kernel = HOPPER if gpu.capability == (9, 0) and _may_use_wgmma.get() else MMA

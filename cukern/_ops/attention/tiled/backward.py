@@ -127,7 +127,7 @@ def _run_passes(backend: PassLauncher, problem: Problem, outputs: Outputs, gradi
 
 
 def _scale(problem: Problem) -> float:
-    """Of dQ and dK. See Pass::dropout_scale."""
+    """The factor that dQ and dK are multiplied by at the end. See Pass::dropout_scale."""
     return problem.options.scale * problem.options.kept_scale
 
 
