@@ -10,7 +10,7 @@ MAX_AXES = 8
 
 
 class Layout(NamedTuple):
-    """What a launch may depend on, of an array."""
+    """The properties of an array that a launch may depend on. `misalignment` is its address modulo CHUNK_BYTES."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -18,13 +18,32 @@ class Layout(NamedTuple):
     misalignment: int
 
     def strides_in(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The strides of its broadcast to `shape`."""
-        own = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return (0,) * (len(shape) - len(self.shape)) + tuple(own)
+        return broadcast_strides(self, shape)
 
 
 def layout_of(x: Any) -> Layout:
     return Layout(x.dtype, x.shape, x.strides, x.data.ptr % CHUNK_BYTES)
+
+
+def broadcast_strides(x: Any, shape: tuple[int, ...] = ()) -> tuple[int, ...]:
+    """The strides of `x`, with 0 for each axis of size 1, and for each leading axis that only `shape` has."""
+    own = (0 if size == 1 else stride for size, stride in zip(x.shape, x.strides, strict=True))
+    return (0,) * (len(shape) - len(x.shape)) + tuple(own)
+
+
+def padded_shape(shape: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    """`shape` with ones in front, so that it has at least `ndim` axes."""
+    return (1,) * (ndim - len(shape)) + shape
+
+
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """The permutation of axes that undoes `order`."""
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def is_column_major(x: Any) -> bool:
+    """Whether the columns of a matrix, or of a batch of them, are contiguous and its rows are not."""
+    return bool(x.strides[-2] == x.itemsize != x.strides[-1])
 
 
 class Axis(NamedTuple):
@@ -37,7 +56,7 @@ def axes_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
-    """The same walk with no axes of size 1, and with neighbours joined where every array allows it."""
+    """Drops axes of size 1, and joins neighbours whose strides allow it in every array. Elements keep their order."""
     result: list[Axis] = []
     for size, strides in axes:
         if size == 1:
@@ -70,9 +89,18 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def power_of_two(at_least: int, limit: int) -> int:
-    """The first power of two from `at_least` on, but at most `limit`."""
-    return min(1 << max(at_least - 1, 0).bit_length(), limit)
+def round_up(n: int, multiple: int) -> int:
+    return n + -n % multiple
+
+
+def power_of_two(n: int, limit: int = 2**63) -> int:
+    """The smallest power of two that is at least `n`, capped at `limit`."""
+    return min(1 << max(n - 1, 0).bit_length(), limit)
+
+
+def power_of_two_within(n: int) -> int:
+    """The largest power of two that is at most `n`, or 1 if there is none."""
+    return 1 << max(n, 1).bit_length() - 1
 
 
 def block_threads(lanes: int, for_small_teams: int) -> int:

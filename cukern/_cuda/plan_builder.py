@@ -41,7 +41,7 @@ class Unplannable(BaseException):
 
 
 def refuse() -> None:
-    """For whatever a plan cannot replay, such as reading an array back."""
+    """Abandons any plan that is being made. Call it before a step that cannot be replayed, such as a read-back."""
     if current():
         raise Unplannable
 
@@ -76,18 +76,18 @@ class Library:
         current_stream = libraries.cupy().cuda.get_current_stream
         return lambda: current_stream(device).ptr
 
-    def memory_maker(self, device: int, size: int) -> Callable[[], Any]:
+    def memory_maker(self, size: int) -> Callable[[], Any]:
         return partial(libraries.cupy().cuda.alloc, size)
 
-    def array_maker(self, device: int, like: Any) -> Callable[[], Any]:
-        """For arrays with the layout of a placeholder that fills its buffer."""
+    def array_maker(self, like: Any) -> Callable[[], Any]:
+        """A function that allocates an array with the layout of the placeholder `like`, which fills its buffer."""
         ndarray, alloc = libraries.cupy().ndarray, libraries.cupy().cuda.alloc
         shape, dtype, size = like.shape, like.dtype, like.nbytes
         strides = None if like.flags.c_contiguous else like.strides
         return lambda: ndarray(shape, dtype, alloc(size), strides)  # faster than letting ndarray allocate
 
     def view_maker(self, like: Any, offset: int) -> Callable[[Any], Any]:
-        """For arrays with the layout of a placeholder, `offset` bytes into an array or into memory."""
+        """A function that makes a view like the placeholder `like`, `offset` bytes into an array or into memory."""
         ndarray, shape, dtype, strides = libraries.cupy().ndarray, like.shape, like.dtype, like.strides
         return lambda owner: ndarray(shape, dtype, getattr(owner, "data", owner) + offset, strides)
 
@@ -267,9 +267,9 @@ class Builder:
     def _allocation(self, index: int) -> str:
         buffer, library, name = self._buffers[index], self.library, f"b{index}"
         if buffer.array is None:
-            maker, address = library.memory_maker(self.device, buffer.size), library.memory_address
+            maker, address = library.memory_maker(buffer.size), library.memory_address
         else:
-            maker, address = library.array_maker(self.device, buffer.array), library.array_address
+            maker, address = library.array_maker(buffer.array), library.array_address
         return f"{name} = {self.constant(maker)}(); p{index} = {address.format(name)}"
 
 

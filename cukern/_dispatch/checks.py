@@ -2,17 +2,20 @@
 
 import math
 import numbers
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cukern._base import dtypes
 from cukern._base.dtypes import FLOAT64, DType, compute_dtype, device_name, float_name, is_same_kind, ml_dtypes, promote
 from cukern._base.tape import untraced, wants_gradient
-from cukern._cuda import plan_builder, runtime
+from cukern._cuda import layout, plan_builder, runtime
 from cukern._dispatch.placement import Array, adopt, asnumpy, is_array, is_read_only, location, move, place
 
 _checking_values: ContextVar[bool] = ContextVar("checking_values", default=True)
@@ -44,6 +47,24 @@ def flag(name: str, value: Any) -> bool:
     if isinstance(value, np.bool_ | numbers.Integral) and value in (0, 1):
         return bool(value)
     raise TypeError(f"{name} must be True or False, got {_summary(value)}")
+
+
+def one_of(name: str, value: Any, choices: Collection[str | None]) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        *others, last = map(repr, choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, got {shown(value)}")
+    return value
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, got a {type(value).__name__}")
+
+
+def path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a path, got a {type(value).__name__}")
+    return Path(value).expanduser()
 
 
 def finite_number(name: str, value: Any) -> float:
@@ -145,18 +166,15 @@ def fits(name: str, x: int, dtype: DType) -> None:
 
 def floats_fit(name: str, x: Array, dtype: DType) -> None:
     """Raises if a cast to `dtype` would turn a finite value of `x` into infinity."""
-    if x.dtype == dtype or _largest(x.dtype) <= _largest(dtype):
+    largest = float(dtypes.finfo(dtype).max)
+    if float(dtypes.finfo(x.dtype).max) <= largest:
         return
     values = asnumpy(x).astype(compute_dtype(x.dtype), copy=False)  # NumPy is slow at 16 bits
-    large = values[np.abs(values) > _largest(dtype)]
+    large = values[np.abs(values) > largest]
     with np.errstate(over="ignore"):
         lost = large[np.isfinite(large) & np.isinf(large.astype(dtype))]  # the rest round to a finite value
     if lost.size:
         raise ValueError(f"{name} holds {lost[0]:g}, which overflows {dtype}; use a dtype with a wider range")
-
-
-def _largest(dtype: DType) -> float:
-    return float((ml_dtypes() if dtype.name == "bfloat16" else np).finfo(dtype).max)
 
 
 def same_kind(source_name: str, source: DType, target_name: str, target: DType) -> None:
@@ -174,7 +192,7 @@ def constant(name: str, x: Any) -> Any:
 
 
 def alone(name: str, x: Any) -> tuple[int | None, Array]:
-    """The device of a call's only array argument, and that as an array."""
+    """Adopts a call's only array argument. Returns its device, and the argument as an array."""
     x = adopt(name, x)
     device = location(x) if is_array(x) else None
     return device, array(name, x, device)
@@ -190,6 +208,12 @@ def array(name: str, x: Any, device: int | None) -> Array:
     return move(x, device)
 
 
+def require_array(name: str, x: Any) -> None:
+    """Raises unless an adopted argument is an array, for calls that convert no scalar or list."""
+    if not is_array(x):
+        raise TypeError(f"{name} must be an array, got a {type(x).__name__}")
+
+
 def arrays(named: dict[str, Any]) -> tuple[int | None, dict[str, Array]]:
     """The device of a call, and all its arguments as arrays there."""
     device, adopted = place(**named)
@@ -198,8 +222,8 @@ def arrays(named: dict[str, Any]) -> tuple[int | None, dict[str, Array]]:
 
 def common_float_dtype(**operands: Any) -> DType:
     """The promoted dtype of adopted arguments, in which lists have no say. With no array it is float64."""
-    dtypes = [float_dtype(name, x.dtype) for name, x in operands.items() if is_array(x)]
-    return promote(*dtypes) if dtypes else FLOAT64
+    given = [float_dtype(name, x.dtype) for name, x in operands.items() if is_array(x)]
+    return promote(*given) if given else FLOAT64
 
 
 def floats(name: str, x: Any, list_dtype: DType, device: int | None) -> Array:
@@ -238,7 +262,7 @@ def has_shape(name: str, x: Any, shape: tuple[int, ...], why: str) -> None:
 def broadcast_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     ndim = max(map(len, shapes.values()), default=0)
     result = []
-    for sizes in zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes.values()), strict=True):
+    for sizes in zip(*(layout.padded_shape(shape, ndim) for shape in shapes.values()), strict=True):
         others = set(sizes) - {1}
         if len(others) > 1:
             described = " and ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
@@ -261,13 +285,18 @@ def can_read_back(device: int | None) -> bool:
     return _checking_values.get() and not (device is not None and runtime.is_capturing(device))
 
 
+def refuse_upload_in_graph(name: str, device: int | None) -> None:
+    """Raises for an argument on the host if `device` is capturing a graph, which cannot record an upload."""
+    if device is not None and runtime.is_capturing(device):
+        raise TypeError(f"{name} must be an array on the GPU while a CUDA graph is being captured")
+
+
 def integer_array(name: str, x: Any, device: int | None) -> Array:
     """An adopted argument as an integer array. A list stays on the host, to be checked there and moved later."""
     if not is_array(x):
         x = from_python(name, x)
         x = x if x.size else x.astype(np.int64)
-        if device is not None and runtime.is_capturing(device):
-            raise TypeError(f"{name} must be an array on the GPU while a CUDA graph is being captured")
+        refuse_upload_in_graph(name, device)
     if x.dtype.kind not in "iu":
         raise TypeError(f"{name} has dtype {x.dtype}; it must hold integers")
     return x

@@ -1,5 +1,6 @@
 """Where a call runs, as decided by its arrays."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,11 +18,11 @@ Array: TypeAlias = Any  # a NumPy or CuPy array; CuPy is optional, so its type c
 Shape = tuple[int, ...]
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
-_NOT_CUPYS = np.ndarray | Traced | Symbolic  # made once, because that takes longer than the test
+_ARRAY_TYPES = np.ndarray | Traced | Symbolic  # besides CuPy's; building the union takes longer than testing it
 
 
 def is_array(x: object) -> bool:
-    return isinstance(x, _NOT_CUPYS) or runtime.is_device_array(x)
+    return isinstance(x, _ARRAY_TYPES) or runtime.is_device_array(x)
 
 
 def device_of(x: Any) -> int | None:
@@ -123,6 +124,15 @@ def named_device(device: Any) -> int | None:
     return None if device == "cpu" else runtime.current_gpu().index
 
 
+def memory_bytes(device: int | None) -> int:
+    """All of a device's memory. The host would grant more than it has, and kill the process once that was used."""
+    if device is not None:
+        return runtime.gpu(device).memory_bytes
+    if not hasattr(os, "sysconf"):  # Windows does not overcommit, so it needs no limit.
+        return 2**63
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def move(x: Array, device: int | None) -> Array:
     """A host array on `device`."""
     return x if device is None else runtime.upload(x, device)
@@ -152,7 +162,7 @@ def address(x: Array) -> int:
 
 
 def reach(x: Array) -> tuple[int, int]:
-    """From the lowest byte of the array to just past its highest, counted from its first element."""
+    """The offsets, from its first element, of the array's lowest byte and of the byte just past its highest."""
     if x.size == 0 or x.flags.c_contiguous:
         return 0, x.nbytes
     low = high = 0
@@ -207,7 +217,7 @@ def stand_in(
 
 
 def share_memory(a: Array, b: Array) -> bool:
-    """Exactly, by NumPy's solver."""
+    """Whether two arrays have a byte in common. Unlike `overlaps`, it tells interleaved views apart."""
     return steps.ask(_share_memory, [(x.shape, x.strides, x.itemsize) for x in (a, b)], [address(a), address(b)])
 
 

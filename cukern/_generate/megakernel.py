@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cukern._base import FLOAT32, FLOAT64, INT64, UINT64
-from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, ceil_div, power_of_two, runtime
+from cukern._base import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, UINT64
+from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, power_of_two, round_up, runtime
 from cukern._dispatch import Array, checks, placement
 from cukern._generate import kv_cache, megakernel_weights
 from cukern._generate.layout import Layer, Module
@@ -21,7 +21,6 @@ from cukern._vm.builder import Builder
 from cukern._vm.isa import CONSTANTS, Flag, Level, Storage
 from cukern._vm.machine import Machine
 
-_INT8, _UINT8, _INT32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int32)
 _TOKENS_PER_LAUNCH = 256  # keeps each launch too short to trigger a display's watchdog
 # Up to this many keys, one SM per KV head beats flash-decoding, which splits the keys over all SMs and then reduces.
 _UNSPLIT_KEYS = 512
@@ -30,7 +29,7 @@ _MOST_IDLE_BYTES = 32 * 2**20
 _ATTENTION_WARPS = 4  # each warp's K/V stages take shared memory away from the ring of weight pages
 # How many pages of weights the loaders may have in flight while an instruction still waits for its inputs, and after
 # that. Around attention, latency sets the time, and the ring fills even at the slower pace.
-_BRISK, _SLOW, _PAGES_IN_FLIGHT = 2, 1, 3
+_FAST, _SLOW, _PAGES_IN_FLIGHT = 2, 1, 3
 _PANEL_BYTES: int = CONSTANTS.LEAST_PANEL_BYTES  # of scratch, for a product's vectors
 
 
@@ -88,10 +87,10 @@ class MegakernelEngine:
         assert model._layout is not None
         self._config, self._device, self._layout = model.config, model._device, model._layout
         self._weights, self._has_stale_copies = megakernel_weights.Weights(call.params, self._layout), True
-        capacity = ceil_div(max(lengths), _UNSPLIT_KEYS) * _UNSPLIT_KEYS
+        capacity = round_up(max(lengths), _UNSPLIT_KEYS)
         self._x = self._empty(FLOAT32, rows, self._config.hidden)
-        self._tokens, self._stop = self._empty(_INT32, rows, _TOKENS_PER_LAUNCH), self._empty(_INT32, 1)
-        self.seen, self._is_end = self._empty(_UINT8, rows, self._config.vocab), self._empty(_INT8, self._config.vocab)
+        self._tokens, self._stop = self._empty(INT32, rows, _TOKENS_PER_LAUNCH), self._empty(INT32, 1)
+        self.seen, self._is_end = self._empty(UINT8, rows, self._config.vocab), self._empty(INT8, self._config.vocab)
         self._end_ids: tuple[int, ...] | None = None  # those that `_is_end` marks
         self.cache = kv_cache.allocate(model, capacity, 1, min(len(lengths), rows))
         self._rotations = None
@@ -104,7 +103,7 @@ class MegakernelEngine:
     def nbytes(self) -> int:
         return int(self.cache.nbytes) + self._weights.copied_bytes
 
-    def suits(self, call: Call, lengths: Sequence[int]) -> bool:
+    def suits(self, lengths: Sequence[int]) -> bool:
         self._has_stale_copies = True  # between calls, the weights may have been changed in place
         pages = min(len(lengths), self.max_sequences)
         return max(lengths) <= kv_cache.page_size(self.cache) and pages <= kv_cache.page_count(self.cache)
@@ -125,15 +124,14 @@ class MegakernelEngine:
             self._weights.fill_copies(call.params)
             self._has_stale_copies = False
         if self._end_ids != call.end_ids:
-            is_end = np.zeros(self._config.vocab, _INT8)
+            is_end = np.zeros(self._config.vocab, INT8)
             is_end[list(call.end_ids)] = 1
             memory.copyto(self._is_end, placement.move(is_end, self._device))
             self._end_ids = call.end_ids
         memory.fill(self._stop, 0)
 
         # A batch is filled up to a power of two with repeats of its last row, which write the same values as that.
-        last_row = len(batch.tokens) - 1
-        size, rows = 1 << last_row.bit_length(), np.minimum(np.arange(self.max_sequences), last_row)
+        size, rows = power_of_two(len(batch.tokens)), np.minimum(np.arange(self.max_sequences), len(batch.tokens) - 1)
         batch = Batch(*(each[rows] for each in batch))
         with checks.checks(False):
             fed, x = placement.move(np.stack([batch.tokens, batch.positions]), self._device), self._x
@@ -144,7 +142,7 @@ class MegakernelEngine:
         places = {"position": batch.positions, "page": batch.page_table[:, 0], "slot": batch.slots}
         settings = {"temperature": call.limits.temperature, "repetition_penalty": call.limits.repetition_penalty}
         isa.assign(sequences, {"seed": batch.seeds.view(UINT64), **places, **settings})
-        return self._machine(size, int(batch.positions.max())), placement.move(sequences.view(_UINT8), self._device)
+        return self._machine(size, int(batch.positions.max())), placement.move(sequences.view(UINT8), self._device)
 
     def _machine(self, size: int, position: int) -> Machine:
         spread = machine.default_sms(self._device) // (size * self._config.kv_heads)
@@ -159,13 +157,13 @@ class MegakernelEngine:
     def _build(self, size: int, splits: int) -> Machine:
         config, layout, weights, builder = self._config, self._layout, self._weights, Builder()
         builder.device, builder.sms = self._device, machine.default_sms(self._device)
-        x, seen, dtype = self._x[:size], self.seen.view(_INT8), self.cache.dtype
+        x, seen, dtype = self._x[:size], self.seen.view(INT8), self.cache.dtype
         q, attended, raw_q = (builder.scratch((size, 1, config.heads, config.head_size), dtype) for _ in range(3))
         raw_k = builder.scratch((size, 1, config.kv_heads, config.head_size), dtype)
         hidden = builder.scratch((size, config.intermediate), dtype)
-        brisk, slow = (decoder.Pace(early, _PAGES_IN_FLIGHT, self._panel_bytes()) for early in (_BRISK, _SLOW))
+        fast, slow = (decoder.Pace(early, _PAGES_IN_FLIGHT, self._panel_bytes()) for early in (_FAST, _SLOW))
         # With more sequences or fewer bits, the waits are long enough for the slower pace everywhere in a layer.
-        pace = brisk if size == 1 and weights.matrix(layout.layers[0].down).storage == Storage.plain else slow
+        pace = fast if size == 1 and weights.matrix(layout.layers[0].down).storage == Storage.plain else slow
 
         def normed(norm: Module) -> decoder.Input:
             return decoder.Input(x, weights.plain(norm.weight), weights.plain(norm.bias), config.norm_eps)
@@ -199,7 +197,7 @@ class MegakernelEngine:
                 decoder.norm_gelu(builder, hidden, given, up, layout.activation == "tanh_gelu", slow)
             decoder.project_add(builder, x, weights.matrix(layer.down), hidden, pace)
         head = weights.matrix(Module(layout.head))
-        candidates = decoder.norm_score(builder, normed(layout.final_norm), head, seen, brisk)
+        candidates = decoder.norm_score(builder, normed(layout.final_norm), head, seen, fast)
         tables = weights.plain(layout.embedding), weights.plain(layout.position_embedding)
         decoder.next_token(builder, candidates, *tables, self._is_end, self._stop, tokens=self._tokens, x=x, seen=seen)
         builder.sync(Level.grid)

@@ -9,7 +9,7 @@ import numpy as np
 
 from cukern._base import FLOAT32, FLOAT64, INT64, UINT64, untraced
 from cukern._cuda import Grid, Kernel, ceil_div, runtime
-from cukern._cuda.layout import power_of_two
+from cukern._cuda.layout import power_of_two, power_of_two_within
 from cukern._dispatch import Array, Primitive, checks, placement, planned_with_late_numbers
 from cukern._expr.functions import split_mix
 from cukern._ops import memory, views
@@ -90,7 +90,7 @@ def sample(
 
 @planned_with_late_numbers
 def _sample(logits: Array, seed: Any, limits: Limits) -> Array:
-    rows = views.in_shape(logits, (logits.size // logits.shape[-1], logits.shape[-1]))
+    rows = views.as_rows(logits)
     if rows.dtype == FLOAT64:  # Draws are made in float32, which holds the gaps between logits better than the logits.
         largest = reductions.max(rows, -1, keepdims=True)
         rows = elementwise.where(elementwise.isnan(largest), rows, elementwise.subtract(rows, largest))
@@ -243,7 +243,7 @@ def _grid(variant: Any, rows: int, width: int) -> Grid:
     if runs > threads:
         largest = KERNEL.largest_cluster(variant, gpu, threads=threads, shared_bytes=_SHARED_BYTES)
         most = min(largest, runs // threads, _CTAS_PER_SM * gpu.multiprocessors // rows)
-        cluster = 1 << max(most.bit_length() - 1, 0)
+        cluster = power_of_two_within(most)
     return Grid(rows * cluster, threads, cluster, pdl=True)
 
 

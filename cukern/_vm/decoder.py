@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._cuda import ceil_div
+from cukern._base import INT32
+from cukern._cuda import ceil_div, round_up
 from cukern._dispatch import Array
 from cukern._vm import isa
 from cukern._vm.builder import Builder
@@ -96,12 +97,12 @@ def _scale_bytes(storage: Any, columns: int) -> int:
 
 
 def _panel_bytes(given: Input, pace: Pace) -> int:
-    """Less than the pace allows if the whole vectors fit."""
+    """The shared memory that the vectors take: their own size, or the most that the pace allows."""
     return min(int(given.x.size * given.element.itemsize), pace.panel_bytes)
 
 
 def most_scratch_bytes(columns: int, has_int4: bool) -> int:
-    """With the smallest panel."""
+    """The most scratch that a product over `columns` needs, if its panel is the smallest."""
     scales = has_int4 * max(_SCALE_BYTES, _TILE_ROWS * _scale_bytes(Storage.int4, columns))
     return int(CONSTANTS.PANEL_OFFSET + CONSTANTS.LEAST_PANEL_BYTES + scales)
 
@@ -128,7 +129,7 @@ def _encode(
     builder: Builder, opcode: Any, pairs: _Pairs, pieces: _Pieces, given: Input, pace: Pace, flags: int = 0, **body: Any
 ) -> Array:
     (batch, columns), storage = given.x.shape, pairs.even.storage
-    scales = ceil_div(int(pieces.counts.max()), _TILE_ROWS) * _TILE_ROWS * _scale_bytes(storage, columns)
+    scales = round_up(int(pieces.counts.max()), _TILE_ROWS) * _scale_bytes(storage, columns)
     scratch = max(builder.needs.scratch_bytes, CONSTANTS.PANEL_OFFSET + _panel_bytes(given, pace) + scales)
     builder.needs = builder.needs._replace(
         element=given.element.name,
@@ -224,7 +225,7 @@ def norm_score(builder: Builder, given: Input, weight: Matrix, seen: Array, pace
     pairs = _neighbours(weight)
     (pieces,) = _cut(builder.sms, [pairs], given, pace)
     count = len(pieces.firsts)
-    candidates = builder.scratch((len(given.x), 2 * count), np.dtype(np.int32))
+    candidates = builder.scratch((len(given.x), 2 * count), INT32)
     body = builder.flats(Operation.store, candidates=candidates) | builder.flats(Operation.load, seen=seen)
     body |= {"column": np.arange(count), "columns": count, "vocab": pairs.total}
     builder.add([_encode(builder, Opcode.norm_score, pairs, pieces, given, pace, **body)], groups=pieces.sms)

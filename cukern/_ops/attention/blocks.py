@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._base import BOOL, UINT64
-from cukern._cuda import Grid, ceil_div, power_of_two, runtime, steps
+from cukern._base import BOOL, INT32, UINT32, UINT64
+from cukern._cuda import Grid, broadcast_strides, ceil_div, power_of_two, runtime, steps
 from cukern._dispatch import Array, Primitive, Shape, placement
 from cukern._expr.graph import Node, Program
 from cukern._ops import memory
-from cukern._ops.attention import index_checks, program, scores, sequences
+from cukern._ops.attention import index_checks, program, sequences
 from cukern._ops.attention.functions import Bits, Blocks, Function, planned_with_functions
 from cukern._ops.attention.problem import Fields, Problem
 from cukern._ops.attention.sequences import Extents
 
 CELL, BAND, _WORD_CELLS, _THREADS = 64, 128, 32, 256
-_WORD, _COUNT = np.dtype(np.uint32), np.dtype(np.int32)
-_OPEN_SIDE, MAX_TOKENS = 2**30, 2**29
-_PATTERN_WORDS, _CELL_WORD_FIELDS = 128, 4
+PATTERN_WORDS = 128  # The bits of a cell take one word for each thread of a warpgroup.
+_CELL_WORD_FIELDS = 4
+MAX_TOKENS, OPEN_SIDE = 2**29, 2**30  # A position plus a window's side must fit in int32.
 _PATTERNS_PER_ROW = 32  # the room, on average, for a row of cells. That is 256 bytes for each token.
 _MOST_PATTERNS = 2**22
 _FEWEST_PATTERNS = 1024  # Room is rounded up, so that similar masks have equal shapes and share launch plans.
@@ -30,7 +30,7 @@ _NEVER_EVALUATED = Function(Program((Node("literal", (), BOOL, True),)), (), ())
 
 
 class Tables(NamedTuple):
-    """For kernels whose rows are queries, or for those whose rows are keys. An axis that broadcasts has size 1."""
+    """A mask's tables, for kernels whose rows are queries or else keys. An axis that broadcasts has size 1."""
 
     cells: Array  # (batch, head, row of cells, word): the struct CellWord
     bands: Array  # (batch, band): the struct Band
@@ -39,34 +39,36 @@ class Tables(NamedTuple):
     has_all_patterns: bool = False
 
 
-class _Job(NamedTuple):
+class _Masking(NamedTuple):
+    """A mask function, and the scores that it is applied to."""
+
     function: Function
     extents: Extents
-    window: tuple[int, int] = _OPEN_SIDE, _OPEN_SIDE
+    window: tuple[int, int] = OPEN_SIDE, OPEN_SIDE
 
 
 def build(function: Function, shape: Shape, device: int | None) -> Blocks:
-    """It copies the function's arrays, so that a later change to them cannot contradict the tables."""
+    """Makes a block mask. It copies the function's arrays, so that a later change cannot contradict the tables."""
     if max(shape) >= MAX_TOKENS:
         raise ValueError(f"shape is {shape}; each size must be under 2^29")
     function = function._replace(arrays=tuple(map(memory.copy, function.arrays)))
-    job = _Job(function, Extents(shape[0], shape[1], shape[2], shape[3], shape[3]))
-    tables, counters = _checked_classes(device, job)
+    masking = _Masking(function, Extents(shape[0], shape[1], shape[2], shape[3], shape[3]))
+    tables, counters = _checked_classes(device, masking)
     if device is None:
         return Blocks(function, shape, tables)
-    room, has_all = _room_for_patterns(job), False
+    room, has_all = _room_for_patterns(masking), False
     if not runtime.is_capturing(device):
         count = int(placement.asnumpy(counters)[0])
         room = power_of_two(max(count, _FEWEST_PATTERNS), room)
         has_all = count <= room
-    tables = _finish(device, job, tables, counters, room)
+    tables = _finish(device, masking, tables, counters, room)
     return Blocks(function, shape, tuple(x._replace(has_all_patterns=has_all) for x in tables))
 
 
 @planned_with_functions
-def _checked_classes(device: int | None, job: _Job) -> Any:
-    index_checks.check("f", job.function, job.extents, device)
-    return _classify(device, job)
+def _checked_classes(device: int | None, masking: _Masking) -> Any:
+    index_checks.check("f", masking.function, masking.extents, device)
+    return _classify(device, masking)
 
 
 def cells(blocks: Blocks) -> Array:
@@ -84,14 +86,14 @@ def with_tables(problem: Problem, described: Fields, *, by_queries: bool, by_key
         return problem
     if problem.blocks:
         return problem._replace(mask_mod=_NEVER_EVALUATED) if problem.blocks[0].has_all_patterns else problem
-    job = _Job(problem.mask_mod, sequences.extents(problem), problem.options.window(_OPEN_SIDE))
-    tables, counters = _cuda_classify(job, described, (by_queries, by_keys))
-    return problem._replace(blocks=_cuda_finish(job, tables, counters, _room_for_patterns(job), described))
+    masking = _Masking(problem.mask_mod, sequences.extents(problem), problem.options.window(OPEN_SIDE))
+    tables, counters = _cuda_classify(masking, described, (by_queries, by_keys))
+    return problem._replace(blocks=_cuda_finish(masking, tables, counters, _room_for_patterns(masking), described))
 
 
 def describe_cells(tables: Tables) -> Fields:
     """The struct Cells."""
-    batch, head, row, *_ = (stride // (4 * _CELL_WORD_FIELDS) for stride in scores.strides(tables.cells))
+    batch, head, row, *_ = (stride // (4 * _CELL_WORD_FIELDS) for stride in broadcast_strides(tables.cells))
     strides = {"batch_stride": batch, "head_stride": head, "row_stride": row}
     return {"words": tables.cells, "patterns": tables.patterns, **strides}
 
@@ -102,9 +104,9 @@ def describe_bands(tables: Tables) -> Fields:
     return {"bands": tables.bands, "order": tables.order, "batch_stride": bands * (batches > 1)}
 
 
-def _room_for_patterns(job: _Job) -> int:
+def _room_for_patterns(masking: _Masking) -> int:
     """The most that are stored, for each set of tables."""
-    (batches, heads, query_cells, _), key_cells = _shape(job, False), _shape(job, True)[2]
+    (batches, heads, query_cells, _), key_cells = _shape(masking, False), _shape(masking, True)[2]
     room = max(_PATTERNS_PER_ROW * batches * heads * max(query_cells, key_cells), _FEWEST_PATTERNS)
     return min(room, batches * heads * query_cells * key_cells, _MOST_PATTERNS)
 
@@ -115,9 +117,9 @@ def _planes(function: Function, extents: Extents) -> tuple[int, int]:
     return extents.count if is_by_batch else 1, extents.heads if function.reads("h") else 1
 
 
-def _numpy(job: _Job) -> tuple[tuple[Array], None]:
-    extents = job.extents
-    function, starts = job.function.widened(), np.arange(0, extents.keys, CELL)
+def _numpy(masking: _Masking) -> tuple[tuple[Array], None]:
+    extents = masking.extents
+    function, starts = masking.function.widened(), np.arange(0, extents.keys, CELL)
     found = np.zeros((*_planes(function, extents), ceil_div(extents.rows, CELL), len(starts)), np.uint8)
     for b, h, row in np.ndindex(found.shape[:3] if found.size else 0):
         i, j = np.arange(row * CELL, min((row + 1) * CELL, extents.rows))[:, None], np.arange(extents.keys)
@@ -128,44 +130,44 @@ def _numpy(job: _Job) -> tuple[tuple[Array], None]:
 
 
 def _cuda_classify(
-    job: _Job, described: Fields | None = None, wanted: tuple[bool, bool] = (True, True)
+    masking: _Masking, described: Fields | None = None, wanted: tuple[bool, bool] = (True, True)
 ) -> tuple[tuple[Tables | None, ...], Array]:
     def empty_tables(rows_are_keys: bool) -> Tables:
-        batches, _, cell_rows, _ = shape = _shape(job, rows_are_keys)
+        batches, _, cell_rows, _ = shape = _shape(masking, rows_are_keys)
         bands = batches, cell_rows * CELL // BAND
-        cells = steps.zeros((*shape, _CELL_WORD_FIELDS), _WORD)
-        return Tables(cells, steps.zeros((*bands, 3), _COUNT), runtime.empty(bands, _COUNT))
+        cells = steps.zeros((*shape, _CELL_WORD_FIELDS), UINT32)
+        return Tables(cells, steps.zeros((*bands, 3), INT32), runtime.empty(bands, INT32))
 
     tables = tuple(empty_tables(bool(n)) if is_wanted else None for n, is_wanted in enumerate(wanted))
     counters = steps.zeros((3,), UINT64)
-    _launch("classify", job, tables, counters, 0, described)
+    _launch("classify", masking, tables, counters, 0, described)
     return tables, counters
 
 
 def _cuda_finish(
-    job: _Job, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None = None
+    masking: _Masking, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None = None
 ) -> tuple[Tables | None, ...]:
-    tables = tuple(x and x._replace(patterns=runtime.empty((room, _PATTERN_WORDS), _WORD)) for x in tables)
+    tables = tuple(x and x._replace(patterns=runtime.empty((room, PATTERN_WORDS), UINT32)) for x in tables)
     for step, each in zip(("finish_queries", "finish_keys"), tables, strict=True):
         if each:
-            _launch(step, job, tables, counters, room, described)
+            _launch(step, masking, tables, counters, room, described)
     return tables
 
 
-def _shape(job: _Job, rows_are_keys: bool) -> tuple[int, int, int, int]:
-    """Of Tables.cells."""
-    extents = job.extents
+def _shape(masking: _Masking, rows_are_keys: bool) -> tuple[int, int, int, int]:
+    """The shape of Tables.cells, without its last axis."""
+    extents = masking.extents
     rows, columns = (extents.keys, extents.rows) if rows_are_keys else (extents.rows, extents.capacity)
     cell_rows = extents.slots(rows, BAND) * BAND // CELL
-    return *_planes(job.function, extents), cell_rows, ceil_div(columns, CELL * _WORD_CELLS)
+    return *_planes(masking.function, extents), cell_rows, ceil_div(columns, CELL * _WORD_CELLS)
 
 
 def _launch(
-    step: str, job: _Job, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None
+    step: str, masking: _Masking, tables: Sequence[Tables | None], counters: Array, room: int, described: Fields | None
 ) -> None:
-    _, heads, cell_rows, words = shape = _shape(job, rows_are_keys=step == "finish_keys")
+    _, heads, cell_rows, words = shape = _shape(masking, rows_are_keys=step == "finish_keys")
     by_queries, by_keys = (x and {"cells": describe_cells(x), "bands": describe_bands(x)} for x in tables)
-    features, inputs = program.as_mask(job.function, job.function.program.outputs[0])
+    features, inputs = program.as_mask(masking.function, masking.function.program.outputs[0])
     KERNEL.launch(
         Grid(math.prod(shape), _THREADS),
         program.Variant(features),
@@ -173,8 +175,8 @@ def _launch(
         by_keys=by_keys,
         counters=counters,
         pattern_capacity=room,
-        sequences=described or sequences.of_extents(job.extents),
-        window={"left": job.window[0], "right": job.window[1]},
+        sequences=described or sequences.of_extents(masking.extents),
+        window={"left": masking.window[0], "right": masking.window[1]},
         words=words,
         cell_rows=cell_rows,
         heads=heads,

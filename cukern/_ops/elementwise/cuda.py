@@ -126,7 +126,7 @@ def empty_in_order(shape: Shape, dtype: DType, order: list[int]) -> Array:
 
 
 def unpermuted(x: Array, order: list[int]) -> Array:
-    return x if order == sorted(order) else x.transpose([order.index(axis) for axis in range(len(order))])
+    return x if order == sorted(order) else x.transpose(layout.inverse_order(order))
 
 
 def _value_type(call: Call, widest: int) -> tuple[str, int]:
@@ -141,15 +141,15 @@ def _value_type(call: Call, widest: int) -> tuple[str, int]:
 
 
 def configure(call: Call, operands: Sequence[Described]) -> Launch:
-    """For a single op. The result is the first operand."""
+    """Chooses the launch for a single op. The result is the first operand."""
     value, widest = _value_type(call, max(each.dtype.itemsize for each in operands if each))
     variant, program = Variant(value, widest, len(operands) - 1), call.program(np.dtype(value))
     if math.prod(call.shape) >= SPECIALISED_FROM:
         variant = variant._replace(specialised=True, moves=call.op == "move", program=program)
-        return _walk(variant, call.shape, operands)
+        return _choose_traversal(variant, call.shape, operands)
     # Case 0 copies bits, so a cast, which has the same program, takes any other number and so the default case.
     number = programs.shared(np.dtype(value), variant.inputs).index(program)
-    return _walk(variant, call.shape, operands, -1 if call.op == "cast" else number)
+    return _choose_traversal(variant, call.shape, operands, -1 if call.op == "cast" else number)
 
 
 def configure_fused(program: Program, shape: Shape, operands: Sequence[Described]) -> Launch:
@@ -159,14 +159,14 @@ def configure_fused(program: Program, shape: Shape, operands: Sequence[Described
     in_rows = [x for x in operands[count:] if isinstance(x, Layout) and last is not None and x.strides_in(shape)[last]]
     widest = max(x.dtype.itemsize for x in (*operands[:count], *in_rows) if x)
     variant = Variant("", widest, len(program.inputs), count, specialised=True, any_size=True, program=program)
-    return _walk(variant, shape, operands)
+    return _choose_traversal(variant, shape, operands)
 
 
 def _strides(x: Described, shape: Shape) -> Shape:
     return x.strides_in(shape) if x else (0,) * len(shape)
 
 
-def _walk(variant: Variant, shape: Shape, operands: Sequence[Described], op: int = 0) -> Launch:
+def _choose_traversal(variant: Variant, shape: Shape, operands: Sequence[Described], op: int = 0) -> Launch:
     """Chooses how the threads go through the elements, and completes the variant."""
     axes = layout.merged(layout.in_memory_order(layout.axes_of(shape, *(_strides(x, shape) for x in operands))))
     sizes = [x.dtype.itemsize if isinstance(x, Layout) else 0 for x in operands]

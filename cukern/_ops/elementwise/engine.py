@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cukern._base import BOOL, FLOAT64, UINT64, DType, compute_dtype, dtypes, float_name
+from cukern._base import BOOL, FLOAT64, INT8, UINT64, DType, compute_dtype, dtypes, float_name
 from cukern._base.tape import untraced, wants_gradient
 from cukern._cuda import plan_builder, steps
 from cukern._cuda.plan_builder import Late
@@ -73,6 +73,7 @@ def _for_validation(x: Any) -> Any:
 
 
 def _end_of_range(x: int) -> int:
+    """The nearest limit of an integer dtype that is at least as far from 0 as `x`."""
     for bits in (7, 8, 15, 16, 31, 32, 63, 64, 1023):  # 1023 for those that only a float holds
         if -(1 << bits) <= x < 1 << bits:
             return -(1 << bits) if x < 0 else (1 << bits) - 1
@@ -89,7 +90,7 @@ def _arithmetic_dtype(name: str, common: DType) -> DType:
         raise TypeError(f"x has dtype bool, for which ck.{name} is not defined; use the logical ops or ck.astype")
     if op.typing is Typing.BITS and float_name(common):
         raise TypeError(f"the common dtype of {' and '.join(op.names)} is {common}; ck.{name} takes integers and bool")
-    return np.dtype(np.int8) if op.typing is Typing.NUMBER and common == BOOL else common
+    return INT8 if op.typing is Typing.NUMBER and common == BOOL else common
 
 
 def _comparable(dtype: DType, array_dtypes: list[DType], operands: list[Any]) -> tuple[DType, list[Any]]:
@@ -165,10 +166,10 @@ def _would_be_overwritten(x: Any, out: Array) -> bool:
         return False
     is_alike = (x.itemsize, x.shape, x.strides) == (out.itemsize, out.shape, out.strides)
     facts = *placement.reach(x), *placement.reach(out), is_alike
-    return steps.ask(_clash, facts, [placement.address(x), placement.address(out)])
+    return steps.ask(_overlaps_unsafely, facts, [placement.address(x), placement.address(out)])
 
 
-def _clash(facts: tuple[int, int, int, int, bool], x: int, out: int) -> bool:
+def _overlaps_unsafely(facts: tuple[int, int, int, int, bool], x: int, out: int) -> bool:
     x_low, x_high, out_low, out_high, is_alike = facts
     return x + x_low < out + out_high and out + out_low < x + x_high and not (is_alike and x == out)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cukern._base import FLOAT32, HALF_NAMES, DType, float_name
 from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, TensorMap, ceil_div, hopper_only, runtime
+from cukern._cuda.layout import round_up
 from cukern._dispatch import Array, planned
 from cukern._ops import memory
 from cukern._ops.gemm import few_waves, long_k, operands, tiling
@@ -17,6 +18,11 @@ _PRODUCER_THREADS, _SUM_THREADS, WARP_ROWS = 128, 128, 16
 # These epilogues have one BLOCK_N each, and never use split-K.
 _BLOCK_N = {"Gelu<ErfForm>": 192, "Gelu<TanhForm>": 192, "GeluBackward": 256, "Accumulate": 192}
 _PREFETCH_BYTES = 2 * 2**20
+# The fields of Params that only some variants read. They are zero unless a launch gives them.
+_OPTIONAL_FIELDS = (
+    *("saved", "overlap", "prefetches", "pairs_along_n", "a_is_mn_major", "b_is_mn_major"),
+    *("streaming", "groups", "fp8", "gating"),
+)
 GROUPED_BLOCK_NS, FP8_BLOCK_NS, SWIGLU_BLOCK_N = (256, 128), (256, 128, 64), 256
 
 
@@ -50,7 +56,7 @@ def dense_variant(element: str, block_m: int, block_n: int, epilogue: str = "Add
 
 
 def _variants(element: str) -> Iterator[Variant]:
-    """Those with an e5m2 operand are left out, since they differ only in the name of one instruction."""
+    """The declared variants. Those with an e5m2 operand are left out, as only one instruction's name differs."""
     for scaling in ("by_blocks", "by_column_tiles", "by_columns"):
         yield from (variant(element, n, "StoreTotals", scaling=scaling) for n in FP8_BLOCK_NS)
     for grouping in ("along_m", "along_k"):
@@ -121,7 +127,7 @@ def gemm(gpu: Gpu, a: Array, b: Array, bias: Array | None, result: Array) -> Non
 
 
 def _prefetches(left: Operand, right: Operand, chosen: Tiling, lines: int) -> list[dict[str, Any]] | None:
-    """As many K tiles of each split as arrive while the producers start. `lines` is M + N."""
+    """Prefetches as many K tiles of each split as can arrive while the producers start. `lines` is M + N."""
     splits = chosen.splits * chosen.ctas_along("k")
     k_tiles = min(_PREFETCH_BYTES // (splits * lines * K_TILE_BYTES), chosen.k_tiles)
     return [x.prefetch(k_tiles, splits, chosen.k_tiles) for x in (left, right)] if k_tiles else None
@@ -136,7 +142,7 @@ def write_result(multiply: Callable[..., None], chosen: Tiling, bias: Array | No
         multiply(output="partials", array=result.reshape(-1, m, n))
     else:
         bias = None if bias is None else memory.contiguous(bias)
-        partials = runtime.empty((chosen.partials, math.prod(batch), m, ceil_div(n, 8) * 8), FLOAT32)
+        partials = runtime.empty((chosen.partials, math.prod(batch), m, round_up(n, 8)), FLOAT32)
         multiply(output="partials", array=partials)
         sum_splits(chosen, partials, bias, result)
 
@@ -189,7 +195,7 @@ def gemm_shares(a: Array, b: Array, axis: int, shares: Sequence[tuple[int, Array
 
 
 def _result_map(x: Array) -> TensorMap:
-    """For a matrix, or an (outer batch, inner batch, M, N) array, whose rows are contiguous and start on 16 bytes."""
+    """The tensor map of a matrix, or of (outer batch, inner batch, M, N). Rows are contiguous and start on 16 bytes."""
     x = (x if x.ndim == 4 else x[None, None]).swapaxes(1, 2)
     return TensorMap(x.data.ptr, x.shape, x.strides, WARP_ROWS)
 
@@ -218,7 +224,7 @@ def _launch_dense(
     schedule = tiling.schedule(chosen, shares, outer=left.shape[0], inner=left.shape[2])
     *_, m, n = shares[0]  # Only the bias and the outputs that have one share read M and N.
     is_plain, sharing_a, sharing_b = epilogue == "AddBias" and len(shares) == 1, *map(chosen.ctas_along, "nm")
-    last_m, last_n = (max(ceil_div(size, 8) * 8 - tile, 0) for size, tile in ((m, chosen.block_m), (n, chosen.block_n)))
+    last_m, last_n = (max(round_up(size, 8) - tile, 0) for size, tile in ((m, chosen.block_m), (n, chosen.block_n)))
     launch(
         dense_variant(left.array.dtype.name, chosen.block_m, chosen.block_n, epilogue, chosen.axis),
         schedule["work_tiles"],
@@ -272,19 +278,5 @@ def launch(
         out=[_result_map(x) for x in out],
         array=None if array is None else _row_array(array),
         bias_pairs=bias,
-        **dict.fromkeys(
-            (
-                "saved",
-                "overlap",
-                "prefetches",
-                "pairs_along_n",
-                "a_is_mn_major",
-                "b_is_mn_major",
-                "streaming",
-                "groups",
-                "fp8",
-                "gating",
-            )
-        )
-        | fields,
+        **dict.fromkeys(_OPTIONAL_FIELDS) | fields,
     )

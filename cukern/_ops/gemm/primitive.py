@@ -1,6 +1,5 @@
 """The Primitive behind ck.matmul and ck.linear, and its backward pass."""
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,10 +7,12 @@ import numpy as np
 
 from cukern._base import DType, compute_dtype
 from cukern._base.tape import Pullback, Summed
+from cukern._cuda.layout import is_column_major
 from cukern._dispatch import Array, Primitive, placement
 from cukern._ops import views
 from cukern._ops.gemm import cuda, long_k
 from cukern._ops.reduce.primitive import sum_to
+from cukern._ops.views import as_rows
 
 
 class Form(NamedTuple):
@@ -23,14 +24,9 @@ class Form(NamedTuple):
     b_by_columns: bool
 
 
-def as_rows(x: Array) -> Array:
-    """Folds the batch axes into M, so that the other operand's gradient is a single GEMM."""
-    return x if x.ndim == 2 else views.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-
-
 def form_of(a: Array, b: Array, is_weight: bool) -> Form:
-    """For the operands of the GEMM itself, after any folding and transposing."""
-    return Form(is_weight, b.ndim > 2, *(x.strides[-2] == x.itemsize != x.strides[-1] for x in (a, b)))
+    """`a` and `b` are the operands of the GEMM itself, after any folding and transposing."""
+    return Form(is_weight, b.ndim > 2, is_column_major(a), is_column_major(b))
 
 
 def gemm(a: Array, b: Array, bias: Array | None = None) -> Array:
@@ -51,7 +47,7 @@ def _forward(a: Array, b: Array, bias: Array | None, is_weight: bool) -> tuple[A
     """Returns a @ b + bias, then `a` as the backward pass should get it, so that folding never copies it twice."""
     if b.ndim > 2:
         return gemm(a, b, bias), a, form_of(a, b, is_weight)
-    rows, b = as_rows(a), b.T if is_weight else b
+    rows, b = as_rows(a), b.T if is_weight else b  # With the batch folded into M, b's gradient is a single GEMM.
     result = gemm(rows, b, bias).reshape(*a.shape[:-1], b.shape[1])
     return result, a if a.flags.c_contiguous else rows, form_of(rows, b, is_weight)
 
@@ -67,15 +63,15 @@ def _backward(a: Array | None, b: Array | None, wants_bias: bool, form: Form, dy
     """The gradients of `_forward`'s arguments. That of `a` is made if `b` is given, and that of `b` if `a` is."""
     rows, da, db = dy if form.is_batched else as_rows(dy), None, None
     if b is not None:
-        da = _laid_out(rows, b if form.is_weight else _transposed(b), form.a_by_columns)
+        da = _gemm_in_major(rows, b if form.is_weight else _transposed(b), form.a_by_columns)
         da = views.reshape(da, (*dy.shape[:-1], da.shape[-1]))
     if a is not None:
-        db = _laid_out(_transposed(a if form.is_batched else as_rows(a)), rows, form.b_by_columns)
+        db = _gemm_in_major(_transposed(a if form.is_batched else as_rows(a)), rows, form.b_by_columns)
         db = db.T if form.is_weight else db
     return da, db, bias_gradient(dy if dy.flags.c_contiguous else rows, dy.dtype) if wants_bias else None, None
 
 
-def _laid_out(left: Array, right: Array, by_columns: bool) -> Array:
+def _gemm_in_major(left: Array, right: Array, by_columns: bool) -> Array:
     """A gradient has the major of its input, so that a weight's gradient needs no transposed copy."""
     return _transposed(gemm(_transposed(right), _transposed(left))) if by_columns else gemm(left, right)
 

@@ -5,7 +5,8 @@ from collections import namedtuple
 from typing import Any, NamedTuple
 
 from cukern._base import FLOAT32, DType
-from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, ceil_div, hopper_only, runtime
+from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, Gpu, Grid, Kernel, ceil_div, hopper_only, round_up, runtime
+from cukern._cuda.layout import power_of_two_within
 from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.gemm import hopper, long_k, operands, tiling
@@ -95,13 +96,16 @@ def unsupported_reason(x: Array, weight: Quantized) -> str | None:
 
 
 def thin_takes(x: Array, weight: Quantized) -> bool:
-    """Its registers cannot hold a slice of 8-bit weights beside the scales and zeros of the shortest groups."""
+    """Whether the thin kernel can take this product.
+
+    Its registers cannot hold a slice of 8-bit weights beside the scales and zeros of the shortest groups.
+    """
     is_too_much = weight.format == "int8" and weight.zeros is not None and group_k(weight, 64) == SHORTEST_GROUP
     return len(x) <= _THIN_BLOCK_M and not _is_ragged(weight) and not is_too_much
 
 
 def mma_tiles(gpu: Gpu) -> list[MmaTile]:
-    """Each has as many of its stages as fit. Those of int4 are the largest, since they hold the most of x."""
+    """The tiles of mma.cu, each with as many stages as fit. int4 sets the limit, since its stages hold most of x."""
 
     def fitted(tile: MmaTile) -> MmaTile:
         fits = tile.shared_bytes("int4") <= gpu.shared_bytes
@@ -111,7 +115,7 @@ def mma_tiles(gpu: Gpu) -> list[MmaTile]:
 
 
 def hopper_tiles(gpu: Gpu, dtype: DType, weight: Quantized) -> list[HopperTile]:
-    """Those that can take this weight. Scaling an infinity of e5m2 in two parts would make it a NaN."""
+    """The tiles that can take this weight. Scaling an infinity of e5m2 in two parts would make it a NaN."""
     if gpu.capability != (9, 0) or long_k.is_too_long(dtype, weight.shape[1]):
         return []
     return [tile for tile in _HOPPER_TILES if weight.format != "e5m2" or scaled(weight, tile) != "weights"]
@@ -134,13 +138,13 @@ def group_k(weight: Quantized, longest: int) -> int:
 def multiply_thin(gpu: Gpu, x: Array, weight: Quantized, bias: Array | None) -> Array:
     (n, k), choices = weight.shape, _choices(x, weight, _THIN_SLICE_K)
     scale_bytes = 4 * _THIN_TILE_N * (_THIN_SLICE_K // choices[-1]) * (1 + (weight.zeros is not None))
-    stage_bytes = _THIN_TILE_N * _THIN_SLICE_K // FORMATS[weight.format].per_byte + ceil_div(scale_bytes, 128) * 128
+    stage_bytes = _THIN_TILE_N * _THIN_SLICE_K // FORMATS[weight.format].per_byte + round_up(scale_bytes, 128)
     # The tiles are shared out evenly, over as few waves of CTAs as the shared memory allows.
     slices, all_tiles = ceil_div(k, _THIN_SLICE_K), ceil_div(n, _THIN_TILE_N)
     ctas = gpu.multiprocessors * max(_THIN_MAX_WARPS // slices, 1)
     tiles = ceil_div(all_tiles, ctas * ceil_div(all_tiles, ctas * _THIN_MAX_TILES))
     warp_bytes = _THIN_STAGES * stage_bytes + tiles * _THIN_TILE_N * _THIN_BLOCK_M * 4
-    warps = min(slices, _THIN_MAX_WARPS, 1 << (gpu.shared_bytes // warp_bytes).bit_length() - 1)
+    warps = min(slices, _THIN_MAX_WARPS, power_of_two_within(gpu.shared_bytes // warp_bytes))
     result = _Result(x, n, bias, splits=1)
     THIN.launch(
         Grid(ceil_div(all_tiles, tiles), 32 * warps, shared_bytes=warps * warp_bytes, pdl=True),
@@ -155,7 +159,7 @@ def multiply_thin(gpu: Gpu, x: Array, weight: Quantized, bias: Array | None) -> 
 
 
 def multiply(gpu: Gpu, x: Array, weight: Quantized, bias: Array | None, tile: Tile, splits: int) -> Array:
-    """By the kernel that `tile` belongs to, with K in at most that many splits."""
+    """Multiplies with the kernel that `tile` belongs to, and splits K into at most `splits` parts."""
     n, k = weight.shape
     all_k_tiles = ceil_div(k, tile.block_k(weight.format))
     k_tiles = ceil_div(all_k_tiles, splits)
@@ -190,7 +194,7 @@ def _launch_hopper(
     m, n, cluster = len(x), weight.shape[0], tile.cluster(len(x))
     tiles = ceil_div(n, tile.block_n * cluster) * ceil_div(m, tile.block_m)
     transposed = tiling.Tiling(tile.block_m, cluster, tiles, splits, k_tiles)
-    x_rows = min(ceil_div(m, 8) * 8, tile.block_m)  # TMA is slow to zero-fill, so a short x gets a short box.
+    x_rows = min(round_up(m, 8), tile.block_m)  # TMA is slow to zero-fill, so a short x gets a short box.
     HOPPER.launch(
         Grid(min(tiles * splits, gpu.multiprocessors // cluster) * cluster, _HOPPER_THREADS, cluster, pdl=True),
         (*_choices(x, weight, _HOPPER_GROUP_K), tile.block_m, scaled(weight, tile)),
@@ -210,7 +214,7 @@ class _Result:
         self._result, self._partials = runtime.empty((m, n), x.dtype), None
         self.fields = {"data": self._result, "bias": self._bias, "m": m, "n": n, "padded_n": 0}
         if splits > 1:
-            self._partials = runtime.empty((splits, 1, m, ceil_div(n, 8) * 8), FLOAT32)
+            self._partials = runtime.empty((splits, 1, m, round_up(n, 8)), FLOAT32)
             self.fields |= {"data": self._partials, "bias": None, "padded_n": self._partials.shape[-1]}
 
     def finish(self) -> Array:

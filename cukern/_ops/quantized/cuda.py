@@ -3,10 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cukern._base import FLOAT32, FLOAT_NAMES, HALF_NAMES, DType, call_log
-from cukern._cuda import Grid, Kernel, ceil_div, layout, layout_of, power_of_two, runtime
+from cukern._base import FLOAT32, FLOAT_NAMES, HALF_NAMES, UINT32, DType, call_log
+from cukern._cuda import Grid, Kernel, broadcast_strides, ceil_div, layout, power_of_two, runtime
 from cukern._dispatch import Array, Shape, placement
 from cukern._ops import memory
 from cukern._ops.quantized import array
@@ -37,7 +35,7 @@ def quantize(x: Array, format: str, block: Block) -> Quantized:
     q = array.empty(x.shape, format, block, placement.location(x))
     if x.size == 0:
         return q
-    x, (height, width) = _readable(x), _cut_short(block, x.shape)
+    x, (height, width) = _readable(x), _clamped_block(block, x.shape)
     if block == (_TILE, _TILE) or (block == (1, _TILE) and x.shape[-2] >= _TILE):
         _launch_tiles(x, q, None)
     elif height == 1 and width <= _WIDEST_FOR_A_TEAM and _is_whole_vectors(width, x.shape):
@@ -50,7 +48,7 @@ def quantize(x: Array, format: str, block: Block) -> Quantized:
 
 def quantize_both_ways(x: Array, block: Block, plain: bool, transposed: bool) -> tuple[Any, Any]:
     """A matrix and its transpose in e4m3, or None for one that is not wanted. `block` is (1, 128) or (128, 128)."""
-    if x.strides[0] == x.itemsize != x.strides[1]:
+    if layout.is_column_major(x):
         return quantize_both_ways(x.T, block, transposed, plain)[::-1]
     if not transposed:
         return quantize(x, "e4m3", block) if plain else None, None
@@ -66,9 +64,9 @@ def dequantize(q: Quantized, dtype: DType) -> Array:
     result = runtime.empty(q.shape, dtype)
     if result.size == 0:
         return result
-    (rows, columns), (height, width) = q.shape[-2:], _cut_short(q.block, q.shape)
+    (rows, columns), (height, width) = q.shape[-2:], _clamped_block(q.block, q.shape)
     parts = {"values": q.values, "scales": q.scales, "zeros": q.zeros}
-    strides = {name: (0,) * len(q.shape) if x is None else _strides(x) for name, x in parts.items()}
+    strides = {name: (0,) * len(q.shape) if x is None else broadcast_strides(x) for name, x in parts.items()}
     vectors = (
         columns % _VECTOR == 0
         and _is_whole_vectors(width, q.shape)
@@ -111,7 +109,7 @@ def _launch_tiles(x: Array, q: Any, transposed: Any) -> None:
 
 
 def _launch_any_block(x: Array, q: Quantized, height: int, width: int) -> None:
-    amaxes = memory.full(q.scales.shape, 0, np.dtype(np.uint32), placement.location(x))
+    amaxes = memory.full(q.scales.shape, 0, UINT32, placement.location(x))
     strips = _cells(x.shape, _STRIP_ROWS, _VECTOR)
     for encodes in False, True:
         ANY_BLOCK.launch(
@@ -141,12 +139,8 @@ def _is_whole_vectors(width: int, shape: Shape) -> bool:
     return width % _VECTOR == 0 or width == shape[-1]
 
 
-def _cut_short(block: Block, shape: Shape) -> Block:
+def _clamped_block(block: Block, shape: Shape) -> Block:
     return min(block[0], shape[-2]), min(block[1], shape[-1])
-
-
-def _strides(x: Array) -> Shape:
-    return layout_of(x).strides_in(x.shape)
 
 
 def _cells(shape: Shape, height: int, width: int) -> dict[str, int]:
@@ -155,8 +149,8 @@ def _cells(shape: Shape, height: int, width: int) -> dict[str, int]:
 
 
 def _fields(x: Array, q: Quantized) -> dict[str, Any]:
-    """Those that all the quantising kernels have."""
-    *batch_strides, row_stride, _ = _strides(x)
+    """The fields of Params that all the quantising kernels have."""
+    *batch_strides, row_stride, _ = broadcast_strides(x)
     batches = layout.merged(layout.axes_of(x.shape[:-2], batch_strides))
     source = {"data": x, "batches": batches, "row_stride": row_stride, "rows": x.shape[-2], "columns": x.shape[-1]}
     return {"x": source, "q": _target(q), "format": q.format, "largest": FORMATS[q.format].largest}

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cukern._base import BOOL, DType, call_log, compute_dtype, device_name
+from cukern._base import BOOL, FLOAT32, DType, call_log, compute_dtype, device_name
 from cukern._cuda import CHUNK_BYTES, HOPPER_SHARED_BYTES, MAX_AXES, Axis, ceil_div, layout, runtime
 from cukern._cuda.kernel import Kernel
 from cukern._cuda.layout import Layout
@@ -39,7 +37,7 @@ def _functor(variant: Variant) -> str:
 
 def _example() -> Variant:
     """A declared variant, which stands for the generated ones wherever all kernels are compiled."""
-    x = graph.leaf(np.dtype(np.float32), 0)
+    x = graph.leaf(FLOAT32, 0)
     return Variant(4, 1, 1, 0, ("float32",) * 2, ("summed", "contiguous"), Program((x / x.reduce("add"),)))
 
 
@@ -81,7 +79,7 @@ def run(
     if not all(readable := list(map(is_readable, described, row.strides[count:]))):
         call_log.note("an input is copied first, because its rows are not contiguous")
         inputs = [x if is_fine else _copy(x, order) for x, is_fine in zip(inputs, readable, strict=True)]
-        original = [(tuple(target[order.index(i)] for i in range(len(order))), dtype) for target, dtype in targets]
+        original = [(tuple(target[axis] for axis in layout.inverse_order(order)), dtype) for target, dtype in targets]
         return run(program, shape, original, inputs, by_rows)
     if not by_rows:
         outputs = zip(program.outputs, row.strides, strict=False)
@@ -97,7 +95,7 @@ def _permuted_strides(x: Described, shape: Shape, order: list[int]) -> Shape:
 
 
 def _copy(x: Array, order: list[int]) -> Array:
-    shape = (1,) * (len(order) - x.ndim) + x.shape
+    shape = layout.padded_shape(x.shape, len(order))
     call = elementwise.Call("move", shape, x.dtype, x.dtype)
     return elementwise.run(call, elementwise.empty_in_order(shape, x.dtype, order), x)
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern._base import INT64, DType, call_log, float_name
-from cukern._cuda import Grid, Kernel, ceil_div, runtime, steps
+from cukern._base import INT64, UINT32, UINT64, DType, call_log, float_name
+from cukern._cuda import Grid, Kernel, ceil_div, power_of_two, runtime, steps
 from cukern._dispatch import Array
 from cukern._ops import memory
 from cukern._ops.elementwise import engine
@@ -67,7 +67,7 @@ def sort_rows(x: Array, request: Request) -> tuple[Array | None, Array | None]:
     x = x if x.strides[1] == x.itemsize else memory.copy(x)
     order, labels = _order(x.dtype, request.descending), None
     if kept <= min(_SELECT_THREADS * _ITEMS // 2, _BITONIC_WIDTH):
-        while x.shape[1] > max(_SELECT_ABOVE, 1 << (kept - 1).bit_length()):
+        while x.shape[1] > max(_SELECT_ABOVE, power_of_two(kept)):
             x, labels = _select(x, labels, order, kept)
     if x.shape[1] <= _BITONIC_WIDTH:
         _bitonic(x, labels, order, kept, values, indices)
@@ -145,7 +145,7 @@ def _bitonic(x: Array, labels: Array | None, order: dict[str, int], kept: int, v
 
 def _radix(x: Array, order: dict[str, int], values: Array | None, indices: Array | None) -> None:
     (rows, width), passes = x.shape, x.itemsize
-    position = np.dtype(np.uint32 if width < _WIDE_FROM else np.uint64)
+    position = UINT32 if width < _WIDE_FROM else UINT64
     variant = _reorder_variant(x.itemsize, position.name)
     tile = _DIGITS * (variant.items if runtime.current_gpu().capability >= (9, 0) else _ITEMS)  # as in reorder.cu
     run_length = tile * _tiles_per_run(rows, ceil_div(width, tile), variant.ctas)

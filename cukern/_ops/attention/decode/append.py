@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern._base import FLOAT32, INT64
-from cukern._cuda import Grid, Kernel, ceil_div, layout_of, params, power_of_two
+from cukern._cuda import Grid, Kernel, broadcast_strides, ceil_div, params, power_of_two
 from cukern._dispatch import Array, Primitive, Shape, checks, placement, planned, value_checks
 from cukern._ops import memory
 from cukern._ops.attention import arguments, pages
@@ -73,7 +73,7 @@ def append_kv(
 
     is_batched, with_batch = k.ndim == 4, partial(with_axes, ndim=4)
     targets = caches.mapped(with_batch, k_cache), caches.mapped(with_batch, v_cache)
-    tokens = [_apart_from(targets, with_batch(x)) for x in (k, v)]
+    tokens = [_unaliased(targets, with_batch(x)) for x in (k, v)]
     slots = _Slots(positions, with_axes(table, 2), tokens[0].shape[:2], targets[0].shape[:2])
     _append(device, targets, tokens, _checked(device, slots, is_batched))
 
@@ -94,18 +94,11 @@ def _check_shapes(k_cache: Shape, v_cache: Shape, k: Shape, v: Shape, positions:
     arguments.check_axes("k", k)
     batch, tokens = k[:-3], k[-3]
     if table is None:
-        if len(k_cache) != len(k) or k_cache[:-3] != batch:
-            raise ValueError(
-                f"k_cache has shape {k_cache} and k has {k}; with no page_table they must have the same batch axis, "
-                "or both have none"
-            )
-    elif len(k_cache) != 4 or k_cache[1] == 0:
-        raise ValueError(
-            f"k_cache has shape {k_cache}; with a page_table it must be (pages, page size, heads, head size), "
-            "with a page size of at least 1"
-        )
-    elif not table.ndim or table.shape[:-1] != batch:
-        raise ValueError(f"page_table has shape {table.shape} and k has {k}; it must have a row for each sequence")
+        arguments.check_unpaged_cache(k_cache, "k", k)
+    else:
+        arguments.check_pool("k_cache", k_cache)
+        if not table.ndim or table.shape[:-1] != batch:
+            raise ValueError(f"page_table has shape {table.shape} and k has {k}; it must have a row for each sequence")
     if v_cache[:-1] != k_cache[:-1]:
         raise ValueError(
             f"v_cache has shape {v_cache} and k_cache has {k_cache}; they must agree on all axes but the last"
@@ -121,7 +114,7 @@ def _is_same_view(a: Array, b: Array) -> bool:
     return bool(a.size) and (a.shape, a.strides) == (b.shape, b.strides) and placement.have_same_address(a, b)
 
 
-def _apart_from(targets: Sequence[Array], x: Array) -> Array:
+def _unaliased(targets: Sequence[Array], x: Array) -> Array:
     """`x`, or a copy if it may lie in a cache."""
     written = [part for cache in targets for part in caches.parts(cache)]
     return memory.copy(x) if any(first == 0 for first, _ in placement.overlaps([x, *written])) else x
@@ -208,7 +201,7 @@ def _launch(slots: _Slots, heads: int, lanes: int, copies: list[Fields], flag: A
     sequences, tokens = slots.shape
     if not sequences * tokens * heads:
         return
-    sequence_stride, token_stride = layout_of(slots.positions).strides_in(slots.shape)
+    sequence_stride, token_stride = broadcast_strides(slots.positions, slots.shape)
     KERNEL.launch(
         Grid(2 * ceil_div(sequences * tokens * heads * lanes, _THREADS), _THREADS, pdl=True),
         copies=copies,
