@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -116,6 +116,19 @@ def integers(name: str, value: Any) -> tuple[int, ...]:
     if isinstance(value, tuple | list | range):
         return tuple(integer(f"each item of {name}", each) for each in value)
     return (integer(name, value),)
+
+
+def positions(name: str, chosen: Sequence[int], count: int) -> list[int]:
+    """Distinct positions among a call's `count` positional arguments. A negative one counts from the end."""
+    if outside := [i for i in chosen if not -count <= i < count]:
+        raise ValueError(
+            f"{name} names argument {outside[0]}, but the call has {count} positional arguments; keyword arguments "
+            "do not count"
+        )
+    found = [i % count for i in chosen]
+    if len(set(found)) < len(found):
+        raise ValueError(f"{name} is {tuple(chosen)}; it must not name an argument twice")
+    return found
 
 
 def axis(name: str, value: Any, ndim: int) -> int:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cukern._base import HALF_NAMES, DType, Pullback, call_log
-from cukern._cuda import CHUNK_BYTES, ceil_div, graphs, runtime
+from cukern._cuda import CHUNK_BYTES, ceil_div, graphs, round_up, runtime
 from cukern._dispatch import Array, Primitive, Shape, checks, placement, planned
 from cukern._dist import api
 from cukern._dist.group import Group, checked
@@ -100,7 +100,7 @@ def _lay_out(shape: Shape, axis: int, sizes: list[int]) -> list[_Slots]:
         start = first - first % _PER_CHUNK
         rows, columns = resized(shape, axis, end - start)
         row_bytes = ceil_div(columns, _PER_CHUNK) * CHUNK_BYTES
-        bytes_each = ceil_div(rows * row_bytes, _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT if end > first else 0
+        bytes_each = round_up(rows * row_bytes, _SLOT_ALIGNMENT) if end > first else 0
         owners.append(_Slots(owner, start, (rows, columns), row_bytes, bytes_each))
     return owners
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from cukern._cuda import CHUNK_BYTES
+from cukern._cuda import CHUNK_BYTES, round_up
 from cukern._dispatch import Array, Shape, placement
 from cukern._ops import memory, shapes
 
@@ -34,4 +34,4 @@ def unpack(flat: Array, of_shapes: Sequence[Shape]) -> list[Array]:
 
 
 def _padded(size: int, item_bytes: int) -> int:
-    return size + -size % (CHUNK_BYTES // item_bytes)
+    return round_up(size, CHUNK_BYTES // item_bytes)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cukern._base import DType
-from cukern._cuda import Grid, Kernel, ceil_div, peers, runtime
+from cukern._cuda import Grid, Kernel, peers, round_up, runtime
 from cukern._dispatch import Array, planned_with_late_numbers
 from cukern._dist.group import Group
 from cukern._dist.ledger import GroupError
@@ -52,7 +52,7 @@ class Workspace:
         if size <= self.capacity:
             return None
         if size < self._refused_from:
-            if not (refusal := self._grow(ceil_div(FLAGS_BYTES + size, peers.PAGE_BYTES) * peers.PAGE_BYTES)):
+            if not (refusal := self._grow(round_up(FLAGS_BYTES + size, peers.PAGE_BYTES))):
                 return None
             self._refused_from, self._refusal = min(size, self._refused_from), refusal
         return self._refusal

@@ -28,10 +28,6 @@ def has_ordinary_scale(options: Options) -> bool:
     return all(1e-12 < x < 1e12 for x in (options.scale, options.softcap or 1))
 
 
-def strides(x: Array) -> tuple[int, ...]:
-    return broadcast_strides(x)
-
-
 def score_array(x: Array | None) -> Fields | None:
     if x is None:
         return None

@@ -61,16 +61,11 @@ class Objective:
 
     def __init__(self, f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool) -> None:
         self._chosen, self._has_aux = checks.integers("argnums", argnums), checks.flag("has_aux", has_aux)
-        self._f, self._argnums, self._gives_tuple = f, argnums, bool(np.ndim(argnums))
+        self._f, self._gives_tuple = f, bool(np.ndim(argnums))
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Recording", Any, list[tuple[Node, Array]]]:
         """The forward pass. Returns its recording, the function's result, and what the backward pass starts from."""
-        positions = [i % len(args) for i in self._chosen if -len(args) <= i < len(args)]
-        if len(set(positions)) < len(self._chosen):
-            raise ValueError(
-                f"argnums is {self._argnums}; it must name different ones of the {len(args)} positional arguments"
-            )
-        recording = Recording(self._f, args, kwargs, positions)
+        recording = Recording(self._f, args, kwargs, checks.positions("argnums", self._chosen, len(args)))
         result = recording.result
         if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"with has_aux, f must return a pair of a result and aux, got {_described(result)}")

@@ -62,12 +62,7 @@ class custom_vjp:
         if self._rules is None:
             raise TypeError(f"{self._name} has no gradient yet; call its defvjp(fwd, bwd) first")
         args, kwargs = self._by_position(args, kwargs)
-        nondiff = sorted({i % len(args) for i in self._nondiff if -len(args) <= i < len(args)})
-        if len(nondiff) < len(self._nondiff):
-            raise ValueError(
-                f"nondiff_argnums is {self._nondiff}; "
-                f"it must name different ones of the {len(args)} positional arguments"
-            )
+        nondiff = sorted(checks.positions("nondiff_argnums", self._nondiff, len(args)))
         inputs = self._inputs(args, kwargs, nondiff)
         like = next(iter(inputs.values()), traced[0])
         plain, plain_kwargs = list(map(_plain, args)), {name: _plain(x) for name, x in kwargs.items()}

@@ -301,6 +301,10 @@ def test_bad_options_and_cotangents(place):
     for argnums in (1, (0, 0), "0"):
         with pytest.raises((TypeError, ValueError), match="argnums"):
             ck.grad(squares, argnums)(x)
+    with pytest.raises(ValueError, match="argument 0, but the call has 0 positional arguments; keyword arguments"):
+        ck.grad(squares)(x=x)
+    with pytest.raises(ValueError, match="must not name an argument twice"):
+        ck.grad(squares, (0, -1))(x)
     with pytest.raises(TypeError, match="has_aux"):
         ck.value_and_grad(squares, has_aux=True)(x)
     _, pullback = ck.vjp(ck.exp, x)

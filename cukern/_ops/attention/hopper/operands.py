@@ -3,7 +3,7 @@
 import math
 
 from cukern._base import FLOAT32, INT64, call_log
-from cukern._cuda import CHUNK_BYTES, Gpu, TensorMap
+from cukern._cuda import CHUNK_BYTES, Gpu, TensorMap, broadcast_strides
 from cukern._cuda.tensor_map import is_addressable
 from cukern._dispatch import Array, placement
 from cukern._ops import memory
@@ -77,7 +77,7 @@ def kv_sources(problem: Problem, box_rows: int) -> Fields:
     if table.itemsize < 4 or max(map(abs, placement.reach(table))) >= 2**31:
         table = memory.copy(table, dtype=INT64)
     pages, page_size = problem.k.shape[:2]
-    piece_rows, (sequence_stride, entry_stride) = math.gcd(page_size, box_rows), scores.strides(table)
+    piece_rows, (sequence_stride, entry_stride) = math.gcd(page_size, box_rows), broadcast_strides(table)
     paging = {
         "table": table,
         "sequence_stride": sequence_stride // 4,
@@ -105,7 +105,7 @@ def _is_ragged(problem: Problem) -> bool:
 
 def _ragged_units(x: Array) -> tuple[int, list[int]]:
     """The bytes of one step of a ragged map's offset, and the steps along each of the first three axes."""
-    strides = [abs(stride) for stride in scores.strides(x)[:3]]
+    strides = [abs(stride) for stride in broadcast_strides(x)[:3]]
     unit = math.gcd(*strides) or CHUNK_BYTES
     return unit, [stride // unit for stride in strides]
 
@@ -122,7 +122,7 @@ def describe_bias(problem: Problem, box_rows: int | None) -> Fields | None:
         return None
     is_float32, tensor_map = bias.dtype == FLOAT32, None
     if box_rows and not is_float32:
-        batch, head, query, key = scores.strides(bias)
+        batch, head, query, key = broadcast_strides(bias)
         shape = *problem.q.shape[:3], problem.capacity
         tensor_map = TensorMap(bias.data.ptr, shape, (batch, query, head, key), box_rows)
     array = scores.score_array(bias)
