@@ -78,7 +78,7 @@ class MpiGroup(Group):
         place = super()._claim(device)
         if device is not None and not self._nccl:
             self._nccl = Nccl(self._link, device)
-            self._link.start_watchdog(self._close_transfers)
+            self._link.start_watchdog(device, self._close_transfers)
         return place
 
     def _transport(self, device: int | None) -> Transport:

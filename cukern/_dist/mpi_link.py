@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from cukern._cuda import peers
+from cukern._cuda import peers, runtime
 from cukern._dispatch import Array
 from cukern._dist.ledger import GroupError
 from cukern._dist.link import Deadline, Link
@@ -92,14 +92,17 @@ class MpiLink(Link):
             check()
         return count
 
-    def start_watchdog(self, close: Callable[[bool], None]) -> None:
+    def start_watchdog(self, device: int, close: Callable[[bool], None]) -> None:
         """The thread ends by calling `close(has_failed)`, which must free any stream that waits for another rank."""
         self.is_watched = self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
-        self._watchdog = threading.Thread(target=self._watch, args=(close,), name="cukern watchdog", daemon=True)
+        self._watchdog = threading.Thread(target=self._watch, args=(device, close), name="cukern watchdog", daemon=True)
         self._watchdog.start()
 
-    def _watch(self, close: Callable[[bool], None]) -> None:
+    def _watch(self, device: int, close: Callable[[bool], None]) -> None:
         """The caller may be anywhere, such as in a wait for the GPU that only an abort will end."""
+        # A new thread is on GPU 0, where ending NCCL could make a context, or hang. The GPU is set now, since a call of
+        # CUDA may block once a transfer hangs.
+        runtime.make_current(device)
         calls, transfers = Deadline(), Deadline()
         while not self._has_ended.wait(_WATCH_SECONDS):
             with self._lock, suppress(GroupError):

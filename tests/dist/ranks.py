@@ -1,9 +1,10 @@
-"""What the processes of the tests run. `place` is "numpy", "emulator" or "gpu"."""
+"""What the processes of the tests run. `place` is "numpy", "emulator", "two emulated GPUs" or "gpu"."""
 
 import os
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +13,7 @@ from cukern import dist
 from cukern._cuda import libraries
 from cukern._dist import communicator, mpi_link, transport
 
-_emulator = []  # stays active until the process exits
+_emulator = ExitStack()  # stays active until the process exits
 
 
 def place_of(path):
@@ -24,11 +25,12 @@ def start(place, timeout=40):
     """The group, and a function that puts a host array in its place."""
     if place == "numpy":
         sys.modules["cupy"] = None  # importing it would take longer than the test
-    elif place == "emulator":
+    elif place != "gpu":
         from tests import emulator
 
-        _emulator.append(emulator.activate())
-        _emulator[0].__enter__()
+        _emulator.enter_context(emulator.activate())
+        if place == "two emulated GPUs":
+            _emulator.enter_context(emulator.second_device())
     group = dist.init(timeout=timeout)
     return group, np.asarray if place == "numpy" else libraries.cupy().asarray
 

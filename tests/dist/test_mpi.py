@@ -32,6 +32,15 @@ def test_device_arrays(device):
     assert job.printed == [f"<rank {i} of {size}>\nreleased\n" for i in range(size)]
 
 
+@pytest.mark.mpi
+@pytest.mark.emulator
+def test_a_rank_uses_and_ends_nccl_on_its_own_gpu():
+    """NCCL is ended by the watchdog, and a new thread starts on GPU 0."""
+    job = mpirun(ranks.everything, 2, "two emulated GPUs", timeout=120)
+    assert job.printed == [f"<rank {i} of 2>\nreleased\n" for i in range(2)]
+    assert "Traceback" not in job.errors
+
+
 def assert_survived(printed, reason):
     first, second, stream = printed.splitlines()
     assert reason in first or "NCCL failed" in first  # NCCL may see its connection close before MPI brings the reason

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from tests.emulator import native
+from tests.emulator import fake_memory, native
 
 _DTYPES = [*map(np.dtype, ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ml_dtypes.bfloat16])]
 _SUCCESS, _REMOTE_ERROR, _IN_PROGRESS, _SUM, _AVERAGE, _TAG = 0, 6, 7, 0, 4, 7
@@ -48,7 +48,8 @@ def comm_init_rank_config(size, key, rank, config):
     from mpi4py import MPI
 
     assert (key, config.blocking) == (get_unique_id(), 0)
-    return SimpleNamespace(size=size, rank=rank, world=MPI.COMM_WORLD, requests=[], then=None, is_open=True)
+    world, device = MPI.COMM_WORLD, fake_memory.get_device()
+    return SimpleNamespace(size=size, rank=rank, world=world, device=device, requests=[], then=None, is_open=True)
 
 
 @contextmanager
@@ -61,8 +62,13 @@ def _entered(comm):
         _inside.release()
 
 
+def _require_its_gpu(comm):
+    assert fake_memory.get_device() == comm.device, "NCCL would make a context on this thread's GPU"
+
+
 def comm_abort(comm):
     with _entered(comm):
+        _require_its_gpu(comm)
         comm.is_open = False
         _abandoned.extend(comm.requests)
 
@@ -102,6 +108,7 @@ def _bytes(address, count, code):
 def _start(comm, sends, receives, then=None):
     """`sends` and `receives` hold arrays by rank."""
     with _entered(comm):
+        _require_its_gpu(comm)
         assert _grouped or not comm.requests, "the call before is still in progress"
         comm.requests += [comm.world.Irecv(x, rank, _TAG) for rank, x in receives.items()]
         comm.requests += [comm.world.Isend(x.copy(), rank, _TAG) for rank, x in sends.items()]
