@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import zlib
+from collections import defaultdict
 
 import hypothesis
 import numpy as np
@@ -12,6 +14,7 @@ from cukern._cuda import libraries, runtime
 from tests import emulator
 from tests.dist import launch
 from tests.helpers import sass
+from tests.helpers.support import OUTSIDE_SAMPLE
 
 # The option that turns each marker's skip into a failure.
 REQUIRED_BY = {
@@ -32,7 +35,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, tests that lack their GPU")
     parser.addoption("--require-compiler", action="store_true", help="fail, not skip, without NVRTC, nvdisasm or g++")
     parser.addoption("--require-mpi", action="store_true", help="fail, not skip, without mpi4py or mpirun")
-    parser.addoption("--all-variants", action="store_true", help="compile every declared variant, not a sample")
+    parser.addoption("--all-variants", action="store_true", help="run every variant and every case, not a sample")
     parser.addoption("--examples", type=int, default=20, help="hypothesis examples for each property")
     parser.addoption("--no-pool", action="store_true", help="allocate each array alone, for compute-sanitizer")
 
@@ -72,6 +75,20 @@ def lack(marker):
 def pytest_itemcollected(item):
     if "device" in getattr(item, "fixturenames", ()):
         item.add_marker(pytest.mark.device)
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m, so that the sample is of the cases that were asked for
+def pytest_collection_modifyitems(config, items):
+    """Thins out the emulated cases of tests with the marker `sampled`."""
+    sweeps = defaultdict(list)
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and any(map(item.get_closest_marker, ("device", "emulator"))):
+            sweeps[item.function, marker.args[0]].append(item)
+    if sweeps and uses_emulator(config) and not config.getoption("--all-variants"):
+        for (_, count), cases in sweeps.items():
+            # A hash mixes the cases, where a stride could meet only one value of a parameter.
+            for item in sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))[count:]:
+                item.add_marker(pytest.mark.skip(OUTSIDE_SAMPLE))
 
 
 def pytest_runtest_setup(item):

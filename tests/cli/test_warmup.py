@@ -135,6 +135,7 @@ def any_cupy(request):
             yield gpu.cupy
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize("family", [training.gpt2, training.llama])
 def test_attention_training_and_generation_launch_only_common_kernels(family, head_size, any_cupy):

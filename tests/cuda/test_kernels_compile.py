@@ -125,16 +125,16 @@ def test_the_fp8_gemm_compiles_in_its_other_formats(request, a, b):
 
 # Ordinary uses of attention's options, and the architectures and head sizes at which each is in the sample.
 GENERATED = {
-    "alibi": [(HOPPER, 128)],
-    "capped": [(HOPPER, 64)],
+    "alibi": [],
+    "capped": [],
     "temperature": [],
     "decay": [],
-    "t5": [(HOPPER, 64), ("sm_80", 64)],
-    "documents": [(HOPPER, 128), ("sm_86", 128)],
-    "neighbourhood": [(HOPPER, 64)],
-    "block_mask": [(HOPPER, 128)],
+    "t5": [(HOPPER, 64)],
+    "documents": [("sm_86", 128)],
+    "neighbourhood": [],
+    "block_mask": [],
     "dropout": [(HOPPER, 64), ("sm_86", 64)],
-    "sinks": [(HOPPER, 64)],
+    "sinks": [],
     "pages": [(HOPPER, 128), ("sm_80", 128)],
 }
 

@@ -119,6 +119,7 @@ def check_replay(place, function, arguments, data=None):
     assert bits(kept) == kept_bits, "a replay wrote to an earlier result"
 
 
+@pytest.mark.sampled(24)
 @pytest.mark.device
 @each("name", [*catalogue.CALLS, *OTHER_CALLS])
 @support.share(0.1)

@@ -158,6 +158,7 @@ def disagreeing(place, kind, then):
     print("the stream runs:", ck.asnumpy(ck.add(x, x)).sum() == 16)
 
 
+@pytest.mark.sampled(1)
 @each(
     ("kind", "then", "reason"),
     [
@@ -214,6 +215,7 @@ def training_until_a_fault(place, kind, captured):
     print("the stream runs, and NCCL has ended:", not group._link._watchdog.is_alive(), flush=True)
 
 
+@pytest.mark.sampled(1)
 @each(("kind", "captured"), [("dies", False), ("dies", True), ("is stuck", True), ("raises", False)])
 def test_a_rank_that_is_lost_in_the_middle_of_a_step(device, monkeypatch, kind, captured):
     """mpirun kills the others when a rank dies, unless it is Open MPI 4's and has been told not to."""

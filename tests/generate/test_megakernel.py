@@ -55,6 +55,7 @@ def assert_batch_follows(model, lengths, count):
         exact._hidden_states(exact.params, ids[None, :-1], np.arange(len(ids) - 1), attend)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("dtype", "lengths"), [("float32", [2, 9, 1]), ("bfloat16", [7, 1, 3, 18, 2])])
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
 def test_ragged_batches_of_each_family(place, family, dtype, lengths):
@@ -84,6 +85,7 @@ def test_the_switches_of_a_family(place, family, changes):
     np.testing.assert_allclose(ours, exact, rtol=0, atol=rounding_limit(models[0]) * np.abs(exact).max())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("family", "format", "dtype", "lengths"),
     [
@@ -123,6 +125,7 @@ def test_a_batch_splits_its_keys_within_each_window(place, monkeypatch):
     assert [splits > 1 for _, splits in kept(model)._machines] == [True]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("sizes", SIZES)
 def test_awkward_sizes(place, sizes, dtype):

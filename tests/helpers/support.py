@@ -37,10 +37,13 @@ def each(name, values):
     )
 
 
+OUTSIDE_SAMPLE = "not in the sample of variants; --all-variants runs it"
+
+
 def skip_outside_sample(request, is_sampled):
-    """For a test whose every case compiles kernels of its own."""
+    """For a test with slow cases, of which chosen ones must run. If any would do, use the marker `sampled`."""
     if not (is_sampled or request.config.getoption("--all-variants", default=False)):
-        pytest.skip("not in the sample of variants; --all-variants runs it")
+        pytest.skip(OUTSIDE_SAMPLE)
 
 
 def is_float(dtype):

@@ -132,6 +132,7 @@ def test_a_document_that_is_longer_than_the_positions():
         model.loss(model.params, [1] * 8, [1] * 8, offsets=[0, 3, 8])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
 def test_a_checkpoint_gives_the_same_bits(place, family):
     model = tiny_of(family, "bfloat16", device_name(place), **RATES | BALANCED)

@@ -44,6 +44,7 @@ def attend(place, *arrays, **options):
     return tuple(map(ck.asnumpy, results))
 
 
+@pytest.mark.sampled(6)
 @each("causal", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "size", "v_size", "on_tensor_cores"),

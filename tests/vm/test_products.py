@@ -65,6 +65,7 @@ def assert_product(actual, x, weight, added, eps):
     assert_caught(check, [actual], [actual - x[:, -32:] @ weight[:, -32:].T])
 
 
+@pytest.mark.sampled(12)
 @each("shape", SHAPES)
 @pytest.mark.parametrize(("dtype", "storage"), [*KINDS, ("float16", "int8"), ("bfloat16", "int4")])
 def test_a_product_is_added_to_the_residual(place, dtype, storage, shape):

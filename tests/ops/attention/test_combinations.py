@@ -43,6 +43,7 @@ def test_a_mask_in_an_array_beside_the_other_options(request, path):
     variants.run_and_check(path, arrays, options)
 
 
+@pytest.mark.sampled(4)
 @variants.each_variant(EVERYTHING, T5, DOCUMENTS, DROPOUT, SINKS)
 @share(0.1)
 @example(layout=Layout(kv_heads=1), pairs=PAIRS)

@@ -102,6 +102,7 @@ def test_infinities_and_nan_reach_only_what_they_would_unsplit(device, backend):
     ck.testing.assert_close(out, expected, rtol=0, atol=2**-21)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.device
 @pytest.mark.parametrize("q_len", [3, 40], ids=["split_kv", "mma"])
 @pytest.mark.parametrize("deterministic", [False, True])

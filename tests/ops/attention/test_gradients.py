@@ -50,6 +50,7 @@ def test_views_give_the_same_bits_and_stay_unchanged(path, data):
     assert [oracle.bits(x) for x in views.values()] == before
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("head_size", [64, 128, 192, 256])
 def test_deterministic_gives_the_same_bits_every_time(path, causal, head_size):
@@ -155,6 +156,7 @@ def test_the_cotangents_of_a_row_that_sees_no_key_have_no_effect(path, hidden_by
     assert not np.any(runs[0][0][0][:130])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("head_size", "filler"), [(64, np.nan), (64, np.inf), (128, np.nan), (256, np.nan)])
 def test_what_lies_past_a_length_has_no_effect_and_no_gradient(path, head_size, filler):
     q, k, v = oracle.normal(0, ck.bfloat16, (2, 5, 2, head_size), *[(2, 300, 1, head_size)] * 2)

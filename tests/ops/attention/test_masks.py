@@ -34,6 +34,7 @@ def test_every_broadcast_of_a_mask(path, pattern):
     oracle.run_and_check_both(path, *arrays, mask=make_mask(1, shape_of(pattern, scores), "random"))
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_every_broadcast_of_a_bias(path, pattern):
     arrays, scores = problem(path, np.float16)

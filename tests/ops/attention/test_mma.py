@@ -8,6 +8,7 @@ import pytest
 import cukern as ck
 from cukern._cuda import runtime
 from cukern._ops.attention.mma import launch, tiles
+from tests.helpers.support import skip_outside_sample
 from tests.ops.attention import oracle
 from tests.ops.attention.strategies import make_bias, make_mask
 
@@ -33,12 +34,11 @@ def test_the_cases_cover_all_variants_and_each_fits_its_gpu(path):
 
 
 @pytest.mark.parametrize(("element", "dim", "masked", "kib"), distinct_cases())
-def test_every_variant(path, element, dim, masked, kib, monkeypatch, pytestconfig):
+def test_every_variant(request, path, element, dim, masked, kib, monkeypatch):
     """Tiles that are whole, ragged, and cut by each side of the window. The heads are narrower than the tiles."""
     if 1024 * kib > runtime.current_gpu().shared_bytes:
         pytest.skip("this GPU has too little shared memory")
-    if path.is_emulated and not pytestconfig.getoption("--all-variants") and (element == "float16" or dim > 128):
-        pytest.skip("needs --all-variants")
+    skip_outside_sample(request, not path.is_emulated or (element != "float16" and dim <= 64))
     expected = variants_of(element, dim, masked, kib)
     monkeypatch.setattr(tiles, "choose", lambda *call, choose=tiles.choose: choose(*call[:4], 1024 * kib))
     (q_len, kv_len), dtype = (135, 200) if path.is_emulated else (300, 400), DTYPES[element]

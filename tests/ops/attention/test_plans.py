@@ -56,6 +56,7 @@ def make_call(kind, put, seed, dtype, tokens):
     return both_passes
 
 
+@pytest.mark.sampled(6)
 @each("kind", KINDS)
 def test_one_plan_serves_all_arrays_of_a_signature(path, kind, monkeypatch):
     monkeypatch.setattr(plans, "cache", type(plans.cache)())

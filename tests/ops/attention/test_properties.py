@@ -34,6 +34,7 @@ def test_views_give_the_same_bits_and_stay_unchanged(path, data):
     assert list(map(oracle.bits, views)) == list(map(oracle.bits, inputs))
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("dtype", [np.float16, ck.bfloat16, np.float32])
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("slope", [-0.05, 0.002, 0.05])

@@ -347,6 +347,7 @@ def test_round_to_decimals(place, decimals):
     same(run(place, ck.round, np.array([0.5, 1e30], F32), 60), [0.5, 1e30], F32)
 
 
+@pytest.mark.sampled(6)
 @each("name", ["multiply", "divide", "swiglu", "where"])
 @each("shape", [(40, 33), (33,), (40, 1), ()])
 def test_a_large_call_sums_its_gradients_in_one_pass(device, specialised, name, shape):

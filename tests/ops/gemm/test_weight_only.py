@@ -102,6 +102,7 @@ def with_outliers(x):
     return x
 
 
+@pytest.mark.sampled(8)
 @each("dtype", [BF16, F16])
 @each("format", FORMATS)
 def test_every_code_is_widened_exactly(device, method, dtype, format):
@@ -116,6 +117,7 @@ def test_every_code_is_widened_exactly(device, method, dtype, format):
     same(method.check(x, weight), expected, dtype)
 
 
+@pytest.mark.sampled(7)
 @each("kind", range(len(KINDS)))
 @share(0.2)
 @given(

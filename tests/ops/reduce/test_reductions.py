@@ -88,6 +88,7 @@ def has_no_result(name, shape, axis):
     return name in ("max", "min", "argmax") and any(shape[i] == 0 for i in reduced)
 
 
+@pytest.mark.sampled(2)
 @each("name", NAMES)
 @share(0.7)
 @given(data=st.data(), dtype=support.dtypes, shape=support.shapes(), keepdims=st.booleans())

@@ -121,6 +121,7 @@ def test_any_axes_of_any_view(place, name, data, dtype, shape, keepdims):
     check(name, result, x, axis, keepdims=keepdims, **options)
 
 
+@pytest.mark.sampled(1)
 @each("name", NAMES)
 @share(0.3)
 @given(data=st.data(), dtype=floats, seed=support.seeds, shape=support.shapes(limit=200))

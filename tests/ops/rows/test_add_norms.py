@@ -32,6 +32,7 @@ def check(name, results, *arguments):
     formulas.check_add_norm([ck.asnumpy(x) for x in results], *arguments, centred=name == "add_layer_norm")
 
 
+@pytest.mark.sampled(1)
 @each("name", NORMS)
 @share(0.4)
 @given(data=st.data(), dtype=support.floats, shape=support.shapes(min_rank=1))

@@ -102,6 +102,7 @@ def test_cross_entropy(place, reduction, data, dtype, target_dtype, seed):
     formulas.check_cross_entropy(results, dy, logits, targets, **options)
 
 
+@pytest.mark.sampled(30)
 @each("name", [*SOFTMAXES, *NORMS])
 @each(("dtype", "rows", "width"), SIZED)
 def test_each_width(place, name, dtype, rows, width):

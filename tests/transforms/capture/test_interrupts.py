@@ -12,7 +12,7 @@ import cukern as ck
 from cukern._cuda import graphs, plan_builder, rollback, runtime
 from cukern._dispatch import plans
 from tests.helpers.captures import ramp
-from tests.helpers.support import F32, each, same
+from tests.helpers.support import F32, each, same, skip_outside_sample
 
 PACKAGE = str(Path(ck.__file__).parent)
 SWITCHING = graphs.__file__, rollback.__file__
@@ -42,7 +42,8 @@ def trace(call, stop=None):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # a generator that is being closed
 @each("fails", [False, True])
-def test_an_interrupt_at_each_line_in_turn(device, monkeypatch, fails):
+def test_an_interrupt_at_each_line_in_turn(request, device, monkeypatch, fails):
+    skip_outside_sample(request, fails or not device.is_emulated)
     cuda, x, w, failing = device.xp.cuda, ramp(device, 3), ramp(device, 3), []
     monkeypatch.setattr(plans, "cache", type(plans.cache)())
 

@@ -269,6 +269,7 @@ def test_one_kernel_forward_and_one_backward(device):
     assert ck.explain(pullback, x).kernels == ["fused_rows", "reduce_columns"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.compiler
 @pytest.mark.emulator
 @each("arch", ["sm_80", "sm_90a", "sm_120a"])

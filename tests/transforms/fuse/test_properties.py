@@ -132,6 +132,7 @@ def test_random_expressions_on_the_device(device, data):
     check_random_expression(device, data)
 
 
+@pytest.mark.sampled(3)
 @each("name", FORMULAS)
 @share(0.2)
 @given(data=st.data(), b=st.sampled_from([2, 3]), t=st.sampled_from([2, 5, 40]), w=st.sampled_from([8, 3, 64, 67, 300]))
@@ -139,6 +140,7 @@ def test_any_sizes_and_views(place, name, data, b, t, w):
     check_fused(place, *named(name, BF16, b, t, w), data)
 
 
+@pytest.mark.sampled(4)
 @each("name", FORMULAS)
 @each("width", [2048, 2051])
 def test_rows_that_are_cut_into_tiles(device, monkeypatch, name, width):

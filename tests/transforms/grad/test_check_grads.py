@@ -9,6 +9,7 @@ from tests.helpers.corruptions import CORRUPTIONS, one_tile, small_values, tail,
 from tests.helpers.support import BF16, F64, FLOATS, bits, each, normal, put
 
 
+@pytest.mark.sampled(34)
 @each("name", catalogue.CALLS)
 def test_every_operator(place, name):
     function, arguments, _ = catalogue.call(name)

@@ -77,6 +77,7 @@ def test_views_are_read_where_they_lie_and_stay_unchanged(place, data):
     assert kv_caches.same_bits(views, arrays)
 
 
+@pytest.mark.sampled(4)
 @each_variant(lambda variant: True)
 def test_every_variant_with_scores_that_keep_rising_or_falling(device, variant):
     """Enough keys for the stages to be reused."""

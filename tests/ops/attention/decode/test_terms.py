@@ -133,6 +133,7 @@ def test_one_plan_serves_new_sinks_arrays_and_numbers(device, monkeypatch):
     assert [plan is not None for plan, _ in plans.cache.values()] == [True]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("is_paged", [False, True])
 def test_gradients_reach_the_bias_the_sinks_and_a_functions_array(place, is_paged):
     q, k, v = inputs(np.float64, (3, 3))
