@@ -100,8 +100,8 @@ class MpiLink(Link):
 
     def _watch(self, device: int, close: Callable[[bool], None]) -> None:
         """The caller may be anywhere, such as in a wait for the GPU that only an abort will end."""
-        # A new thread is on GPU 0, where ending NCCL could make a context, or hang. The GPU is set now, since a call of
-        # CUDA may block once a transfer hangs.
+        # A new thread's current device is GPU 0, on which ncclCommAbort could create a stray context, or hang.
+        # The device is set at the start, because any CUDA call may block once a transfer hangs.
         runtime.make_current(device)
         calls, transfers = Deadline(), Deadline()
         while not self._has_ended.wait(_WATCH_SECONDS):

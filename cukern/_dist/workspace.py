@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from cukern._base import DType
+from cukern._base import UINT8, DType
 from cukern._cuda import Grid, Kernel, peers, round_up, runtime
 from cukern._dispatch import Array, planned_with_late_numbers
 from cukern._dist.group import Group
@@ -154,7 +152,7 @@ class Workspace:
         """The memory, with its flags at 0, and what the other ranks need to reach it."""
         self._lost = peers.host_words(1)
         memory = peers.allocate(size)
-        runtime.array_over(memory, (FLAGS_BYTES,), np.dtype(np.uint8), (1,)).fill(0)
+        runtime.array_over(memory, (FLAGS_BYTES,), UINT8, (1,)).fill(0)
         runtime.mark(self._device).synchronize()
         return memory, memory if self._group._is_local else peers.export(memory)
 

@@ -63,16 +63,16 @@ def _backward(a: Array | None, b: Array | None, wants_bias: bool, form: Form, dy
     """The gradients of `_forward`'s arguments. That of `a` is made if `b` is given, and that of `b` if `a` is."""
     rows, da, db = dy if form.is_batched else as_rows(dy), None, None
     if b is not None:
-        da = _gemm_in_major(rows, b if form.is_weight else _transposed(b), form.a_by_columns)
+        da = _gemm_in_layout(rows, b if form.is_weight else _transposed(b), form.a_by_columns)
         da = views.reshape(da, (*dy.shape[:-1], da.shape[-1]))
     if a is not None:
-        db = _gemm_in_major(_transposed(a if form.is_batched else as_rows(a)), rows, form.b_by_columns)
+        db = _gemm_in_layout(_transposed(a if form.is_batched else as_rows(a)), rows, form.b_by_columns)
         db = db.T if form.is_weight else db
     return da, db, bias_gradient(dy if dy.flags.c_contiguous else rows, dy.dtype) if wants_bias else None, None
 
 
-def _gemm_in_major(left: Array, right: Array, by_columns: bool) -> Array:
-    """A gradient has the major of its input, so that a weight's gradient needs no transposed copy."""
+def _gemm_in_layout(left: Array, right: Array, by_columns: bool) -> Array:
+    """The product, column-major if `by_columns`. A gradient in its input's layout needs no transposed copy."""
     return _transposed(gemm(_transposed(right), _transposed(left))) if by_columns else gemm(left, right)
 
 
