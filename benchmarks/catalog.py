@@ -7,7 +7,9 @@ put `<!-- benchmark NAME -->` and `<!-- end -->` on two lines of the page.
 from typing import NamedTuple
 
 FA3, DEEP_GEMM, TRANSFORMERS, NCCL = "fa3_fwd_interface", "deep_gemm", "transformers", "nccl"
-WHEELS = {FA3: "fa3-fwd", DEEP_GEMM: "sgl-deep-gemm==0.1.3", NCCL: "nccl4py"}  # where that is not the module's name
+FA3_JAX = "flash_attn3_jax"
+# The wheels that are not named like their modules.
+WHEELS = {FA3: "fa3-fwd", FA3_JAX: "flash-attn3-jax jax[cuda13]", DEEP_GEMM: "sgl-deep-gemm==0.1.3", NCCL: "nccl4py"}
 FIGURES = ["data_parallel.svg"]  # what commands draw into docs/, or into the folder of --out
 
 
@@ -30,6 +32,7 @@ BENCHMARKS = {
     "attention_off_grid": with_torch("attention --off-grid", FA3),
     "attention_backward": with_torch("attention_backward"),
     "attention_backward_off_grid": with_torch("attention_backward --off-grid"),
+    "attention_backward_fa3": with_torch("attention_backward_fa3", FA3_JAX),
     "attention_packed": with_torch("attention_packed", FA3),
     "attention_masks": with_torch("attention_masks"),
     "attention_functions": with_torch("attention_functions"),

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,24 @@ import cukern as ck
 from benchmarks.tables import Table
 
 REPEATS = 3
+
+
+def device_events(call: Callable[[], Any]) -> list[Any]:
+    """The call's kernels and copies, in the order of their starts."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profiler:
+        call()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return sorted(events, key=lambda event: event.time_range.start)
+
+
+def own_microseconds(events: Sequence[Any]) -> list[float]:
+    """A kernel that starts early waits for the one ahead, so each is charged only from that one's end."""
+    own, busy_until = [], events[0].time_range.start
+    for event in events:
+        own.append(max(event.time_range.end - max(event.time_range.start, busy_until), 0))
+        busy_until = max(busy_until, event.time_range.end)
+    return own
 
 
 def print_profile(call: Callable[[], Any], plain_call: Callable[[], Any], *, each_launch: bool) -> None:
@@ -23,21 +41,12 @@ def print_profile(call: Callable[[], Any], plain_call: Callable[[], Any], *, eac
             )
             labels[launch.kernel].append((op.op, " ".join(choices)))
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profiler:
-        for _ in range(REPEATS):
-            call()
-        torch.cuda.synchronize()
-    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.start)
+    events = device_events(lambda: [call() for _ in range(REPEATS)])
     count, extra = divmod(len(events), REPEATS)
     if extra or not count:
         raise SystemExit(f"the profiler saw {len(events)} launches in {REPEATS} equal calls")
 
-    # A kernel that starts early waits for the one ahead, so each is charged only from that one's end.
-    own, busy_until = [], events[0].time_range.start
-    for event in events:
-        own.append(max(event.time_range.end - max(event.time_range.start, busy_until), 0))
-        busy_until = max(busy_until, event.time_range.end)
+    own, busy_until = own_microseconds(events), max(event.time_range.end for event in events)
     groups: dict[tuple[str, ...], list[float]] = defaultdict(list)
     for i, event in enumerate(events[:count]):
         name, variant = labels[event.name].popleft() if labels[event.name] else ("", "")

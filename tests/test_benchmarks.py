@@ -94,7 +94,7 @@ def mocked_gpu(monkeypatch):
     modules = {name: mock.MagicMock() for name in GPU_MODULES}
     modules["torch"].__version__, modules["torch"].backends.cudnn.version.return_value = "2.11.0+cu130", 91900
     monkeypatch.setattr(runtime, "current_gpu", lambda: gpu)
-    monkeypatch.setattr(timing, "DeviceTimer", lambda: SimpleNamespace(gpu=gpu))
+    monkeypatch.setattr(timing, "DeviceTimer", type("DeviceTimer", (), {"gpu": gpu}))
     monkeypatch.setattr(ck, "torch", modules["cukern.torch"], raising=False)
     before = dict(sys.modules)
     for name, module in modules.items():

@@ -4,7 +4,7 @@ Mistral and the Qwens are Llamas with a few switches set: biases, norms of Q's a
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
@@ -21,13 +21,13 @@ from cukern._models.experts import Experts, Routing
 from cukern._models.model import Model
 from cukern._models.passes import Pass
 from cukern._ops import memory
-from cukern._ops.attention.api import attention
+from cukern._ops.attention.api import attention, attention_qkv
 from cukern._ops.elementwise.api import add, swiglu
 from cukern._ops.gemm.api import linear
 from cukern._ops.gemm.mlp import swiglu_mlp
 from cukern._ops.index.api import embedding
 from cukern._ops.quantized.array import Quantized
-from cukern._ops.rope import rope
+from cukern._ops.rope import rope, rope_qkv
 from cukern._ops.rows.norms import add_rms_norm, rms_norm
 from cukern._ops.views import reshape, split
 
@@ -205,10 +205,8 @@ class Llama(Model):
 
         def block(layer: int, h: Array, x: Array) -> tuple[Array, Array, Routing | None]:
             """`x` is the residual stream and `h` its norm. Each addition is fused with the next norm."""
-            of_layer, window = _LayerWeights(params, layer, run.is_generating), config._window(layer)
-            q, k, v = self._qkv(of_layer, h, partial(rope, positions=run.positions, frequencies=frequencies))
-            options = run.attention_options(layer, window=window and (window - 1, 0), scale=config._scale)
-            h = run.attend(layer, q, k, v, **options) if run.attend else attention(q, k, v, causal=True, **options)
+            of_layer = _LayerWeights(params, layer, run.is_generating)
+            h = self._attention(of_layer, h, run, frequencies)
             h = of_layer.project(reshape(h, (*ids.shape, config.heads * config.head_size)), OUT)
             h, x = add_rms_norm(h, x, of_layer["post_attention_layernorm.weight"], eps=eps)
 
@@ -238,27 +236,35 @@ class Llama(Model):
             return by_length.at(memory.full((), ids.shape[1], INT64, self._device))
         return by_length.at(add(run.positions, 1) if run.lengths is None else run.lengths)
 
-    def _qkv(self, layer: "_LayerWeights", h: Array, turn: Callable[[Array], Array]) -> list[Array]:
+    def _attention(self, layer: "_LayerWeights", h: Array, run: Pass, frequencies: Array) -> Array:
         def as_heads(x: Array) -> Array:
             return reshape(x, (*x.shape[:-1], x.shape[-1] // config.head_size, config.head_size))
 
-        config = self.config
+        config, window = self.config, self.config._window(layer.index)
+        options = run.attention_options(layer.index, window=window and (window - 1, 0), scale=config._scale)
+        cuts = [config.heads, config.heads + config.kv_heads]
         if (qkv := layer.project_together(h, QKV)) is None:
             q, k, v = (as_heads(layer.project(h, module)) for module in QKV)
+        elif config._has_head_norms:
+            q, k, v = split(as_heads(qkv), cuts, 2)
         else:
-            qk, v = split(as_heads(qkv), [config.heads + config.kv_heads], 2)
-            if not config._has_head_norms:
-                return [*split(turn(qk), [config.heads], 2), v]
-            q, k = split(qk, [config.heads], 2)
+            qkv = rope_qkv(as_heads(qkv), config.kv_heads, run.positions, frequencies)
+            if run.attend:
+                return run.attend(layer.index, *split(qkv, cuts, 2), **options)
+            return attention_qkv(qkv, kv_heads=config.kv_heads, causal=True, **options)
         if config._has_head_norms:
             q, k = (rms_norm(x, layer[gain], eps=config.norm_eps) for x, gain in zip((q, k), _HEAD_NORMS, strict=True))
-        return [turn(q), turn(k), v]
+        q, k = (rope(x, run.positions, frequencies=frequencies) for x in (q, k))
+        if run.attend:
+            return run.attend(layer.index, q, k, v, **options)
+        return attention(q, k, v, causal=True, **options)
 
     def _mlp(self, layer: "_LayerWeights", h: Array) -> Array:
         activation, matrices = self.config._activation, [layer[f"{each}.weight"] for each in (*_GATE_UP, _DOWN)]
         is_plain = _DOWN not in self.config._biased and not any(isinstance(each, Quantized) for each in matrices)
         can_fuse = is_plain and activation == "silu"
-        both = None if can_fuse and math.prod(h.shape[:-1]) > _FEW_TOKENS else layer.project_together(h, _GATE_UP)
+        may_join = layer.is_generating and not (can_fuse and math.prod(h.shape[:-1]) > _FEW_TOKENS)
+        both = layer.project_together(h, _GATE_UP) if may_join else None
         if both is None and can_fuse:
             return swiglu_mlp(h, *matrices)
         gate, up = (layer.project(h, module) for module in _GATE_UP) if both is None else split(both, 2, -1)
@@ -296,8 +302,8 @@ class Llama(Model):
 
 
 class _LayerWeights:
-    def __init__(self, params: Params, layer: int, may_join: bool) -> None:
-        self._params, self._prefix, self._may_join = params, _name(layer, ""), may_join
+    def __init__(self, params: Params, index: int, is_generating: bool) -> None:
+        self._params, self._prefix, self.index, self.is_generating = params, _name(index, ""), index, is_generating
 
     def __getitem__(self, kind: str) -> Array:
         return self._params[self._prefix + kind]
@@ -306,12 +312,16 @@ class _LayerWeights:
         return linear(x, self[f"{module}.weight"], self._params.get(f"{self._prefix}{module}.bias"))
 
     def project_together(self, x: Array, modules: Sequence[str]) -> Array | None:
-        """The modules' results side by side, from one product. None unless their weights still lie side by side.
+        """The modules' results side by side, from one product. None if their weights cannot be joined.
 
-        Only generation does this, so that the logits have the same bits whether or not they are differentiated.
+        Generation joins those that still lie side by side. Other passes join all that are not quantised, by a copy if
+        need be, so that their bits do not depend on where the weights lie.
         """
-        if not self._may_join:
-            return None
         parts = ["weight", "bias"] if f"{self._prefix}{modules[0]}.bias" in self._params else ["weight"]
-        joined = [weights.joined([self[f"{module}.{part}"] for module in modules]) for part in parts]
-        return None if any(each is None for each in joined) else linear(x, *joined)
+        groups = [[self[f"{module}.{part}"] for module in modules] for part in parts]
+        if self.is_generating:
+            joined = list(map(weights.joined, groups))
+            return None if any(each is None for each in joined) else linear(x, *joined)
+        if any(isinstance(each, Quantized) for each in groups[0]):
+            return None
+        return linear(x, *map(weights.concatenated, groups))

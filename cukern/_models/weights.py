@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import Any
@@ -17,11 +18,12 @@ from cukern._base import DType, Traced, trees
 from cukern._dispatch import Array, Shape, checks, placement
 from cukern._generate.protocols import Params
 from cukern._models.config import Config, Index
-from cukern._ops import memory
+from cukern._ops import join, memory, views
 from cukern._ops.quantized import array
 from cukern._ops.quantized.api import quantize
 from cukern._ops.quantized.array import Quantized
 from cukern._ops.quantized.formats import FORMATS, checked_block
+from cukern._ops.shapes import concatenate
 
 Piece = tuple[str, Index, Array]  # a weight's name, a part of it, and that part's values on the host
 
@@ -56,7 +58,7 @@ def check_host_memory(config: Config, dtype: DType, format: str | None) -> None:
 
 def allocate(config: Config, dtype: DType, device: int | None, format: str | None) -> Params:
     """Uninitialised weights. The layers' are views of the config's stacks, and their matrices are in `format`."""
-    views: Params = {}
+    stacked: Params = {}
     for stack in config._stacks():
         group_format = format if config._can_be_quantized(stack[0][0]) else None
         shapes = [_quantized_shape(config, name) if group_format else config._shapes[name] for name in stack[0]]
@@ -64,9 +66,9 @@ def allocate(config: Config, dtype: DType, device: int | None, format: str | Non
         whole = _empty((len(stack), cuts[-1], *shapes[0][1:]), dtype, device, group_format)
         for layer, names in enumerate(stack):
             for name, (first, stop) in zip(names, pairwise(cuts), strict=True):
-                views[name] = trees.map_values(itemgetter((layer, slice(first, stop))), whole)
+                stacked[name] = trees.map_values(itemgetter((layer, slice(first, stop))), whole)
     return {
-        name: views[name] if name in views else placement.empty(shape, dtype, device)
+        name: stacked[name] if name in stacked else placement.empty(shape, dtype, device)
         for name, shape in config._shapes.items()
     }
 
@@ -97,6 +99,18 @@ def joined(weights: Sequence[Any]) -> Any:
         if not follows or below.strides != above.strides or placement.allocation(below) != placement.allocation(above):
             return None
     return placement.as_strided(first, (sum(map(len, weights)), *first.shape[1:]), first.strides)
+
+
+def concatenated(weights: Sequence[Array]) -> Array:
+    """`concatenate` of plain weights, which may be traced. It makes no copy where they can be `joined`."""
+    return _concatenated(placement.location(weights[0]), 0, *weights)
+
+
+def _view_or_copy(axis: int, *weights: Array) -> Array:
+    return concatenate(weights, axis) if (view := joined(weights)) is None else view
+
+
+_concatenated = views.primitive("concatenate", _view_or_copy, partial(join.gradient, False))
 
 
 def pieces(shape: Shape) -> list[slice]:

@@ -68,15 +68,15 @@ def _cuda(is_new_axis: bool, axis: int, *parts: Array) -> Array:
     return result
 
 
-def _gradient(is_new_axis: bool, wanted: list[bool], result: Array, axis: int, *parts: Array) -> Pullback:
+def gradient(is_new_axis: bool, wanted: list[bool], result: Array, axis: int, *parts: Array) -> Pullback:
     keys = _keys(is_new_axis, axis, parts)
     return lambda dy: (None, *(dy[key] for key in keys))
 
 
 def _primitive(name: str, is_new_axis: bool) -> Primitive:
     """The public functions plan it, unless the parts are so many that a plan would take too long to make."""
-    numpy, cuda, gradient = (partial(body, is_new_axis) for body in (_by_copies, _cuda, _gradient))
-    return Primitive(name, numpy, cuda, gradient, planned=False)
+    numpy, cuda, rule = (partial(body, is_new_axis) for body in (_by_copies, _cuda, gradient))
+    return Primitive(name, numpy, cuda, rule, planned=False)
 
 
 join = _primitive("concatenate", is_new_axis=False)

@@ -29,6 +29,7 @@ class _Rotation(NamedTuple):
     frequencies: Array | None
     base: float
     interleaved: bool
+    value_heads: int  # the last heads, which are copied unturned
     direction: int = 1  # -1 turns the other way
 
 
@@ -49,6 +50,16 @@ def rope(
     >>> ck.rope(x, [1], frequencies=[np.pi / 2]).round(6).ravel()
     array([0., 1.])
     """
+    return _checked_rope(x, positions, base, frequencies, interleaved, 0)
+
+
+@planned
+def rope_qkv(qkv: Any, kv_heads: int, positions: Any, frequencies: Any) -> Array:
+    """`rope` of the queries and keys in what `attention_qkv` takes, so that its gradient too stays one array."""
+    return _checked_rope(qkv, positions, 1.0, frequencies, False, kv_heads)
+
+
+def _checked_rope(x: Any, positions: Any, base: Any, frequencies: Any, interleaved: Any, value_heads: int) -> Array:
     device, (x, positions, frequencies) = placement.place(x=x, positions=positions, frequencies=frequencies)
     (x,) = memory.float_operands(device, x=x)
     if x.ndim != 4 or x.shape[-1] % 2:
@@ -64,11 +75,12 @@ def rope(
         checks.has_shape("frequencies", frequencies, (*tokens, x.shape[3] // 2), "one for each pair")
     if (base := checks.finite_number("base", base)) <= 0:
         raise ValueError(f"base must be positive, got {base}")
-    return _rope(device, x, _Rotation(positions, frequencies, base, checks.flag("interleaved", interleaved)))
+    interleaved = checks.flag("interleaved", interleaved)
+    return _rope(device, x, _Rotation(positions, frequencies, base, interleaved, value_heads))
 
 
 def _numpy(x: Array, rotation: _Rotation) -> Array:
-    (positions, frequencies, base, interleaved, direction), half = rotation, x.shape[3] // 2
+    (positions, frequencies, base, interleaved, value_heads, direction), half = rotation, x.shape[3] // 2
     positions = np.arange(x.shape[1]) if positions is None else positions
     frequencies = base ** (-np.arange(half) / half) if frequencies is None else frequencies
     angles = direction * positions.astype(np.float64)[..., None, None] * frequencies.astype(np.float64)[..., None, :]
@@ -78,6 +90,8 @@ def _numpy(x: Array, rotation: _Rotation) -> Array:
     )
     result = np.empty(x.shape, x.dtype)
     result[first], result[second] = a * cos - b * sin, b * cos + a * sin
+    values = np.s_[:, :, x.shape[2] - value_heads :]
+    result[values] = x[values]
     return result
 
 
@@ -104,6 +118,7 @@ def _cuda(x: Array, rotation: _Rotation) -> Array:
         frequencies=_numbers(rotation.frequencies),
         batches=batches,
         heads=heads,
+        turned_heads=heads - rotation.value_heads,
         head_size=head_size,
         heads_per_thread=heads_per_thread,
         groups=groups,

@@ -1,6 +1,7 @@
 """`model.loss` and its gradients."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -72,7 +73,14 @@ def test_with_checks_off_nothing_passes_between_host_and_device(device, monkeypa
     assert float(loss) == float(model.loss(model.params, ids.get(), targets.get()))
 
 
-@pytest.mark.parametrize(("make", "family", "op"), [(tiny, llama, "attention"), (tiny_gpt2, gpt2, "attention_qkv")])
+@pytest.mark.parametrize(
+    ("make", "family", "op"),
+    [
+        (tiny, llama, "attention_qkv"),
+        (partial(tiny_of, "qwen3"), llama, "attention"),
+        (tiny_gpt2, gpt2, "attention_qkv"),
+    ],
+)
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_deterministic_reaches_attention(monkeypatch, make, family, op, deterministic):
     model, attend, seen = make(), getattr(ck, op), []
