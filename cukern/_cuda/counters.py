@@ -18,8 +18,8 @@ def zeroed_counter(device: int) -> Any:
     Kernels of one stream run one after the other, so they can share a counter and save clearing it. A graph
     may be replayed on any stream, and gets one of its own.
     """
-    if graphs.recording():
-        return libraries.cupy().zeros((), np.uint32)
+    if graph := graphs.recording():
+        return graph.tile_counter
     if is_capturing(device):
         counter = libraries.cupy().zeros((), np.uint32)
         _counters_of_graphs.append(counter)

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from cukern._base import trees
+from cukern._base import UINT32, trees
 from cukern._cuda import graph_addresses, libraries, plan_builder, rollback, runtime
 from cukern._cuda.graph_pool import Pool
 from cukern._cuda.libraries import checked
@@ -146,6 +146,13 @@ class Graph:
         self.kept.append(memory := self.on_callers_stream(self._callers_allocator, size))
         self.owned.append((self._node_count(), memory.ptr, memory.ptr + size))
         return memory
+
+    @cached_property
+    def tile_counter(self) -> Any:
+        """While recording: a uint32 for kernels that leave it at 0. It is cleared now, as memset nodes stall a graph."""
+        counter = runtime.array_over(self.lasting_memory(UINT32.itemsize), (), UINT32, ())
+        libraries.cupy().cuda.runtime.memsetAsync(counter.data.ptr, 0, counter.nbytes, self.callers_stream.ptr)
+        return counter
 
     def _node_count(self) -> int:
         cu = libraries.driver()

@@ -8,7 +8,7 @@ namespace ck::gemm {
 class Accumulate {
   static constexpr int N = Config::BLOCK_N, SLICE_N = 16, SLICES = N / SLICE_N;
   static constexpr int PAIRS = SLICE_N / 4;  // for each lane, alternating between its two rows
-  static constexpr int PREFETCH_STEPS = 4;   // from a slice's prefetch into L2 to its use
+  static constexpr int PREFETCH_STEPS = 2;   // from a slice's prefetch into L2 to its use
   using Slice = Values<float2, PAIRS>;
 
  public:

@@ -12,20 +12,49 @@
 //   PEELS_FIRST, UNROLL  How the main loop is compiled.
 //
 // The tensor cores are idle only while the epilogue copies the finished accumulator to registers of its own.
-// The rest of the epilogue is cut into STEPS steps, one of which runs during each of the first wgmmas of the
+// The rest of the epilogue is cut into STEPS steps, each of which runs during the wgmmas of one K tile of the
 // next work tile. An epilogue is a class with these members:
 //
 //   prepare(tile)        Runs during the tile's last wgmma, and may start loads. Returns a function that
 //                        takes the accumulator, and says whether the steps still have to run.
 //   fetch(step)          Starts the loads of a step, before the wait for the next K tile.
 //   run(step, fetched)   Does the rest of the step.
-//   MAY_OUTLAST_LOOP     Whether a work tile can have fewer K tiles than the epilogue has steps.
+//   MAY_OUTLAST_LOOP     Whether a work tile can have fewer K tiles than the epilogue has steps. If it has
+//                        more, the steps are then spread over them (see StepPace).
 //   IS_GATED             Whether a tile of B has the same rows of two matrices. See swiglu.cuh.
 #pragma once
 #include "kernels/gemm/cluster_sum.cuh"
 #include "kernels/gemm/multiply.cuh"
 
 namespace ck::gemm {
+
+// Says in which iterations of the main loop the steps of an epilogue run. A step with much arithmetic or
+// traffic takes longer than the wgmmas of a K tile. So such steps are spread over the loop, and the two
+// warpgroups take theirs in turns, so that one keeps the tensor cores busy meanwhile.
+template <class Epilogue>
+class StepPace {
+  static constexpr int STEPS = Epilogue::STEPS;
+  // With longer pauses, what a step has prefetched could leave L2 before it is used.
+  static constexpr int MOST_ITERATIONS_PER_STEP = 8;
+
+ public:
+  CK_DEVICE StepPace(int iterations, int warpgroup)
+      : span(min(iterations, MOST_ITERATIONS_PER_STEP * STEPS)), credit((span - 1) >> warpgroup) {}
+
+  // Call it once for each iteration. Returns the step that is due, or a number past the last step.
+  CK_DEVICE int step_at(int iteration) {
+    if constexpr (!Epilogue::MAY_OUTLAST_LOOP) return iteration;
+    // Each iteration earns STEPS and each step costs `span`, so all steps are done after `span` iterations.
+    credit += STEPS;
+    if (credit < span) return STEPS;
+    credit -= span;
+    return next++;
+  }
+
+ private:
+  const int span;
+  int credit, next = 0;
+};
 
 // AnyWork is a parameter only so that the code for groups is not compiled for a plain WorkTile.
 template <class Multiplier, class Epilogue, class AnyWork = Work>
@@ -97,10 +126,13 @@ class Consumer {
   CK_DEVICE void main_loop(int k_tiles) {
     typename Multiplier::Partial acc;
     Position previous;
+    int iterations = Epilogue::MAY_OUTLAST_LOOP ? max(k_tiles, Epilogue::STEPS) : k_tiles;
+    StepPace<Epilogue> pace(iterations, warp / 4);
     const auto iterate = [&](int i, bool is_first) {
-      const bool has_step = is_epilogue_pending && i < Epilogue::STEPS;
+      const int step = pace.step_at(i);
+      const bool has_step = is_epilogue_pending && step < Epilogue::STEPS;
       Fetched fetched = {};
-      if (has_step) fetched = epilogue.fetch(i);
+      if (has_step) fetched = epilogue.fetch(step);
       if (!Epilogue::MAY_OUTLAST_LOOP || i < k_tiles) {
         shared.pipeline.wait(next);
         // The last K tile's stage is kept for now, because it holds the work tile.
@@ -109,9 +141,8 @@ class Consumer {
         });
         previous = next++;
       }
-      if (has_step) epilogue.run(i, fetched);
+      if (has_step) epilogue.run(step, fetched);
     };
-    int iterations = Epilogue::MAY_OUTLAST_LOOP ? max(k_tiles, Epilogue::STEPS) : k_tiles;
     // With a small tile, this loop takes only the K tiles that have a step of the epilogue.
     if (Config::IS_SMALL) iterations = is_epilogue_pending ? Epilogue::STEPS : 0;
     if (Multiplier::PEELS_FIRST) iterate(0, true);

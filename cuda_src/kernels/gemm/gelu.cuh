@@ -97,7 +97,7 @@ class Gelu : public SlicedEpilogue {
 
 // It also sums the columns of dZ over each warp's 16 rows. These partial sums add up to the bias's gradient.
 class GeluBackward : public SlicedEpilogue {
-  static constexpr int PREFETCH_STEPS = 3;  // from a slice's prefetch into L2 to its use
+  static constexpr int PREFETCH_STEPS = 2;  // from a slice's prefetch into L2 to its use
 
  public:
   using Fetched = Quads;

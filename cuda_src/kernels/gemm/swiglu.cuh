@@ -119,7 +119,7 @@ class Swiglu : public GatedEpilogue {
 
 // The buffer's first slab collects 64 columns of dG, and its second those of dU.
 class SwigluBackward : public GatedEpilogue {
-  static constexpr int FRAGMENTS = N / 16, PREFETCH_STEPS = 4;  // from a prefetch into L2 to its use
+  static constexpr int FRAGMENTS = N / 16, PREFETCH_STEPS = 2;  // from a prefetch into L2 to its use
 
  public:
   static constexpr int STEPS = PREFETCH_STEPS + FRAGMENTS;

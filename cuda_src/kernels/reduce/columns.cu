@@ -53,7 +53,7 @@ struct Cta {
   }
 
   CK_DEVICE void reduce() const {
-    problem.let_merge_start();
+    problem.wait_and_let_merge_start();
     const i64 split = params.tiles.quotient(blockIdx.x);
     const i64 first_vector = (blockIdx.x - split * params.tiles.value) * params.lanes;
     const Vector mine(params, first_vector + lane);
@@ -114,6 +114,7 @@ struct Cta {
     State state;
     // The kernel that writes the partials may still be running.
     ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
     for (i64 split = layer; split < end; split += UNROLL * layers) {
       const auto parts = tabulate<UNROLL>([&](int u) {
         return split + u * layers < end ? problem.partials[(split + u * layers) * problem.outputs + output]

@@ -22,7 +22,7 @@ struct Params {
 extern "C" __global__ void __launch_bounds__(256) reduce_rows(const __grid_constant__ Params params) {
   __shared__ __align__(16) u8 scratch[Team::SCRATCH_BYTES];
   const Problem& problem = params.problem;
-  problem.let_merge_start();
+  problem.wait_and_let_merge_start();
   Team team(params.team, scratch);
   const i64 split = params.outputs.quotient(team.index), output = team.index - split * problem.outputs;
   const i64 end = min(params.vectors, (split + 1) * problem.per_split);

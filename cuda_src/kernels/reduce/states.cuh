@@ -2,6 +2,7 @@
 // and write() stores the result. identity() pads a partial vector. Variance has none.
 #pragma once
 #include "core/axes.cuh"
+#include "core/pdl.cuh"
 #include "core/softmax.cuh"
 #include "kernels/reduce/result.cuh"
 #include "kernels/reduce/scaled_states.cuh"
@@ -145,8 +146,10 @@ struct Problem {
     return unpack<Element, State::Input, N>(State::FLIPS ? result.flip(chunk) : chunk);
   }
 
-  // The second launch uses programmatic dependent launch, so that it is ready when the first one ends.
-  CK_DEVICE void let_merge_start() const {
+  // Call it before the first access to global memory. The second launch always uses programmatic dependent
+  // launch, so that it is ready when the first one ends.
+  CK_DEVICE void wait_and_let_merge_start() const {
+    pdl_if_small_grid();
     if (splits > 1) ptx::pdl_launch_dependents();
   }
 

@@ -9,6 +9,7 @@
 // a team is one warp, so a row needs no barrier, and a CTA adds up its teams' sums itself.
 #include "core/axes.cuh"
 #include "core/chunk.cuh"
+#include "core/pdl.cuh"
 #include "core/team.cuh"
 #include "kernels/rows/moments.cuh"
 #include "sm80/cp_async.cuh"
@@ -176,6 +177,7 @@ struct Worker {
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     norm_parameters(const __grid_constant__ Params params) {
+  pdl_if_small_grid();
   Worker worker{params};
   FUSED ? worker.run_fused() : worker.run_unfused();
   BY_WARPS ? worker.write_cta_sums() : worker.write_sums();

@@ -142,7 +142,7 @@ def _launch(kernel: Kernel, variant: Variant, grid: Grid, problem: dict[str, Any
     outputs, splits = problem["outputs"], problem["splits"]
     problem = {**problem, "partials": runtime.empty((outputs * splits, _STATE_BYTES), UINT8) if splits > 1 else None}
     call_log.note(reason + f", in {splits} splits to fill the GPU" * (splits > 1))
-    kernel.launch(grid, variant, problem=problem, **fields)
+    kernel.launch(grid.with_pdl_if_small(), variant, problem=problem, **fields)
     if splits > 1:
         lanes = power_of_two(outputs, 32 if splits <= 32 else 8)
         unused = dict.fromkeys(("width", "rows", "row_vectors", "tiles"))

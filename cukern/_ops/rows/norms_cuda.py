@@ -88,7 +88,7 @@ def _parameter_gradients(
     partials = runtime.empty((blocks if variant.warp_vectors else groups, 2, width), moments.dtype)
     call_log.note("one pass gives all gradients" if variant.fused else "the parameters' gradients take their own pass")
     PARAMETERS.launch(
-        Grid(blocks, threads, shared_bytes=shared_bytes),
+        Grid(blocks, threads, shared_bytes=shared_bytes).with_pdl_if_small(),
         variant,
         x=x,
         dy=dy,

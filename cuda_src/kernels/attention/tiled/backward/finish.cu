@@ -19,6 +19,7 @@ struct Params {
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_finish(const __grid_constant__ Params params) {
   ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const Scratch& scratch = params.slots.scratch;
   const Slot slot = Slot::of_cta(params.slots);
   const int row = threadIdx.x / 32 * 16, lane = threadIdx.x % 32;
