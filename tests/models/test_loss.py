@@ -23,6 +23,7 @@ from tests.helpers.models import (
     wide_gpt2,
     wide_llama,
 )
+from tests.helpers.support import agree, bits
 
 
 def batch(model, length=7):
@@ -60,6 +61,20 @@ def test_gradients_match_finite_differences(make, tied, length):
 def test_the_device_agrees_with_numpy(device, make, dtype):
     model = make(dtype, "cuda", tie_word_embeddings=True)
     assert_trains_like_numpy(model, *map(device.put, batch(model)), deterministic=dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_bits_do_not_depend_on_whether_the_weights_lie_side_by_side(place, family):
+    model = tiny_of(family, np.float32, device_name(place))
+    ids, targets = map(place.put, batch(model, 4))
+    apart = {name: x.copy() for name, x in model.params.items()}
+    (loss, grads), (other_loss, others) = (
+        ck.value_and_grad(model.loss)(params, ids, targets, deterministic=True) for params in (model.params, apart)
+    )
+    assert bits([loss, *grads.values()]) == bits([other_loss, *others.values()])
+    name = "model.layers.0.self_attn.k_proj.weight"
+    alone = ck.grad(lambda k: model.loss(model.params | {name: k}, ids, targets, deterministic=True))
+    agree(alone(model.params[name]), grads[name])
 
 
 @both_models

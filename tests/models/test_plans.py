@@ -1,6 +1,7 @@
 """Training and generation plan their launches once, and only replay them while the shapes stay the same."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -54,6 +55,22 @@ def test_a_decoding_layer_takes_four_products_and_one_rope(quantize):
         kernels = ck.explain(lambda: model._hidden_states(model.params, ids, ids, lambda layer, q, k, v: q)).kernels
     expected = ["gemm", "rope", "gemm", "norm", "gemm", "map", "gemm", "norm"]
     assert [name.partition("_")[0] for name in kernels[2:]] == expected  # after the embedding and its norm
+
+
+@pytest.mark.emulator
+def test_a_captured_gradient_has_one_product_for_q_k_and_v_and_no_copy_or_memset():
+    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4, "intermediate_size": 2048}
+    with dry_hopper.activate() as gpu, ck.checks(False):
+        model = tiny(ck.bfloat16, "cuda", num_hidden_layers=1, head_dim=64, **sizes)
+        ids = gpu.cupy.empty((8, 1024), np.int64)
+        gradient = ck.capture(lambda: ck.grad(model.loss)(model.params, ids, ids))
+        events = gpu.record(gradient)
+    names = " ".join(event.name for event in events)
+    assert "norm_rows gemm_hopper rope " in names
+    assert re.search("attention_hopper_backward (attention_finish )?rope gemm_hopper gemm_hopper ", names)
+    # The one memset is that of the tile counter, which goes to the caller's stream and not into the graph.
+    (recorded,) = {event.options["stream"] for event in events if event.name == "gemm_hopper"}
+    assert [event.options["stream"] != recorded for event in events if event.name == "memset"] == [True]
 
 
 def test_later_training_steps_make_no_plans(xp, model, planned):

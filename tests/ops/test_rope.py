@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern as ck
+from cukern._ops.rope import rope_qkv
 from tests.helpers import support
 from tests.helpers.corruptions import CORRUPTIONS, assert_caught, with_small_region
 from tests.helpers.full_size import PERIOD, first_rows, repeated
@@ -36,6 +37,19 @@ def test_a_slice_of_a_packed_projection_far_into_a_sequence(place, interleaved, 
     packed, positions = normal(0, dtype, (*shape[:2], 3, *shape[2:])), 2**24 + 1 + np.arange(shape[1])
     result = ck.rope(place.put(packed)[:, :, 1], place.put(positions), interleaved=interleaved)
     formulas.check_rope([result], None, packed[:, :, 1], positions, interleaved=interleaved)
+
+
+@each("dtype", [BF16, F32])
+@each("shape", [(2, 5, 7, 32), (1, 3, 5, 6)])
+def test_the_values_of_a_packed_projection_are_only_copied(place, dtype, shape):
+    qkv, dy, positions = normal(0, dtype, shape), normal(1, dtype, shape), np.arange(shape[1]) + 9
+    qkv[0, 0, -1, :2], frequencies = (np.inf, np.nan), support.positive(2, F64, (shape[3] // 2,))
+    function = with_gradients(lambda qkv: rope_qkv(qkv, 2, place.put(positions), place.put(frequencies)))
+    results = list(map(ck.asnumpy, function(place.put(dy), place.put(qkv))))
+    turned, values = np.s_[:, :, :-2], np.s_[:, :, -2:]
+    formulas.check_rope([x[turned] for x in results], dy[turned], qkv[turned], positions, frequencies=frequencies)
+    for got, expected in zip(results, (qkv, dy), strict=True):
+        support.same(got[values], expected[values])
 
 
 @each("heads", [15, 33])
