@@ -149,7 +149,7 @@ class Graph:
 
     @cached_property
     def tile_counter(self) -> Any:
-        """While recording: a uint32 for kernels that leave it at 0. It is cleared now, as memset nodes stall a graph."""
+        """While recording: a uint32 that kernels leave at 0. It is cleared now, since memset nodes stall a graph."""
         counter = runtime.array_over(self.lasting_memory(UINT32.itemsize), (), UINT32, ())
         libraries.cupy().cuda.runtime.memsetAsync(counter.data.ptr, 0, counter.nbytes, self.callers_stream.ptr)
         return counter
