@@ -15,7 +15,7 @@ import cukern as ck
 from cukern._base import call_log
 from cukern._cli.warmup import command, selection
 from cukern._cuda import compiler, libraries, runtime, timing
-from cukern._cuda.kernel import Kernel, _choices
+from cukern._cuda.kernel import Kernel
 from cukern._ops import sampling
 from tests.emulator import dry_hopper
 from tests.helpers import training
@@ -125,20 +125,28 @@ def test_each_gpu_gets_the_kernels_that_it_can_run():
         assert not lacks & names
 
 
-@pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("gpu", "emulator")])
+@pytest.fixture(
+    params=[
+        pytest.param("gpu", marks=pytest.mark.gpu),
+        *(pytest.param(name, marks=pytest.mark.emulator) for name in ("sm_90a", "sm_86")),
+    ]
+)
 def any_cupy(request):
-    """That of the real GPU, or that of a mock H100, which chooses the same kernels and runs none."""
+    """That of the real GPU, or that of a mock one, which chooses the same kernels and runs none."""
     if request.param == "gpu":
         yield request.getfixturevalue("cupy")
-    else:
-        with dry_hopper.activate() as gpu:
-            yield gpu.cupy
+        return
+    with dry_hopper.activate() as gpu, pytest.MonkeyPatch.context() as patch:
+        if request.param != "sm_90a":
+            patch.setattr(runtime, "target", lambda: request.param)
+            patch.setattr(compiler, "build", lambda files, macros, _: gpu.cupy.cubin(files, macros))
+        yield gpu.cupy
 
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize("family", [training.gpt2, training.llama])
-def test_attention_training_and_generation_launch_only_common_kernels(family, head_size, any_cupy):
+def test_attention_training_and_generation_launch_only_common_kernels(family, head_size, any_cupy, monkeypatch):
     @call_log.call("whatever is launched outside an operator", 0)
     def work():
         q = any_cupy.asarray(np.ones((2, 1024, 4, head_size), ck.bfloat16))
@@ -152,8 +160,9 @@ def test_attention_training_and_generation_launch_only_common_kernels(family, he
             for temperature in (0.0, 1.0):
                 model.generate(ids[0, 0, :100], 3, engine=engine, temperature=temperature)
 
-    common = [(kernel.name, _choices(variant)) for kernel, variant in selection.common(runtime.current_gpu().arch)]
-    launched = [(each.kernel, each.variant) for call in ck.explain(work).calls for each in call.launches]
-    assert len(launched) > 50
-    missing = {str(each) for each in launched if each not in common}
-    assert not missing, "\n".join(sorted(missing))
+    launched, load = set(), Kernel.load
+    monkeypatch.setattr(Kernel, "load", lambda *arguments: launched.add(arguments[:2]) or load(*arguments))
+    ck.explain(work)  # which launches step by step, and uses no earlier plan
+    assert len(launched) > 20
+    missing = launched - set(selection.common(runtime.current_gpu().arch))
+    assert not missing, "\n".join(f"{kernel.name}: {variant}" for kernel, variant in missing)

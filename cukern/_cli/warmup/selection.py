@@ -7,9 +7,11 @@ import numpy as np
 
 from cukern import models, vm  # noqa: F401 (they load lazily, and declare their kernels as they load)
 from cukern._base import FLOAT32, DType, ml_dtypes
-from cukern._cuda import layout
+from cukern._cuda import compiler, layout, runtime
 from cukern._cuda.kernel import Kernel, Variant
 from cukern._cuda.layout import Layout
+from cukern._ops.attention.hopper import forward as hopper_attention
+from cukern._ops.attention.mma import launch as mma_attention
 from cukern._ops.elementwise import cuda as elementwise
 from cukern._ops.elementwise import programs
 from cukern._ops.gemm import hopper as gemm
@@ -61,9 +63,9 @@ _UNCOMMON_SOURCES = (
 
 
 def declared(arch: str) -> list[Choice]:
-    """Every declared variant that runs on `arch`, and the common builds of the elementwise kernel."""
+    """Every declared variant that runs on `arch`, and the common builds that are not declared."""
     listed = [(kernel, variant) for kernel in Kernel.declared for variant in kernel.variants_for(arch)]
-    return [*listed, *dict.fromkeys(_specialised())]
+    return [*listed, *_prefill(arch), *dict.fromkeys(_specialised())]
 
 
 def common(arch: str) -> list[Choice]:
@@ -76,6 +78,17 @@ def _is_common(kernel: Kernel, variant: Variant) -> bool:
         return False
     is_usual = all(value in _COMMON.get(name, (value,)) for name, value in variant._asdict().items())
     return is_usual or variant in _ALSO_COMMON.get(kernel.name, ())
+
+
+def _prefill(arch: str) -> Iterator[Choice]:
+    """Generation's prompts attend over pages, for which attention has builds of its own."""
+    number = compiler.arch_number(arch)
+    for head_size in _COMMON["head_size"]:
+        if number == 90:
+            yield hopper_attention.KERNEL, hopper_attention.prefill_variant("bfloat16", head_size)
+        else:
+            room = runtime.shared_bytes_of(number)
+            yield mma_attention.FORWARD, mma_attention.prefill_variant("bfloat16", head_size, room)
 
 
 def _specialised() -> Iterator[Choice]:

@@ -63,6 +63,7 @@ class Features:
 
 
 PLAIN = Features()
+PAGED = Features(paged=True, uncapped=True)  # those of a call whose only addition is a page table
 
 
 class Variant(NamedTuple):

@@ -74,6 +74,11 @@ def _variant(element: str, qk_dim: int, v_dim: int, kind: str) -> Variant:
     return Variant(element, key[0], key[1], *tiles[key], masked=kind.startswith("masked"))
 
 
+def prefill_variant(element: str, head_size: int) -> Variant:
+    """What `_choose` gives a model's prompts over its paged cache, for heads of up to 128."""
+    return _variant(element, head_size, head_size, "windowed")._replace(can_pair=False, program=program.PAGED)
+
+
 def _choose(problem: Problem) -> Variant:
     features, gathers = program.of_forward(problem), operands.gathers(problem)
     plain = "windowed" if problem.options.windowed or features.paged else "full"

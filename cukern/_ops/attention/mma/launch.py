@@ -86,6 +86,11 @@ def _choose(kind: str, problem: Problem, features: Features) -> tiles.Forward | 
     return variant._replace(masked=problem.masked, program=features)
 
 
+def prefill_variant(element: str, head_size: int, shared_bytes: int) -> tiles.Forward | tiles.Backward:
+    """What `_choose` gives a model's prompts over its paged cache."""
+    return tiles.choose("forward", element, head_size, True, shared_bytes)._replace(masked=False, program=program.PAGED)
+
+
 def _grid(variant: tiles.Forward | tiles.Backward, constants: Fields) -> Grid:
     return Grid(constants["schedule"]["work_tiles"], variant.threads, shared_bytes=variant.shared_bytes)
 
