@@ -1,10 +1,12 @@
 """ck.attention_varlen beside FlashAttention-3 and torch's FlashAttention-2, on causal sequences that lie end to end.
 
 python -m benchmarks.attention_packed [--alone] [--only WORD ...]
+python -m benchmarks.attention_packed --equal  # sequences of one length, beside cukern's own dense batch
 
 Needs a Hopper GPU, torch with CUDA, and the wheel fa3-fwd, which has no backward pass. Checks are off.
 """
 
+import argparse
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +16,9 @@ import numpy as np
 import torch
 
 import cukern as ck
+from benchmarks import attention_shapes
 from benchmarks.attention_serving import fa3, normal
+from benchmarks.attention_shapes import Shape
 from benchmarks.contest import Contest, Passes, flags, torch_passes
 from benchmarks.tables import Table
 from benchmarks.turns import median_seconds
@@ -70,8 +74,34 @@ def print_shape(contest: Contest, row: str, head_size: int, sequences: int) -> N
     contest.table.row(head_size, sequences, max(lengths), *cells)
 
 
+def print_equal_lengths(contest: Contest, row: str, shape: Shape) -> None:
+    dense = [cupy.from_dlpack(x) for x in shape.inputs()]
+    q, k, v = (x.reshape(-1, *x.shape[2:]) for x in dense)
+    offsets = cupy.arange(shape.batches + 1) * shape.tokens
+    options: dict[str, Any] = {"max_q_len": shape.tokens, "max_kv_len": shape.tokens, "causal": True}
+    calls: dict[str, Callable[[], Any]] = {
+        "cukern": partial(ck.attention_varlen, q, k, v, offsets, offsets, **options),
+        "dense": partial(ck.attention, *dense, causal=True),
+    }
+    contest.check(row, {name: [torch.from_dlpack(call()).view(dense[0].shape)] for name, call in calls.items()})
+    seconds = median_seconds(calls, contest.timer)
+    contest.table.row(shape.head_size, shape.tokens, *contest.rates(seconds, shape.flop / 1e12, list(calls)))
+
+
+def equal_lengths(asked: argparse.Namespace) -> None:
+    contest = Contest(asked, Table("Head size", "Tokens", "Packed", "Dense", "Ratio"))
+    for shape in attention_shapes.GRID:
+        if shape.causal and contest.wants(row := f"heads of {shape.head_size}, {shape.tokens} tokens"):
+            with contest.caught(row), ck.checks(False):
+                print_equal_lengths(contest, row, shape)
+    contest.finish()
+
+
 def main() -> None:
-    asked = flags(__doc__, off_grid=False).parse_args()
+    parser = flags(__doc__, off_grid=False)
+    parser.add_argument("--equal", action="store_true")
+    if (asked := parser.parse_args()).equal:
+        return equal_lengths(asked)
     speeds = "Forward", "FA3", "FA2", "Ratio", "Backward", "FA2", "Ratio"
     contest = Contest(asked, Table("Head size", "Sequences", "Longest", *speeds))
     for head_size, sequences in GRID:

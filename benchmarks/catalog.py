@@ -34,6 +34,7 @@ BENCHMARKS = {
     "attention_backward_off_grid": with_torch("attention_backward --off-grid"),
     "attention_backward_fa3": with_torch("attention_backward_fa3", FA3_JAX),
     "attention_packed": with_torch("attention_packed", FA3),
+    "attention_packed_equal": with_torch("attention_packed --equal"),
     "attention_masks": with_torch("attention_masks"),
     "attention_functions": with_torch("attention_functions"),
     "attention_functions_off_grid": with_torch("attention_functions --off-grid"),
