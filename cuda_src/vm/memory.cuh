@@ -130,6 +130,8 @@ struct CopyOp {
     const int size = copy.tiles.vector_size;
 #pragma unroll 1
     do {
+      // An atomic that misses L2 is slow, so the destination is fetched while the source loads.
+      if (operation == Operation::atomic_add) to.each([](int, u8* at) { ptx::prefetch_l2(at); });
       const Batch first = load_vectors(size * size_of(source), from);
       const Batch second =
           load_vectors(size * size_of(accumulates ? format : source), accumulates ? to : from.after(BATCH));
