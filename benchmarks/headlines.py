@@ -67,13 +67,14 @@ def summary(regions: Mapping[str, str]) -> str:
     def generation(column: str, batch: int) -> str:
         return cell("generation", column, rf"bfloat16; {batch}; \w+ \(auto\)")
 
-    step = cell("training", "Ratio", "cukern under `ck.capture`")
+    step, llama = (cell(name, "Ratio", "cukern under `ck.capture`") for name in ("training", "training_llama"))
     experts = cell("experts_layers", "Ratio", "`moe`.*forward and backward")
     cache = cell("decode_quantized", "Ratio, int8", "32 x 4096")
     one, eight, many = (f"{int(generation('Tokens/s', batch)):,}" for batch in (1, 8, 64))
     lines += [
         "",
-        f"- A captured training step of GPT-2 is {step} times as fast as `torch.compile` with CUDA graphs.",
+        f"- A captured training step of GPT-2 is {step} times as fast as `torch.compile` with CUDA graphs. That of"
+        f" Llama 3.2 1B is {llama} times as fast as transformers with compiled layers.",
         f"- A mixture of experts, forward and backward, is {experts} times as fast as eager torch.",
         f"- Decoding 32 x 4,096 keys from an int8 KV cache is {cache} times as fast as from bfloat16.",
         f"- A Llama of 1.2 billion weights generates {one} tokens a second for one prompt, which is"
