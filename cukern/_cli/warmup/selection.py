@@ -129,8 +129,6 @@ def _large_calls() -> list[tuple[str, Layout, list[Layout | None]]]:
         # Residuals, positions, and sums of gradients
         ("add", x, [x, x]),
         ("add", x, [x, _array(half, 1024, 1024)]),
-        ("add", wide, [x, x]),
-        ("add", wide, [wide, x]),
         # The loss's gradients, times the one that reaches it
         ("multiply", x, [wide, _array(FLOAT32)]),
         # Activations
