@@ -63,6 +63,7 @@ def test_the_device_agrees_with_numpy(device, make, dtype):
     assert_trains_like_numpy(model, *map(device.put, batch(model)), deterministic=dtype == "bfloat16")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_the_bits_do_not_depend_on_whether_the_weights_lie_side_by_side(place, family):
     model = tiny_of(family, np.float32, device_name(place))

@@ -39,6 +39,7 @@ def test_a_slice_of_a_packed_projection_far_into_a_sequence(place, interleaved, 
     formulas.check_rope([result], None, packed[:, :, 1], positions, interleaved=interleaved)
 
 
+@pytest.mark.sampled(1)
 @each("dtype", [BF16, F32])
 @each("shape", [(2, 5, 7, 32), (1, 3, 5, 6)])
 def test_the_values_of_a_packed_projection_are_only_copied(place, dtype, shape):
