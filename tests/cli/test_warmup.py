@@ -162,7 +162,8 @@ def test_attention_training_and_generation_launch_only_common_kernels(family, he
 
     launched, load = set(), Kernel.load
     monkeypatch.setattr(Kernel, "load", lambda *arguments: launched.add(arguments[:2]) or load(*arguments))
-    ck.explain(work)  # which launches step by step, and uses no earlier plan
+    report = ck.explain(work)  # which launches step by step, and uses no earlier plan
+    assert sum(len(call.launches) for call in report.calls) > 50
     assert len(launched) > 20
     missing = launched - set(selection.common(runtime.current_gpu().arch))
     assert not missing, "\n".join(f"{kernel.name}: {variant}" for kernel, variant in missing)
