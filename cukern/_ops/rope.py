@@ -29,7 +29,7 @@ class _Rotation(NamedTuple):
     frequencies: Array | None
     base: float
     interleaved: bool
-    value_heads: int  # the last heads, which are copied unturned
+    value_heads: int  # the last heads, which are only copied
     direction: int = 1  # -1 turns the other way
 
 
@@ -118,7 +118,7 @@ def _cuda(x: Array, rotation: _Rotation) -> Array:
         frequencies=_numbers(rotation.frequencies),
         batches=batches,
         heads=heads,
-        turned_heads=heads - rotation.value_heads,
+        rotated_heads=heads - rotation.value_heads,
         head_size=head_size,
         heads_per_thread=heads_per_thread,
         groups=groups,

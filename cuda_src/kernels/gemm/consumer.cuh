@@ -39,21 +39,21 @@ class StepPace {
 
  public:
   CK_DEVICE StepPace(int iterations, int warpgroup)
-      : span(min(iterations, MOST_ITERATIONS_PER_STEP * STEPS)), credit((span - 1) >> warpgroup) {}
+      : span(min(iterations, MOST_ITERATIONS_PER_STEP * STEPS)), remainder((span - 1) >> warpgroup) {}
 
   // Call it once for each iteration. Returns the step that is due, or a number past the last step.
   CK_DEVICE int step_at(int iteration) {
     if constexpr (!Epilogue::MAY_OUTLAST_LOOP) return iteration;
-    // Each iteration earns STEPS and each step costs `span`, so all steps are done after `span` iterations.
-    credit += STEPS;
-    if (credit < span) return STEPS;
-    credit -= span;
+    // This spaces the steps evenly over `span` iterations, as Bresenham's line algorithm does.
+    remainder += STEPS;
+    if (remainder < span) return STEPS;
+    remainder -= span;
     return next++;
   }
 
  private:
   const int span;
-  int credit, next = 0;
+  int remainder, next = 0;
 };
 
 // AnyWork is a parameter only so that the code for groups is not compiled for a plain WorkTile.

@@ -1,4 +1,4 @@
-// Rotary position embedding (RoPE). Pair i of a head, (a, b), turns by the angle t = position * frequency[i]:
+// Rotary position embedding (RoPE). Pair i of a head, (a, b), is rotated by t = position * frequency[i]:
 //
 //   (a, b) -> (a cos t - b sin t, b cos t + a sin t)
 //
@@ -46,7 +46,7 @@ struct Params {
   i64 strides[4];  // of x, in bytes
   Numbers positions, frequencies;
   i64 batches, heads, head_size, heads_per_thread;
-  i64 turned_heads;  // the heads after these are only copied
+  i64 rotated_heads;  // the heads after these are only copied
   // A thread takes one group of N pairs, in one group of `heads_per_thread` heads, of one token. These are
   // the number of groups in a head, of head groups in a token, and of tokens in a sequence.
   WideDivisor groups, head_groups, tokens;
@@ -107,10 +107,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 6) rope(const __grid_const
         const Real old_a = a;
         a = a * cosines[i] - b * sines[i], b = b * cosines[i] + old_a * sines[i];
       };
-      const bool turns = head + u < params.turned_heads;
-      if (turns && params.interleaved) {
+      const bool is_rotated = head + u < params.rotated_heads;
+      if (is_rotated && params.interleaved) {
         unrolled<N>([&](int i) { rotate(i, 2 * i, 2 * i + 1); });
-      } else if (turns) {
+      } else if (is_rotated) {
         unrolled<N>([&](int i) { rotate(i, i, N + i); });
       }
       Element* const row = token_result + (head + u) * params.head_size;
