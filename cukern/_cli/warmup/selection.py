@@ -12,6 +12,7 @@ from cukern._cuda.kernel import Kernel, Variant
 from cukern._cuda.layout import Layout
 from cukern._ops.attention.hopper import forward as hopper_attention
 from cukern._ops.attention.mma import launch as mma_attention
+from cukern._ops.attention.program import PAGED
 from cukern._ops.elementwise import cuda as elementwise
 from cukern._ops.elementwise import programs
 from cukern._ops.gemm import hopper as gemm
@@ -85,10 +86,10 @@ def _prefill(arch: str) -> Iterator[Choice]:
     number = compiler.arch_number(arch)
     for head_size in _COMMON["head_size"]:
         if number == 90:
-            yield hopper_attention.KERNEL, hopper_attention.prefill_variant("bfloat16", head_size)
+            yield hopper_attention.KERNEL, hopper_attention.variant_for("bfloat16", head_size, head_size, PAGED)
         else:
             room = runtime.shared_bytes_of(number)
-            yield mma_attention.FORWARD, mma_attention.prefill_variant("bfloat16", head_size, room)
+            yield mma_attention.FORWARD, mma_attention.variant_for("forward", "bfloat16", head_size, PAGED, room)
 
 
 def _specialised() -> Iterator[Choice]:

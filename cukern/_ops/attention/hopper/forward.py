@@ -74,21 +74,36 @@ def _variant(element: str, qk_dim: int, v_dim: int, kind: str) -> Variant:
     return Variant(element, key[0], key[1], *tiles[key], masked=kind.startswith("masked"))
 
 
-def prefill_variant(element: str, head_size: int) -> Variant:
-    """What `_choose` gives a model's prompts over its paged cache, for heads of up to 128."""
-    return _variant(element, head_size, head_size, "windowed")._replace(can_pair=False, program=program.PAGED)
+def variant_for(
+    element: str,
+    qk_dim: int,
+    v_dim: int,
+    features: Features,
+    *,
+    windowed: bool = False,
+    masked: bool = False,
+    gathers: bool = False,
+) -> Variant:
+    plain = "windowed" if windowed or features.paged else "full"
+    needs_registers = features.has_functions or gathers or (features.paged and v_dim > 128)
+    kind = "masked" if masked else "low_register" if needs_registers else plain
+    if features.int8:
+        kind = "masked_int8" if masked else "int8"
+    variant = _variant(element, qk_dim, v_dim, kind)
+    can_pair = variant.can_pair and plain == "full" and features.mask is None
+    return variant._replace(can_pair=can_pair, gathers=gathers, program=features)
 
 
 def _choose(problem: Problem) -> Variant:
-    features, gathers = program.of_forward(problem), operands.gathers(problem)
-    plain = "windowed" if problem.options.windowed or features.paged else "full"
-    needs_registers = features.has_functions or gathers or (features.paged and problem.v.shape[3] > 128)
-    kind = "masked" if problem.masked else "low_register" if needs_registers else plain
-    if features.int8:
-        kind = "masked_int8" if problem.masked else "int8"
-    variant = _variant(problem.q.dtype.name, problem.q.shape[3], problem.v.shape[3], kind)
-    can_pair = variant.can_pair and plain == "full" and not problem.mask_mod
-    return variant._replace(can_pair=can_pair, gathers=gathers, program=features)
+    return variant_for(
+        problem.q.dtype.name,
+        problem.q.shape[3],
+        problem.v.shape[3],
+        program.of_forward(problem),
+        windowed=problem.options.windowed,
+        masked=problem.masked,
+        gathers=operands.gathers(problem),
+    )
 
 
 KERNEL = program.kernel(

@@ -79,16 +79,17 @@ LAUNCHER = PassLauncher(_passes, lambda problem, _: arrays.readable(problem), _l
 
 
 def _choose(kind: str, problem: Problem, features: Features) -> tiles.Forward | tiles.Backward:
-    """Functions, dropout and pages need registers, which the tiles for a mask or a bias leave."""
     head_size, room = max(problem.q.shape[3], problem.v.shape[3]), runtime.current_gpu().shared_bytes
-    needs_registers = problem.masked or features.has_functions or features.drops or features.paged
-    variant = tiles.choose(kind, problem.q.dtype.name, head_size, needs_registers, room)
-    return variant._replace(masked=problem.masked, program=features)
+    return variant_for(kind, problem.q.dtype.name, head_size, features, room, masked=problem.masked)
 
 
-def prefill_variant(element: str, head_size: int, shared_bytes: int) -> tiles.Forward | tiles.Backward:
-    """What `_choose` gives a model's prompts over its paged cache."""
-    return tiles.choose("forward", element, head_size, True, shared_bytes)._replace(masked=False, program=program.PAGED)
+def variant_for(
+    kind: str, element: str, head_size: int, features: Features, shared_bytes: int, *, masked: bool = False
+) -> tiles.Forward | tiles.Backward:
+    """Functions, dropout and pages need registers, which the tiles for a mask or a bias leave."""
+    needs_registers = masked or features.has_functions or features.drops or features.paged
+    variant = tiles.choose(kind, element, head_size, needs_registers, shared_bytes)
+    return variant._replace(masked=masked, program=features)
 
 
 def _grid(variant: tiles.Forward | tiles.Backward, constants: Fields) -> Grid:
