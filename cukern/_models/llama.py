@@ -240,21 +240,24 @@ class Llama(Model):
         def as_heads(x: Array) -> Array:
             return reshape(x, (*x.shape[:-1], x.shape[-1] // config.head_size, config.head_size))
 
+        def normed_and_rotated(x: Array, gain: str) -> Array:
+            if config._has_head_norms:
+                x = rms_norm(x, layer[gain], eps=config.norm_eps)
+            return rope(x, run.positions, frequencies=frequencies)
+
         config, window = self.config, self.config._window(layer.index)
         options = run.attention_options(layer.index, window=window and (window - 1, 0), scale=config._scale)
         cuts = [config.heads, config.heads + config.kv_heads]
-        if (qkv := layer.project_together(h, QKV)) is None:
-            q, k, v = (as_heads(layer.project(h, module)) for module in QKV)
-        elif config._has_head_norms:
-            q, k, v = split(as_heads(qkv), cuts, 2)
+        qkv = layer.project_together(h, QKV)
+        if qkv is None or config._has_head_norms:
+            apart = (as_heads(layer.project(h, module)) for module in QKV)
+            q, k, v = apart if qkv is None else split(as_heads(qkv), cuts, 2)
+            q, k = (normed_and_rotated(x, gain) for x, gain in zip((q, k), _HEAD_NORMS, strict=True))
         else:
             qkv = rope_qkv(as_heads(qkv), config.kv_heads, run.positions, frequencies)
-            if run.attend:
-                return run.attend(layer.index, *split(qkv, cuts, 2), **options)
-            return attention_qkv(qkv, kv_heads=config.kv_heads, causal=True, **options)
-        if config._has_head_norms:
-            q, k = (rms_norm(x, layer[gain], eps=config.norm_eps) for x, gain in zip((q, k), _HEAD_NORMS, strict=True))
-        q, k = (rope(x, run.positions, frequencies=frequencies) for x in (q, k))
+            if not run.attend:  # The three gradients are then written into one array.
+                return attention_qkv(qkv, kv_heads=config.kv_heads, causal=True, **options)
+            q, k, v = split(qkv, cuts, 2)
         if run.attend:
             return run.attend(layer.index, q, k, v, **options)
         return attention(q, k, v, causal=True, **options)
