@@ -60,6 +60,7 @@ BENCHMARKS = {
     "gemm": with_torch("gemm"),
     "gemm_off_grid": with_torch("gemm --off-grid"),
     "gemm_mid_size": with_torch("gemm --mid-size"),
+    "gemm_bias_sm80": with_torch("gemm --bias", target="sm_80"),
     "gemm_fp8": with_torch("gemm_fp8", DEEP_GEMM),
     "gemm_fp8_off_grid": with_torch("gemm_fp8 --off-grid", DEEP_GEMM),
     "gemm_fp8_layers": module("precision --only layers"),

@@ -3,8 +3,9 @@
 python -m benchmarks.gemm             # the grid, of `linear`
 python -m benchmarks.gemm --off-grid  # odd and small sizes, and other layouts
 python -m benchmarks.gemm --mid-size  # 48 to 640 rows
+python -m benchmarks.gemm --bias      # layers with a bias
 
-Needs a Hopper GPU, and torch with CUDA.
+Needs a GPU, and torch with CUDA.
 """
 
 import argparse
@@ -60,6 +61,7 @@ MID_SIZE = [
     for weight in ((4096, 4096), (6144, 2048), (2048, 8192), (3072, 768))
     for rows in (48, 128, 200, 300, 400, 640)
 ]
+WITH_BIAS = [Shape(8192, *weight, "linear with bias") for weight in ((3072, 768), (768, 3072), (4096, 4096))]
 
 
 def contenders(shape: Shape) -> dict[str, Callable[[], Any]]:
@@ -88,6 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--off-grid", dest="shapes", action="store_const", const=OFF_GRID, default=GRID)
     parser.add_argument("--mid-size", dest="shapes", action="store_const", const=MID_SIZE)
+    parser.add_argument("--bias", dest="shapes", action="store_const", const=WITH_BIAS)
     shapes = parser.parse_args().shapes
     table = Table("M x N x K", "Call", "cukern", "cuBLAS", "Ratio", omit=() if shapes is OFF_GRID else ["Call"])
     timer = DeviceTimer()

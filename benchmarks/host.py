@@ -106,6 +106,9 @@ def others() -> list[Row]:
         first, second = x.chunk(2, -1)
         return x * cos + torch.cat([-second, first], -1) * sin
 
+    def squared_error(x: Any, y: Any) -> Any:
+        return ((x - y) ** 2).mean(-1)
+
     def with_backward(attention: Function) -> Function:
         return lambda dout, *qkv: torch.autograd.grad(attention(*qkv), qkv, dout)
 
@@ -130,6 +133,7 @@ def others() -> list[Row]:
             lambda _q, _k, _v, q, k, v: functional.scaled_dot_product_attention(q, k, v),
         ),
         Row("`rope`, beside its formula in torch", [heads], ck.rope, rope),
+        Row("A fused formula of three operators", [x, y], ck.fuse(squared_error), squared_error),
         Row(
             "`cukern.torch`'s attention, with its backward pass",
             [normal(1, 2, 128, 64), *qkv],
