@@ -17,6 +17,12 @@ def cpu_as_gpu(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """Dropout draws from torch's global generators, which start from another seed in each process."""
+    pytest.importorskip("torch").manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _emulated_target(request):
     """Runs the kernels of the target `EMULATED` on the emulator."""
     if not ("target" in request.fixturenames and request.node.get_closest_marker("emulator")):

@@ -194,8 +194,25 @@ def test_compiled(target, function):
     assert_unrelated([*first, *second])
 
 
+@pytest.fixture
+def synchronised_captures(monkeypatch):
+    """Avoids a race in torch 2.11, which any random op of its own shows too.
+
+    A capture starts by zeroing the generator's offset on the capture stream, and the first replay does not wait for
+    that. On a busy GPU the zero can overwrite the replay's offset, which then repeats the generator's first draws.
+    """
+    capture_end = torch.cuda.CUDAGraph.capture_end
+
+    def end_and_wait(graph):
+        capture_end(graph)
+        torch.cuda.synchronize()
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", end_and_wait)
+
+
 @on(CUDA_BFLOAT16)
 @pytest.mark.parametrize("function", [twice, recomputed])
+@pytest.mark.usefixtures("synchronised_captures")
 def test_reduce_overhead(target, function):
     from torch._dynamo.utils import counters
 
@@ -209,6 +226,7 @@ def test_reduce_overhead(target, function):
 
 
 @on_gpu
+@pytest.mark.usefixtures("synchronised_captures")
 def test_a_cuda_graph_draws_a_new_mask_at_each_replay(target):
     inputs, graph = revealing(target), torch.cuda.CUDAGraph()
     with_gradients(dropping, *inputs)
