@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers.support import skip_outside_sample
+
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 
@@ -36,7 +38,8 @@ def write_notebook(path, *sources):
 
 
 @NOTEBOOKS
-def test_runs_on_the_cpu(notebook, tmp_path):
+def test_runs_on_the_cpu(request, notebook, tmp_path):
+    skip_outside_sample(request, notebook.stem in ("operators", "training", "your_own_op"))
     if any("matplotlib" in line for cell in code_cells(notebook) for line in cell["source"]):
         pytest.importorskip("matplotlib")
     result = execute(notebook, tmp_path / "out.ipynb")

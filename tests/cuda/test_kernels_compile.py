@@ -26,7 +26,7 @@ MMA = mma.FORWARD, mma.BACKWARD
 
 
 def builds(everything):
-    """The sample has each kernel's last variant for Hopper, and its first for one other architecture."""
+    """The sample has each kernel's last variant for Hopper, and for half of the kernels the first for another GPU."""
     for i, kernel in enumerate(KERNELS):
         # Only the mma.sync attention has other tiles for sm_86 than for sm_80.
         archs = *OTHER_ARCHS, *(("sm_86", "sm_89") if kernel in MMA else ())
@@ -35,8 +35,8 @@ def builds(everything):
             yield from ((kernel, each, arch) for arch in (HOPPER, *others) for each in kernel.variants_for(arch))
             continue
         yield kernel, kernel.variants_for(HOPPER)[-1], HOPPER
-        if others:
-            arch = others[-1 if kernel is vm.KERNEL else i % len(others)]
+        if others and (i % 2 == 0 or kernel in (vm.KERNEL, *MMA)):
+            arch = others[-1 if kernel is vm.KERNEL else i // 2 % len(others)]
             yield kernel, kernel.variants_for(arch)[0], arch
 
 
